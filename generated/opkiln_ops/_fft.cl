@@ -50,7 +50,142 @@ __kernel void fft_1_general(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) roots) {
 #endif
 #endif
 
-// ======== Stage 2: p_pair, q_pair ========
+// ======== Stage 2: real, imag ========
+#if BUILD_fft_repeat_steps
+typedef struct SLOT {
+    SLOT T_wide_t my_N_as_float; SLOT Nest nest; Affine real_at, re_at, im_at, roots_at, roots_at_2, imag_at;
+    Reach re_reach, im_reach, roots_reach, real_reach, imag_reach; Divisor by_N;
+    ix zero_below_N, N, re_per_n, q_pair_at, im_per_n, Rounds, minus_N, Passes_0, Passes_0_plus_Passes_1,
+        Passes_0_plus_Passes_1_plus_Passes_2, bins_size, N_is_zero, q_pair_at_2, real_per_n, p_pair_at, imag_per_n, q_pair_at_3;
+} Geometry;
+typedef struct { __global const T_t *re, *im; __global const T_wide_t *roots; __global T_t *real, *imag; } Buffers;
+
+// Writes real, imag for `length` points from the first on, through all the turns of a `repeat`.
+INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Team team) {
+    const ix vectors = vectors_in(length);
+    __local T_wide_v *p_pair = (__local T_wide_v *)team.scratch;
+    __local T_wide_v *q_pair = (__local T_wide_v *)team.scratch;
+    T_v re_square[SQUARE], im_square[SQUARE], real_square[SQUARE], imag_square[SQUARE];
+    // Stores p_pair, q_pair.
+    if (team.active && g->zero_below_N != 0) {
+        for (ix vector = 0; vector < vectors; vector++) {
+            const Offset own = start_of_state(team, vector, (int)sizeof(T_wide_t));
+            const Point p = moved(first, vector * VEC, 0, 0);
+            const i32 live = live_in(length - vector * VEC);
+            for (ix n = team.member; n < g->N; n += TEAM) {
+                READ_SQUARE(T_t, re_square, data.re, across(&g->re_at, p, n * g->re_per_n), n, g->re_per_n, g->re_reach);
+                READ_SQUARE(T_t, im_square, data.im, across(&g->im_at, p, n * g->im_per_n), n, g->im_per_n, g->im_reach);
+                const T_wide_v re_value = WIDEN(T_v, TILE ? re_square[in_square(n, g->re_per_n)] : READ(T_t, data.re,
+                    across(&g->re_at, p, n * g->re_per_n), live, g->re_reach));
+                const T_wide_v q_pair_choice = OPT_has_im ? WIDEN(T_v, TILE ? im_square[in_square(n, g->im_per_n)] : READ(T_t, data.im,
+                    across(&g->im_at, p, n * g->im_per_n), live, g->im_reach)) : (T_wide_v)0.0f;
+                p_pair[own + n] = re_value;
+                q_pair[own + g->q_pair_at + n] = q_pair_choice;
+            }
+        }
+    }
+    end_step();
+    for (ix t = 0; t < g->Rounds; t++) {
+        // Stores p_pair, q_pair.
+        if (team.active && g->zero_below_N != 0) {
+            for (ix vector = 0; vector < vectors; vector++) {
+                const Offset own = start_of_state(team, vector, (int)sizeof(T_wide_t));
+                const Point p = moved(first, vector * VEC, 0, 0);
+                const ix p_pair_index = MOD(ix, t, 2);
+                const ix joined = t < g->Passes_0 ? 4 : t < g->Passes_0_plus_Passes_1 ? 2 : t < g->Passes_0_plus_Passes_1_plus_Passes_2 ? 3
+                    : t < g->bins_size ? 5 : 7;
+                ix bins = 1;
+                for (ix earlier = 0; earlier < t; earlier++) {
+                    const ix bins_choice = earlier < g->Passes_0 ? 4 : earlier < g->Passes_0_plus_Passes_1 ? 2 : earlier
+                        < g->Passes_0_plus_Passes_1_plus_Passes_2 ? 3 : earlier < g->bins_size ? 5 : 7;
+                    bins *= bins_choice;
+                }
+                const ix my_runs = FLOORDIV(ix, g->N, bins * joined);
+                const truth p_pair_index_inside = 0 <= p_pair_index && p_pair_index < 2;
+                for (ix n = team.member; n < g->N; n += TEAM) {
+                    const ix k = FLOORDIV(ix, n, my_runs);
+                    const ix p_pair_index_2 = MOD(ix, k, bins) * joined * my_runs;
+                    const ix s = MOD(ix, n, my_runs);
+                    const ix first_2 = p_pair_index_2 + s;
+                    T_wide_v p_pair_sum = (T_wide_v)0.0f, p_pair_sum_levels[3] = {(T_wide_v)0};
+                    for (ix j = 0; j < joined; j++) {
+                        const ix p_pair_index_3 = j * my_runs;
+                        const ix p_pair_place = first_2 + p_pair_index_3;
+                        const truth p_pair_place_inside = 0 <= p_pair_place && p_pair_place < g->N;
+                        const truth p_pair_inside = p_pair_index_inside && p_pair_place_inside;
+                        const T_wide_v p_pair_read = p_pair_inside ? p_pair[own + p_pair_index * g->N + p_pair_index_2 + s + p_pair_index_3]
+                            : (T_wide_v)0.0f;
+                        ix roots_index = 0;
+                        if (g->N_is_zero == 0) {
+                            const ix roots_product = j * k * my_runs;
+                            roots_index = roots_product - quotient(roots_product, g->by_N) * g->N;
+                        }
+                        const T_wide_t roots_read = data.roots[affine_at(&g->roots_at, p) + roots_index];
+                        const T_wide_v q_pair_read = p_pair_inside ? q_pair[own + g->q_pair_at + p_pair_index * g->N + p_pair_index_2 + s
+                            + p_pair_index_3] : (T_wide_v)0.0f;
+                        const T_wide_t roots_read_2 = data.roots[affine_at(&g->roots_at_2, p) + roots_index];
+                        p_pair_sum += MULTIPLY_ADD(T_wide_v, p_pair_place_inside ? p_pair_read : (T_wide_v)0.0f, (T_wide_v)roots_read,
+                            -ROUNDED_PRODUCT(T_wide_v, p_pair_place_inside ? q_pair_read : (T_wide_v)0.0f, (T_wide_v)roots_read_2));
+                        CARRY(T_wide_v, p_pair_sum, p_pair_sum_levels, (j + 1));
+                    }
+                    ADD_LEVELS(T_wide_v, p_pair_sum, p_pair_sum_levels, joined);
+                    T_wide_v q_pair_sum = (T_wide_v)0.0f, q_pair_sum_levels[3] = {(T_wide_v)0};
+                    for (ix j = 0; j < joined; j++) {
+                        const ix p_pair_index_3 = j * my_runs;
+                        const ix q_pair_place = first_2 + p_pair_index_3;
+                        const truth q_pair_place_inside = 0 <= q_pair_place && q_pair_place < g->N;
+                        const truth p_pair_inside = p_pair_index_inside && q_pair_place_inside;
+                        const T_wide_v p_pair_read = p_pair_inside ? p_pair[own + p_pair_index * g->N + p_pair_index_2 + s + p_pair_index_3]
+                            : (T_wide_v)0.0f;
+                        ix roots_index = 0;
+                        if (g->N_is_zero == 0) {
+                            const ix roots_product = j * k * my_runs;
+                            roots_index = roots_product - quotient(roots_product, g->by_N) * g->N;
+                        }
+                        const T_wide_t roots_read = data.roots[affine_at(&g->roots_at_2, p) + roots_index];
+                        const T_wide_v q_pair_read = p_pair_inside ? q_pair[own + g->q_pair_at + p_pair_index * g->N + p_pair_index_2 + s
+                            + p_pair_index_3] : (T_wide_v)0.0f;
+                        const T_wide_t roots_read_2 = data.roots[affine_at(&g->roots_at, p) + roots_index];
+                        q_pair_sum += MULTIPLY_ADD(T_wide_v, q_pair_place_inside ? p_pair_read : (T_wide_v)0.0f, (T_wide_v)roots_read,
+                            ROUNDED_PRODUCT(T_wide_v, q_pair_place_inside ? q_pair_read : (T_wide_v)0.0f, (T_wide_v)roots_read_2));
+                        CARRY(T_wide_v, q_pair_sum, q_pair_sum_levels, (j + 1));
+                    }
+                    ADD_LEVELS(T_wide_v, q_pair_sum, q_pair_sum_levels, joined);
+                    p_pair[own + g->N + p_pair_index * g->minus_N + n] = p_pair_sum;
+                    q_pair[own + g->q_pair_at_2 + p_pair_index * g->minus_N + n] = q_pair_sum;
+                }
+            }
+        }
+        end_step();
+    }
+    // Stores real, imag.
+    if (team.active && g->zero_below_N != 0) {
+        for (ix vector = 0; vector < vectors; vector++) {
+            const Offset own = start_of_state(team, vector, (int)sizeof(T_wide_t));
+            const Point p = moved(first, vector * VEC, 0, 0);
+            const i32 live = live_in(length - vector * VEC);
+            for (ix n = team.member; n < g->N; n += TEAM) {
+                const T_wide_v p_pair_read = p_pair[own + g->p_pair_at + n];
+                const T_wide_v q_pair_read = q_pair[own + g->q_pair_at_3 + n];
+                WRITE_SQUARE(T_t, real_square, data.real, across(&g->real_at, p, n * g->real_per_n), n, g->real_per_n, g->N, live,
+                    CONVERT(T_v, T_wide_v, OPT_inverse ? p_pair_read / g->my_N_as_float : p_pair_read));
+                WRITE_SQUARE(T_t, imag_square, data.imag, across(&g->imag_at, p, n * g->imag_per_n), n, g->imag_per_n, g->N, live,
+                    CONVERT(T_v, T_wide_v, OPT_inverse ? q_pair_read / g->my_N_as_float : q_pair_read));
+            }
+        }
+    }
+    end_step();
+}
+
+#include "frames/recurrence_local.cl"
+KERNEL(fft_repeat_steps)(GIVEN_GEOMETRY given, INPUT(T_t) re, INPUT(T_t) im, INPUT(T_wide_t) roots, OUTPUT(T_t) real, OUTPUT(T_t) imag) {
+    OPEN_GEOMETRY(g, given);
+    __local u64_v state[STATE];
+    run(g, (Buffers){re, im, roots, real, imag}, state);
+}
+#endif
+
+// ======== Stage 3: p_pair, q_pair ========
 #if BUILD_fft_2_map || BUILD_fft_2_general
 typedef struct SLOT { Nest nest; Affine p_pair_at, re_at, q_pair_at, im_at; Reach re_reach, im_reach, p_pair_reach, q_pair_reach;
     } Geometry;
@@ -79,7 +214,7 @@ __kernel void fft_2_general(GIVEN_GEOMETRY given, INPUT(T_t) re, INPUT(T_t) im, 
 #endif
 #endif
 
-// ======== Stage 3: p_pair, q_pair ========
+// ======== Stage 4: p_pair, q_pair ========
 #if BUILD_fft_3_row || BUILD_fft_3_column || BUILD_fft_3_column_masked || BUILD_fft_3_general
 typedef struct SLOT {
     Nest nest; Affine p_pair_at, n_at, p_pair_at_2, roots_at, q_pair_at, roots_at_2, q_pair_at_2;
@@ -274,7 +409,7 @@ __kernel void fft_3_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) roots, OUTPUT(
 #endif
 #endif
 
-// ======== Stage 4: real, imag ========
+// ======== Stage 5: real, imag ========
 #if BUILD_fft_4_map || BUILD_fft_4_general
 typedef struct SLOT { SLOT T_wide_t my_N_as_float; SLOT Nest nest; Affine real_at, p_pair_at, imag_at, q_pair_at; Reach p_pair_reach,
     q_pair_reach, real_reach, imag_reach; } Geometry;

@@ -61,6 +61,132 @@ __kernel void fft_conv2d_1_general(GIVEN_GEOMETRY given, OUTPUT(f32) fft_roots, 
 #endif
 
 // ======== Stage 2: fft_p_pair, fft_q_pair ========
+#if BUILD_fft_conv2d_repeat_1_steps
+typedef struct SLOT {
+    Nest nest; Affine fft_p_pair_at, fft_p_pair_at_2, b1_at, a_at, x_at, fft_q_pair_at, fft_roots_at, fft_roots_at_2, fft_q_pair_at_2;
+    Reach x_reach, fft_roots_reach, fft_p_pair_reach, fft_q_pair_reach; Divisor by_FW;
+    ix zero_below_FW, FW, N_times_C, P, Q, R, x_per_n, fft_Rounds, fft_q_pair_size, fft_Passes, fft_Passes_plus_fft_Passes_2,
+        fft_Passes_plus_fft_Passes_2_plus_fft_Passes_3, bins_size, fft_q_pair_size_2, FW_is_zero;
+} Geometry;
+typedef struct { __global const f32 *x, *fft_roots; __global f32 *fft_p_pair, *fft_q_pair; } Buffers;
+
+// Writes fft_p_pair, fft_q_pair for `length` points from the first on, through all the turns of a `repeat`.
+INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Team team) {
+    const ix vectors = vectors_in(length);
+    f32_v x_square[SQUARE];
+    // Stores fft_p_pair, fft_q_pair.
+    if (team.active && g->zero_below_FW != 0) {
+        for (ix vector = 0; vector < vectors; vector++) {
+            const Point p = moved(first, vector * VEC, 0, 0);
+            const i32 live = live_in(length - vector * VEC);
+            const ix_v b1 = at_lanes(&g->b1_at, p);
+            const ix_v a = at_lanes(&g->a_at, p);
+            const ix_v x_choice = OPT_layout == is_NCHW ? b1 : a;
+            const truth_v x_choice_inside = MASK(0 <= x_choice) & MASK(x_choice < g->P);
+            for (ix n = team.member; n < g->FW; n += TEAM) {
+                READ_SQUARE(f32, x_square, data.x, across(&g->x_at, p, n * g->x_per_n), n, g->x_per_n, g->x_reach);
+                const ix_v x_choice_2 = OPT_layout == is_NCHW ? a : (ix_v)n;
+                const ix_v x_choice_3 = OPT_layout == is_NCHW ? (ix_v)n : b1;
+                const truth_v x_inside = x_choice_inside & (MASK(0 <= x_choice_2) & MASK(x_choice_2 < g->Q)) & (MASK(0 <= x_choice_3)
+                    & MASK(x_choice_3 < g->R));
+                const f32_v x_read = TILE ? x_square[in_square(n, g->x_per_n)] : READ_IF(f32, data.x, across(&g->x_at, p, n * g->x_per_n),
+                    live, g->x_reach, x_inside);
+                const f32_v fft_p_pair_choice = MASK(x_choice < g->P) & MASK(x_choice_2 < g->Q) & MASK(x_choice_3 < g->R) ? x_read
+                    : (f32_v)0.0f;
+                WRITE(f32, data.fft_p_pair, across(&g->fft_p_pair_at_2, p, n * g->N_times_C), live, fft_p_pair_choice);
+                WRITE(f32, data.fft_q_pair, across(&g->fft_q_pair_at, p, n * g->N_times_C), live, (f32_v)0.0f);
+            }
+        }
+    }
+    for (ix my_fft_t0 = 0; my_fft_t0 < g->fft_Rounds; my_fft_t0++) {
+        // Stores fft_p_pair, fft_q_pair.
+        if (team.active && g->zero_below_FW != 0) {
+            for (ix vector = 0; vector < vectors; vector++) {
+                const Point p = moved(first, vector * VEC, 0, 0);
+                const i32 live = live_in(length - vector * VEC);
+                const ix fft_p_pair_index = MOD(ix, my_fft_t0, 2);
+                const ix joined = my_fft_t0 < g->fft_Passes ? 4 : my_fft_t0 < g->fft_Passes_plus_fft_Passes_2 ? 2 : my_fft_t0
+                    < g->fft_Passes_plus_fft_Passes_2_plus_fft_Passes_3 ? 3 : my_fft_t0 < g->bins_size ? 5 : 7;
+                ix bins = 1;
+                for (ix earlier = 0; earlier < my_fft_t0; earlier++) {
+                    const ix bins_choice = earlier < g->fft_Passes ? 4 : earlier < g->fft_Passes_plus_fft_Passes_2 ? 2 : earlier
+                        < g->fft_Passes_plus_fft_Passes_2_plus_fft_Passes_3 ? 3 : earlier < g->bins_size ? 5 : 7;
+                    bins *= bins_choice;
+                }
+                const ix my_runs = FLOORDIV(ix, g->FW, bins * joined);
+                const truth fft_p_pair_index_inside = 0 <= fft_p_pair_index && fft_p_pair_index < 2;
+                for (ix n = team.member; n < g->FW; n += TEAM) {
+                    const ix k = FLOORDIV(ix, n, my_runs);
+                    const ix fft_p_pair_index_2 = MOD(ix, k, bins) * joined * my_runs;
+                    const ix s = MOD(ix, n, my_runs);
+                    const ix first_2 = fft_p_pair_index_2 + s;
+                    f32_v fft_p_pair_sum = 0.0f, fft_p_pair_sum_levels[3] = {(f32_v)0};
+                    for (ix j = 0; j < joined; j++) {
+                        const ix fft_p_pair_index_3 = j * my_runs;
+                        const ix fft_p_pair_place = first_2 + fft_p_pair_index_3;
+                        const truth fft_p_pair_place_inside = 0 <= fft_p_pair_place && fft_p_pair_place < g->FW;
+                        const truth fft_p_pair_inside = fft_p_pair_index_inside && fft_p_pair_place_inside;
+                        const f32_v fft_p_pair_read = READ_WHEN(f32, data.fft_p_pair, across(&g->fft_p_pair_at_2, p, fft_p_pair_index
+                            * g->fft_q_pair_size_2 + fft_p_pair_index_2 * g->N_times_C + s * g->N_times_C + fft_p_pair_index_3
+                            * g->N_times_C), live, g->fft_p_pair_reach, fft_p_pair_inside);
+                        ix fft_roots_index = 0;
+                        if (g->FW_is_zero == 0) {
+                            const ix fft_roots_product = j * k * my_runs;
+                            fft_roots_index = fft_roots_product - quotient(fft_roots_product, g->by_FW) * g->FW;
+                        }
+                        const f32 fft_roots_read = data.fft_roots[affine_at(&g->fft_roots_at, p) + fft_roots_index];
+                        const f32_v fft_q_pair_read = READ_WHEN(f32, data.fft_q_pair, across(&g->fft_q_pair_at, p, fft_p_pair_index
+                            * g->fft_q_pair_size_2 + fft_p_pair_index_2 * g->N_times_C + s * g->N_times_C + fft_p_pair_index_3
+                            * g->N_times_C), live, g->fft_q_pair_reach, fft_p_pair_inside);
+                        const f32 fft_roots_read_2 = data.fft_roots[affine_at(&g->fft_roots_at_2, p) + fft_roots_index];
+                        fft_p_pair_sum += multiply_add_f32_v(fft_p_pair_place_inside ? fft_p_pair_read : (f32_v)0.0f, (f32_v)fft_roots_read,
+                            -rounded_product_f32_v(fft_p_pair_place_inside ? fft_q_pair_read : (f32_v)0.0f, (f32_v)fft_roots_read_2));
+                        CARRY(f32_v, fft_p_pair_sum, fft_p_pair_sum_levels, (j + 1));
+                    }
+                    ADD_LEVELS(f32_v, fft_p_pair_sum, fft_p_pair_sum_levels, joined);
+                    f32_v fft_q_pair_sum = 0.0f, fft_q_pair_sum_levels[3] = {(f32_v)0};
+                    for (ix j = 0; j < joined; j++) {
+                        const ix fft_p_pair_index_3 = j * my_runs;
+                        const ix fft_q_pair_place = first_2 + fft_p_pair_index_3;
+                        const truth fft_q_pair_place_inside = 0 <= fft_q_pair_place && fft_q_pair_place < g->FW;
+                        const truth fft_p_pair_inside = fft_p_pair_index_inside && fft_q_pair_place_inside;
+                        const f32_v fft_p_pair_read = READ_WHEN(f32, data.fft_p_pair, across(&g->fft_p_pair_at_2, p, fft_p_pair_index
+                            * g->fft_q_pair_size_2 + fft_p_pair_index_2 * g->N_times_C + s * g->N_times_C + fft_p_pair_index_3
+                            * g->N_times_C), live, g->fft_p_pair_reach, fft_p_pair_inside);
+                        ix fft_roots_index = 0;
+                        if (g->FW_is_zero == 0) {
+                            const ix fft_roots_product = j * k * my_runs;
+                            fft_roots_index = fft_roots_product - quotient(fft_roots_product, g->by_FW) * g->FW;
+                        }
+                        const f32 fft_roots_read = data.fft_roots[affine_at(&g->fft_roots_at_2, p) + fft_roots_index];
+                        const f32_v fft_q_pair_read = READ_WHEN(f32, data.fft_q_pair, across(&g->fft_q_pair_at, p, fft_p_pair_index
+                            * g->fft_q_pair_size_2 + fft_p_pair_index_2 * g->N_times_C + s * g->N_times_C + fft_p_pair_index_3
+                            * g->N_times_C), live, g->fft_q_pair_reach, fft_p_pair_inside);
+                        const f32 fft_roots_read_2 = data.fft_roots[affine_at(&g->fft_roots_at, p) + fft_roots_index];
+                        fft_q_pair_sum += multiply_add_f32_v(fft_q_pair_place_inside ? fft_p_pair_read : (f32_v)0.0f, (f32_v)fft_roots_read,
+                            rounded_product_f32_v(fft_q_pair_place_inside ? fft_q_pair_read : (f32_v)0.0f, (f32_v)fft_roots_read_2));
+                        CARRY(f32_v, fft_q_pair_sum, fft_q_pair_sum_levels, (j + 1));
+                    }
+                    ADD_LEVELS(f32_v, fft_q_pair_sum, fft_q_pair_sum_levels, joined);
+                    WRITE(f32, data.fft_p_pair, across(&g->fft_p_pair_at, p, fft_p_pair_index * g->fft_q_pair_size + n * g->N_times_C),
+                        live, fft_p_pair_sum);
+                    WRITE(f32, data.fft_q_pair, across(&g->fft_q_pair_at_2, p, fft_p_pair_index * g->fft_q_pair_size + n * g->N_times_C),
+                        live, fft_q_pair_sum);
+                }
+            }
+        }
+    }
+}
+
+#include "frames/recurrence.cl"
+KERNEL(fft_conv2d_repeat_1_steps)(GIVEN_GEOMETRY given, INPUT(f32) x, INPUT(f32) fft_roots, OUTPUT(f32) fft_p_pair,
+    OUTPUT(f32) fft_q_pair) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){x, fft_roots, fft_p_pair, fft_q_pair});
+}
+#endif
+
+// ======== Stage 3: fft_p_pair, fft_q_pair ========
 #if BUILD_fft_conv2d_2_map || BUILD_fft_conv2d_2_map_masked || BUILD_fft_conv2d_2_general
 typedef struct SLOT { Nest nest; Affine fft_p_pair_at, b1_at, a_at, n_at, x_at, fft_q_pair_at; Box interior; Reach x_reach,
     fft_p_pair_reach, fft_q_pair_reach; ix P, Q, R; } Geometry;
@@ -137,7 +263,7 @@ __kernel void fft_conv2d_2_general(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f3
 #endif
 #endif
 
-// ======== Stage 3: fft_p_pair, fft_q_pair ========
+// ======== Stage 4: fft_p_pair, fft_q_pair ========
 #if BUILD_fft_conv2d_3_row || BUILD_fft_conv2d_3_column || BUILD_fft_conv2d_3_column_masked || BUILD_fft_conv2d_3_general
 typedef struct SLOT {
     Nest nest; Affine fft_p_pair_at, n_at, fft_p_pair_at_2, fft_roots_at, fft_q_pair_at, fft_roots_at_2, fft_q_pair_at_2;
@@ -332,7 +458,7 @@ __kernel void fft_conv2d_3_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots, O
 #endif
 #endif
 
-// ======== Stage 4: fft_roots_2, fft_roots_3 ========
+// ======== Stage 5: fft_roots_2, fft_roots_3 ========
 #if BUILD_fft_conv2d_4_map_masked || BUILD_fft_conv2d_4_general
 typedef struct SLOT { SLOT f32 my_FH_as_float; SLOT Nest nest; Affine fft_roots_2_at, p_at, n_at, fft_roots_3_at; Reach fft_roots_2_reach,
     fft_roots_3_reach; Divisor by_FH; ix FH_is_zero, FH_over_two, FH; } Geometry;
@@ -380,7 +506,139 @@ __kernel void fft_conv2d_4_general(GIVEN_GEOMETRY given, OUTPUT(f32) fft_roots_2
 #endif
 #endif
 
-// ======== Stage 5: fft_p_2_pair, fft_q_2_pair, by fft_conv2d_5_map ========
+// ======== Stage 6: fft_p_2_pair, fft_q_2_pair ========
+#if BUILD_fft_conv2d_repeat_2_steps
+typedef struct SLOT {
+    Nest nest;
+    Affine fft_p_2_pair_at, fft_p_2_pair_at_2, b0_at, fft_p_pair_at, fft_q_2_pair_at, fft_q_pair_at, fft_roots_2_at, fft_roots_2_at_2,
+        fft_q_2_pair_at_2;
+    Reach fft_p_pair_reach, fft_q_pair_reach, fft_roots_2_reach, fft_p_2_pair_reach, fft_q_2_pair_reach; Divisor by_FH;
+    ix zero_below_FH, FH, Half_times_N_times_C, H, FW_times_N_times_C, fft_q_pair_in_bounds, FW, fft_Rounds_2, fft_q_2_pair_size,
+        fft_Passes_6, fft_Passes_6_plus_fft_Passes_7, fft_Passes_6_plus_fft_Passes_7_plus_fft_Passes_8, bins_size, fft_q_2_pair_size_2,
+        FH_is_zero;
+} Geometry;
+typedef struct { __global const f32 *fft_p_pair, *fft_q_pair, *fft_roots_2; __global f32 *fft_p_2_pair, *fft_q_2_pair; } Buffers;
+
+// Writes fft_p_2_pair, fft_q_2_pair for `length` points from the first on, through all the turns of a `repeat`.
+INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Team team) {
+    const ix vectors = vectors_in(length);
+    f32_v fft_p_pair_square[SQUARE], fft_q_pair_square[SQUARE];
+    // Stores fft_p_2_pair, fft_q_2_pair.
+    if (team.active && g->zero_below_FH != 0) {
+        for (ix vector = 0; vector < vectors; vector++) {
+            const Point p = moved(first, vector * VEC, 0, 0);
+            const i32 live = live_in(length - vector * VEC);
+            const ix_v b0 = at_lanes(&g->b0_at, p);
+            for (ix n = team.member; n < g->FH; n += TEAM) {
+                READ_SQUARE(f32, fft_p_pair_square, data.fft_p_pair, across(&g->fft_p_pair_at, p, n * g->FW_times_N_times_C), n,
+                    g->FW_times_N_times_C, g->fft_p_pair_reach);
+                READ_SQUARE(f32, fft_q_pair_square, data.fft_q_pair, across(&g->fft_q_pair_at, p, n * g->FW_times_N_times_C), n,
+                    g->FW_times_N_times_C, g->fft_q_pair_reach);
+                const truth_v fft_p_pair_inside = EVERY(g->fft_q_pair_in_bounds != 0 && n < g->H) & MASK(b0 < g->FW);
+                const f32_v fft_p_pair_read = TILE ? fft_p_pair_square[in_square(n, g->FW_times_N_times_C)] : READ_IF(f32, data.fft_p_pair,
+                    across(&g->fft_p_pair_at, p, n * g->FW_times_N_times_C), live, g->fft_p_pair_reach, fft_p_pair_inside);
+                const f32_v fft_q_pair_read = TILE ? fft_q_pair_square[in_square(n, g->FW_times_N_times_C)] : READ_IF(f32, data.fft_q_pair,
+                    across(&g->fft_q_pair_at, p, n * g->FW_times_N_times_C), live, g->fft_q_pair_reach, fft_p_pair_inside);
+                WRITE(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at_2, p, n * g->Half_times_N_times_C), live, n < g->H
+                    ? fft_p_pair_read : (f32_v)0.0f);
+                WRITE(f32, data.fft_q_2_pair, across(&g->fft_q_2_pair_at, p, n * g->Half_times_N_times_C), live, n < g->H ? fft_q_pair_read
+                    : (f32_v)0.0f);
+            }
+        }
+    }
+    for (ix fft_t_2 = 0; fft_t_2 < g->fft_Rounds_2; fft_t_2++) {
+        // Stores fft_p_2_pair, fft_q_2_pair.
+        if (team.active && g->zero_below_FH != 0) {
+            for (ix vector = 0; vector < vectors; vector++) {
+                const Point p = moved(first, vector * VEC, 0, 0);
+                const i32 live = live_in(length - vector * VEC);
+                const ix fft_p_2_pair_index = MOD(ix, fft_t_2, 2);
+                const ix joined = fft_t_2 < g->fft_Passes_6 ? 4 : fft_t_2 < g->fft_Passes_6_plus_fft_Passes_7 ? 2 : fft_t_2
+                    < g->fft_Passes_6_plus_fft_Passes_7_plus_fft_Passes_8 ? 3 : fft_t_2 < g->bins_size ? 5 : 7;
+                ix bins = 1;
+                for (ix earlier = 0; earlier < fft_t_2; earlier++) {
+                    const ix bins_choice = earlier < g->fft_Passes_6 ? 4 : earlier < g->fft_Passes_6_plus_fft_Passes_7 ? 2 : earlier
+                        < g->fft_Passes_6_plus_fft_Passes_7_plus_fft_Passes_8 ? 3 : earlier < g->bins_size ? 5 : 7;
+                    bins *= bins_choice;
+                }
+                const ix my_runs = FLOORDIV(ix, g->FH, bins * joined);
+                const truth fft_p_2_pair_index_inside = 0 <= fft_p_2_pair_index && fft_p_2_pair_index < 2;
+                for (ix n = team.member; n < g->FH; n += TEAM) {
+                    const ix k = FLOORDIV(ix, n, my_runs);
+                    const ix fft_p_2_pair_index_2 = MOD(ix, k, bins) * joined * my_runs;
+                    const ix s = MOD(ix, n, my_runs);
+                    const ix first_2 = fft_p_2_pair_index_2 + s;
+                    f32_v fft_p_2_pair_sum = 0.0f, fft_p_2_pair_sum_levels[3] = {(f32_v)0};
+                    for (ix j = 0; j < joined; j++) {
+                        const ix fft_p_2_pair_index_3 = j * my_runs;
+                        const ix fft_p_2_pair_place = first_2 + fft_p_2_pair_index_3;
+                        const truth fft_p_2_pair_place_inside = 0 <= fft_p_2_pair_place && fft_p_2_pair_place < g->FH;
+                        const truth fft_p_2_pair_inside = fft_p_2_pair_index_inside && fft_p_2_pair_place_inside;
+                        const f32_v fft_p_2_pair_read = READ_WHEN(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at_2, p,
+                            fft_p_2_pair_index * g->fft_q_2_pair_size_2 + fft_p_2_pair_index_2 * g->Half_times_N_times_C + s
+                            * g->Half_times_N_times_C + fft_p_2_pair_index_3 * g->Half_times_N_times_C), live, g->fft_p_2_pair_reach,
+                            fft_p_2_pair_inside);
+                        ix fft_roots_2_index = 0;
+                        if (g->FH_is_zero == 0) {
+                            const ix fft_roots_2_product = j * k * my_runs;
+                            fft_roots_2_index = fft_roots_2_product - quotient(fft_roots_2_product, g->by_FH) * g->FH;
+                        }
+                        const f32 fft_roots_2_read = data.fft_roots_2[affine_at(&g->fft_roots_2_at, p) + fft_roots_2_index];
+                        const f32_v fft_q_2_pair_read = READ_WHEN(f32, data.fft_q_2_pair, across(&g->fft_q_2_pair_at, p, fft_p_2_pair_index
+                            * g->fft_q_2_pair_size_2 + fft_p_2_pair_index_2 * g->Half_times_N_times_C + s * g->Half_times_N_times_C
+                            + fft_p_2_pair_index_3 * g->Half_times_N_times_C), live, g->fft_q_2_pair_reach, fft_p_2_pair_inside);
+                        const f32 fft_roots_2_read_2 = data.fft_roots_2[affine_at(&g->fft_roots_2_at_2, p) + fft_roots_2_index];
+                        fft_p_2_pair_sum += multiply_add_f32_v(fft_p_2_pair_place_inside ? fft_p_2_pair_read : (f32_v)0.0f,
+                            (f32_v)fft_roots_2_read, -rounded_product_f32_v(fft_p_2_pair_place_inside ? fft_q_2_pair_read : (f32_v)0.0f,
+                            (f32_v)fft_roots_2_read_2));
+                        CARRY(f32_v, fft_p_2_pair_sum, fft_p_2_pair_sum_levels, (j + 1));
+                    }
+                    ADD_LEVELS(f32_v, fft_p_2_pair_sum, fft_p_2_pair_sum_levels, joined);
+                    f32_v fft_q_2_pair_sum = 0.0f, fft_q_2_pair_sum_levels[3] = {(f32_v)0};
+                    for (ix j = 0; j < joined; j++) {
+                        const ix fft_p_2_pair_index_3 = j * my_runs;
+                        const ix fft_q_2_pair_place = first_2 + fft_p_2_pair_index_3;
+                        const truth fft_q_2_pair_place_inside = 0 <= fft_q_2_pair_place && fft_q_2_pair_place < g->FH;
+                        const truth fft_p_2_pair_inside = fft_p_2_pair_index_inside && fft_q_2_pair_place_inside;
+                        const f32_v fft_p_2_pair_read = READ_WHEN(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at_2, p,
+                            fft_p_2_pair_index * g->fft_q_2_pair_size_2 + fft_p_2_pair_index_2 * g->Half_times_N_times_C + s
+                            * g->Half_times_N_times_C + fft_p_2_pair_index_3 * g->Half_times_N_times_C), live, g->fft_p_2_pair_reach,
+                            fft_p_2_pair_inside);
+                        ix fft_roots_2_index = 0;
+                        if (g->FH_is_zero == 0) {
+                            const ix fft_roots_2_product = j * k * my_runs;
+                            fft_roots_2_index = fft_roots_2_product - quotient(fft_roots_2_product, g->by_FH) * g->FH;
+                        }
+                        const f32 fft_roots_2_read = data.fft_roots_2[affine_at(&g->fft_roots_2_at_2, p) + fft_roots_2_index];
+                        const f32_v fft_q_2_pair_read = READ_WHEN(f32, data.fft_q_2_pair, across(&g->fft_q_2_pair_at, p, fft_p_2_pair_index
+                            * g->fft_q_2_pair_size_2 + fft_p_2_pair_index_2 * g->Half_times_N_times_C + s * g->Half_times_N_times_C
+                            + fft_p_2_pair_index_3 * g->Half_times_N_times_C), live, g->fft_q_2_pair_reach, fft_p_2_pair_inside);
+                        const f32 fft_roots_2_read_2 = data.fft_roots_2[affine_at(&g->fft_roots_2_at, p) + fft_roots_2_index];
+                        fft_q_2_pair_sum += multiply_add_f32_v(fft_q_2_pair_place_inside ? fft_p_2_pair_read : (f32_v)0.0f,
+                            (f32_v)fft_roots_2_read, rounded_product_f32_v(fft_q_2_pair_place_inside ? fft_q_2_pair_read : (f32_v)0.0f,
+                            (f32_v)fft_roots_2_read_2));
+                        CARRY(f32_v, fft_q_2_pair_sum, fft_q_2_pair_sum_levels, (j + 1));
+                    }
+                    ADD_LEVELS(f32_v, fft_q_2_pair_sum, fft_q_2_pair_sum_levels, joined);
+                    WRITE(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at, p, fft_p_2_pair_index * g->fft_q_2_pair_size + n
+                        * g->Half_times_N_times_C), live, fft_p_2_pair_sum);
+                    WRITE(f32, data.fft_q_2_pair, across(&g->fft_q_2_pair_at_2, p, fft_p_2_pair_index * g->fft_q_2_pair_size + n
+                        * g->Half_times_N_times_C), live, fft_q_2_pair_sum);
+                }
+            }
+        }
+    }
+}
+
+#include "frames/recurrence.cl"
+KERNEL(fft_conv2d_repeat_2_steps)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_pair, INPUT(f32) fft_q_pair, INPUT(f32) fft_roots_2,
+    OUTPUT(f32) fft_p_2_pair, OUTPUT(f32) fft_q_2_pair) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){fft_p_pair, fft_q_pair, fft_roots_2, fft_p_2_pair, fft_q_2_pair});
+}
+#endif
+
+// ======== Stage 7: fft_p_2_pair, fft_q_2_pair, by fft_conv2d_5_map ========
 #if BUILD_fft_conv2d_5_map
 typedef struct SLOT { Nest nest; Affine fft_p_2_pair_at, fft_p_pair_at, fft_q_2_pair_at, fft_q_pair_at; Box interior, box, box_2;
     Reach fft_p_pair_reach, fft_q_pair_reach, fft_p_2_pair_reach, fft_q_2_pair_reach; ix fft_q_pair_in_bounds; } Geometry;
@@ -407,7 +665,7 @@ KERNEL(fft_conv2d_5_map)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_pair, INPUT(f32)
 }
 #endif
 
-// ======== Stage 5: fft_p_2_pair, fft_q_2_pair, by fft_conv2d_5_general ========
+// ======== Stage 7: fft_p_2_pair, fft_q_2_pair, by fft_conv2d_5_general ========
 #if BUILD_fft_conv2d_5_general
 typedef struct SLOT { Nest nest; Affine fft_p_2_pair_at, n_at, b0_at, fft_p_pair_at, fft_q_2_pair_at, fft_q_pair_at; Reach fft_p_pair_reach,
     fft_q_pair_reach, fft_p_2_pair_reach, fft_q_2_pair_reach; ix H, fft_q_pair_in_bounds, FW; } Geometry;
@@ -432,7 +690,7 @@ __kernel void fft_conv2d_5_general(GIVEN_GEOMETRY given, INPUT(f32) fft_p_pair, 
 }
 #endif
 
-// ======== Stage 6: fft_p_2_pair, fft_q_2_pair ========
+// ======== Stage 8: fft_p_2_pair, fft_q_2_pair ========
 #if BUILD_fft_conv2d_6_row || BUILD_fft_conv2d_6_column || BUILD_fft_conv2d_6_column_masked || BUILD_fft_conv2d_6_general
 typedef struct SLOT {
     Nest nest; Affine fft_p_2_pair_at, n_at, fft_p_2_pair_at_2, fft_roots_2_at, fft_q_2_pair_at, fft_roots_2_at_2, fft_q_2_pair_at_2;
@@ -630,7 +888,7 @@ __kernel void fft_conv2d_6_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_2,
 #endif
 #endif
 
-// ======== Stage 7: my_across ========
+// ======== Stage 9: my_across ========
 #if BUILD_fft_conv2d_7_map_masked || BUILD_fft_conv2d_7_general
 typedef struct SLOT { SLOT f32 my_FW_as_float; SLOT Nest nest; Affine across_at, part_at, band_at, j_at, v_at; Reach my_across_reach;
     Divisor by_FW; ix FW_is_zero, Band, FW_over_two, FW; } Geometry;
@@ -671,7 +929,7 @@ __kernel void fft_conv2d_7_general(GIVEN_GEOMETRY given, OUTPUT(f32) my_across) 
 #endif
 #endif
 
-// ======== Stage 8: down ========
+// ======== Stage 10: down ========
 #if BUILD_fft_conv2d_8_map_masked || BUILD_fft_conv2d_8_general
 typedef struct SLOT { SLOT f32 my_FH_as_float; SLOT Nest nest; Affine down_at, part_at, source_at, i_at, u_at; Reach down_reach;
     Divisor by_FH; ix FH_is_zero, FH_over_two, FH; } Geometry;
@@ -712,7 +970,7 @@ __kernel void fft_conv2d_8_general(GIVEN_GEOMETRY given, OUTPUT(f32) down) {
 #endif
 #endif
 
-// ======== Stage 9: spectra ========
+// ======== Stage 11: spectra ========
 #if BUILD_fft_conv2d_9_map || BUILD_fft_conv2d_9_map_masked || BUILD_fft_conv2d_9_general
 typedef struct SLOT { Nest nest; Affine spectra_at, part_at, source_at, band_at, j_at, fft_p_2_pair_at, fft_q_2_pair_at; Box interior;
     Reach fft_p_2_pair_reach, fft_q_2_pair_reach, spectra_reach; ix Band, Half, fft_q_2_pair_in_bounds; } Geometry;
@@ -787,7 +1045,7 @@ __kernel void fft_conv2d_9_general(GIVEN_GEOMETRY given, INPUT(f32) fft_p_2_pair
 #endif
 #endif
 
-// ======== Stage 10: filter_rows, by fft_conv2d_10_contraction ========
+// ======== Stage 12: filter_rows, by fft_conv2d_10_contraction ========
 #if BUILD_fft_conv2d_10_contraction
 typedef struct SLOT { Product nest; Affine filter_rows_at, across_at, w_at; Reach my_across_reach, w_reach, filter_rows_reach; } Geometry;
 typedef struct { __global const f32 *my_across, *w; __global f32 *filter_rows; } Buffers;
@@ -818,7 +1076,7 @@ KERNEL(fft_conv2d_10_contraction)(GIVEN_GEOMETRY given, INPUT(f32) my_across, IN
 }
 #endif
 
-// ======== Stage 10: filter_rows, by the fast kernels ========
+// ======== Stage 12: filter_rows, by the fast kernels ========
 #if BUILD_fft_conv2d_10_row || BUILD_fft_conv2d_10_column || BUILD_fft_conv2d_10_general
 typedef struct SLOT { Nest nest; Affine filter_rows_at, across_at, w_at; Reach my_across_reach, w_reach, filter_rows_reach; ix KW,
     across_per_v_step, w_per_v_step; } Geometry;
@@ -885,7 +1143,7 @@ __kernel void fft_conv2d_10_general(GIVEN_GEOMETRY given, INPUT(f32) my_across, 
 #endif
 #endif
 
-// ======== Stage 11: filters, by fft_conv2d_11_contraction ========
+// ======== Stage 13: filters, by fft_conv2d_11_contraction ========
 #if BUILD_fft_conv2d_11_contraction
 typedef struct SLOT { Product nest; Affine filters_at, down_at, filter_rows_at; Reach down_reach, filter_rows_reach, filters_reach;
     } Geometry;
@@ -919,7 +1177,7 @@ KERNEL(fft_conv2d_11_contraction)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f
 }
 #endif
 
-// ======== Stage 11: filters, by the fast kernels ========
+// ======== Stage 13: filters, by the fast kernels ========
 #if BUILD_fft_conv2d_11_row || BUILD_fft_conv2d_11_column
 typedef struct SLOT { Nest nest; Affine filters_at, down_at, filter_rows_at; Reach down_reach, filter_rows_reach, filters_reach;
     ix two_times_KH, down_per_su, filter_rows_per_su; } Geometry;
@@ -979,7 +1237,7 @@ KERNEL(fft_conv2d_11_column)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f32) f
 #endif
 #endif
 
-// ======== Stage 11: filters, by fft_conv2d_11_general ========
+// ======== Stage 13: filters, by fft_conv2d_11_general ========
 #if BUILD_fft_conv2d_11_general
 typedef struct SLOT {
     Nest nest; Affine filters_at, down_at, filter_rows_at; Reach down_reach, filter_rows_reach, filters_reach;
@@ -1015,7 +1273,7 @@ __kernel void fft_conv2d_11_general(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT
 }
 #endif
 
-// ======== Stage 12: mixed, by fft_conv2d_12_contraction ========
+// ======== Stage 14: mixed, by fft_conv2d_12_contraction ========
 #if BUILD_fft_conv2d_12_contraction
 typedef struct SLOT { Product nest; Affine mixed_at, spectra_at, filters_at; Reach spectra_reach, filters_reach, mixed_reach; } Geometry;
 typedef struct { __global const f32 *spectra, *filters; __global f32 *mixed; } Buffers;
@@ -1048,7 +1306,7 @@ KERNEL(fft_conv2d_12_contraction)(GIVEN_GEOMETRY given, INPUT(f32) spectra, INPU
 }
 #endif
 
-// ======== Stage 12: mixed, by the fast kernels ========
+// ======== Stage 14: mixed, by the fast kernels ========
 #if BUILD_fft_conv2d_12_row || BUILD_fft_conv2d_12_column || BUILD_fft_conv2d_12_general
 typedef struct SLOT { Nest nest; Affine mixed_at, spectra_at, filters_at; Reach spectra_reach, filters_reach, mixed_reach; ix C,
     spectra_per_s, spectra_per_c, filters_per_s, filters_per_c; } Geometry;
@@ -1126,7 +1384,145 @@ __kernel void fft_conv2d_12_general(GIVEN_GEOMETRY given, INPUT(f32) spectra, IN
 #endif
 #endif
 
-// ======== Stage 13: fft_p_3_pair, fft_q_3_pair ========
+// ======== Stage 15: fft_p_3_pair, fft_q_3_pair ========
+#if BUILD_fft_conv2d_repeat_3_steps
+typedef struct SLOT {
+    Nest nest;
+    Affine fft_p_3_pair_at, fft_p_3_pair_at_2, b0_at, mixed_at, fft_q_3_pair_at, mixed_at_2, fft_roots_3_at, fft_roots_3_at_2,
+        fft_q_3_pair_at_2;
+    Reach mixed_reach, fft_roots_3_reach, fft_p_3_pair_reach, fft_q_3_pair_reach; Divisor by_Band, by_FH;
+    ix zero_below_FH, FH, Half_times_N_times_O, Bands, Band_is_zero, Band, mixed_size, mixed_size_2, N_times_two_times_O, fft_Rounds_3,
+        fft_q_3_pair_size, fft_Passes_11, fft_Passes_11_plus_fft_Passes_12, fft_Passes_11_plus_fft_Passes_12_plus_fft_Passes_13, bins_size,
+        fft_q_3_pair_size_2, FH_is_zero;
+} Geometry;
+typedef struct { __global const f32 *mixed, *fft_roots_3; __global f32 *fft_p_3_pair, *fft_q_3_pair; } Buffers;
+
+// Writes fft_p_3_pair, fft_q_3_pair for `length` points from the first on, through all the turns of a `repeat`.
+INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Team team) {
+    const ix vectors = vectors_in(length);
+    // Stores fft_p_3_pair, fft_q_3_pair.
+    if (team.active && g->zero_below_FH != 0) {
+        for (ix vector = 0; vector < vectors; vector++) {
+            const Point p = moved(first, vector * VEC, 0, 0);
+            const i32 live = live_in(length - vector * VEC);
+            const ix_v b0 = at_lanes(&g->b0_at, p);
+            const ix_v mixed_index = quotient_lanes(b0, g->by_Band);
+            const ix_v mixed_index_2 = g->Band_is_zero != 0 ? (ix_v)0 : b0 - mixed_index * g->Band;
+            const truth_v mixed_inside = MASK(0 <= mixed_index) & MASK(mixed_index < g->Bands) & (MASK(0 <= mixed_index_2)
+                & MASK(mixed_index_2 < g->Band));
+            for (ix n = team.member; n < g->FH; n += TEAM) {
+                const truth_v fft_p_3_pair_choice_test = MASK(mixed_index < g->Bands);
+                f32_v fft_p_3_pair_choice = 0.0f;
+                if (any_lane(fft_p_3_pair_choice_test)) {
+                    const f32_v mixed_read = GATHER(f32, data.mixed, at_lanes(&g->mixed_at, p) + n * g->mixed_size + mixed_index
+                        * g->mixed_size_2 + mixed_index_2 * g->N_times_two_times_O, mixed_inside & live_lanes(live));
+                    fft_p_3_pair_choice = fft_p_3_pair_choice_test ? mixed_read : fft_p_3_pair_choice;
+                }
+                const truth_v fft_q_3_pair_choice_test = MASK(mixed_index < g->Bands);
+                f32_v fft_q_3_pair_choice = 0.0f;
+                if (any_lane(fft_q_3_pair_choice_test)) {
+                    const f32_v mixed_read = GATHER(f32, data.mixed, at_lanes(&g->mixed_at_2, p) + n * g->mixed_size + mixed_index
+                        * g->mixed_size_2 + mixed_index_2 * g->N_times_two_times_O, mixed_inside & live_lanes(live));
+                    fft_q_3_pair_choice = fft_q_3_pair_choice_test ? mixed_read : fft_q_3_pair_choice;
+                }
+                WRITE(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at_2, p, n * g->Half_times_N_times_O), live, fft_p_3_pair_choice);
+                WRITE(f32, data.fft_q_3_pair, across(&g->fft_q_3_pair_at, p, n * g->Half_times_N_times_O), live, fft_q_3_pair_choice);
+            }
+        }
+    }
+    for (ix fft_t_3 = 0; fft_t_3 < g->fft_Rounds_3; fft_t_3++) {
+        // Stores fft_p_3_pair, fft_q_3_pair.
+        if (team.active && g->zero_below_FH != 0) {
+            for (ix vector = 0; vector < vectors; vector++) {
+                const Point p = moved(first, vector * VEC, 0, 0);
+                const i32 live = live_in(length - vector * VEC);
+                const ix fft_p_3_pair_index = MOD(ix, fft_t_3, 2);
+                const ix joined = fft_t_3 < g->fft_Passes_11 ? 4 : fft_t_3 < g->fft_Passes_11_plus_fft_Passes_12 ? 2 : fft_t_3
+                    < g->fft_Passes_11_plus_fft_Passes_12_plus_fft_Passes_13 ? 3 : fft_t_3 < g->bins_size ? 5 : 7;
+                ix bins = 1;
+                for (ix earlier = 0; earlier < fft_t_3; earlier++) {
+                    const ix bins_choice = earlier < g->fft_Passes_11 ? 4 : earlier < g->fft_Passes_11_plus_fft_Passes_12 ? 2 : earlier
+                        < g->fft_Passes_11_plus_fft_Passes_12_plus_fft_Passes_13 ? 3 : earlier < g->bins_size ? 5 : 7;
+                    bins *= bins_choice;
+                }
+                const ix my_runs = FLOORDIV(ix, g->FH, bins * joined);
+                const truth fft_p_3_pair_index_inside = 0 <= fft_p_3_pair_index && fft_p_3_pair_index < 2;
+                for (ix n = team.member; n < g->FH; n += TEAM) {
+                    const ix k = FLOORDIV(ix, n, my_runs);
+                    const ix fft_p_3_pair_index_2 = MOD(ix, k, bins) * joined * my_runs;
+                    const ix s = MOD(ix, n, my_runs);
+                    const ix first_2 = fft_p_3_pair_index_2 + s;
+                    f32_v fft_p_3_pair_sum = 0.0f, fft_p_3_pair_sum_levels[3] = {(f32_v)0};
+                    for (ix j = 0; j < joined; j++) {
+                        const ix fft_p_3_pair_index_3 = j * my_runs;
+                        const ix fft_p_3_pair_place = first_2 + fft_p_3_pair_index_3;
+                        const truth fft_p_3_pair_place_inside = 0 <= fft_p_3_pair_place && fft_p_3_pair_place < g->FH;
+                        const truth fft_p_3_pair_inside = fft_p_3_pair_index_inside && fft_p_3_pair_place_inside;
+                        const f32_v fft_p_3_pair_read = READ_WHEN(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at_2, p,
+                            fft_p_3_pair_index * g->fft_q_3_pair_size_2 + fft_p_3_pair_index_2 * g->Half_times_N_times_O + s
+                            * g->Half_times_N_times_O + fft_p_3_pair_index_3 * g->Half_times_N_times_O), live, g->fft_p_3_pair_reach,
+                            fft_p_3_pair_inside);
+                        ix fft_roots_3_index = 0;
+                        if (g->FH_is_zero == 0) {
+                            const ix fft_roots_3_product = j * k * my_runs;
+                            fft_roots_3_index = fft_roots_3_product - quotient(fft_roots_3_product, g->by_FH) * g->FH;
+                        }
+                        const f32 fft_roots_3_read = data.fft_roots_3[affine_at(&g->fft_roots_3_at, p) + fft_roots_3_index];
+                        const f32_v fft_q_3_pair_read = READ_WHEN(f32, data.fft_q_3_pair, across(&g->fft_q_3_pair_at, p, fft_p_3_pair_index
+                            * g->fft_q_3_pair_size_2 + fft_p_3_pair_index_2 * g->Half_times_N_times_O + s * g->Half_times_N_times_O
+                            + fft_p_3_pair_index_3 * g->Half_times_N_times_O), live, g->fft_q_3_pair_reach, fft_p_3_pair_inside);
+                        const f32 fft_roots_3_read_2 = data.fft_roots_3[affine_at(&g->fft_roots_3_at_2, p) + fft_roots_3_index];
+                        fft_p_3_pair_sum += multiply_add_f32_v(fft_p_3_pair_place_inside ? fft_p_3_pair_read : (f32_v)0.0f,
+                            (f32_v)fft_roots_3_read, -rounded_product_f32_v(fft_p_3_pair_place_inside ? fft_q_3_pair_read : (f32_v)0.0f,
+                            (f32_v)fft_roots_3_read_2));
+                        CARRY(f32_v, fft_p_3_pair_sum, fft_p_3_pair_sum_levels, (j + 1));
+                    }
+                    ADD_LEVELS(f32_v, fft_p_3_pair_sum, fft_p_3_pair_sum_levels, joined);
+                    f32_v fft_q_3_pair_sum = 0.0f, fft_q_3_pair_sum_levels[3] = {(f32_v)0};
+                    for (ix j = 0; j < joined; j++) {
+                        const ix fft_p_3_pair_index_3 = j * my_runs;
+                        const ix fft_q_3_pair_place = first_2 + fft_p_3_pair_index_3;
+                        const truth fft_q_3_pair_place_inside = 0 <= fft_q_3_pair_place && fft_q_3_pair_place < g->FH;
+                        const truth fft_p_3_pair_inside = fft_p_3_pair_index_inside && fft_q_3_pair_place_inside;
+                        const f32_v fft_p_3_pair_read = READ_WHEN(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at_2, p,
+                            fft_p_3_pair_index * g->fft_q_3_pair_size_2 + fft_p_3_pair_index_2 * g->Half_times_N_times_O + s
+                            * g->Half_times_N_times_O + fft_p_3_pair_index_3 * g->Half_times_N_times_O), live, g->fft_p_3_pair_reach,
+                            fft_p_3_pair_inside);
+                        ix fft_roots_3_index = 0;
+                        if (g->FH_is_zero == 0) {
+                            const ix fft_roots_3_product = j * k * my_runs;
+                            fft_roots_3_index = fft_roots_3_product - quotient(fft_roots_3_product, g->by_FH) * g->FH;
+                        }
+                        const f32 fft_roots_3_read = data.fft_roots_3[affine_at(&g->fft_roots_3_at_2, p) + fft_roots_3_index];
+                        const f32_v fft_q_3_pair_read = READ_WHEN(f32, data.fft_q_3_pair, across(&g->fft_q_3_pair_at, p, fft_p_3_pair_index
+                            * g->fft_q_3_pair_size_2 + fft_p_3_pair_index_2 * g->Half_times_N_times_O + s * g->Half_times_N_times_O
+                            + fft_p_3_pair_index_3 * g->Half_times_N_times_O), live, g->fft_q_3_pair_reach, fft_p_3_pair_inside);
+                        const f32 fft_roots_3_read_2 = data.fft_roots_3[affine_at(&g->fft_roots_3_at, p) + fft_roots_3_index];
+                        fft_q_3_pair_sum += multiply_add_f32_v(fft_q_3_pair_place_inside ? fft_p_3_pair_read : (f32_v)0.0f,
+                            (f32_v)fft_roots_3_read, rounded_product_f32_v(fft_q_3_pair_place_inside ? fft_q_3_pair_read : (f32_v)0.0f,
+                            (f32_v)fft_roots_3_read_2));
+                        CARRY(f32_v, fft_q_3_pair_sum, fft_q_3_pair_sum_levels, (j + 1));
+                    }
+                    ADD_LEVELS(f32_v, fft_q_3_pair_sum, fft_q_3_pair_sum_levels, joined);
+                    WRITE(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at, p, fft_p_3_pair_index * g->fft_q_3_pair_size + n
+                        * g->Half_times_N_times_O), live, fft_p_3_pair_sum);
+                    WRITE(f32, data.fft_q_3_pair, across(&g->fft_q_3_pair_at_2, p, fft_p_3_pair_index * g->fft_q_3_pair_size + n
+                        * g->Half_times_N_times_O), live, fft_q_3_pair_sum);
+                }
+            }
+        }
+    }
+}
+
+#include "frames/recurrence.cl"
+KERNEL(fft_conv2d_repeat_3_steps)(GIVEN_GEOMETRY given, INPUT(f32) mixed, INPUT(f32) fft_roots_3, OUTPUT(f32) fft_p_3_pair,
+    OUTPUT(f32) fft_q_3_pair) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){mixed, fft_roots_3, fft_p_3_pair, fft_q_3_pair});
+}
+#endif
+
+// ======== Stage 16: fft_p_3_pair, fft_q_3_pair ========
 #if BUILD_fft_conv2d_13_map || BUILD_fft_conv2d_13_map_masked || BUILD_fft_conv2d_13_general
 typedef struct SLOT { Nest nest; Affine fft_p_3_pair_at, b0_at, mixed_at, fft_q_3_pair_at, mixed_at_2; Reach mixed_reach,
     fft_p_3_pair_reach, fft_q_3_pair_reach; Divisor by_Band; ix Bands, Band_is_zero, Band, mixed_per_step, mixed_per_step_2; } Geometry;
@@ -1204,7 +1600,7 @@ __kernel void fft_conv2d_13_general(GIVEN_GEOMETRY given, INPUT(f32) mixed, OUTP
 #endif
 #endif
 
-// ======== Stage 14: fft_p_3_pair, fft_q_3_pair ========
+// ======== Stage 17: fft_p_3_pair, fft_q_3_pair ========
 #if BUILD_fft_conv2d_14_row || BUILD_fft_conv2d_14_column || BUILD_fft_conv2d_14_column_masked || BUILD_fft_conv2d_14_general
 typedef struct SLOT {
     Nest nest; Affine fft_p_3_pair_at, n_at, fft_p_3_pair_at_2, fft_roots_3_at, fft_q_3_pair_at, fft_roots_3_at_2, fft_q_3_pair_at_2;
@@ -1402,7 +1798,147 @@ __kernel void fft_conv2d_14_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_3
 #endif
 #endif
 
-// ======== Stage 15: fft_p_4_pair, fft_q_4_pair ========
+// ======== Stage 18: fft_p_4_pair ========
+#if BUILD_fft_conv2d_repeat_4_steps
+typedef struct SLOT {
+    SLOT f32 my_FH_as_float; SLOT Nest nest;
+    Affine fft_p_4_pair_at, fft_p_4_pair_at_2, a_at, fft_p_3_pair_at, fft_q_3_pair_at, fft_roots_4_at, fft_roots_4_at_2;
+    Reach fft_p_3_pair_reach, fft_q_3_pair_reach, fft_roots_4_reach, fft_p_4_pair_reach; Divisor by_FH, by_FW;
+    ix zero_below_FW, FW, N_times_O, Half, FH_is_zero, pad_0, FH, Half_times_N_times_O, fft_q_3_pair_in_bounds, fft_Rounds_4,
+        fft_p_4_pair_size, fft_Passes_16, fft_Passes_16_plus_fft_Passes_17, fft_Passes_16_plus_fft_Passes_17_plus_fft_Passes_18, bins_size,
+        fft_p_4_pair_size_2, FW_is_zero, minus_FW;
+} Geometry;
+typedef struct { __global const f32 *fft_p_3_pair, *fft_q_3_pair, *fft_roots_4; __global f32 *fft_p_4_pair; } Buffers;
+
+// Writes fft_p_4_pair for `length` points from the first on, through all the turns of a `repeat`.
+INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Team team) {
+    const ix vectors = vectors_in(length);
+    __local f32_v *fft_q_4_pair = (__local f32_v *)team.scratch;
+    // Stores fft_p_4_pair, fft_q_4_pair.
+    if (team.active && g->zero_below_FW != 0) {
+        for (ix vector = 0; vector < vectors; vector++) {
+            const Offset own = start_of_state(team, vector, 4);
+            const Point p = moved(first, vector * VEC, 0, 0);
+            const i32 live = live_in(length - vector * VEC);
+            ix_v row = (ix_v)0;
+            if (g->FH_is_zero == 0) {
+                const ix_v a = at_lanes(&g->a_at, p);
+                const ix_v row_place = a - g->pad_0;
+                row = row_place - quotient_lanes(row_place, g->by_FH) * g->FH;
+            }
+            const truth_v row_inside = EVERY(g->fft_q_3_pair_in_bounds != 0) & (MASK(0 <= row) & MASK(row < g->FH));
+            for (ix n = team.member; n < g->FW; n += TEAM) {
+                const ix column = MIN(ix, n, g->FW - n);
+                const truth_v fft_p_3_pair_inside = row_inside & EVERY(0 <= column && column < g->Half);
+                f32_v fft_p_4_pair_choice = 0.0f;
+                if (column < g->Half) {
+                    const f32_v fft_p_3_pair_read = GATHER(f32, data.fft_p_3_pair, at_lanes(&g->fft_p_3_pair_at, p) + row
+                        * g->Half_times_N_times_O + column * g->N_times_O, fft_p_3_pair_inside & live_lanes(live));
+                    fft_p_4_pair_choice = fft_p_3_pair_read / g->my_FH_as_float;
+                }
+                f32_v fft_q_4_pair_choice = 0.0f;
+                if (column < g->Half) {
+                    const f32_v fft_q_3_pair_read = GATHER(f32, data.fft_q_3_pair, at_lanes(&g->fft_q_3_pair_at, p) + row
+                        * g->Half_times_N_times_O + column * g->N_times_O, fft_p_3_pair_inside & live_lanes(live));
+                    fft_q_4_pair_choice = fft_q_3_pair_read / g->my_FH_as_float;
+                }
+                WRITE(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at_2, p, n * g->N_times_O), live, fft_p_4_pair_choice);
+                fft_q_4_pair[own + n] = fft_q_4_pair_choice * (f32)(n < g->Half ? 1 : -1);
+            }
+        }
+    }
+    end_step();
+    for (ix fft_t_4 = 0; fft_t_4 < g->fft_Rounds_4; fft_t_4++) {
+        // Stores fft_p_4_pair, fft_q_4_pair.
+        if (team.active && g->zero_below_FW != 0) {
+            for (ix vector = 0; vector < vectors; vector++) {
+                const Offset own = start_of_state(team, vector, 4);
+                const Point p = moved(first, vector * VEC, 0, 0);
+                const i32 live = live_in(length - vector * VEC);
+                const ix fft_p_4_pair_index = MOD(ix, fft_t_4, 2);
+                const ix joined = fft_t_4 < g->fft_Passes_16 ? 4 : fft_t_4 < g->fft_Passes_16_plus_fft_Passes_17 ? 2 : fft_t_4
+                    < g->fft_Passes_16_plus_fft_Passes_17_plus_fft_Passes_18 ? 3 : fft_t_4 < g->bins_size ? 5 : 7;
+                ix bins = 1;
+                for (ix earlier = 0; earlier < fft_t_4; earlier++) {
+                    const ix bins_choice = earlier < g->fft_Passes_16 ? 4 : earlier < g->fft_Passes_16_plus_fft_Passes_17 ? 2 : earlier
+                        < g->fft_Passes_16_plus_fft_Passes_17_plus_fft_Passes_18 ? 3 : earlier < g->bins_size ? 5 : 7;
+                    bins *= bins_choice;
+                }
+                const ix my_runs = FLOORDIV(ix, g->FW, bins * joined);
+                const truth fft_p_4_pair_index_inside = 0 <= fft_p_4_pair_index && fft_p_4_pair_index < 2;
+                for (ix n = team.member; n < g->FW; n += TEAM) {
+                    const ix k = FLOORDIV(ix, n, my_runs);
+                    const ix fft_p_4_pair_index_2 = MOD(ix, k, bins) * joined * my_runs;
+                    const ix s = MOD(ix, n, my_runs);
+                    const ix first_2 = fft_p_4_pair_index_2 + s;
+                    f32_v fft_p_4_pair_sum = 0.0f, fft_p_4_pair_sum_levels[3] = {(f32_v)0};
+                    for (ix j = 0; j < joined; j++) {
+                        const ix fft_p_4_pair_index_3 = j * my_runs;
+                        const ix fft_p_4_pair_place = first_2 + fft_p_4_pair_index_3;
+                        const truth fft_p_4_pair_place_inside = 0 <= fft_p_4_pair_place && fft_p_4_pair_place < g->FW;
+                        const truth fft_p_4_pair_inside = fft_p_4_pair_index_inside && fft_p_4_pair_place_inside;
+                        const f32_v fft_p_4_pair_read = READ_WHEN(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at_2, p,
+                            fft_p_4_pair_index * g->fft_p_4_pair_size_2 + fft_p_4_pair_index_2 * g->N_times_O + s * g->N_times_O
+                            + fft_p_4_pair_index_3 * g->N_times_O), live, g->fft_p_4_pair_reach, fft_p_4_pair_inside);
+                        ix fft_roots_4_index = 0;
+                        if (g->FW_is_zero == 0) {
+                            const ix fft_roots_4_product = j * k * my_runs;
+                            fft_roots_4_index = fft_roots_4_product - quotient(fft_roots_4_product, g->by_FW) * g->FW;
+                        }
+                        const f32 fft_roots_4_read = data.fft_roots_4[affine_at(&g->fft_roots_4_at, p) + fft_roots_4_index];
+                        const f32_v fft_q_4_pair_read = fft_p_4_pair_inside ? fft_q_4_pair[own + fft_p_4_pair_index * g->FW
+                            + fft_p_4_pair_index_2 + s + fft_p_4_pair_index_3] : (f32_v)0.0f;
+                        const f32 fft_roots_4_read_2 = data.fft_roots_4[affine_at(&g->fft_roots_4_at_2, p) + fft_roots_4_index];
+                        fft_p_4_pair_sum += multiply_add_f32_v(fft_p_4_pair_place_inside ? fft_p_4_pair_read : (f32_v)0.0f,
+                            (f32_v)fft_roots_4_read, -rounded_product_f32_v(fft_p_4_pair_place_inside ? fft_q_4_pair_read : (f32_v)0.0f,
+                            (f32_v)fft_roots_4_read_2));
+                        CARRY(f32_v, fft_p_4_pair_sum, fft_p_4_pair_sum_levels, (j + 1));
+                    }
+                    ADD_LEVELS(f32_v, fft_p_4_pair_sum, fft_p_4_pair_sum_levels, joined);
+                    f32_v fft_q_4_pair_sum = 0.0f, fft_q_4_pair_sum_levels[3] = {(f32_v)0};
+                    for (ix j = 0; j < joined; j++) {
+                        const ix fft_p_4_pair_index_3 = j * my_runs;
+                        const ix fft_q_4_pair_place = first_2 + fft_p_4_pair_index_3;
+                        const truth fft_q_4_pair_place_inside = 0 <= fft_q_4_pair_place && fft_q_4_pair_place < g->FW;
+                        const truth fft_p_4_pair_inside = fft_p_4_pair_index_inside && fft_q_4_pair_place_inside;
+                        const f32_v fft_p_4_pair_read = READ_WHEN(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at_2, p,
+                            fft_p_4_pair_index * g->fft_p_4_pair_size_2 + fft_p_4_pair_index_2 * g->N_times_O + s * g->N_times_O
+                            + fft_p_4_pair_index_3 * g->N_times_O), live, g->fft_p_4_pair_reach, fft_p_4_pair_inside);
+                        ix fft_roots_4_index = 0;
+                        if (g->FW_is_zero == 0) {
+                            const ix fft_roots_4_product = j * k * my_runs;
+                            fft_roots_4_index = fft_roots_4_product - quotient(fft_roots_4_product, g->by_FW) * g->FW;
+                        }
+                        const f32 fft_roots_4_read = data.fft_roots_4[affine_at(&g->fft_roots_4_at_2, p) + fft_roots_4_index];
+                        const f32_v fft_q_4_pair_read = fft_p_4_pair_inside ? fft_q_4_pair[own + fft_p_4_pair_index * g->FW
+                            + fft_p_4_pair_index_2 + s + fft_p_4_pair_index_3] : (f32_v)0.0f;
+                        const f32 fft_roots_4_read_2 = data.fft_roots_4[affine_at(&g->fft_roots_4_at, p) + fft_roots_4_index];
+                        fft_q_4_pair_sum += multiply_add_f32_v(fft_q_4_pair_place_inside ? fft_p_4_pair_read : (f32_v)0.0f,
+                            (f32_v)fft_roots_4_read, rounded_product_f32_v(fft_q_4_pair_place_inside ? fft_q_4_pair_read : (f32_v)0.0f,
+                            (f32_v)fft_roots_4_read_2));
+                        CARRY(f32_v, fft_q_4_pair_sum, fft_q_4_pair_sum_levels, (j + 1));
+                    }
+                    ADD_LEVELS(f32_v, fft_q_4_pair_sum, fft_q_4_pair_sum_levels, joined);
+                    WRITE(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at, p, fft_p_4_pair_index * g->fft_p_4_pair_size + n
+                        * g->N_times_O), live, fft_p_4_pair_sum);
+                    fft_q_4_pair[own + g->FW + fft_p_4_pair_index * g->minus_FW + n] = fft_q_4_pair_sum;
+                }
+            }
+        }
+        end_step();
+    }
+}
+
+#include "frames/recurrence_local.cl"
+KERNEL(fft_conv2d_repeat_4_steps)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_3_pair, INPUT(f32) fft_q_3_pair, INPUT(f32) fft_roots_4,
+    OUTPUT(f32) fft_p_4_pair) {
+    OPEN_GEOMETRY(g, given);
+    __local u64_v state[STATE];
+    run(g, (Buffers){fft_p_3_pair, fft_q_3_pair, fft_roots_4, fft_p_4_pair}, state);
+}
+#endif
+
+// ======== Stage 19: fft_p_4_pair, fft_q_4_pair ========
 #if BUILD_fft_conv2d_15_map || BUILD_fft_conv2d_15_map_masked || BUILD_fft_conv2d_15_general
 typedef struct SLOT {
     SLOT f32 my_FH_as_float; SLOT Nest nest; Affine fft_p_4_pair_at, n_at, a_at, fft_p_3_pair_at, fft_q_4_pair_at, fft_q_3_pair_at;
@@ -1506,7 +2042,7 @@ __kernel void fft_conv2d_15_general(GIVEN_GEOMETRY given, INPUT(f32) fft_p_3_pai
 #endif
 #endif
 
-// ======== Stage 16: fft_p_4_pair, fft_q_4_pair ========
+// ======== Stage 20: fft_p_4_pair, fft_q_4_pair ========
 #if BUILD_fft_conv2d_16_row || BUILD_fft_conv2d_16_column || BUILD_fft_conv2d_16_column_masked || BUILD_fft_conv2d_16_general
 typedef struct SLOT {
     Nest nest; Affine fft_p_4_pair_at, n_at, fft_p_4_pair_at_2, fft_roots_4_at, fft_q_4_pair_at, fft_roots_4_at_2, fft_q_4_pair_at_2;
@@ -1704,7 +2240,7 @@ __kernel void fft_conv2d_16_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_4
 #endif
 #endif
 
-// ======== Stage 17: y ========
+// ======== Stage 21: y ========
 #if BUILD_fft_conv2d_17_map || BUILD_fft_conv2d_17_map_masked || BUILD_fft_conv2d_17_general
 typedef struct SLOT {
     SLOT f32 my_FW_as_float; SLOT Nest nest; Affine y_at, q_at, p_at, r_at, fft_p_4_pair_at, bias_at; Box interior;

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (ABSENT, Call, Op, Parameter, RunOptions, Sequence, affine, arguments, at, between, ceildiv, compute, convert,
-    define, exactly, flat_step, floordiv, ints, is_exact, is_flat, limit, mod, optional, place, power, reach, reduce, replace, require,
-    require_least, require_length, require_sizes, reserve, row_major, shl, span_join, span_min, temp, typed, whole_box)
-from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, row, unchanged,
-    vectors)
+    define, exactly, flat_step, floordiv, ints, is_exact, is_flat, limit, mod, optional, place, power, prod, reach, reduce, replace,
+    require, require_least, require_length, require_sizes, reserve, row_major, shl, span_join, span_min, temp, typed, whole_box)
+from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, in_one_launch,
+    recurrence, row, unchanged, vectors)
 
 
 def plan(call: Call) -> None:
@@ -78,11 +78,15 @@ def plan(call: Call) -> None:
         return
     H_product, FH_product = max(2 * H * FW * N * C, 0) * 4, max(2 * FH * Half * N * C, 0) * 4
     O_FH_product, OH_product = max(2 * FH * Half * N * O_, 0) * 4, max(2 * OH * FW * N * O_, 0) * 4
+    fourth_fft_q_pair_bytes = ceildiv(2 * FW * 4, 4) * 4
+    fourth_fft_conv2d_repeat_fused = in_one_launch(Stage(call, target, "fft_conv2d_repeat_4"), OH * N * O_, FW,
+        state_bytes=fourth_fft_q_pair_bytes)
     offsets = reserve(call, (max(2 * FW, 0) * 4, max(2 * FW, 0) * 4, H_product, H_product, max(2 * FH, 0) * 4, max(2 * FH, 0) * 4,
             FH_product, FH_product, max(Bands * 2 * Band * KW, 0) * 4, max(2 * FH * 2 * KH, 0) * 4,
             max(FH * Bands * Band * N * 2 * 2 * C, 0) * 4, max(2 * KH * Band * C * O_, 0) * 4, max(2 * FH * Band * C * O_, 0) * 4,
-            max(FH * Bands * Band * N * 2 * O_, 0) * 4, O_FH_product, O_FH_product, OH_product, OH_product),
-        (0, 0, 1, 1, 3, 3, 4, 4, 6, 7, 8, 9, 9, 9, 12, 12, 14, 14), (2, 15, 4, 4, 5, 13, 8, 8, 11, 11, 11, 11, 11, 12, 14, 14, 16, 15))
+            max(FH * Bands * Band * N * 2 * O_, 0) * 4, O_FH_product, O_FH_product, OH_product,
+            OH_product if not fourth_fft_conv2d_repeat_fused else 0), (0, 0, 1, 1, 3, 3, 4, 4, 6, 7, 8, 9, 9, 9, 12, 12, 14, 14),
+        (2, 15, 5, 5, 5, 13, 8, 8, 11, 11, 11, 11, 11, 13, 15, 15, 16, 15))
     fft_roots, fourth_fft_roots = temp("f32", (2, FW), offsets[0]), temp("f32", (2, FW), offsets[1])
     fft_p_pair, fft_q_pair = temp("f32", (2, H, FW, N, C), offsets[2]), temp("f32", (2, H, FW, N, C), offsets[3])
     second_fft_roots, third_fft_roots = temp("f32", (2, FH), offsets[4]), temp("f32", (2, FH), offsets[5])
@@ -105,177 +109,269 @@ def plan(call: Call) -> None:
             item=4, costly=True, shares=True, steady=(*p_at, *n_at), shares_much=True)
         lanes = Lanes((), (Access(fft_roots_at), Access(fourth_fft_roots_at)), 4)
         vectors(block, lanes, "map_masked", coarsens=True) or general(block)
+    fft_conv2d_repeat_1_fused, extent = in_one_launch(Stage(call, target, "fft_conv2d_repeat_1"), H * N * C, FW), ints(H, N, C)
 
-    if H * FW * N * C > 0:  # Computes fft_p_pair, fft_q_pair.
-        extent = ints(H, FW, N, C)
-        interior = limit(whole_box(extent), (P - 1, 0 if planar else -1, 0, 0, -1 if planar else 0),
-            (Q - 1, -1 if planar else 0, 0 if planar else -1, 0, 0), (R - 1, 0, -1 if planar else 0, 0, 0 if planar else -1),
-            (0, 0 if planar else 1, 0, 0, 1 if planar else 0), (0, 1 if planar else 0, 0 if planar else 1, 0, 0),
-            (0, 0, 1 if planar else 0, 0, 0 if planar else 1))
-        fft_p_pair_at, b1_at, a_at = ints(fft_p_pair.offset, *fft_p_pair.strides[1:]), (0, 0, 0, 0, 1), ints(0, 1, 0, 0, 0)
-        n_at = ints(0, 0, 1, 0, 0)
-        x_at = (x.offset, x.strides[2] if planar else x.strides[1], x.strides[3] if planar else x.strides[2], x.strides[0],
-            x.strides[1] if planar else x.strides[3])
-        fft_q_pair_at, b1_span = ints(fft_q_pair.offset, *fft_q_pair.strides[1:]), reach(extent, (0, 0, 0, 1))
-        a_span, n_span = reach(extent, (1, 0, 0, 0)), reach(extent, (0, 1, 0, 0))
-        block = Block(Stage(call, target, "fft_conv2d_2"), extent, (*fft_p_pair_at, *b1_at, *a_at, *n_at, *x_at, *fft_q_pair_at),
-            (unchanged(x, "x"), changed(fft_p_pair), changed(fft_q_pair)), options={"OPT_layout": layout}, values=(P, Q, R),
-            spans=(*span_join(b1_span, a_span), *span_join(a_span, n_span), *span_join(n_span, b1_span)), boxes=interior, item=4,
-            shares=True, steady=(*b1_at, *a_at, *n_at))
-        lanes = Lanes((Access(x_at),), (Access(fft_p_pair_at), Access(fft_q_pair_at)), 4)
-        vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, lanes, "map_masked", coarsens=True) or general(block)
-    for fft_t in range(fft_Rounds):
+    if fft_conv2d_repeat_1_fused and prod(extent) > 0:  # Computes fft_p_pair, fft_q_pair, all turns in one launch.
+        fft_p_pair_at = ints(fft_p_pair.offset + fft_p_pair.strides[0], fft_p_pair.strides[1], *fft_p_pair.strides[3:])
+        second_fft_p_pair_at = ints(fft_p_pair.offset, fft_p_pair.strides[1], *fft_p_pair.strides[3:])
+        x_at = ints(x.offset, x.strides[2] if planar else x.strides[1], x.strides[0], x.strides[1] if planar else x.strides[3])
+        fft_q_pair_at = ints(fft_q_pair.offset, fft_q_pair.strides[1], *fft_q_pair.strides[3:])
+        second_fft_q_pair_at = ints(fft_q_pair.offset + fft_q_pair.strides[0], fft_q_pair.strides[1], *fft_q_pair.strides[3:])
+        second_H_product, span_, second_span = H * FW * N * C, reach(extent, (0, 0, 1)), reach(extent, (1, 0, 0))
+        third_span = span_join(4, span_join(2, span_join(3, span_join(5, 7))))
+        fft_Rounds_span = ints(reduce("min", "int",
+                (reduce("prod", "int", (4 if earlier < fft_Passes else 2 if earlier < fft_Passes + second_fft_Passes
+                            else 3 if earlier < fft_Passes + second_fft_Passes + third_fft_Passes else 5 if earlier < fft_Passes
+                            + second_fft_Passes + third_fft_Passes + fourth_fft_Passes else 7 for earlier in range(fft_t)))
+                    for fft_t in range(fft_Rounds))),
+            reduce("max", "int", (reduce("prod", "int", (4 if earlier < fft_Passes else 2 if earlier < fft_Passes + second_fft_Passes
+                            else 3 if earlier < fft_Passes + second_fft_Passes + third_fft_Passes else 5 if earlier < fft_Passes
+                            + second_fft_Passes + third_fft_Passes + fourth_fft_Passes else 7 for earlier in range(fft_t)))
+                    for fft_t in range(fft_Rounds))))
+        FW_span = exactly(FW) // (between(*fft_Rounds_span) * third_span)
+        fourth_span = between(0, FW - 1) // FW_span
+        fft_span, fifth_span = fourth_span % between(*fft_Rounds_span) * third_span * FW_span, between(0, FW - 1) % FW_span
+        sixth_span = span_join(0, third_span)
+        seventh_span, eighth_span = sixth_span * FW_span, sixth_span * fourth_span * FW_span
+        block = Block(Stage(call, target, "fft_conv2d_repeat_1"), extent, (*fft_p_pair_at, *second_fft_p_pair_at, 0, 0, 0, 1, 0, 1, 0, 0,
+                *x_at, *fft_q_pair_at, fft_roots.offset, 0, 0, 0, fft_roots.offset + fft_roots.strides[0], 0, 0, 0, *second_fft_q_pair_at),
+            (unchanged(x, "x"), unchanged(fft_roots), changed(fft_p_pair), changed(fft_q_pair)), options={"OPT_layout": layout},
+            values=(FW > 0, FW, N * C, P, Q, R, x.strides[3] if planar else x.strides[2], fft_Rounds, -second_H_product, fft_Passes,
+                fft_Passes + second_fft_Passes, fft_Passes + second_fft_Passes + third_fft_Passes, fft_Passes + second_fft_Passes
+                + third_fft_Passes + fourth_fft_Passes, second_H_product, FW == 0), divisors=(FW,),
+            spans=(*span_join(span_, second_span), *span_join(second_span, (0, FW - 1)), *span_join((0, FW - 1), span_),
+                *(between(0, fft_Rounds - 1) % 2), *third_span, *span_join(0, (0, fft_Rounds - 1)), *(fft_span + fifth_span + seventh_span),
+                *fft_span, *fifth_span, *seventh_span, *eighth_span, *span_join(0, eighth_span - eighth_span // FW * FW), *sixth_span),
+            item=4)
+        lanes = Lanes((Access(second_fft_p_pair_at, factors=(second_H_product, N * C, N * C, N * C)),
+                Access(fft_q_pair_at, factors=(second_H_product, N * C, N * C, N * C)),
+                Access(x_at, factors=(x.strides[3] if planar else x.strides[2],))),
+            (Access(fft_p_pair_at, factors=(-second_H_product, N * C)), Access(second_fft_q_pair_at, factors=(-second_H_product, N * C)),
+                Access(second_fft_p_pair_at, factors=(N * C,)), Access(fft_q_pair_at, factors=(N * C,))), 4)
+        recurrence(block, lanes, fft_Rounds, rereads=True, along=(x.strides[3] if planar else x.strides[2],))
+    if not fft_conv2d_repeat_1_fused:
+
         if H * FW * N * C > 0:  # Computes fft_p_pair, fft_q_pair.
-            extent = ints(H, FW, N, C)
-            fft_p_pair_at = ints(fft_p_pair.offset + (1 - fft_t % 2) * fft_p_pair.strides[0], *fft_p_pair.strides[1:])
+            FW_extent = ints(H, FW, N, C)
+            interior = limit(whole_box(FW_extent), (P - 1, 0 if planar else -1, 0, 0, -1 if planar else 0),
+                (Q - 1, -1 if planar else 0, 0 if planar else -1, 0, 0), (R - 1, 0, -1 if planar else 0, 0, 0 if planar else -1),
+                (0, 0 if planar else 1, 0, 0, 1 if planar else 0), (0, 1 if planar else 0, 0 if planar else 1, 0, 0),
+                (0, 0, 1 if planar else 0, 0, 0 if planar else 1))
+            fft_p_pair_at, b1_at, a_at = ints(fft_p_pair.offset, *fft_p_pair.strides[1:]), (0, 0, 0, 0, 1), ints(0, 1, 0, 0, 0)
             n_at = ints(0, 0, 1, 0, 0)
-            second_fft_p_pair_at = (fft_p_pair.offset + fft_t % 2 * fft_p_pair.strides[0], fft_p_pair.strides[1], 0,
-                *fft_p_pair.strides[3:])
-            fft_roots_at = ints(fft_roots.offset, 0, 0, 0, 0)
-            fft_q_pair_at = ints(fft_q_pair.offset + fft_t % 2 * fft_q_pair.strides[0], fft_q_pair.strides[1], 0, *fft_q_pair.strides[3:])
-            second_fft_roots_at = (fft_roots.offset + fft_roots.strides[0], 0, 0, 0, 0)
-            second_fft_q_pair_at = (fft_q_pair.offset + (1 - fft_t % 2) * fft_q_pair.strides[0], *fft_q_pair.strides[1:])
-            fft_t_choice = (4 if fft_t < fft_Passes else 2 if fft_t < fft_Passes + second_fft_Passes else 3 if fft_t < fft_Passes
-                + second_fft_Passes + third_fft_Passes else 5 if fft_t < fft_Passes + second_fft_Passes + third_fft_Passes
-                + fourth_fft_Passes else 7)
-            fft_t_prod = reduce("prod", "int", (4 if earlier < fft_Passes else 2 if earlier < fft_Passes + second_fft_Passes
-                    else 3 if earlier < fft_Passes + second_fft_Passes + third_fft_Passes else 5 if earlier < fft_Passes + second_fft_Passes
-                    + third_fft_Passes + fourth_fft_Passes else 7 for earlier in range(fft_t)))
-            runs, n_span = floordiv(FW, fft_t_prod * fft_t_choice), reach(extent, (0, 1, 0, 0))
-            k_span = n_span // runs
-            fft_k_span = span_join(0, k_span - k_span // fft_t_prod * fft_t_prod)
-            FW_packed = ints(floordiv(FW, fft_t_prod * fft_t_choice), floordiv(FW, fft_t_prod * fft_t_choice))
-            s_span = span_join(0, n_span - k_span * between(*FW_packed))
-            fft_span = between(0, fft_t_choice - 1) * k_span * between(*FW_packed)
-            block = Block(Stage(call, target, "fft_conv2d_3"), extent,
-                (*fft_p_pair_at, *n_at, *second_fft_p_pair_at, *fft_roots_at, *fft_q_pair_at, *second_fft_roots_at, *second_fft_q_pair_at),
-                (unchanged(fft_roots), changed(fft_p_pair), changed(fft_q_pair)),
-                values=(fft_t_choice, fft_t_prod == 0, fft_t_prod, floordiv(FW, fft_t_prod * fft_t_choice), runs == 0, FW,
-                    fft_p_pair.strides[2] * runs * fft_t_choice, fft_p_pair.strides[2], fft_p_pair.strides[2] * runs,
-                    fft_t % 2 >= 0 and fft_t % 2 < 2, FW == 0, fft_roots.strides[1], fft_q_pair.strides[2] * runs * fft_t_choice,
-                    fft_q_pair.strides[2], fft_q_pair.strides[2] * runs), divisors=(runs, fft_t_prod, FW),
-                spans=(*k_span, *(fft_k_span * fft_t_choice * between(*FW_packed) + s_span + between(0, fft_t_choice - 1)
-                        * between(*FW_packed)), *fft_k_span, *s_span, *fft_span, *span_join(0, fft_span - fft_span // FW * FW)),
-                lengths=(fft_t_choice,), item=4, leader=second_fft_p_pair_at, shares=True, steady=n_at)
-            fft_p_pair_read = Access(second_fft_p_pair_at,
-                factors=(fft_p_pair.strides[2] * runs, fft_p_pair.strides[2] * runs * fft_t_choice, fft_p_pair.strides[2]))
-            fft_q_pair_read = Access(fft_q_pair_at, factors=(fft_q_pair.strides[2] * runs, fft_q_pair.strides[2] * runs * fft_t_choice,
-                    fft_q_pair.strides[2]))
-            lanes = Lanes((fft_p_pair_read, fft_q_pair_read), (), 4)
-            sharing_lanes = Lanes((fft_p_pair_read, Access(fft_roots_at, factors=(fft_roots.strides[1],)), fft_q_pair_read,
-                    Access(second_fft_roots_at, factors=(fft_roots.strides[1],))), (Access(fft_p_pair_at), Access(second_fft_q_pair_at)), 4)
-            outer_lanes = Lanes((), (Access(fft_p_pair_at), Access(second_fft_q_pair_at)), 4)
-            row(block, lanes) or column(block, sharing_lanes, shares=True) or column(block, outer_lanes, masked=True) or general(block)
+            x_at = ints(x.offset, x.strides[2] if planar else x.strides[1], x.strides[3] if planar else x.strides[2], x.strides[0],
+                x.strides[1] if planar else x.strides[3])
+            fft_q_pair_at, b1_span = ints(fft_q_pair.offset, *fft_q_pair.strides[1:]), reach(FW_extent, (0, 0, 0, 1))
+            a_span, n_span = reach(FW_extent, (1, 0, 0, 0)), reach(FW_extent, (0, 1, 0, 0))
+            block = Block(Stage(call, target, "fft_conv2d_2"), FW_extent, (*fft_p_pair_at, *b1_at, *a_at, *n_at, *x_at, *fft_q_pair_at),
+                (unchanged(x, "x"), changed(fft_p_pair), changed(fft_q_pair)), options={"OPT_layout": layout}, values=(P, Q, R),
+                spans=(*span_join(b1_span, a_span), *span_join(a_span, n_span), *span_join(n_span, b1_span)), boxes=interior, item=4,
+                shares=True, steady=(*b1_at, *a_at, *n_at))
+            lanes = Lanes((Access(x_at),), (Access(fft_p_pair_at), Access(fft_q_pair_at)), 4)
+            vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, lanes, "map_masked", coarsens=True) or general(block)
+        for fft_t in range(fft_Rounds):
+            if H * FW * N * C > 0:  # Computes fft_p_pair, fft_q_pair.
+                FW_extent = ints(H, FW, N, C)
+                fft_p_pair_at = ints(fft_p_pair.offset + (1 - fft_t % 2) * fft_p_pair.strides[0], *fft_p_pair.strides[1:])
+                n_at = ints(0, 0, 1, 0, 0)
+                second_fft_p_pair_at = ints(fft_p_pair.offset + fft_t % 2 * fft_p_pair.strides[0], fft_p_pair.strides[1], 0,
+                    *fft_p_pair.strides[3:])
+                fft_roots_at = ints(fft_roots.offset, 0, 0, 0, 0)
+                fft_q_pair_at = ints(fft_q_pair.offset + fft_t % 2 * fft_q_pair.strides[0], fft_q_pair.strides[1], 0,
+                    *fft_q_pair.strides[3:])
+                second_fft_roots_at = (fft_roots.offset + fft_roots.strides[0], 0, 0, 0, 0)
+                second_fft_q_pair_at = ints(fft_q_pair.offset + (1 - fft_t % 2) * fft_q_pair.strides[0], *fft_q_pair.strides[1:])
+                fft_t_choice = (4 if fft_t < fft_Passes else 2 if fft_t < fft_Passes + second_fft_Passes else 3 if fft_t < fft_Passes
+                    + second_fft_Passes + third_fft_Passes else 5 if fft_t < fft_Passes + second_fft_Passes + third_fft_Passes
+                    + fourth_fft_Passes else 7)
+                fft_t_prod = reduce("prod", "int", (4 if earlier < fft_Passes else 2 if earlier < fft_Passes + second_fft_Passes
+                        else 3 if earlier < fft_Passes + second_fft_Passes + third_fft_Passes else 5 if earlier < fft_Passes
+                        + second_fft_Passes + third_fft_Passes + fourth_fft_Passes else 7 for earlier in range(fft_t)))
+                runs, n_span = floordiv(FW, fft_t_prod * fft_t_choice), reach(FW_extent, (0, 1, 0, 0))
+                k_span = n_span // runs
+                fft_k_span = span_join(0, k_span - k_span // fft_t_prod * fft_t_prod)
+                FW_packed = ints(floordiv(FW, fft_t_prod * fft_t_choice), floordiv(FW, fft_t_prod * fft_t_choice))
+                s_span = span_join(0, n_span - k_span * between(*FW_packed))
+                fft_span = between(0, fft_t_choice - 1) * k_span * between(*FW_packed)
+                block = Block(Stage(call, target, "fft_conv2d_3"), FW_extent,
+                    (*fft_p_pair_at, *n_at, *second_fft_p_pair_at, *fft_roots_at, *fft_q_pair_at, *second_fft_roots_at,
+                        *second_fft_q_pair_at), (unchanged(fft_roots), changed(fft_p_pair), changed(fft_q_pair)),
+                    values=(fft_t_choice, fft_t_prod == 0, fft_t_prod, floordiv(FW, fft_t_prod * fft_t_choice), runs == 0, FW,
+                        fft_p_pair.strides[2] * runs * fft_t_choice, fft_p_pair.strides[2], fft_p_pair.strides[2] * runs,
+                        fft_t % 2 >= 0 and fft_t % 2 < 2, FW == 0, fft_roots.strides[1], fft_q_pair.strides[2] * runs * fft_t_choice,
+                        fft_q_pair.strides[2], fft_q_pair.strides[2] * runs), divisors=(runs, fft_t_prod, FW),
+                    spans=(*k_span, *(fft_k_span * fft_t_choice * between(*FW_packed) + s_span + between(0, fft_t_choice - 1)
+                            * between(*FW_packed)), *fft_k_span, *s_span, *fft_span, *span_join(0, fft_span - fft_span // FW * FW)),
+                    lengths=(fft_t_choice,), item=4, leader=second_fft_p_pair_at, shares=True, steady=n_at)
+                fft_p_pair_read = Access(second_fft_p_pair_at,
+                    factors=(fft_p_pair.strides[2] * runs, fft_p_pair.strides[2] * runs * fft_t_choice, fft_p_pair.strides[2]))
+                fft_q_pair_read = Access(fft_q_pair_at, factors=(fft_q_pair.strides[2] * runs, fft_q_pair.strides[2] * runs * fft_t_choice,
+                        fft_q_pair.strides[2]))
+                lanes = Lanes((fft_p_pair_read, fft_q_pair_read), (), 4)
+                sharing_lanes = Lanes((fft_p_pair_read, Access(fft_roots_at, factors=(fft_roots.strides[1],)), fft_q_pair_read,
+                        Access(second_fft_roots_at, factors=(fft_roots.strides[1],))),
+                    (Access(fft_p_pair_at), Access(second_fft_q_pair_at)), 4)
+                outer_lanes = Lanes((), (Access(fft_p_pair_at), Access(second_fft_q_pair_at)), 4)
+                row(block, lanes) or column(block, sharing_lanes, shares=True) or column(block, outer_lanes, masked=True) or general(block)
 
     if 2 * FH > 0:  # Computes fft_roots_2, fft_roots_3.
-        extent, second_fft_roots_at_, p_at = ints(2, FH), ints(second_fft_roots.offset, *second_fft_roots.strides), ints(0, 1, 0)
-        n_at, third_fft_roots_at, n_span = ints(0, 0, 1), ints(third_fft_roots.offset, *third_fft_roots.strides), reach(extent, (0, 1))
+        FH_extent, second_fft_roots_at_, p_at = ints(2, FH), ints(second_fft_roots.offset, *second_fft_roots.strides), ints(0, 1, 0)
+        n_at, third_fft_roots_at, n_span = ints(0, 0, 1), ints(third_fft_roots.offset, *third_fft_roots.strides), reach(FH_extent, (0, 1))
         FH_packed = ints(FH // 2, FH // 2)
-        FH_n_span = n_span * between(-1, 1) + between(*FH_packed)
-        block = Block(Stage(call, target, "fft_conv2d_4"), extent, (*second_fft_roots_at_, *p_at, *n_at, *third_fft_roots_at),
+        second_n_span = n_span * between(-1, 1) + between(*FH_packed)
+        block = Block(Stage(call, target, "fft_conv2d_4"), FH_extent, (*second_fft_roots_at_, *p_at, *n_at, *third_fft_roots_at),
             (changed(second_fft_roots), changed(third_fft_roots)), scalars=(typed("f32", FH),), values=(FH == 0, FH // 2, FH),
-            divisors=(FH,), spans=(*FH_n_span, *((span_join(0, FH_n_span - FH_n_span // FH * FH) - between(*FH_packed)) * 2),
+            divisors=(FH,), spans=(*second_n_span, *((span_join(0, second_n_span - second_n_span // FH * FH) - between(*FH_packed)) * 2),
                 *(n_span + between(*FH_packed)),
                 *((span_join(0, n_span + between(*FH_packed) - (n_span + between(*FH_packed)) // FH * FH) - between(*FH_packed)) * 2)),
             item=4, costly=True, shares=True, steady=(*p_at, *n_at), shares_much=True)
         lanes = Lanes((), (Access(second_fft_roots_at_), Access(third_fft_roots_at)), 4)
         vectors(block, lanes, "map_masked", coarsens=True) or general(block)
+    second_fft_conv2d_repeat_fused, Half_extent = in_one_launch(Stage(call, target, "fft_conv2d_repeat_2"), Half * N * C, FH), (Half, N, C)
 
-    if FH * Half * N * C > 0:  # Computes fft_p_2_pair, fft_q_2_pair.
-        extent = ints(FH, Half, N, C)
-        interior = limit(whole_box(extent), (H - 1, -1, 0, 0, 0), (FW - 1, 0, -1, 0, 0))
-        box, second_box = limit(whole_box(extent), (H - 1, -1, 0, 0, 0)), limit(whole_box(extent), (FW - 1, 0, -1, 0, 0))
-        second_fft_p_pair_at_ = ints(second_fft_p_pair.offset, *second_fft_p_pair.strides[1:])
-        fft_p_pair_at = ints(fft_p_pair.offset + max(fft_Rounds, 0) % 2 * fft_p_pair.strides[0], *fft_p_pair.strides[1:])
-        second_fft_q_pair_at_ = ints(second_fft_q_pair.offset, *second_fft_q_pair.strides[1:])
-        fft_q_pair_at = ints(fft_q_pair.offset + max(fft_Rounds, 0) % 2 * fft_q_pair.strides[0], *fft_q_pair.strides[1:])
-        fft_Rounds_holds = max(fft_Rounds, 0) % 2 >= 0 and max(fft_Rounds, 0) % 2 < 2
-        block = Block(Stage(call, target, "fft_conv2d_5"), extent, (*second_fft_p_pair_at_, *fft_p_pair_at, *second_fft_q_pair_at_,
-                *fft_q_pair_at), (unchanged(fft_p_pair), unchanged(fft_q_pair), changed(second_fft_p_pair), changed(second_fft_q_pair)),
-            values=(fft_Rounds_holds,), boxes=(*interior, *box, *second_box),
-            assumes=((is_exact(box) and is_exact(second_box), "a subscript mixes several axes"),), item=4)
-        lanes = Lanes((Access(fft_p_pair_at), Access(fft_q_pair_at)), (Access(second_fft_p_pair_at_), Access(second_fft_q_pair_at_)), 4)
-        if not vectors(block, lanes, "map"):
-            block = replace(block, affines=(*second_fft_p_pair_at_, 0, 1, 0, 0, 0, 0, 0, 1, 0, 0, *fft_p_pair_at, *second_fft_q_pair_at_,
-                    *fft_q_pair_at), values=(H, fft_Rounds_holds, FW))
-            general(block, anew=True)
-    for second_fft_t in range(second_fft_Rounds):
+    # Computes fft_p_2_pair, fft_q_2_pair, all turns in one launch.
+    if second_fft_conv2d_repeat_fused and prod(Half_extent) > 0:
+        second_fft_p_pair_at_ = ints(second_fft_p_pair.offset + second_fft_p_pair.strides[0], *second_fft_p_pair.strides[2:])
+        second_fft_p_pair_at_second = ints(second_fft_p_pair.offset, *second_fft_p_pair.strides[2:])
+        fft_p_pair_at = ints(fft_p_pair.offset + max(fft_Rounds, 0) % 2 * fft_p_pair.strides[0], *fft_p_pair.strides[2:])
+        second_fft_q_pair_at_ = ints(second_fft_q_pair.offset, *second_fft_q_pair.strides[2:])
+        fft_q_pair_at = ints(fft_q_pair.offset + max(fft_Rounds, 0) % 2 * fft_q_pair.strides[0], *fft_q_pair.strides[2:])
+        second_fft_q_pair_at_second = ints(second_fft_q_pair.offset + second_fft_q_pair.strides[0], *second_fft_q_pair.strides[2:])
+        second_FH_product, span_ = FH * Half * N * C, span_join(4, span_join(2, span_join(3, span_join(5, 7))))
+        second_fft_Rounds_span = ints(reduce("min", "int",
+                (reduce("prod", "int", (4 if earlier < sixth_fft_Passes else 2 if earlier < sixth_fft_Passes + seventh_fft_Passes
+                            else 3 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes
+                            else 5 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes else 7
+                            for earlier in range(second_fft_t))) for second_fft_t in range(second_fft_Rounds))),
+            reduce("max", "int", (reduce("prod", "int",
+                        (4 if earlier < sixth_fft_Passes else 2 if earlier < sixth_fft_Passes + seventh_fft_Passes
+                            else 3 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes
+                            else 5 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes else 7
+                            for earlier in range(second_fft_t))) for second_fft_t in range(second_fft_Rounds))))
+        FH_span = exactly(FH) // (between(*second_fft_Rounds_span) * span_)
+        second_span = between(0, FH - 1) // FH_span
+        fft_span, third_span = second_span % between(*second_fft_Rounds_span) * span_ * FH_span, between(0, FH - 1) % FH_span
+        fourth_span = span_join(0, span_)
+        fifth_span, sixth_span = fourth_span * FH_span, fourth_span * second_span * FH_span
+        block = Block(Stage(call, target, "fft_conv2d_repeat_2"), Half_extent,
+            (*second_fft_p_pair_at_, *second_fft_p_pair_at_second, 0, 1, 0, 0, *fft_p_pair_at, *second_fft_q_pair_at_, *fft_q_pair_at,
+                second_fft_roots.offset, 0, 0, 0, second_fft_roots.offset + second_fft_roots.strides[0], 0, 0, 0,
+                *second_fft_q_pair_at_second), (unchanged(fft_p_pair), unchanged(fft_q_pair), unchanged(second_fft_roots),
+                changed(second_fft_p_pair), changed(second_fft_q_pair)),
+            values=(FH > 0, FH, Half * N * C, H, FW * N * C, max(fft_Rounds, 0) % 2 >= 0 and max(fft_Rounds, 0) % 2 < 2, FW,
+                second_fft_Rounds, -second_FH_product, sixth_fft_Passes, sixth_fft_Passes + seventh_fft_Passes,
+                sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes, sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes
+                + ninth_fft_Passes, second_FH_product, FH == 0), divisors=(FH,),
+            spans=(*(between(0, second_fft_Rounds - 1) % 2), *span_, *span_join(0, (0, second_fft_Rounds - 1)),
+                *(fft_span + third_span + fifth_span), *fft_span, *third_span, *fifth_span, *sixth_span,
+                *span_join(0, sixth_span - sixth_span // FH * FH), *fourth_span), item=4)
+        FH_packed = ints(second_FH_product, Half * N * C, Half * N * C, Half * N * C)
+        lanes = Lanes((Access(second_fft_p_pair_at_second, factors=FH_packed), Access(second_fft_q_pair_at_, factors=FH_packed),
+                Access(fft_p_pair_at, factors=(FW * N * C,)), Access(fft_q_pair_at, factors=(FW * N * C,))),
+            (Access(second_fft_p_pair_at_, factors=(-second_FH_product, Half * N * C)),
+                Access(second_fft_q_pair_at_second, factors=(-second_FH_product, Half * N * C)),
+                Access(second_fft_p_pair_at_second, factors=(Half * N * C,)), Access(second_fft_q_pair_at_, factors=(Half * N * C,))), 4)
+        recurrence(block, lanes, second_fft_Rounds, rereads=True, along=(FW * N * C,))
+    if not second_fft_conv2d_repeat_fused:
+
         if FH * Half * N * C > 0:  # Computes fft_p_2_pair, fft_q_2_pair.
-            extent = ints(FH, Half, N, C)
-            second_fft_p_pair_at_ = ints(second_fft_p_pair.offset + (1 - second_fft_t % 2) * second_fft_p_pair.strides[0],
-                *second_fft_p_pair.strides[1:])
-            n_at = ints(0, 1, 0, 0, 0)
-            second_fft_p_pair_at_second = (second_fft_p_pair.offset + second_fft_t % 2 * second_fft_p_pair.strides[0], 0,
-                *second_fft_p_pair.strides[2:])
-            second_fft_roots_at_ = ints(second_fft_roots.offset, 0, 0, 0, 0)
-            second_fft_q_pair_at_ = ints(second_fft_q_pair.offset + second_fft_t % 2 * second_fft_q_pair.strides[0], 0,
-                *second_fft_q_pair.strides[2:])
-            second_fft_roots_at_second = (second_fft_roots.offset + second_fft_roots.strides[0], 0, 0, 0, 0)
-            second_fft_q_pair_at_second = (second_fft_q_pair.offset + (1 - second_fft_t % 2) * second_fft_q_pair.strides[0],
-                *second_fft_q_pair.strides[1:])
-            second_fft_t_choice = (4 if second_fft_t < sixth_fft_Passes else 2 if second_fft_t < sixth_fft_Passes + seventh_fft_Passes
-                else 3 if second_fft_t < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes else 5 if second_fft_t < sixth_fft_Passes
-                + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes else 7)
-            second_fft_t_prod = reduce("prod", "int",
-                (4 if earlier < sixth_fft_Passes else 2 if earlier < sixth_fft_Passes + seventh_fft_Passes
-                    else 3 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes else 5 if earlier < sixth_fft_Passes
-                    + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes else 7 for earlier in range(second_fft_t)))
-            runs, n_span = floordiv(FH, second_fft_t_prod * second_fft_t_choice), reach(extent, (1, 0, 0, 0))
-            k_span = n_span // runs
-            fft_k_span = span_join(0, k_span - k_span // second_fft_t_prod * second_fft_t_prod)
-            FH_packed = ints(floordiv(FH, second_fft_t_prod * second_fft_t_choice), floordiv(FH, second_fft_t_prod * second_fft_t_choice))
-            s_span = span_join(0, n_span - k_span * between(*FH_packed))
-            fft_span = between(0, second_fft_t_choice - 1) * k_span * between(*FH_packed)
-            block = Block(Stage(call, target, "fft_conv2d_6"), extent,
-                (*second_fft_p_pair_at_, *n_at, *second_fft_p_pair_at_second, *second_fft_roots_at_, *second_fft_q_pair_at_,
-                    *second_fft_roots_at_second, *second_fft_q_pair_at_second),
-                (unchanged(second_fft_roots), changed(second_fft_p_pair), changed(second_fft_q_pair)),
-                values=(second_fft_t_choice, second_fft_t_prod == 0, second_fft_t_prod,
-                    floordiv(FH, second_fft_t_prod * second_fft_t_choice), runs == 0, FH,
-                    second_fft_p_pair.strides[1] * runs * second_fft_t_choice, second_fft_p_pair.strides[1],
-                    second_fft_p_pair.strides[1] * runs, second_fft_t % 2 >= 0 and second_fft_t % 2 < 2, FH == 0,
-                    second_fft_roots.strides[1], second_fft_q_pair.strides[1] * runs * second_fft_t_choice, second_fft_q_pair.strides[1],
-                    second_fft_q_pair.strides[1] * runs), divisors=(runs, second_fft_t_prod, FH),
-                spans=(*k_span, *(fft_k_span * second_fft_t_choice * between(*FH_packed) + s_span + between(0, second_fft_t_choice - 1)
-                        * between(*FH_packed)), *fft_k_span, *s_span, *fft_span, *span_join(0, fft_span - fft_span // FH * FH)),
-                lengths=(second_fft_t_choice,), item=4, leader=second_fft_p_pair_at_second, shares=True, steady=n_at)
-            second_fft_p_pair_read = Access(second_fft_p_pair_at_second,
-                factors=(second_fft_p_pair.strides[1] * runs, second_fft_p_pair.strides[1] * runs * second_fft_t_choice,
-                    second_fft_p_pair.strides[1]))
-            second_fft_q_pair_read = Access(second_fft_q_pair_at_,
-                factors=(second_fft_q_pair.strides[1] * runs, second_fft_q_pair.strides[1] * runs * second_fft_t_choice,
-                    second_fft_q_pair.strides[1]))
-            lanes = Lanes((second_fft_p_pair_read, second_fft_q_pair_read), (), 4)
-            sharing_lanes = Lanes((second_fft_p_pair_read, Access(second_fft_roots_at_, factors=(second_fft_roots.strides[1],)),
-                    second_fft_q_pair_read, Access(second_fft_roots_at_second, factors=(second_fft_roots.strides[1],))),
-                (Access(second_fft_p_pair_at_), Access(second_fft_q_pair_at_second)), 4)
-            outer_lanes = Lanes((), (Access(second_fft_p_pair_at_), Access(second_fft_q_pair_at_second)), 4)
-            row(block, lanes) or column(block, sharing_lanes, shares=True) or column(block, outer_lanes, masked=True) or general(block)
+            FH_extent = ints(FH, Half, N, C)
+            interior = limit(whole_box(FH_extent), (H - 1, -1, 0, 0, 0), (FW - 1, 0, -1, 0, 0))
+            box, second_box = limit(whole_box(FH_extent), (H - 1, -1, 0, 0, 0)), limit(whole_box(FH_extent), (FW - 1, 0, -1, 0, 0))
+            second_fft_p_pair_at_ = ints(second_fft_p_pair.offset, *second_fft_p_pair.strides[1:])
+            fft_p_pair_at = ints(fft_p_pair.offset + max(fft_Rounds, 0) % 2 * fft_p_pair.strides[0], *fft_p_pair.strides[1:])
+            second_fft_q_pair_at_ = ints(second_fft_q_pair.offset, *second_fft_q_pair.strides[1:])
+            fft_q_pair_at = ints(fft_q_pair.offset + max(fft_Rounds, 0) % 2 * fft_q_pair.strides[0], *fft_q_pair.strides[1:])
+            fft_Rounds_holds = max(fft_Rounds, 0) % 2 >= 0 and max(fft_Rounds, 0) % 2 < 2
+            block = Block(Stage(call, target, "fft_conv2d_5"), FH_extent, (*second_fft_p_pair_at_, *fft_p_pair_at, *second_fft_q_pair_at_,
+                    *fft_q_pair_at), (unchanged(fft_p_pair), unchanged(fft_q_pair), changed(second_fft_p_pair), changed(second_fft_q_pair)),
+                values=(fft_Rounds_holds,), boxes=(*interior, *box, *second_box),
+                assumes=((is_exact(box) and is_exact(second_box), "a subscript mixes several axes"),), item=4)
+            lanes = Lanes((Access(fft_p_pair_at), Access(fft_q_pair_at)), (Access(second_fft_p_pair_at_), Access(second_fft_q_pair_at_)), 4)
+            if not vectors(block, lanes, "map"):
+                block = replace(block, affines=(*second_fft_p_pair_at_, 0, 1, 0, 0, 0, 0, 0, 1, 0, 0, *fft_p_pair_at,
+                        *second_fft_q_pair_at_, *fft_q_pair_at), values=(H, fft_Rounds_holds, FW))
+                general(block, anew=True)
+        for second_fft_t in range(second_fft_Rounds):
+            if FH * Half * N * C > 0:  # Computes fft_p_2_pair, fft_q_2_pair.
+                FH_extent = ints(FH, Half, N, C)
+                second_fft_p_pair_at_ = ints(second_fft_p_pair.offset + (1 - second_fft_t % 2) * second_fft_p_pair.strides[0],
+                    *second_fft_p_pair.strides[1:])
+                n_at = ints(0, 1, 0, 0, 0)
+                second_fft_p_pair_at_second = ints(second_fft_p_pair.offset + second_fft_t % 2 * second_fft_p_pair.strides[0], 0,
+                    *second_fft_p_pair.strides[2:])
+                second_fft_roots_at_ = ints(second_fft_roots.offset, 0, 0, 0, 0)
+                second_fft_q_pair_at_ = ints(second_fft_q_pair.offset + second_fft_t % 2 * second_fft_q_pair.strides[0], 0,
+                    *second_fft_q_pair.strides[2:])
+                second_fft_roots_at_second = (second_fft_roots.offset + second_fft_roots.strides[0], 0, 0, 0, 0)
+                second_fft_q_pair_at_second = ints(second_fft_q_pair.offset + (1 - second_fft_t % 2) * second_fft_q_pair.strides[0],
+                    *second_fft_q_pair.strides[1:])
+                second_fft_t_choice = (4 if second_fft_t < sixth_fft_Passes else 2 if second_fft_t < sixth_fft_Passes + seventh_fft_Passes
+                    else 3 if second_fft_t < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes else 5 if second_fft_t
+                    < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes else 7)
+                second_fft_t_prod = reduce("prod", "int",
+                    (4 if earlier < sixth_fft_Passes else 2 if earlier < sixth_fft_Passes + seventh_fft_Passes
+                        else 3 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes else 5 if earlier < sixth_fft_Passes
+                        + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes else 7 for earlier in range(second_fft_t)))
+                runs, n_span = floordiv(FH, second_fft_t_prod * second_fft_t_choice), reach(FH_extent, (1, 0, 0, 0))
+                k_span = n_span // runs
+                fft_k_span = span_join(0, k_span - k_span // second_fft_t_prod * second_fft_t_prod)
+                FH_packed = ints(floordiv(FH, second_fft_t_prod * second_fft_t_choice),
+                    floordiv(FH, second_fft_t_prod * second_fft_t_choice))
+                s_span = span_join(0, n_span - k_span * between(*FH_packed))
+                fft_span = between(0, second_fft_t_choice - 1) * k_span * between(*FH_packed)
+                block = Block(Stage(call, target, "fft_conv2d_6"), FH_extent,
+                    (*second_fft_p_pair_at_, *n_at, *second_fft_p_pair_at_second, *second_fft_roots_at_, *second_fft_q_pair_at_,
+                        *second_fft_roots_at_second, *second_fft_q_pair_at_second),
+                    (unchanged(second_fft_roots), changed(second_fft_p_pair), changed(second_fft_q_pair)),
+                    values=(second_fft_t_choice, second_fft_t_prod == 0, second_fft_t_prod,
+                        floordiv(FH, second_fft_t_prod * second_fft_t_choice), runs == 0, FH,
+                        second_fft_p_pair.strides[1] * runs * second_fft_t_choice, second_fft_p_pair.strides[1],
+                        second_fft_p_pair.strides[1] * runs, second_fft_t % 2 >= 0 and second_fft_t % 2 < 2, FH == 0,
+                        second_fft_roots.strides[1], second_fft_q_pair.strides[1] * runs * second_fft_t_choice,
+                        second_fft_q_pair.strides[1], second_fft_q_pair.strides[1] * runs), divisors=(runs, second_fft_t_prod, FH),
+                    spans=(*k_span, *(fft_k_span * second_fft_t_choice * between(*FH_packed) + s_span + between(0, second_fft_t_choice - 1)
+                            * between(*FH_packed)), *fft_k_span, *s_span, *fft_span, *span_join(0, fft_span - fft_span // FH * FH)),
+                    lengths=(second_fft_t_choice,), item=4, leader=second_fft_p_pair_at_second, shares=True, steady=n_at)
+                second_fft_p_pair_read = Access(second_fft_p_pair_at_second,
+                    factors=(second_fft_p_pair.strides[1] * runs, second_fft_p_pair.strides[1] * runs * second_fft_t_choice,
+                        second_fft_p_pair.strides[1]))
+                second_fft_q_pair_read = Access(second_fft_q_pair_at_,
+                    factors=(second_fft_q_pair.strides[1] * runs, second_fft_q_pair.strides[1] * runs * second_fft_t_choice,
+                        second_fft_q_pair.strides[1]))
+                lanes = Lanes((second_fft_p_pair_read, second_fft_q_pair_read), (), 4)
+                sharing_lanes = Lanes((second_fft_p_pair_read, Access(second_fft_roots_at_, factors=(second_fft_roots.strides[1],)),
+                        second_fft_q_pair_read, Access(second_fft_roots_at_second, factors=(second_fft_roots.strides[1],))),
+                    (Access(second_fft_p_pair_at_), Access(second_fft_q_pair_at_second)), 4)
+                outer_lanes = Lanes((), (Access(second_fft_p_pair_at_), Access(second_fft_q_pair_at_second)), 4)
+                row(block, lanes) or column(block, sharing_lanes, shares=True) or column(block, outer_lanes, masked=True) or general(block)
 
     if Bands * 2 * Band * KW > 0:  # Computes across.
-        extent, across_at, part_at = ints(Bands, 2, Band, KW), ints(across.offset, *across.strides), ints(0, 0, 1, 0, 0)
+        Bands_extent, across_at, part_at = (Bands, 2, Band, KW), ints(across.offset, *across.strides), ints(0, 0, 1, 0, 0)
         band_at, j_at, v_at = ints(0, 1, 0, 0, 0), ints(0, 0, 0, 1, 0), (0, 0, 0, 0, 1)
-        extent_span = (reach(extent, (1, 0, 0, 0)) * Band + reach(extent, (0, 0, 1, 0))) * reach(extent, (0, 0, 0, 1)) + FW // 2
-        block = Block(Stage(call, target, "fft_conv2d_7"), extent, (*across_at, *part_at, *band_at, *j_at, *v_at), (changed(across),),
+        Bands_span = ((reach(Bands_extent, (1, 0, 0, 0)) * Band + reach(Bands_extent, (0, 0, 1, 0))) * reach(Bands_extent, (0, 0, 0, 1))
+            + FW // 2)
+        block = Block(Stage(call, target, "fft_conv2d_7"), Bands_extent, (*across_at, *part_at, *band_at, *j_at, *v_at), (changed(across),),
             scalars=(typed("f32", FW),), values=(FW == 0, Band, FW // 2, FW), divisors=(FW,),
-            spans=(*extent_span, *((span_join(0, extent_span - extent_span // FW * FW) - FW // 2) * 2)), item=4, costly=True, shares=True,
+            spans=(*Bands_span, *((span_join(0, Bands_span - Bands_span // FW * FW) - FW // 2) * 2)), item=4, costly=True, shares=True,
             steady=(*part_at, *band_at, *j_at, *v_at), shares_much=True)
         lanes = Lanes((), (Access(across_at),), 4)
         vectors(block, lanes, "map_masked", coarsens=True) or general(block)
 
     if 2 * FH * 2 * KH > 0:  # Computes down.
-        extent, down_at, part_at, source_at = ints(2, FH, 2, KH), ints(down.offset, *down.strides), ints(0, 1, 0, 0, 0), ints(0, 0, 0, 1, 0)
-        i_at, u_at, extent_span = (0, 0, 1, 0, 0), (0, 0, 0, 0, 1), reach(extent, (0, 1, 0, 0)) * reach(extent, (0, 0, 0, 1)) + FH // 2
-        block = Block(Stage(call, target, "fft_conv2d_8"), extent, (*down_at, *part_at, *source_at, *i_at, *u_at), (changed(down),),
+        FH_extent, down_at, part_at = ints(2, FH, 2, KH), ints(down.offset, *down.strides), ints(0, 1, 0, 0, 0)
+        source_at, i_at, u_at = ints(0, 0, 0, 1, 0), (0, 0, 1, 0, 0), (0, 0, 0, 0, 1)
+        FH_span = reach(FH_extent, (0, 1, 0, 0)) * reach(FH_extent, (0, 0, 0, 1)) + FH // 2
+        block = Block(Stage(call, target, "fft_conv2d_8"), FH_extent, (*down_at, *part_at, *source_at, *i_at, *u_at), (changed(down),),
             scalars=(typed("f32", FH),), values=(FH == 0, FH // 2, FH), divisors=(FH,),
-            spans=(*extent_span, *((span_join(0, extent_span - extent_span // FH * FH) - FH // 2) * 2)), item=4, costly=True, shares=True,
+            spans=(*FH_span, *((span_join(0, FH_span - FH_span // FH * FH) - FH // 2) * 2)), item=4, costly=True, shares=True,
             steady=(*part_at, *source_at, *i_at, *u_at), shares_much=True)
         lanes = Lanes((), (Access(down_at),), 4)
         vectors(block, lanes, "map_masked", coarsens=True) or general(block)
 
     if FH * Bands * Band * N * 2 * 2 * C > 0:  # Computes spectra.
-        extent = ints(FH, Bands, Band, N, 2, 2, C)
-        interior = limit(whole_box(extent), (Half - 1, 0, -Band, -1, 0, 0, 0, 0), (0, 0, Band, 1, 0, 0, 0, 0))
+        FH_extent = ints(FH, Bands, Band, N, 2, 2, C)
+        interior = limit(whole_box(FH_extent), (Half - 1, 0, -Band, -1, 0, 0, 0, 0), (0, 0, Band, 1, 0, 0, 0, 0))
         spectra_at, part_at, source_at = ints(spectra.offset, *spectra.strides), ints(0, 0, 0, 0, 0, 1, 0, 0), ints(0, 0, 0, 0, 0, 0, 1, 0)
         band_at, j_at = ints(0, 0, 1, 0, 0, 0, 0, 0), ints(0, 0, 0, 1, 0, 0, 0, 0)
         second_fft_p_pair_at_ = ints(second_fft_p_pair.offset + max(second_fft_Rounds, 0) % 2 * second_fft_p_pair.strides[0],
@@ -284,12 +380,12 @@ def plan(call: Call) -> None:
         second_fft_q_pair_at_ = ints(second_fft_q_pair.offset + max(second_fft_Rounds, 0) % 2 * second_fft_q_pair.strides[0],
             second_fft_q_pair.strides[1], second_fft_q_pair.strides[2] * Band, *second_fft_q_pair.strides[2:4], 0, 0,
             second_fft_q_pair.strides[4])
-        block = Block(Stage(call, target, "fft_conv2d_9"), extent,
+        block = Block(Stage(call, target, "fft_conv2d_9"), FH_extent,
             (*spectra_at, *part_at, *source_at, *band_at, *j_at, *second_fft_p_pair_at_, *second_fft_q_pair_at_),
             (unchanged(second_fft_p_pair), unchanged(second_fft_q_pair), changed(spectra)),
             values=(Band, Half, max(second_fft_Rounds, 0) % 2 >= 0 and max(second_fft_Rounds, 0) % 2 < 2),
-            spans=reach(extent, (0, 1, 0, 0, 0, 0, 0)) * Band + reach(extent, (0, 0, 1, 0, 0, 0, 0)), boxes=interior, item=4, shares=True,
-            steady=(*part_at, *source_at, *band_at, *j_at))
+            spans=reach(FH_extent, (0, 1, 0, 0, 0, 0, 0)) * Band + reach(FH_extent, (0, 0, 1, 0, 0, 0, 0)), boxes=interior, item=4,
+            shares=True, steady=(*part_at, *source_at, *band_at, *j_at))
         lanes = Lanes((Access(second_fft_p_pair_at_), Access(second_fft_q_pair_at_)), (Access(spectra_at),), 4)
         vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, lanes, "map_masked", coarsens=True) or general(block)
     for band in range(Bands):
@@ -356,151 +452,235 @@ def plan(call: Call) -> None:
                 block = replace(block, extent=(FH, Band, N, 2, O_), affines=(*mixed_at, *spectra_at, *filters_at),
                     values=(C, *spectra.strides[5:], filters.strides[0], filters.strides[3]), lengths=(C,), item=4, leader=spectra_at)
                 row(block, lanes) or column(block, outer_lanes) or general(block)
+    third_fft_conv2d_repeat_fused, O_extent = in_one_launch(Stage(call, target, "fft_conv2d_repeat_3"), Half * N * O_, FH), (Half, N, O_)
 
-    if FH * Half * N * O_ > 0:  # Computes fft_p_3_pair, fft_q_3_pair.
-        extent, third_fft_p_pair_at = ints(FH, Half, N, O_), ints(third_fft_p_pair.offset, *third_fft_p_pair.strides[1:])
-        b0_at, mixed_at = (0, 0, 1, 0, 0), ints(mixed.offset, mixed.strides[0], 0, mixed.strides[3], mixed.strides[5])
-        third_fft_q_pair_at = ints(third_fft_q_pair.offset, *third_fft_q_pair.strides[1:])
-        second_mixed_at = (mixed.offset + mixed.strides[4], mixed.strides[0], 0, mixed.strides[3], mixed.strides[5])
-        b0_span = reach(extent, (0, 1, 0, 0))
-        block = Block(Stage(call, target, "fft_conv2d_13"), extent, (*third_fft_p_pair_at, *b0_at, *mixed_at, *third_fft_q_pair_at,
-                *second_mixed_at), (unchanged(mixed), changed(third_fft_p_pair), changed(third_fft_q_pair)),
-            values=(Bands, Band == 0, Band, *mixed.strides[1:3]), divisors=(Band,),
-            spans=(*(b0_span // Band), *span_join(0, b0_span - b0_span // Band * Band)), item=4, shares=True, steady=b0_at)
-        lanes = Lanes((Access(mixed_at, factors=mixed.strides[1:3]), Access(second_mixed_at, factors=mixed.strides[1:3])),
-            (Access(third_fft_p_pair_at), Access(third_fft_q_pair_at)), 4)
-        outer_lanes = Lanes((), (Access(third_fft_p_pair_at), Access(third_fft_q_pair_at)), 4)
-        (vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, outer_lanes, "map_masked", coarsens=True)
-            or general(block))
-    for third_fft_t in range(second_fft_Rounds):
+    # Computes fft_p_3_pair, fft_q_3_pair, all turns in one launch.
+    if third_fft_conv2d_repeat_fused and prod(O_extent) > 0:
+        third_fft_p_pair_at = ints(third_fft_p_pair.offset + third_fft_p_pair.strides[0], *third_fft_p_pair.strides[2:])
+        third_fft_p_pair_at_second = ints(third_fft_p_pair.offset, *third_fft_p_pair.strides[2:])
+        third_fft_q_pair_at = ints(third_fft_q_pair.offset, *third_fft_q_pair.strides[2:])
+        third_fft_q_pair_at_second = ints(third_fft_q_pair.offset + third_fft_q_pair.strides[0], *third_fft_q_pair.strides[2:])
+        second_FH_product, span_ = FH * Half * N * O_, reach(O_extent, (1, 0, 0))
+        Band_span, second_span = span_ // Band, span_join(4, span_join(2, span_join(3, span_join(5, 7))))
+        second_fft_Rounds_span = ints(reduce("min", "int",
+                (reduce("prod", "int", (4 if earlier < sixth_fft_Passes else 2 if earlier < sixth_fft_Passes + seventh_fft_Passes
+                            else 3 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes
+                            else 5 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes else 7
+                            for earlier in range(third_fft_t))) for third_fft_t in range(second_fft_Rounds))),
+            reduce("max", "int", (reduce("prod", "int",
+                        (4 if earlier < sixth_fft_Passes else 2 if earlier < sixth_fft_Passes + seventh_fft_Passes
+                            else 3 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes
+                            else 5 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes else 7
+                            for earlier in range(third_fft_t))) for third_fft_t in range(second_fft_Rounds))))
+        FH_span = exactly(FH) // (between(*second_fft_Rounds_span) * second_span)
+        third_span = between(0, FH - 1) // FH_span
+        fft_span, fourth_span = third_span % between(*second_fft_Rounds_span) * second_span * FH_span, between(0, FH - 1) % FH_span
+        fifth_span = span_join(0, second_span)
+        sixth_span, seventh_span = fifth_span * FH_span, fifth_span * third_span * FH_span
+        block = Block(Stage(call, target, "fft_conv2d_repeat_3"), O_extent, (*third_fft_p_pair_at, *third_fft_p_pair_at_second, 0, 1, 0, 0,
+                mixed.offset, 0, mixed.strides[3], mixed.strides[5], *third_fft_q_pair_at, mixed.offset + mixed.strides[4], 0,
+                mixed.strides[3], mixed.strides[5], third_fft_roots.offset, 0, 0, 0, third_fft_roots.offset + third_fft_roots.strides[0], 0,
+                0, 0, *third_fft_q_pair_at_second), (unchanged(mixed), unchanged(third_fft_roots), changed(third_fft_p_pair),
+                changed(third_fft_q_pair)), values=(FH > 0, FH, Half * N * O_, Bands, Band == 0, Band, Bands * Band * N * 2 * O_,
+                Band * N * 2 * O_, N * 2 * O_, second_fft_Rounds, -second_FH_product, sixth_fft_Passes,
+                sixth_fft_Passes + seventh_fft_Passes, sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes,
+                sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes, second_FH_product, FH == 0),
+            divisors=(Band, FH), spans=(*Band_span, *span_join(0, span_ - Band_span * Band), *(between(0, second_fft_Rounds - 1) % 2),
+                *second_span, *span_join(0, (0, second_fft_Rounds - 1)), *(fft_span + fourth_span + sixth_span), *fft_span, *fourth_span,
+                *sixth_span, *seventh_span, *span_join(0, seventh_span - seventh_span // FH * FH), *fifth_span), item=4)
+        FH_packed = ints(second_FH_product, Half * N * O_, Half * N * O_, Half * N * O_)
+        lanes = Lanes((Access(third_fft_p_pair_at_second, factors=FH_packed), Access(third_fft_q_pair_at, factors=FH_packed)),
+            (Access(third_fft_p_pair_at, factors=(-second_FH_product, Half * N * O_)),
+                Access(third_fft_q_pair_at_second, factors=(-second_FH_product, Half * N * O_)),
+                Access(third_fft_p_pair_at_second, factors=(Half * N * O_,)), Access(third_fft_q_pair_at, factors=(Half * N * O_,))), 4)
+        recurrence(block, lanes, second_fft_Rounds, rereads=True)
+    if not third_fft_conv2d_repeat_fused:
+
         if FH * Half * N * O_ > 0:  # Computes fft_p_3_pair, fft_q_3_pair.
-            extent = ints(FH, Half, N, O_)
-            third_fft_p_pair_at = ints(third_fft_p_pair.offset + (1 - third_fft_t % 2) * third_fft_p_pair.strides[0],
-                *third_fft_p_pair.strides[1:])
-            n_at = ints(0, 1, 0, 0, 0)
-            third_fft_p_pair_at_second = (third_fft_p_pair.offset + third_fft_t % 2 * third_fft_p_pair.strides[0], 0,
-                *third_fft_p_pair.strides[2:])
-            third_fft_roots_at = ints(third_fft_roots.offset, 0, 0, 0, 0)
-            third_fft_q_pair_at = ints(third_fft_q_pair.offset + third_fft_t % 2 * third_fft_q_pair.strides[0], 0,
-                *third_fft_q_pair.strides[2:])
-            third_fft_roots_at_second = (third_fft_roots.offset + third_fft_roots.strides[0], 0, 0, 0, 0)
-            third_fft_q_pair_at_second = (third_fft_q_pair.offset + (1 - third_fft_t % 2) * third_fft_q_pair.strides[0],
-                *third_fft_q_pair.strides[1:])
-            third_fft_t_choice = (4 if third_fft_t < sixth_fft_Passes else 2 if third_fft_t < sixth_fft_Passes + seventh_fft_Passes
-                else 3 if third_fft_t < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes else 5 if third_fft_t < sixth_fft_Passes
-                + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes else 7)
-            third_fft_t_prod = reduce("prod", "int",
-                (4 if earlier < sixth_fft_Passes else 2 if earlier < sixth_fft_Passes + seventh_fft_Passes
-                    else 3 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes else 5 if earlier < sixth_fft_Passes
-                    + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes else 7 for earlier in range(third_fft_t)))
-            runs, n_span = floordiv(FH, third_fft_t_prod * third_fft_t_choice), reach(extent, (1, 0, 0, 0))
-            k_span = n_span // runs
-            fft_k_span = span_join(0, k_span - k_span // third_fft_t_prod * third_fft_t_prod)
-            FH_packed = ints(floordiv(FH, third_fft_t_prod * third_fft_t_choice), floordiv(FH, third_fft_t_prod * third_fft_t_choice))
-            s_span = span_join(0, n_span - k_span * between(*FH_packed))
-            fft_span = between(0, third_fft_t_choice - 1) * k_span * between(*FH_packed)
-            block = Block(Stage(call, target, "fft_conv2d_14"), extent,
-                (*third_fft_p_pair_at, *n_at, *third_fft_p_pair_at_second, *third_fft_roots_at, *third_fft_q_pair_at,
-                    *third_fft_roots_at_second, *third_fft_q_pair_at_second),
-                (unchanged(third_fft_roots), changed(third_fft_p_pair), changed(third_fft_q_pair)),
-                values=(third_fft_t_choice, third_fft_t_prod == 0, third_fft_t_prod, floordiv(FH, third_fft_t_prod * third_fft_t_choice),
-                    runs == 0, FH, third_fft_p_pair.strides[1] * runs * third_fft_t_choice, third_fft_p_pair.strides[1],
-                    third_fft_p_pair.strides[1] * runs, third_fft_t % 2 >= 0 and third_fft_t % 2 < 2, FH == 0, third_fft_roots.strides[1],
-                    third_fft_q_pair.strides[1] * runs * third_fft_t_choice, third_fft_q_pair.strides[1],
-                    third_fft_q_pair.strides[1] * runs), divisors=(runs, third_fft_t_prod, FH),
-                spans=(*k_span, *(fft_k_span * third_fft_t_choice * between(*FH_packed) + s_span + between(0, third_fft_t_choice - 1)
-                        * between(*FH_packed)), *fft_k_span, *s_span, *fft_span, *span_join(0, fft_span - fft_span // FH * FH)),
-                lengths=(third_fft_t_choice,), item=4, leader=third_fft_p_pair_at_second, shares=True, steady=n_at)
-            third_fft_p_pair_read = Access(third_fft_p_pair_at_second,
-                factors=(third_fft_p_pair.strides[1] * runs, third_fft_p_pair.strides[1] * runs * third_fft_t_choice,
-                    third_fft_p_pair.strides[1]))
-            third_fft_q_pair_read = Access(third_fft_q_pair_at,
-                factors=(third_fft_q_pair.strides[1] * runs, third_fft_q_pair.strides[1] * runs * third_fft_t_choice,
-                    third_fft_q_pair.strides[1]))
-            lanes = Lanes((third_fft_p_pair_read, third_fft_q_pair_read), (), 4)
-            sharing_lanes = Lanes((third_fft_p_pair_read, Access(third_fft_roots_at, factors=(third_fft_roots.strides[1],)),
-                    third_fft_q_pair_read, Access(third_fft_roots_at_second, factors=(third_fft_roots.strides[1],))),
-                (Access(third_fft_p_pair_at), Access(third_fft_q_pair_at_second)), 4)
-            outer_lanes = Lanes((), (Access(third_fft_p_pair_at), Access(third_fft_q_pair_at_second)), 4)
-            row(block, lanes) or column(block, sharing_lanes, shares=True) or column(block, outer_lanes, masked=True) or general(block)
+            FH_extent, third_fft_p_pair_at = ints(FH, Half, N, O_), ints(third_fft_p_pair.offset, *third_fft_p_pair.strides[1:])
+            b0_at, mixed_at = (0, 0, 1, 0, 0), ints(mixed.offset, mixed.strides[0], 0, mixed.strides[3], mixed.strides[5])
+            third_fft_q_pair_at = ints(third_fft_q_pair.offset, *third_fft_q_pair.strides[1:])
+            second_mixed_at = (mixed.offset + mixed.strides[4], mixed.strides[0], 0, mixed.strides[3], mixed.strides[5])
+            b0_span = reach(FH_extent, (0, 1, 0, 0))
+            block = Block(Stage(call, target, "fft_conv2d_13"), FH_extent, (*third_fft_p_pair_at, *b0_at, *mixed_at, *third_fft_q_pair_at,
+                    *second_mixed_at), (unchanged(mixed), changed(third_fft_p_pair), changed(third_fft_q_pair)),
+                values=(Bands, Band == 0, Band, *mixed.strides[1:3]), divisors=(Band,),
+                spans=(*(b0_span // Band), *span_join(0, b0_span - b0_span // Band * Band)), item=4, shares=True, steady=b0_at)
+            lanes = Lanes((Access(mixed_at, factors=mixed.strides[1:3]), Access(second_mixed_at, factors=mixed.strides[1:3])),
+                (Access(third_fft_p_pair_at), Access(third_fft_q_pair_at)), 4)
+            outer_lanes = Lanes((), (Access(third_fft_p_pair_at), Access(third_fft_q_pair_at)), 4)
+            (vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, outer_lanes, "map_masked", coarsens=True)
+                or general(block))
+        for third_fft_t in range(second_fft_Rounds):
+            if FH * Half * N * O_ > 0:  # Computes fft_p_3_pair, fft_q_3_pair.
+                FH_extent = ints(FH, Half, N, O_)
+                third_fft_p_pair_at = ints(third_fft_p_pair.offset + (1 - third_fft_t % 2) * third_fft_p_pair.strides[0],
+                    *third_fft_p_pair.strides[1:])
+                n_at = ints(0, 1, 0, 0, 0)
+                third_fft_p_pair_at_second = ints(third_fft_p_pair.offset + third_fft_t % 2 * third_fft_p_pair.strides[0], 0,
+                    *third_fft_p_pair.strides[2:])
+                third_fft_roots_at = ints(third_fft_roots.offset, 0, 0, 0, 0)
+                third_fft_q_pair_at = ints(third_fft_q_pair.offset + third_fft_t % 2 * third_fft_q_pair.strides[0], 0,
+                    *third_fft_q_pair.strides[2:])
+                third_fft_roots_at_second = (third_fft_roots.offset + third_fft_roots.strides[0], 0, 0, 0, 0)
+                third_fft_q_pair_at_second = ints(third_fft_q_pair.offset + (1 - third_fft_t % 2) * third_fft_q_pair.strides[0],
+                    *third_fft_q_pair.strides[1:])
+                third_fft_t_choice = (4 if third_fft_t < sixth_fft_Passes else 2 if third_fft_t < sixth_fft_Passes + seventh_fft_Passes
+                    else 3 if third_fft_t < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes else 5 if third_fft_t
+                    < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes else 7)
+                third_fft_t_prod = reduce("prod", "int",
+                    (4 if earlier < sixth_fft_Passes else 2 if earlier < sixth_fft_Passes + seventh_fft_Passes
+                        else 3 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes else 5 if earlier < sixth_fft_Passes
+                        + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes else 7 for earlier in range(third_fft_t)))
+                runs, n_span = floordiv(FH, third_fft_t_prod * third_fft_t_choice), reach(FH_extent, (1, 0, 0, 0))
+                k_span = n_span // runs
+                fft_k_span = span_join(0, k_span - k_span // third_fft_t_prod * third_fft_t_prod)
+                FH_packed = ints(floordiv(FH, third_fft_t_prod * third_fft_t_choice), floordiv(FH, third_fft_t_prod * third_fft_t_choice))
+                s_span = span_join(0, n_span - k_span * between(*FH_packed))
+                fft_span = between(0, third_fft_t_choice - 1) * k_span * between(*FH_packed)
+                block = Block(Stage(call, target, "fft_conv2d_14"), FH_extent,
+                    (*third_fft_p_pair_at, *n_at, *third_fft_p_pair_at_second, *third_fft_roots_at, *third_fft_q_pair_at,
+                        *third_fft_roots_at_second, *third_fft_q_pair_at_second),
+                    (unchanged(third_fft_roots), changed(third_fft_p_pair), changed(third_fft_q_pair)),
+                    values=(third_fft_t_choice, third_fft_t_prod == 0, third_fft_t_prod,
+                        floordiv(FH, third_fft_t_prod * third_fft_t_choice), runs == 0, FH,
+                        third_fft_p_pair.strides[1] * runs * third_fft_t_choice, third_fft_p_pair.strides[1],
+                        third_fft_p_pair.strides[1] * runs, third_fft_t % 2 >= 0 and third_fft_t % 2 < 2, FH == 0,
+                        third_fft_roots.strides[1], third_fft_q_pair.strides[1] * runs * third_fft_t_choice, third_fft_q_pair.strides[1],
+                        third_fft_q_pair.strides[1] * runs), divisors=(runs, third_fft_t_prod, FH),
+                    spans=(*k_span, *(fft_k_span * third_fft_t_choice * between(*FH_packed) + s_span + between(0, third_fft_t_choice - 1)
+                            * between(*FH_packed)), *fft_k_span, *s_span, *fft_span, *span_join(0, fft_span - fft_span // FH * FH)),
+                    lengths=(third_fft_t_choice,), item=4, leader=third_fft_p_pair_at_second, shares=True, steady=n_at)
+                third_fft_p_pair_read = Access(third_fft_p_pair_at_second,
+                    factors=(third_fft_p_pair.strides[1] * runs, third_fft_p_pair.strides[1] * runs * third_fft_t_choice,
+                        third_fft_p_pair.strides[1]))
+                third_fft_q_pair_read = Access(third_fft_q_pair_at,
+                    factors=(third_fft_q_pair.strides[1] * runs, third_fft_q_pair.strides[1] * runs * third_fft_t_choice,
+                        third_fft_q_pair.strides[1]))
+                lanes = Lanes((third_fft_p_pair_read, third_fft_q_pair_read), (), 4)
+                sharing_lanes = Lanes((third_fft_p_pair_read, Access(third_fft_roots_at, factors=(third_fft_roots.strides[1],)),
+                        third_fft_q_pair_read, Access(third_fft_roots_at_second, factors=(third_fft_roots.strides[1],))),
+                    (Access(third_fft_p_pair_at), Access(third_fft_q_pair_at_second)), 4)
+                outer_lanes = Lanes((), (Access(third_fft_p_pair_at), Access(third_fft_q_pair_at_second)), 4)
+                row(block, lanes) or column(block, sharing_lanes, shares=True) or column(block, outer_lanes, masked=True) or general(block)
+    OH_extent = (OH, N, O_)
 
-    if OH * FW * N * O_ > 0:  # Computes fft_p_4_pair, fft_q_4_pair.
-        extent, fourth_fft_p_pair_at = ints(OH, FW, N, O_), ints(fourth_fft_p_pair.offset, *fourth_fft_p_pair.strides[1:])
-        n_at, a_at = ints(0, 0, 1, 0, 0), ints(0, 1, 0, 0, 0)
-        third_fft_p_pair_at = ints(third_fft_p_pair.offset + max(second_fft_Rounds, 0) % 2 * third_fft_p_pair.strides[0], 0, 0,
-            *third_fft_p_pair.strides[3:])
-        fourth_fft_q_pair_at = ints(fourth_fft_q_pair.offset, *fourth_fft_q_pair.strides[1:])
-        third_fft_q_pair_at = ints(third_fft_q_pair.offset + max(second_fft_Rounds, 0) % 2 * third_fft_q_pair.strides[0], 0, 0,
-            *third_fft_q_pair.strides[3:])
-        n_span, extent_span = reach(extent, (0, 1, 0, 0)), reach(extent, (1, 0, 0, 0)) - pad[0]
-        block = Block(Stage(call, target, "fft_conv2d_15"), extent,
-            (*fourth_fft_p_pair_at, *n_at, *a_at, *third_fft_p_pair_at, *fourth_fft_q_pair_at, *third_fft_q_pair_at),
-            (unchanged(third_fft_p_pair), unchanged(third_fft_q_pair), changed(fourth_fft_p_pair), changed(fourth_fft_q_pair)),
-            scalars=(typed("f32", FH),), values=(FW, Half, FH == 0, pad[0], FH, *third_fft_p_pair.strides[1:3],
-                max(second_fft_Rounds, 0) % 2 >= 0 and max(second_fft_Rounds, 0) % 2 < 2, *third_fft_q_pair.strides[1:3]), divisors=(FH,),
-            spans=(*span_min(n_span, exactly(FW) - n_span), *extent_span, *span_join(0, extent_span - extent_span // FH * FH),
-                *span_join(1, -1)), item=4, shares=True, steady=(*n_at, *a_at))
-        lanes = Lanes((Access(third_fft_p_pair_at, factors=third_fft_p_pair.strides[1:3]),
-                Access(third_fft_q_pair_at, factors=third_fft_q_pair.strides[1:3])),
-            (Access(fourth_fft_p_pair_at), Access(fourth_fft_q_pair_at)), 4)
-        outer_lanes = Lanes((), (Access(fourth_fft_p_pair_at), Access(fourth_fft_q_pair_at)), 4)
-        (vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, outer_lanes, "map_masked", coarsens=True)
-            or general(block))
-    for fourth_fft_t in range(fft_Rounds):
+    if fourth_fft_conv2d_repeat_fused and prod(OH_extent) > 0:  # Computes fft_p_4_pair, all turns in one launch.
+        fourth_fft_p_pair_at = ints(fourth_fft_p_pair.offset + fourth_fft_p_pair.strides[0], fourth_fft_p_pair.strides[1],
+            *fourth_fft_p_pair.strides[3:])
+        fourth_fft_p_pair_at_second = ints(fourth_fft_p_pair.offset, fourth_fft_p_pair.strides[1], *fourth_fft_p_pair.strides[3:])
+        second_OH_product, span_ = OH * FW * N * O_, reach(OH_extent, (1, 0, 0)) - pad[0]
+        second_span = span_join(4, span_join(2, span_join(3, span_join(5, 7))))
+        fft_Rounds_span = ints(reduce("min", "int",
+                (reduce("prod", "int", (4 if earlier < fft_Passes else 2 if earlier < fft_Passes + second_fft_Passes
+                            else 3 if earlier < fft_Passes + second_fft_Passes + third_fft_Passes else 5 if earlier < fft_Passes
+                            + second_fft_Passes + third_fft_Passes + fourth_fft_Passes else 7 for earlier in range(fourth_fft_t)))
+                    for fourth_fft_t in range(fft_Rounds))),
+            reduce("max", "int", (reduce("prod", "int", (4 if earlier < fft_Passes else 2 if earlier < fft_Passes + second_fft_Passes
+                            else 3 if earlier < fft_Passes + second_fft_Passes + third_fft_Passes else 5 if earlier < fft_Passes
+                            + second_fft_Passes + third_fft_Passes + fourth_fft_Passes else 7 for earlier in range(fourth_fft_t)))
+                    for fourth_fft_t in range(fft_Rounds))))
+        FW_span = exactly(FW) // (between(*fft_Rounds_span) * second_span)
+        third_span = between(0, FW - 1) // FW_span
+        fft_span, fourth_span = third_span % between(*fft_Rounds_span) * second_span * FW_span, between(0, FW - 1) % FW_span
+        fifth_span = span_join(0, second_span)
+        sixth_span, seventh_span = fifth_span * FW_span, fifth_span * third_span * FW_span
+        block = Block(Stage(call, target, "fft_conv2d_repeat_4"), OH_extent,
+            (*fourth_fft_p_pair_at, *fourth_fft_p_pair_at_second, 0, 1, 0, 0, third_fft_p_pair.offset + max(second_fft_Rounds, 0) % 2
+                * third_fft_p_pair.strides[0], 0, *third_fft_p_pair.strides[3:], third_fft_q_pair.offset + max(second_fft_Rounds, 0) % 2
+                * third_fft_q_pair.strides[0], 0, *third_fft_q_pair.strides[3:], fourth_fft_roots.offset, 0, 0, 0,
+                fourth_fft_roots.offset + fourth_fft_roots.strides[0], 0, 0, 0),
+            (unchanged(third_fft_p_pair), unchanged(third_fft_q_pair), unchanged(fourth_fft_roots), changed(fourth_fft_p_pair)),
+            scalars=(typed("f32", FH),), values=(FW > 0, FW, N * O_, Half, FH == 0, pad[0], FH, Half * N * O_, max(second_fft_Rounds, 0) % 2
+                >= 0 and max(second_fft_Rounds, 0) % 2 < 2, fft_Rounds, -second_OH_product, fft_Passes, fft_Passes + second_fft_Passes,
+                fft_Passes + second_fft_Passes + third_fft_Passes, fft_Passes + second_fft_Passes + third_fft_Passes + fourth_fft_Passes,
+                second_OH_product, FW == 0, -FW), divisors=(FH, FW), spans=(*span_min((0, FW - 1), exactly(FW) - between(0, FW - 1)),
+                *span_, *span_join(0, span_ - span_ // FH * FH), *span_join(1, -1), *(between(0, fft_Rounds - 1) % 2), *second_span,
+                *span_join(0, (0, fft_Rounds - 1)), *(fft_span + fourth_span + sixth_span), *fft_span, *fourth_span, *sixth_span,
+                *seventh_span, *span_join(0, seventh_span - seventh_span // FW * FW), *fifth_span), item=4)
+        lanes = Lanes((Access(fourth_fft_p_pair_at_second, factors=(second_OH_product, N * O_, N * O_, N * O_)),),
+            (Access(fourth_fft_p_pair_at, factors=(-second_OH_product, N * O_)), Access(fourth_fft_p_pair_at_second, factors=(N * O_,))), 4)
+        recurrence(block, lanes, fft_Rounds, state_bytes=fourth_fft_q_pair_bytes, unit=4, rereads=True)
+    if not fourth_fft_conv2d_repeat_fused:
+
         if OH * FW * N * O_ > 0:  # Computes fft_p_4_pair, fft_q_4_pair.
-            extent = ints(OH, FW, N, O_)
-            fourth_fft_p_pair_at = ints(fourth_fft_p_pair.offset + (1 - fourth_fft_t % 2) * fourth_fft_p_pair.strides[0],
-                *fourth_fft_p_pair.strides[1:])
-            n_at = ints(0, 0, 1, 0, 0)
-            fourth_fft_p_pair_at_second = (fourth_fft_p_pair.offset + fourth_fft_t % 2 * fourth_fft_p_pair.strides[0],
-                fourth_fft_p_pair.strides[1], 0, *fourth_fft_p_pair.strides[3:])
-            fourth_fft_roots_at = ints(fourth_fft_roots.offset, 0, 0, 0, 0)
-            fourth_fft_q_pair_at = ints(fourth_fft_q_pair.offset + fourth_fft_t % 2 * fourth_fft_q_pair.strides[0],
-                fourth_fft_q_pair.strides[1], 0, *fourth_fft_q_pair.strides[3:])
-            fourth_fft_roots_at_second = (fourth_fft_roots.offset + fourth_fft_roots.strides[0], 0, 0, 0, 0)
-            fourth_fft_q_pair_at_second = (fourth_fft_q_pair.offset + (1 - fourth_fft_t % 2) * fourth_fft_q_pair.strides[0],
-                *fourth_fft_q_pair.strides[1:])
-            fourth_fft_t_choice = (4 if fourth_fft_t < fft_Passes else 2 if fourth_fft_t < fft_Passes + second_fft_Passes
-                else 3 if fourth_fft_t < fft_Passes + second_fft_Passes + third_fft_Passes else 5 if fourth_fft_t < fft_Passes
-                + second_fft_Passes + third_fft_Passes + fourth_fft_Passes else 7)
-            fourth_fft_t_prod = reduce("prod", "int", (4 if earlier < fft_Passes else 2 if earlier < fft_Passes + second_fft_Passes
-                    else 3 if earlier < fft_Passes + second_fft_Passes + third_fft_Passes else 5 if earlier < fft_Passes + second_fft_Passes
-                    + third_fft_Passes + fourth_fft_Passes else 7 for earlier in range(fourth_fft_t)))
-            runs, n_span = floordiv(FW, fourth_fft_t_prod * fourth_fft_t_choice), reach(extent, (0, 1, 0, 0))
-            k_span = n_span // runs
-            fft_k_span = span_join(0, k_span - k_span // fourth_fft_t_prod * fourth_fft_t_prod)
-            FW_packed = ints(floordiv(FW, fourth_fft_t_prod * fourth_fft_t_choice), floordiv(FW, fourth_fft_t_prod * fourth_fft_t_choice))
-            s_span = span_join(0, n_span - k_span * between(*FW_packed))
-            fft_span = between(0, fourth_fft_t_choice - 1) * k_span * between(*FW_packed)
-            block = Block(Stage(call, target, "fft_conv2d_16"), extent,
-                (*fourth_fft_p_pair_at, *n_at, *fourth_fft_p_pair_at_second, *fourth_fft_roots_at, *fourth_fft_q_pair_at,
-                    *fourth_fft_roots_at_second, *fourth_fft_q_pair_at_second),
-                (unchanged(fourth_fft_roots), changed(fourth_fft_p_pair), changed(fourth_fft_q_pair)),
-                values=(fourth_fft_t_choice, fourth_fft_t_prod == 0, fourth_fft_t_prod,
-                    floordiv(FW, fourth_fft_t_prod * fourth_fft_t_choice), runs == 0, FW,
-                    fourth_fft_p_pair.strides[2] * runs * fourth_fft_t_choice, fourth_fft_p_pair.strides[2],
-                    fourth_fft_p_pair.strides[2] * runs, fourth_fft_t % 2 >= 0 and fourth_fft_t % 2 < 2, FW == 0,
-                    fourth_fft_roots.strides[1], fourth_fft_q_pair.strides[2] * runs * fourth_fft_t_choice, fourth_fft_q_pair.strides[2],
-                    fourth_fft_q_pair.strides[2] * runs), divisors=(runs, fourth_fft_t_prod, FW),
-                spans=(*k_span, *(fft_k_span * fourth_fft_t_choice * between(*FW_packed) + s_span + between(0, fourth_fft_t_choice - 1)
-                        * between(*FW_packed)), *fft_k_span, *s_span, *fft_span, *span_join(0, fft_span - fft_span // FW * FW)),
-                lengths=(fourth_fft_t_choice,), item=4, leader=fourth_fft_p_pair_at_second, shares=True, steady=n_at)
-            fourth_fft_p_pair_read = Access(fourth_fft_p_pair_at_second,
-                factors=(fourth_fft_p_pair.strides[2] * runs, fourth_fft_p_pair.strides[2] * runs * fourth_fft_t_choice,
-                    fourth_fft_p_pair.strides[2]))
-            fourth_fft_q_pair_read = Access(fourth_fft_q_pair_at,
-                factors=(fourth_fft_q_pair.strides[2] * runs, fourth_fft_q_pair.strides[2] * runs * fourth_fft_t_choice,
-                    fourth_fft_q_pair.strides[2]))
-            lanes = Lanes((fourth_fft_p_pair_read, fourth_fft_q_pair_read), (), 4)
-            sharing_lanes = Lanes((fourth_fft_p_pair_read, Access(fourth_fft_roots_at, factors=(fourth_fft_roots.strides[1],)),
-                    fourth_fft_q_pair_read, Access(fourth_fft_roots_at_second, factors=(fourth_fft_roots.strides[1],))),
-                (Access(fourth_fft_p_pair_at), Access(fourth_fft_q_pair_at_second)), 4)
-            outer_lanes = Lanes((), (Access(fourth_fft_p_pair_at), Access(fourth_fft_q_pair_at_second)), 4)
-            row(block, lanes) or column(block, sharing_lanes, shares=True) or column(block, outer_lanes, masked=True) or general(block)
+            FW_extent, fourth_fft_p_pair_at = ints(OH, FW, N, O_), ints(fourth_fft_p_pair.offset, *fourth_fft_p_pair.strides[1:])
+            n_at, a_at = ints(0, 0, 1, 0, 0), ints(0, 1, 0, 0, 0)
+            third_fft_p_pair_at = ints(third_fft_p_pair.offset + max(second_fft_Rounds, 0) % 2 * third_fft_p_pair.strides[0], 0, 0,
+                *third_fft_p_pair.strides[3:])
+            fourth_fft_q_pair_at = ints(fourth_fft_q_pair.offset, *fourth_fft_q_pair.strides[1:])
+            third_fft_q_pair_at = ints(third_fft_q_pair.offset + max(second_fft_Rounds, 0) % 2 * third_fft_q_pair.strides[0], 0, 0,
+                *third_fft_q_pair.strides[3:])
+            n_span, FW_span = reach(FW_extent, (0, 1, 0, 0)), reach(FW_extent, (1, 0, 0, 0)) - pad[0]
+            block = Block(Stage(call, target, "fft_conv2d_15"), FW_extent,
+                (*fourth_fft_p_pair_at, *n_at, *a_at, *third_fft_p_pair_at, *fourth_fft_q_pair_at, *third_fft_q_pair_at),
+                (unchanged(third_fft_p_pair), unchanged(third_fft_q_pair), changed(fourth_fft_p_pair), changed(fourth_fft_q_pair)),
+                scalars=(typed("f32", FH),), values=(FW, Half, FH == 0, pad[0], FH, *third_fft_p_pair.strides[1:3],
+                    max(second_fft_Rounds, 0) % 2 >= 0 and max(second_fft_Rounds, 0) % 2 < 2, *third_fft_q_pair.strides[1:3]),
+                divisors=(FH,), spans=(*span_min(n_span, exactly(FW) - n_span), *FW_span, *span_join(0, FW_span - FW_span // FH * FH),
+                    *span_join(1, -1)), item=4, shares=True, steady=(*n_at, *a_at))
+            lanes = Lanes((Access(third_fft_p_pair_at, factors=third_fft_p_pair.strides[1:3]),
+                    Access(third_fft_q_pair_at, factors=third_fft_q_pair.strides[1:3])),
+                (Access(fourth_fft_p_pair_at), Access(fourth_fft_q_pair_at)), 4)
+            outer_lanes = Lanes((), (Access(fourth_fft_p_pair_at), Access(fourth_fft_q_pair_at)), 4)
+            (vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, outer_lanes, "map_masked", coarsens=True)
+                or general(block))
+        for fourth_fft_t in range(fft_Rounds):
+            if OH * FW * N * O_ > 0:  # Computes fft_p_4_pair, fft_q_4_pair.
+                FW_extent = ints(OH, FW, N, O_)
+                fourth_fft_p_pair_at = ints(fourth_fft_p_pair.offset + (1 - fourth_fft_t % 2) * fourth_fft_p_pair.strides[0],
+                    *fourth_fft_p_pair.strides[1:])
+                n_at = ints(0, 0, 1, 0, 0)
+                fourth_fft_p_pair_at_second = ints(fourth_fft_p_pair.offset + fourth_fft_t % 2 * fourth_fft_p_pair.strides[0],
+                    fourth_fft_p_pair.strides[1], 0, *fourth_fft_p_pair.strides[3:])
+                fourth_fft_roots_at = ints(fourth_fft_roots.offset, 0, 0, 0, 0)
+                fourth_fft_q_pair_at = ints(fourth_fft_q_pair.offset + fourth_fft_t % 2 * fourth_fft_q_pair.strides[0],
+                    fourth_fft_q_pair.strides[1], 0, *fourth_fft_q_pair.strides[3:])
+                fourth_fft_roots_at_second = (fourth_fft_roots.offset + fourth_fft_roots.strides[0], 0, 0, 0, 0)
+                fourth_fft_q_pair_at_second = (fourth_fft_q_pair.offset + (1 - fourth_fft_t % 2) * fourth_fft_q_pair.strides[0],
+                    *fourth_fft_q_pair.strides[1:])
+                fourth_fft_t_choice = (4 if fourth_fft_t < fft_Passes else 2 if fourth_fft_t < fft_Passes + second_fft_Passes
+                    else 3 if fourth_fft_t < fft_Passes + second_fft_Passes + third_fft_Passes else 5 if fourth_fft_t < fft_Passes
+                    + second_fft_Passes + third_fft_Passes + fourth_fft_Passes else 7)
+                fourth_fft_t_prod = reduce("prod", "int", (4 if earlier < fft_Passes else 2 if earlier < fft_Passes + second_fft_Passes
+                        else 3 if earlier < fft_Passes + second_fft_Passes + third_fft_Passes else 5 if earlier < fft_Passes
+                        + second_fft_Passes + third_fft_Passes + fourth_fft_Passes else 7 for earlier in range(fourth_fft_t)))
+                runs, n_span = floordiv(FW, fourth_fft_t_prod * fourth_fft_t_choice), reach(FW_extent, (0, 1, 0, 0))
+                k_span = n_span // runs
+                fft_k_span = span_join(0, k_span - k_span // fourth_fft_t_prod * fourth_fft_t_prod)
+                FW_packed = ints(floordiv(FW, fourth_fft_t_prod * fourth_fft_t_choice),
+                    floordiv(FW, fourth_fft_t_prod * fourth_fft_t_choice))
+                s_span = span_join(0, n_span - k_span * between(*FW_packed))
+                fft_span = between(0, fourth_fft_t_choice - 1) * k_span * between(*FW_packed)
+                block = Block(Stage(call, target, "fft_conv2d_16"), FW_extent,
+                    (*fourth_fft_p_pair_at, *n_at, *fourth_fft_p_pair_at_second, *fourth_fft_roots_at, *fourth_fft_q_pair_at,
+                        *fourth_fft_roots_at_second, *fourth_fft_q_pair_at_second),
+                    (unchanged(fourth_fft_roots), changed(fourth_fft_p_pair), changed(fourth_fft_q_pair)),
+                    values=(fourth_fft_t_choice, fourth_fft_t_prod == 0, fourth_fft_t_prod,
+                        floordiv(FW, fourth_fft_t_prod * fourth_fft_t_choice), runs == 0, FW,
+                        fourth_fft_p_pair.strides[2] * runs * fourth_fft_t_choice, fourth_fft_p_pair.strides[2],
+                        fourth_fft_p_pair.strides[2] * runs, fourth_fft_t % 2 >= 0 and fourth_fft_t % 2 < 2, FW == 0,
+                        fourth_fft_roots.strides[1], fourth_fft_q_pair.strides[2] * runs * fourth_fft_t_choice,
+                        fourth_fft_q_pair.strides[2], fourth_fft_q_pair.strides[2] * runs), divisors=(runs, fourth_fft_t_prod, FW),
+                    spans=(*k_span, *(fft_k_span * fourth_fft_t_choice * between(*FW_packed) + s_span + between(0, fourth_fft_t_choice - 1)
+                            * between(*FW_packed)), *fft_k_span, *s_span, *fft_span, *span_join(0, fft_span - fft_span // FW * FW)),
+                    lengths=(fourth_fft_t_choice,), item=4, leader=fourth_fft_p_pair_at_second, shares=True, steady=n_at)
+                fourth_fft_p_pair_read = Access(fourth_fft_p_pair_at_second,
+                    factors=(fourth_fft_p_pair.strides[2] * runs, fourth_fft_p_pair.strides[2] * runs * fourth_fft_t_choice,
+                        fourth_fft_p_pair.strides[2]))
+                fourth_fft_q_pair_read = Access(fourth_fft_q_pair_at,
+                    factors=(fourth_fft_q_pair.strides[2] * runs, fourth_fft_q_pair.strides[2] * runs * fourth_fft_t_choice,
+                        fourth_fft_q_pair.strides[2]))
+                lanes = Lanes((fourth_fft_p_pair_read, fourth_fft_q_pair_read), (), 4)
+                sharing_lanes = Lanes((fourth_fft_p_pair_read, Access(fourth_fft_roots_at, factors=(fourth_fft_roots.strides[1],)),
+                        fourth_fft_q_pair_read, Access(fourth_fft_roots_at_second, factors=(fourth_fft_roots.strides[1],))),
+                    (Access(fourth_fft_p_pair_at), Access(fourth_fft_q_pair_at_second)), 4)
+                outer_lanes = Lanes((), (Access(fourth_fft_p_pair_at), Access(fourth_fft_q_pair_at_second)), 4)
+                row(block, lanes) or column(block, sharing_lanes, shares=True) or column(block, outer_lanes, masked=True) or general(block)
 
     if N * U * V * Z > 0:  # Computes y.
-        extent = ints(N, U, V, Z)
-        interior = limit(whole_box(extent), (OH - 1, 0, 0 if planar else -1, -1 if planar else 0, 0),
+        U_extent = (N, U, V, Z)
+        interior = limit(whole_box(U_extent), (OH - 1, 0, 0 if planar else -1, -1 if planar else 0, 0),
             (O_ - 1, 0, -1 if planar else 0, 0, 0 if planar else -1), (0, 0, 0 if planar else 1, 1 if planar else 0, 0),
             (0, 0, 1 if planar else 0, 0, 0 if planar else 1))
         y_at, q_at, p_at, r_at = (y.offset, *y.strides), (0, 0, 0, 1, 0), ints(0, 0, 1, 0, 0), (0, 0, 0, 0, 1)
@@ -508,9 +688,9 @@ def plan(call: Call) -> None:
             fourth_fft_p_pair.strides[3], fourth_fft_p_pair.strides[4] if planar else fourth_fft_p_pair.strides[1],
             fourth_fft_p_pair.strides[1] if planar else 0, 0 if planar else fourth_fft_p_pair.strides[4])
         bias_at = (bias.offset, 0, at(bias.strides, 0) if planar else 0, 0, 0 if planar else at(bias.strides, 0))
-        q_span, p_span, r_span = reach(extent, (0, 0, 1, 0)), reach(extent, (0, 1, 0, 0)), reach(extent, (0, 0, 0, 1))
+        q_span, p_span, r_span = reach(U_extent, (0, 0, 1, 0)), reach(U_extent, (0, 1, 0, 0)), reach(U_extent, (0, 0, 0, 1))
         q_r_span = span_join(r_span, q_span) - pad[1]
-        block = Block(Stage(call, target, "fft_conv2d_17"), extent, (*y_at, *q_at, *p_at, *r_at, *fourth_fft_p_pair_at, *bias_at),
+        block = Block(Stage(call, target, "fft_conv2d_17"), U_extent, (*y_at, *q_at, *p_at, *r_at, *fourth_fft_p_pair_at, *bias_at),
             (unchanged(fourth_fft_p_pair), unchanged(bias, "bias"), changed(y, "y")),
             options={"OPT_layout": layout, "OPT_has_bias": bias is not ABSENT}, scalars=(typed("f32", FW),),
             values=(OH, O_, FW == 0, pad[1], FW, fourth_fft_p_pair.strides[2], max(fft_Rounds, 0) % 2 >= 0 and max(fft_Rounds, 0) % 2 < 2),
@@ -536,7 +716,7 @@ class FftConv2dOp(Op):
         'layout: Layout = "NCHW") -> (y: f32[N, U, V, Z])', ("y",), Parameter("x", "tensor", "f32"), Parameter("w", "tensor", "f32"),
         optional("bias", "tensor", "None", type="f32"), optional("pad", "ints", "(0, 0, 0, 0)", length=4),
         optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), windows=False,
-        digests={"_fft_conv2d.cl": "51d03bad", "specs/spectral.op": "3a029702", "specs/contraction.op": "098a974f",
+        digests={"_fft_conv2d.cl": "4ad73e6e", "specs/spectral.op": "3a029702", "specs/contraction.op": "098a974f",
             "specs/activation.op": "cb82b4d6", "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, pad: int | Sequence[int] = (0, 0, 0, 0),

@@ -19,7 +19,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "00979409", "frames/contraction.cl": "e700a1df", "frames/factors_m_by_m.cl": "3d16efae",
+DIGESTS = {"prelude.cl": "218f098d", "frames/contraction.cl": "e700a1df", "frames/factors_m_by_m.cl": "3d16efae",
     "frames/factors_mm_by_mmmmm.cl": "6ffd97c0", "frames/factors_mmm_by_mm.cl": "20dd2a08", "frames/factors_mmmm_by_m.cl": "fd919da0",
     "frames/factors_mmmm_by_mm.cl": "9885d833", "frames/factors_mmmmm_by_mm.cl": "f2835835", "frames/factors_mmms_by_m.cl": "ee56918b",
     "frames/general.cl": "ee4a7e4d", "frames/general_lanes.cl": "d1a88c0c", "frames/general_lanes_coarsened.cl": "f9618e97",
@@ -32,11 +32,11 @@ DIGESTS = {"prelude.cl": "00979409", "frames/contraction.cl": "e700a1df", "frame
     "frames/map_interior.cl": "b656b72f", "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5",
     "frames/map_returns.cl": "44674d1e", "frames/map_returns_interior.cl": "8305e2e5",
     "frames/map_returns_interior_repeatable.cl": "d5ca65b6", "frames/map_returns_repeatable.cl": "b0674172",
-    "frames/one_pass.cl": "101f3969", "frames/short_rows.cl": "316f86bd", "frames/short_rows_interior.cl": "90387857",
-    "frames/teams.cl": "09f8caad", "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_interior.cl": "326eaa1d",
-    "frames/teams_columns_split.cl": "9b702773", "frames/teams_columns_split_interior.cl": "70580b6c",
-    "frames/teams_interior.cl": "4d11fe3c", "frames/teams_split.cl": "6fe427a3", "frames/teams_split_interior.cl": "487670ab",
-    "frames/transpose.cl": "32805ea0", "frames/transpose_interior.cl": "1f5c1926"}
+    "frames/one_pass.cl": "101f3969", "frames/recurrence.cl": "07edf3ce", "frames/recurrence_local.cl": "7f116a05",
+    "frames/short_rows.cl": "316f86bd", "frames/short_rows_interior.cl": "90387857", "frames/teams.cl": "09f8caad",
+    "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_interior.cl": "326eaa1d", "frames/teams_columns_split.cl": "9b702773",
+    "frames/teams_columns_split_interior.cl": "70580b6c", "frames/teams_interior.cl": "4d11fe3c", "frames/teams_split.cl": "6fe427a3",
+    "frames/teams_split_interior.cl": "487670ab", "frames/transpose.cl": "32805ea0", "frames/transpose_interior.cl": "1f5c1926"}
 
 # The knobs that have one value in this package's kernel language.
 PINNED: dict[str, int] = {}
@@ -1366,3 +1366,121 @@ def split_one_pass(block: Block, keys: Keys, cut: Split, partials_at: int) -> bo
 def one_pass(block: Block, keys: Keys) -> bool:
     """A tile of rows that share their keys runs through those once."""
     return pass_over_keys(Kernel(block, "one_pass", "one_pass", block.stage.target.gpu, row_axes(block, keys)), keys, 1, 0)
+
+
+# A launch takes about as long as so many elements do, on a CPU and for each work-item of a GPU.
+CPU_LAUNCH_WORK = 32768
+GPU_LAUNCH_WORK = 128
+
+# The work-items of a GPU's group in a recurrence: small groups spread few points over more compute units.
+RECURRENCE_GROUP = 64
+LARGEST_RECURRENCE_TEAM = 256
+
+# The fewest work-items of a GPU's group that each have a point's state to themselves.
+LEAST_RECURRENCE_GROUP = 16
+
+# A CPU's work-item takes at most so many vectors of points through each turn, and so many bytes of their state.
+RECURRENCE_VECTORS = 64
+RECURRENCE_BYTES = 16384
+
+
+def in_one_launch(
+    stage: Stage, points: int, work: int, state_bytes: int = 0, teams: bool = False, strided: bool = False
+) -> bool:
+    """Whether one launch runs all of a `repeat`, whose points each take so much `work` in a turn.
+
+    A GPU's `teams` may share that. It is `strided` if it goes through rows in memory that lanes would run across.
+    """
+    target = stage.target
+    sharing = LEAST_RECURRENCE_GROUP if target.gpu and not teams else 1
+    fits = state_bytes * sharing <= power_of_two(target.local_bytes)
+    is_short = points * work <= CPU_LAUNCH_WORK
+    is_wide = points >= max(2 * target.compute_units, 4) and not strided
+    if target.gpu:
+        team = min(max(work, 1), LARGEST_RECURRENCE_TEAM) if teams else 1
+        is_short = work <= GPU_LAUNCH_WORK * team
+        is_wide = points * team >= RECURRENCE_GROUP * target.compute_units and (teams or not strided)
+    return fits and stage.wants("steps", is_short or is_wide)
+
+
+def choose_recurrence_team(kernel: Kernel, pitch: int, shared: int, is_dense: bool) -> None:
+    """Work-items that have a point each write side by side if these are dense. Else a team's members do."""
+    target = kernel.block.stage.target
+    room = power_of_two(target.local_bytes) // max(pitch, 1)
+    largest = power_of_two(min(LARGEST_RECURRENCE_TEAM, target.largest_group))
+    are_many = kernel.block.count >= RECURRENCE_GROUP * target.compute_units and room >= RECURRENCE_GROUP
+    if shared > 0:
+        wanted = 1 if is_dense and are_many else power_of_two(min(shared, LARGEST_RECURRENCE_TEAM))
+        kernel.team = min(kernel.knob("TEAM", wanted), largest)
+    kernel.group = kernel.team * power_of_two(min(min(RECURRENCE_GROUP, largest) // kernel.team, room))
+
+
+def choose_recurrence_lanes(kernel: Kernel, is_dense: bool, is_buffered: bool, pitch: int) -> None:
+    """Lanes that are far apart in memory push each other out of a CPU's cache, so there are fewer of them."""
+    block = kernel.block
+    target = block.stage.target
+    if not is_steady(kernel.axes, block.extent, block.steady, 0):
+        kernel.axes = lead_with(kernel.axes, steady_axis(kernel.axes, block.extent, block.steady))
+    wanted = 16 if is_dense else 8 if is_buffered else 4
+    while wanted > 4 and (kernel.axes[0] <= wanted // 2 or block.count < wanted * target.compute_units):
+        wanted = wanted // 2
+    vec = kernel.knob("VEC", wanted if kernel.axes[0] > 1 else 1)
+    while vec * pitch > power_of_two(target.local_bytes):
+        vec = vec // 2 if vec > 4 else 1
+    kernel.vec = vec if is_steady(kernel.axes, block.extent, block.steady, 0) else 1
+
+
+def recurrence(
+    block: Block,
+    lanes: Lanes,
+    turns: int,
+    state_bytes: int = 0,
+    unit: int = 0,
+    shared: int = 0,
+    rereads: bool = False,
+    along: Ints = (),
+) -> bool:
+    """All the turns of a `repeat`. A team may share a loop of the length `shared`.
+
+    Each point's state takes so many bytes of local memory, a multiple of the `unit`. It `rereads` what it has written
+    if some of its state is in memory. Some accesses may go through squares, and move so far `along` their loops.
+    """
+    block.lengths = (turns, shared)
+    kernel = offer(block, "steps", "recurrence")
+    target = block.stage.target
+    writes_densely = lane_step(kernel, lanes.writes[0]) == 1
+    # An odd number of words apart, neighbours' states lie in different banks.
+    is_shared = kernel.gpu and 4 * state_bytes < power_of_two(target.local_bytes)
+    pitch = state_bytes + (unit if is_shared and state_bytes % max(2 * unit, 1) == 0 else 0)
+    options: Options = {}
+    held = 1
+    if kernel.gpu:
+        choose_recurrence_team(kernel, pitch, shared, writes_densely)
+        options = {"TEAM": kernel.team}
+    else:
+        has_rows = len(along) > 0
+        for n in range(len(along)):
+            has_rows = has_rows and abs(along[n]) == 1
+        choose_recurrence_lanes(kernel, writes_densely, has_rows or pitch > 0, pitch)
+        vec = kernel.vec
+        tile = kernel.knob("TILE", 1) if has_rows and vec > 1 else 0
+        width = kernel.axes[0]
+        runs = ceildiv(target.compute_units, block.count // width)
+        most = min(RECURRENCE_VECTORS, max(RECURRENCE_BYTES // max(pitch * vec, 1), 1))
+        most = most if writes_densely and tile == 0 else 1
+        held = ceildiv(ceildiv(width, vec), max(runs, ceildiv(ceildiv(width, vec), most)))
+        whole_lines = writes_densely and not rereads and vec * block.item >= LINE_BYTES
+        whole_lines = whole_lines and are_aligned(kernel, lanes.writes, vec)
+        options = {"VEC": vec, "STEP": kernel.knob("STEP", 1) if is_dense(kernel, lanes) else 0}
+        options = {**options, "RAGGED": 1 if width % vec != 0 else kernel.knob("RAGGED", 0)}
+        options = {**options, "HELD": 1 if held == 1 else RECURRENCE_VECTORS, "TILE": tile}
+        options = {**options, **cache_options(kernel, 0, block.count * turns, whole_lines)}
+    teams = kernel.group // kernel.team
+    if unit > 0:
+        # Few sizes mean few builds.
+        least = 1 if kernel.gpu else min(RECURRENCE_BYTES, target.local_bytes) // (SLOT_BYTES * kernel.vec)
+        slots = max(ceildiv(teams * held * pitch, SLOT_BYTES), least)
+        options = {**options, "STATE": power_of_two(2 * slots - 1)}
+    run = held * kernel.vec
+    launch(kernel, ceildiv(tile_count(kernel.axes, run, 1), teams), options, tiles(kernel.axes, run, 1, (pitch, 0, 0)))
+    return True

@@ -65,6 +65,10 @@
 #ifndef HELD
 #define HELD 0
 #endif
+// How many vectors of 8-byte lanes a group has for the state of a recurrence.
+#ifndef STATE
+#define STATE 0
+#endif
 // Whether long loops are cut into parts.
 #ifndef SPLIT
 #define SPLIT 0
@@ -4251,5 +4255,100 @@ INLINE u64_v fetch_u64(__global const u64 *buffer, Listed at, Reach reach, truth
     UNROLL for (i32 i_ = 0; i_ < height; i_++) { \
         UNROLL for (i32 j_ = 0; j_ < width; j_++) \
             tile[i_ * width + j_] = MULTIPLY_ADD(t, rows[i_], columns[j_], tile[i_ * width + j_]); \
+    } \
+} while (0)
+
+// ---- Recurrences ----
+
+// How many vectors a work-item's points make.
+INLINE ix vectors_in(ix length) { return GPU || HELD == 1 ? 1 : (length + (VEC - 1)) / VEC; }
+
+// How many lanes are live, where so many of its points are left.
+INLINE i32 live_in(ix left) { return RAGGED ? (i32)MIN(ix, VEC, left) : VEC; }
+
+// A step's writes to the state must reach the team's other members before the next step reads.
+INLINE void end_step(void) {
+    if (TEAM > 1) {
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }
+}
+
+// Where the state of one of those vectors starts, in elements of so many bytes. It takes `stride` bytes in each lane.
+INLINE Offset start_of_state(Team team, ix vector, i32 bytes) { return (team.first + vector) * (team.stride / bytes); }
+
+// How many vectors such an access has at hand: a square of them, which is transposed on its way.
+#define SQUARE (TILE ? VEC : 1)
+
+// Where element n is in its square. A row that runs backwards fills that from the end.
+INLINE ix in_square(ix n, ix per_n) { return (per_n > 0 ? n : ~n) & (SQUARE - 1); }
+
+// The part of a square that lies in the tensor.
+#define READ_WITHIN(t, square, buffer, first, step, reach) CAT(read_within_, UNSIGNED_OF(t))((LANES(UNSIGNED_OF(t)) *)(square), \
+    (__global const UNSIGNED_OF(t) *)(buffer), first, step, reach)
+RARE void read_within_u16(u16_v *square, __global const u16 *buffer, Offset first, ix step, Reach reach) {
+    for (i32 row = 0; row < SQUARE; row++) {
+        BY_LANE(u16) found;
+        for (i32 lane = 0; lane < VEC; lane++) {
+            const Offset at = first + row * (Offset)step + lane;
+            found.lane[lane] = at >= reach.low && at <= reach.high ? buffer[at] : (u16)0;
+        }
+        square[row] = found.all;
+    }
+}
+RARE void read_within_u32(u32_v *square, __global const u32 *buffer, Offset first, ix step, Reach reach) {
+    for (i32 row = 0; row < SQUARE; row++) {
+        BY_LANE(u32) found;
+        for (i32 lane = 0; lane < VEC; lane++) {
+            const Offset at = first + row * (Offset)step + lane;
+            found.lane[lane] = at >= reach.low && at <= reach.high ? buffer[at] : (u32)0;
+        }
+        square[row] = found.all;
+    }
+}
+RARE void read_within_u64(u64_v *square, __global const u64 *buffer, Offset first, ix step, Reach reach) {
+    for (i32 row = 0; row < SQUARE; row++) {
+        BY_LANE(u64) found;
+        for (i32 lane = 0; lane < VEC; lane++) {
+            const Offset at = first + row * (Offset)step + lane;
+            found.lane[lane] = at >= reach.low && at <= reach.high ? buffer[at] : (u64)0;
+        }
+        square[row] = found.all;
+    }
+}
+
+// Reads the square that starts at n, if one does.
+#define READ_SQUARE(t, square, buffer, place, n, per_n, reach) do { \
+    if (TILE && (n & (SQUARE - 1)) == 0) { \
+        const Offset first_ = place.at - in_square(0, per_n); \
+        const Offset step_ = (Offset)place.step; \
+        const Offset last_ = first_ + (VEC - 1) * step_; \
+        if (MIN(Offset, first_, last_) >= reach.low && MAX(Offset, first_, last_) + (VEC - 1) <= reach.high) { \
+            UNROLL for (i32 row_2_ = 0; row_2_ < SQUARE; row_2_++) { \
+                FETCH_PAST(t, buffer, first_ + row_2_ * step_ + per_n * (128 / (int)sizeof(t)), 0); \
+                square[row_2_] = LOAD(t, buffer, first_ + row_2_ * step_); \
+            } \
+        } else { \
+            READ_WITHIN(t, square, buffer, first_, place.step, reach); \
+        } \
+        TRANSPOSE_SQUARE(t, square); \
+    } \
+} while (0)
+
+// Writes element n of a loop of some `length`: a square when it is full, and the last few vectors one by one.
+#define WRITE_SQUARE(t, square, buffer, place, n, per_n, length, live, value) do { \
+    if (TILE && n < (length & -VEC)) { \
+        square[in_square(n, per_n)] = value; \
+        if ((n & (VEC - 1)) == VEC - 1) { \
+            TRANSPOSE_SQUARE(t, square); \
+            UNROLL for (i32 row_2_ = 0; row_2_ < SQUARE; row_2_++) { \
+                const Offset start_ = place.at - in_square(n, per_n) + row_2_ * (Offset)place.step; \
+                if (row_2_ < live) { \
+                    FETCH_PAST(t, buffer, start_ + per_n * (128 / (int)sizeof(t)), 0); \
+                    STORE(t, buffer, start_, square[row_2_]); \
+                } \
+            } \
+        } \
+    } else { \
+        WRITE(t, buffer, place, live, value); \
     } \
 } while (0)

@@ -65,6 +65,10 @@
 #ifndef HELD
 #define HELD 0
 #endif
+// How many vectors of 8-byte lanes a group has for the state of a recurrence.
+#ifndef STATE
+#define STATE 0
+#endif
 // Whether long loops are cut into parts.
 #ifndef SPLIT
 #define SPLIT 0

@@ -31,6 +31,7 @@ from opkiln.passes.moves import expose_moves
 from opkiln.passes.outputs import draft_outputs
 from opkiln.passes.pieces import join_pieces
 from opkiln.passes.pruning import drop_dead_definitions, drop_dead_stores
+from opkiln.passes.recurrences import carry_state
 from opkiln.passes.regions import form_regions
 from opkiln.passes.scans import linearise_scans
 from opkiln.passes.scatters import scatter_searches
@@ -48,7 +49,7 @@ _FUSION_ROUNDS = 4
 
 def _fuse(op: Op) -> Op:
     for _ in range(_FUSION_ROUNDS):
-        before, op = op, merge_blocks(simplify_subscripts(inline_temps(op)))
+        before, op = op, carry_state(merge_blocks(simplify_subscripts(inline_temps(op))))
         if op.body == before.body:
             break
     return op

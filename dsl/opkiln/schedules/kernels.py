@@ -11,6 +11,8 @@ from opkiln.ir.types import Scalar, Type, derive, fixed
 from opkiln.passes.analysis.one_pass import OnePass
 from opkiln.schedules import stage as planned
 from opkiln.schedules.lowering.nodes import Access, Affine, Position
+from opkiln.schedules.recurrences.lowering import RecurrenceLowering
+from opkiln.schedules.recurrences.routine import RecurrenceBuilder
 from opkiln.schedules.routines.functions import Fns, RoutineBuilder
 from opkiln.schedules.routines.records import Records
 from opkiln.schedules.stage import Lowering, Routine, Stage
@@ -69,12 +71,18 @@ class _Builder:
                 return entry.one_pass(self._stage.region)
             case "contraction":
                 return entry.contraction()
+            case "recurrence":
+                return entry.recurrence()
         return entry.teams()
 
     def _routine(self, routine: Routine, records: Records) -> _Built:
         if routine.hooks:
             builders = ((each, RoutineBuilder(self._shared, records, each.body, self._fns)) for each in routine.hooks)
             return _Built({each.name: builder.hook(each) for each, builder in builders}, [])
+        if isinstance(routine.lowering, RecurrenceLowering):
+            return _Built(
+                {"compute": RecurrenceBuilder(self._shared, records, routine.lowering, self._fns).function()}, []
+            )
         lowered, along, body = routine.lowering.lowered, routine.lanes.along, routine.body
         stages_rows = any(each.routine is routine and each.schedule == "short_rows" for each in self._stage.kernels)
         builder, hooks = RoutineBuilder(self._shared, records, body, self._fns, stages_rows), {}
@@ -248,6 +256,16 @@ class _Entry:
         ]
         workspace = Variable("workspace", Buffer(_SLOT)) if split else Literal(Buffer(_SLOT), 0)
         return self._calling(frame, *flags, *staged, workspace, SPLIT=int(split))
+
+    def recurrence(self) -> Kernel:
+        lowering = self._routine.lowering
+        assert isinstance(lowering, RecurrenceLowering)
+        frame = self._frame("recurrence", local=lowering.state_bytes is not None)
+        if lowering.state_bytes is None:
+            return self._calling(frame)
+        state = Variable("state", Array(_SLOT.at("many"), frame.value("STATE"), "local"), mutable=True)
+        self._opening.append(Let(state))
+        return self._calling(frame, state)
 
     def _frame(self, template: str, **flags: bool) -> Module:
         self._name = "_".join([template, *(name for name, holds in flags.items() if holds)])

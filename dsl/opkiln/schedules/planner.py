@@ -13,7 +13,7 @@ from opkiln.host.naming import with_names
 from opkiln.host.tidying import tidier, without_repeats
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
-from opkiln.ir.expressions import TRUE, Apply, Const, Expr, Load, Symbol, Tensor, integer, walk
+from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Expr, Load, Symbol, Tensor, integer, walk
 from opkiln.ir.program import Block, Define, Op, Repeat, Require, Statement, TensorParameter, blocks
 from opkiln.ir.types import INT, TRUTH
 from opkiln.schedules import contractions, one_pass
@@ -24,6 +24,8 @@ from opkiln.schedules.lowering.accumulators import choose_accumulators
 from opkiln.schedules.lowering.multiply_adds import settle_products
 from opkiln.schedules.lowering.static import Statics
 from opkiln.schedules.maps import map as map_
+from opkiln.schedules.recurrences.gathering import Recurrence, gather_recurrences
+from opkiln.schedules.recurrences.schedule import Recurrences
 from opkiln.schedules.reductions import column, row, teams
 from opkiln.schedules.routines.lanes import NO_LANES
 from opkiln.schedules.routines.names import spelled
@@ -44,7 +46,8 @@ class Scheduled:
 def schedule(op: Op, reserved: frozenset[str], abilities: Abilities) -> Scheduled:
     """`op` has been through the passes. Kernels avoid the `reserved` identifiers."""
     op = settle_products(choose_accumulators(_with_static_dimensions_inlined(op)))
-    return _Planner(op, reserved, abilities).run()
+    # A driver that counts a work-item's rounds would stop a long recurrence.
+    return _Planner(op if abilities.counts_rounds else gather_recurrences(op), reserved, abilities).run()
 
 
 def shortened(name: str) -> str:
@@ -57,7 +60,10 @@ class _Planner:
         self._op, self._reserved, self._abilities = op, reserved, abilities
         self._blocks = blocks(op.body)
         self._windows = not op.inout and not any(isinstance(statement, Repeat) for statement in op.body)
-        self._lifetimes = _lifetimes(op.body)
+        self._name = shortened(spelled(op.name).strip("_") or "op")
+        self._recurrences = Recurrences(op, self._name, reserved, abilities)
+        lifetimes = _lifetimes(op.body).items()
+        self._lifetimes = {temp: span for temp, span in lifetimes if self._recurrences.in_memory(temp) is not FALSE}
         self._stages = [self._stage(block, number) for number, block in enumerate(self._blocks)]
 
     def run(self) -> Scheduled:
@@ -70,7 +76,7 @@ class _Planner:
         inputs = [each.tensor for each in op.parameters if isinstance(each, TensorParameter)]
         tidy = tidier([*inputs, *op.outputs, *self._lifetimes])
         planner = [*steps, host_ir.StopIfInferring(), *(host_ir.rewritten(each, tidy) for each in launching)]
-        return Scheduled(op, with_names(without_repeats(planner)), tuple(self._stages), self._windows)
+        return Scheduled(op, with_names(without_repeats(planner)), self._recurrences.among(self._stages), self._windows)
 
     def _require_form(self) -> list[Require]:
         if (form := self._abilities.only_form) is None:
@@ -83,8 +89,7 @@ class _Planner:
         tensor, window = block.stores[0].tensor, None
         if self._windows and tensor.role == "output":
             window = Window(INT, tensor.name, "start"), Window(INT, tensor.name, "extent")
-        name = shortened(spelled(self._op.name).strip("_") or "op")
-        prefix = name if len(self._blocks) == 1 else f"{name}_{number + 1}"
+        prefix = self._name if len(self._blocks) == 1 else f"{self._name}_{number + 1}"
         in_repeat = not any(block is statement for statement in self._op.body)
         return Stage(self._op, block, prefix, self._reserved, self._abilities, window, in_repeat)
 
@@ -96,7 +101,7 @@ class _Planner:
             conditions = [block.when for block in writers]
             in_use = TRUE if self._depends_on_counter(*conditions) else build.any_of(conditions)
             size = build.mul(build.apply("max", build.apply("size", tensor.shape), ZERO), item_size(tensor.type))
-            sizes.append(build.select(in_use, size, ZERO))
+            sizes.append(build.select(build.all_of([in_use, self._recurrences.in_memory(tensor)]), size, ZERO))
         splits = {number: split for number, stage in enumerate(self._stages) if (split := _split(stage))}
         for number, split in splits.items():
             sizes.append(build.select(self._blocks[number].when, Member(INT, split, "workspace_bytes"), ZERO))
@@ -118,7 +123,9 @@ class _Planner:
     def _statements(self, body: tuple[Statement, ...], number: int) -> tuple[host_ir.Statement, ...]:
         found: list[host_ir.Statement] = []
         for statement in body:
-            if isinstance(statement, Repeat):
+            if isinstance(statement, Recurrence):
+                found += self._recurrences[statement].plan(partial(self._statements, statement.body, number))
+            elif isinstance(statement, Repeat):
                 found.append(host_ir.For(statement.counter, statement.count, self._statements(statement.body, number)))
             else:
                 found.append(_plan(self._stages[number]))

@@ -304,7 +304,7 @@ class BlockLowering:
         inside = TRUE if proved else apply("inside", subscript, tensor.shape)
         self._bounds_tests.update(conjuncts(inside))
         mask = self.lower(apply("and", present, inside))
-        if proved and any(map(_may_wrap, address.terms)):
+        if proved and any(map(may_wrap, address.terms)):
             mask = apply("and", mask, apply("or", NO_INT_WRAPS, self.lower(apply("inside", subscript, tensor.shape))))
         return Access(tensor.type, tensor, address.affine, terms, factors, mask)
 
@@ -413,13 +413,13 @@ def _least(margin: Linear) -> Affine | None:
     return margin.affine
 
 
-def _may_wrap(term: Expr) -> bool:
+def may_wrap(term: Expr) -> bool:
     """A proof takes every `int` to be exact. Arithmetic under a `min` or the like can leave 64 bits and still pass."""
     if isinstance(term, Apply) and term.operation == "mod":
         return False
     if isinstance(term, Apply) and term.operation in ("add", "sub", "mul", "neg", "abs", "shl", "pow"):
         return is_index(term) and bool(term.free)
-    return not isinstance(term, Load | Index) and any(map(_may_wrap, term.children))
+    return not isinstance(term, Load | Index) and any(map(may_wrap, term.children))
 
 
 def _takes_vectors(node: Apply) -> bool:

@@ -50,10 +50,10 @@ def along_outer_axis(lowered: Lowered) -> list[Lanes]:
     if any(is_slow(node) and node.free and node.free <= set(broadcast) for node in nodes):
         steering += broadcast
     everything = {*steering, *(access.position for access in accesses), *(n for n in nodes if isinstance(n, InBox))}
-    ways = [_closed(nodes, "outer", everything, ())]
+    ways = [closed(nodes, "outer", everything, ())]
     if steering and not any(write.place.position in steering for write in lowered.writes):
         steady = tuple(dict.fromkeys(position.affine for position in steering))
-        ways.insert(0, _closed(nodes, "outer", everything - {Position(INT, affine) for affine in steady}, steady))
+        ways.insert(0, closed(nodes, "outer", everything - {Position(INT, affine) for affine in steady}, steady))
     return [way for way in ways if way is not None]
 
 
@@ -62,10 +62,10 @@ def along_shared_loops(lowered: Lowered) -> Lanes | None:
 
 
 def along_loops(lowered: Lowered, sources: Iterable[Expr]) -> Lanes | None:
-    return _closed(list(walk(*lowered.roots)), "shared", set(sources), ())
+    return closed(list(walk(*lowered.roots)), "shared", set(sources), ())
 
 
-def _closed(
+def closed(
     nodes: list[Expr], along: Literal["outer", "shared"], sources: set[Expr], steady: tuple[Affine, ...]
 ) -> Lanes | None:
     """Adds the accumulators that vary. Lanes cannot run loops of different lengths, so then there is no way."""

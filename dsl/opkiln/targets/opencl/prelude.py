@@ -27,6 +27,7 @@ _TITLES = {
     "memory": "Reads and writes",
     "reductions": "Reductions",
     "products": "Sums of products",
+    "recurrences": "Recurrences",
 }
 # A driver parses every function, but a macro only where it is used. These have hundreds of instances.
 _AS_MACROS = ("widen", "dequantize", "convert", "convert_scaled", "saturate", "saturate_scaled", "code", "from_code")

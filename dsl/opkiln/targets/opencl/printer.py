@@ -121,7 +121,8 @@ class Printer(c_like.Printer):
         variable, type_ = let.variable, let.variable.type
         value = None if let.value is None else self._initializer(let.value)
         text = self.declarator(type_, self._declare(variable), variable.by_lane)
-        if isinstance(type_, Array) and type_.space == "local":
+        # Vectors have an alignment of their own, which may be larger.
+        if isinstance(type_, Array) and type_.space == "local" and not getattr(type_.item, "varies", False):
             text += f" {self._aligned(_LOCAL_ALIGNMENT)}"
         elif (
             isinstance(type_, Array)

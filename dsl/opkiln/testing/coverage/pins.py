@@ -30,7 +30,9 @@ class Pins:
         coverage = self._coverage
         fitting = [each for each in self._kernels if each.form in ("any", "gpu" if gpu else "cpu")]
         names = {kernel.name}
-        for stage in dict.fromkeys(each.stage for each in fitting if each.stage != kernel.stage):
+        # A recurrence that a call takes stands in for the stages of its blocks.
+        others = (each for each in fitting if each.stage != kernel.stage and each.schedule != "recurrence")
+        for stage in dict.fromkeys(each.stage for each in others):
             names.add(coverage.pick([("kernel", stage)], [each.name for each in fitting if each.stage == stage]))
         knobs = dict[tuple[str, str], int]()
         for each in (each for each in fitting if each.name in names or each.form == "any"):
