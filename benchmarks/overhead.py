@@ -18,8 +18,10 @@ from unittest import mock
 
 import numpy as np
 import pyopencl as cl
+import torch
 
 import opkiln
+from opkiln.torch import wrap
 from opkiln_runtime.abi import Launch
 from opkiln_runtime.backends.opencl import drivers
 from opkiln_runtime.system import storage
@@ -29,6 +31,7 @@ FIRST_CALL_ROUNDS = 7
 BARE = "bare pyopencl launch"
 GOALS = {"planned run, out=": 1.3, "plain call, out=": 2.0, "plain call, new output": 2.0}
 REPLAY_GOALS = {"replay": 1.1}
+TORCH_GOALS = {"wrapped call": 2.0}
 RECORDED_CALLS = 16
 FIRST_CALL_GOAL_MS = 100
 
@@ -120,6 +123,18 @@ def replays(device: opkiln.Device) -> dict[str, Callable[[], object]]:
     return {BARE: bare, "replay": step.run}
 
 
+def host_calls() -> dict[str, Callable[[], object]]:
+    """Calls that lend the host's memory to the device, and wait."""
+    x, y, wrapped = torch.arange(64.0), torch.ones(64), wrap(opkiln.ops.add)
+    arrays = x.numpy(), y.numpy()
+    torch.testing.assert_close(wrapped(x, y), x + y)
+    return {
+        "torch's own add": lambda: torch.add(x, y),
+        "call on NumPy arrays": lambda: opkiln.ops.add(*arrays),
+        "wrapped call": lambda: wrapped(x, y),
+    }
+
+
 def measure(calls: Mapping[str, Callable[[], object]], wait: Callable[[], None], each: bool) -> dict[str, list[float]]:
     """Microseconds per call in each round, waiting after each call or only after the round's last."""
     times: dict[str, list[float]] = {name: [] for name in calls}
@@ -136,10 +151,11 @@ def measure(calls: Mapping[str, Callable[[], object]], wait: Callable[[], None],
 
 
 def report(title: str, times: Mapping[str, list[float]]) -> None:
-    print(f"\n{title}: median microseconds; ratio to the bare launch of the same round (quartiles)")
-    goals = GOALS | REPLAY_GOALS
+    print(f"\n{title}: median microseconds; ratio to the first row in the same round (quartiles)")
+    first = next(iter(times.values()))
+    goals = GOALS | REPLAY_GOALS | TORCH_GOALS
     for name, rounds in times.items():
-        low, ratio, high = statistics.quantiles(ours / bare for ours, bare in zip(rounds, times[BARE], strict=True))
+        low, ratio, high = statistics.quantiles(ours / bare for ours, bare in zip(rounds, first, strict=True))
         line = f"  {name:24}{statistics.median(rounds):7.1f}"
         if name in goals:
             line += f"  {ratio:.2f} ({low:.2f} to {high:.2f})  goal {goals[name]}: {verdict(ratio <= goals[name])}"
@@ -194,6 +210,7 @@ def main() -> None:
     report("Launches back to back", measure(calls, device.queue.finish, each=False))
     report("A launch and a wait", measure(calls, device.queue.finish, each=True))
     report(f"{RECORDED_CALLS} launches and a wait", measure(replays(device), device.queue.finish, each=True))
+    report("In the host's memory", measure(host_calls(), lambda: None, each=False))
     first_calls(device)
 
 

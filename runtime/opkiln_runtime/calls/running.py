@@ -34,7 +34,7 @@ class Ran(NamedTuple):
     operands: Mapping[str, Tensor]
     # Whether the routine ran on the call's own device tensors, and nothing else had to be done.
     on_given_tensors: bool
-    # Whether it ran on lent arrays, and wrote whole new ones.
+    # Whether it ran on lent arrays, and its outputs are whole new ones.
     on_given_arrays: bool
     transfers: Transfers
 
@@ -100,7 +100,7 @@ def run(planner: Planner, bound: Bound, fallback: Device | None = None) -> Ran:
     all_or_none = len(targets) == len(bound.out) and len(targets) in (0, len(outputs))
     on_tensors = as_given and all_or_none and not adopted and not transfers.waits
     lent = transfers.loans.keys() >= operands.keys() - bound.literals
-    on_arrays = lent and not on_device and not bound.out and not bound.inout and window is None
+    on_arrays = lent and not on_device and not bound.out and window is None
     return Ran([results[name] for name in definition.outputs], routine, operands, on_tensors, on_arrays, transfers)
 
 

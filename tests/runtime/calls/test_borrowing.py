@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import opkiln
 from opkiln_runtime import host
 from opkiln_runtime.calls import running
 from tests.runtime.specs import ramp
@@ -40,3 +41,26 @@ def test_a_failed_read_raises_on_the_short_way(ops):
         ids[1] = 5
         with pytest.raises(IndexError, match="look_up"):
             ops.look_up(table, ids)
+
+
+def test_an_update_in_place_goes_the_short_way_unless_its_input_overlaps_it(monkeypatch):
+    gain = opkiln.compile(
+        "op gain(inout x: f32[N], by: f32[N]) -> () { for n in N { x[n] = x[n] + by[N - 1 - n] } }"
+    ).gain
+    block, expected = host.empty("f32", (256,)), ramp(256)
+    block[:] = expected
+
+    def update(start, other):
+        assert gain(block[start : start + 8], block[other : other + 8]) is None
+        expected[start : start + 8] += expected[other : other + 8][::-1].copy()
+        assert_array_equal(block, expected)
+
+    for start, other in [(0, 3), (0, 8), (0, 100), (0, 0)] * 2:
+        update(start, other)
+    block.flags.writeable = False
+    with pytest.raises(opkiln.ArgumentError, match="read-only"):
+        update(0, 100)
+    block.flags.writeable = True
+    monkeypatch.delattr(running, "run")
+    update(0, 8)
+    update(0, 100)
