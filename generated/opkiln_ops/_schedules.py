@@ -32,7 +32,7 @@ DIGESTS = {"prelude.cl": "218f098d", "frames/contraction.cl": "e700a1df", "frame
     "frames/map_interior.cl": "b656b72f", "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5",
     "frames/map_returns.cl": "44674d1e", "frames/map_returns_interior.cl": "8305e2e5",
     "frames/map_returns_interior_repeatable.cl": "d5ca65b6", "frames/map_returns_repeatable.cl": "b0674172",
-    "frames/one_pass.cl": "101f3969", "frames/recurrence.cl": "07edf3ce", "frames/recurrence_local.cl": "7f116a05",
+    "frames/one_pass.cl": "a07560bf", "frames/recurrence.cl": "07edf3ce", "frames/recurrence_local.cl": "7f116a05",
     "frames/short_rows.cl": "316f86bd", "frames/short_rows_interior.cl": "90387857", "frames/teams.cl": "09f8caad",
     "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_interior.cl": "326eaa1d", "frames/teams_columns_split.cl": "9b702773",
     "frames/teams_columns_split_interior.cl": "70580b6c", "frames/teams_interior.cl": "4d11fe3c", "frames/teams_split.cl": "6fe427a3",
@@ -1210,7 +1210,7 @@ def split_column(block: Block, lanes: Lanes, cut: Split, partials_at: int, share
 
 
 # The terms of a score. A longer sum would put a term through too many additions.
-MOST_SCORE_TERMS = 4096
+MOST_SCORE_TERMS = 128 * 160
 
 # The rows of a CPU's work-item. The larger tile takes most of a megabyte of private memory, which only a real CPU has.
 FEW_QUERIES = 12

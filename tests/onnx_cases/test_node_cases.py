@@ -13,9 +13,9 @@ def assert_agrees(actual, expected, case):
     if expected.dtype.kind in "iub":
         np.testing.assert_array_equal(actual, expected, case.name)
     else:
-        np.testing.assert_allclose(
-            actual.astype(float), expected.astype(float), case.rtol, case.atol, err_msg=case.name
-        )
+        # ONNX's own runner allows two units in the last place of a bf16, since its reference rounds every step to that.
+        rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
+        np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol, case.atol, err_msg=case.name)
 
 
 def passing(chosen, library):

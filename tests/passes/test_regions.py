@@ -74,6 +74,21 @@ def test_what_only_looks_like_it_is_left(body):
     optimized.agrees(**arguments())
 
 
+def test_a_loss_keeps_no_logits():
+    optimized = Optimized("""
+    op loss(x: f32[N, E], w: f32[V, E]) -> (y: f32[N]) {
+        temp logits: f32[N, V]
+        for n in N, v in V { logits[n, v] = sum(x[n, e] * w[v, e] for e in E) }
+        for n in N {
+            let top = max(logits[n, v] for v in V)
+            y[n] = top + log(sum(exp(logits[n, v] - top) for v in V))
+        }
+    }""")
+    assert not optimized.temps
+    assert one_pass(optimized.blocks[0], optimized.op)
+    optimized.agrees(x=arguments()["q"][0], w=arguments()["k"][0])
+
+
 def test_a_target_without_regions_gets_none():
     op = optimize(Optimized(HEAD + REGIONS["one block"] + "\n}").before, regions=False)
     assert len(op.body) > 1

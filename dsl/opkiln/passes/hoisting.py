@@ -13,8 +13,9 @@ from opkiln.passes.analysis.access import can_raise, counters, mentions, roots
 from opkiln.passes.analysis.conditions import both, needed
 from opkiln.passes.analysis.cost import is_heavy, reductions
 from opkiln.passes.analysis.equivalence import pattern
-from opkiln.passes.analysis.one_pass import has_weights, is_maximum, one_pass
+from opkiln.passes.analysis.one_pass import one_pass
 from opkiln.passes.analysis.shapes import Shapes
+from opkiln.passes.analysis.softmax import has_weights, is_maximum
 from opkiln.passes.analysis.sweeps import misplaced_nested, misplaced_outermost
 from opkiln.passes.editing import Temps, by_serial, each_block, name_of, recall, replacing, rewrite, unproved, zero
 from opkiln.passes.grouping import with_one_sweep

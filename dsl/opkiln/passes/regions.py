@@ -9,8 +9,9 @@ from opkiln.ir.program import Block, Op, Statement, blocks
 from opkiln.passes.analysis.access import checks_data, loaded, roots, stored, writers
 from opkiln.passes.analysis.conditions import implies
 from opkiln.passes.analysis.cost import fits, reductions
-from opkiln.passes.analysis.one_pass import has_weights, one_pass
+from opkiln.passes.analysis.one_pass import one_pass
 from opkiln.passes.analysis.shapes import Shapes
+from opkiln.passes.analysis.softmax import has_weights
 from opkiln.passes.forwarding import forward
 from opkiln.passes.inlining import needs_all
 
@@ -20,7 +21,7 @@ def form_regions(op: Op) -> Op:
         return op
     body = list(op.body)
     for consumer in op.body:
-        if isinstance(consumer, Block) and _multiplies(consumer):
+        if isinstance(consumer, Block) and consumer in body and reductions(*roots(consumer)):
             body = _with_region(body, body.index(consumer), op) or body
     return replace(op, body=tuple(body))
 

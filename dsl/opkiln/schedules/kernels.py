@@ -247,9 +247,9 @@ class _Entry:
 
     def one_pass(self, region: OnePass) -> Kernel:
         frame, split = self._frame("one_pass"), self._kernel.schedule != "one_pass"
-        dot, real = of_spec(region.dot.type), of_spec(region.weighted.type)
+        dot, real = of_spec(region.dot.type), of_spec(region.value.type)
         self._types |= {"Dot": dot, "Real": real}
-        flags = (build.TRUE if each else build.FALSE for each in (region.filtered, region.normalised))
+        flags = (build.TRUE if each else build.FALSE for each in (region.filtered, region.softmax.normalised))
         staged = [
             self._local(name, type_, frame.value(f"{name.upper()}_LENGTH"))
             for name, type_ in (("operands", dot), ("weights", real), ("values", real))

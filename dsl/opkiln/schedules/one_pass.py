@@ -63,7 +63,7 @@ def split(stage: Stage, found: OnePass) -> Expr | None:
 
 
 def schedule(stage: Stage, found: OnePass) -> Description:
-    window = stage.boxes[found.column]
+    window = stage.boxes.get(found.column, (build.ZERO, build.ONE))
     parts = lower_parts(found, stage.block, window)
     hooks = [_hook(name, parts) for name in _HOOKS]
     writes = tuple(write for hook in reversed(hooks) for write in hook.body.lowered.writes)
@@ -76,10 +76,10 @@ def schedule(stage: Stage, found: OnePass) -> Description:
     start, extent = label("rows_start", start, False), label("rows_extent", extent, False)
     block = Description(stage, lowering, (start, extent), "rows_")
     block.guards += [
-        Guard(found.falls, "its weights may not fall with the score"),
-        Guard(found.unrounded, "its weights are rounded"),
+        Guard(found.softmax.falls, "its weights may not fall with the score"),
+        Guard(found.softmax.unrounded, "its weights are rounded"),
     ]
-    item = build.apply("max", item_size(found.dot.type), item_size(found.weighted.type))
+    item = build.apply("max", item_size(found.dot.type), item_size(found.value.type))
     keys = label(
         "keys", invoke("Keys", found.shares, start, window[1], found.dot.indices[0].extent, found.key.extent, item)
     )

@@ -7,6 +7,8 @@
 #define OWN_ROWS (GPU ? ROWS : PANEL)
 #define OWN_VECTORS (COLUMNS / (VEC * ABREAST))
 #define HEIGHT (DOWN * OWN_ROWS)
+// A register takes so many terms of a score's sum, and then empties into the total.
+#define TERMS (LEVEL_SIZE > 8 ? 128 : 16)
 // How many keys a tile has. A level of state takes so many TURNS and then empties into the next, which bounds how many
 // additions a term goes through. Checks shorten both.
 #define KEYS (GPU ? 64 : LEVEL_SIZE > 8 ? 128 : 32)
@@ -27,9 +29,8 @@ typedef struct {
 // For each level and row: the largest score, the total of the weights, and the weighted sums in `unit`s of that total.
 // While the largest score is -inf, the total only says whether there has been a term.
 typedef struct { Real *tops, *totals; LANES(Real) *sums; } State;
-// A CPU has ROWS by two vectors of sums in registers, and copies of so many terms of the scores at a time.
+// A CPU has ROWS by two vectors of sums in registers.
 #define STRIP (2 * VEC)
-#define TERMS (LEVEL_SIZE > 8 ? 128 : 16)
 #define KEY_VECTORS (KEYS / VEC)
 // A GPU's group has so many terms of the scores, or so many keys' values, in local memory at a time.
 #define STAGE 16
@@ -134,8 +135,11 @@ INLINE void take_keys_together(const Geometry *g, Buffers data, Point corner, Ti
     }
     for (ix key = low; key < high; key += KEYS) {
         const i32 keys = (i32)MIN(ix, KEYS, high - key);
-        Dot dots[ROWS * OWN_KEYS];
-        UNROLL for (i32 n = 0; n < ROWS * OWN_KEYS; n++) dots[n] = (Dot)0;
+        Dot dots[ROWS * OWN_KEYS], own[ROWS * OWN_KEYS];
+        UNROLL for (i32 n = 0; n < ROWS * OWN_KEYS; n++) {
+            dots[n] = (Dot)0;
+            own[n] = (Dot)0;
+        }
         for (ix inner = 0; inner < MAX(ix, depth, 1); inner += STAGE) {
             const i32 terms = (i32)MIN(ix, STAGE, depth - inner);
             barrier(CLK_LOCAL_MEM_FENCE);
@@ -149,8 +153,6 @@ INLINE void take_keys_together(const Geometry *g, Buffers data, Point corner, Ti
                 }
             }
             barrier(CLK_LOCAL_MEM_FENCE);
-            Dot own[ROWS * OWN_KEYS];
-            UNROLL for (i32 n = 0; n < ROWS * OWN_KEYS; n++) own[n] = (Dot)0;
             UNROLL_4 for (i32 term = 0; term < terms; term++) {
                 UNROLL for (i32 i = 0; i < ROWS; i++) {
                     UNROLL for (i32 j = 0; j < OWN_KEYS; j++) {
@@ -161,7 +163,12 @@ INLINE void take_keys_together(const Geometry *g, Buffers data, Point corner, Ti
                     }
                 }
             }
-            UNROLL for (i32 n = 0; n < ROWS * OWN_KEYS; n++) dots[n] += own[n];
+            if ((inner + STAGE) % TERMS == 0 || inner + STAGE >= depth) {
+                UNROLL for (i32 n = 0; n < ROWS * OWN_KEYS; n++) {
+                    dots[n] += own[n];
+                    own[n] = (Dot)0;
+                }
+            }
         }
         Real scores[ROWS * OWN_KEYS];
         truth counts[ROWS * OWN_KEYS];

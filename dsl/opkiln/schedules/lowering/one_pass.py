@@ -33,14 +33,14 @@ class Parts:
 
 def lower_parts(found: OnePass, checked: Block, window: tuple[Expr, Expr]) -> Parts:
     """`checked` is the block with its checks, and `window` the start and extent of its columns."""
-    real, dot, (inner,) = found.weighted.type, found.dot, found.dot.indices
+    real, softmax, dot, (inner,) = found.value.type, found.softmax, found.dot, found.dot.indices
     column = new_index(found.column.name, window[1])
     at_column = replacing({found.column: build.add(window[0], column)})
     types: dict[str, Type] = dict.fromkeys(("sum", "left", "right", "dot"), dot.type)
     types |= dict.fromkeys(("gap", "weighted", "top", "total"), real) | {"fault": I32}
     given = {name: Given(type_, name) for name, type_ in types.items()}
-    statistics: dict[Expr, Expr] = {each: convert(given["top"], each.type) for each in found.tops}
-    statistics |= {each: convert(given["total"], each.type) for each in found.totals}
+    statistics: dict[Expr, Expr] = {each: convert(given["top"], each.type) for each in softmax.tops}
+    statistics |= {each: convert(given["total"], each.type) for each in softmax.totals}
 
     faults = RowFaults(*map(at_column, roots(checked)), over=column)
     first, stop = key_range(found)
@@ -57,12 +57,16 @@ def lower_parts(found: OnePass, checked: Block, window: tuple[Expr, Expr]) -> Pa
         "add_term": _added(given["sum"], dot.term, {found.left: given["left"], found.right: given["right"]}),
         "counts_at": build.all_of([*counts, found.condition]),
         "score_at": convert(build.substitute(found.score, {dot: given["dot"]}), real),
-        "weight_of": convert(build.substitute(found.weight, {found.gap: convert(given["gap"], found.gap.type)}), real),
+        "weight_of": convert(
+            build.substitute(softmax.weight, {softmax.gap: convert(given["gap"], softmax.gap.type)}), real
+        ),
         "value_at": at_column(found.value),
         "fault_of": build.substitute(unchecked(faults.fault), statistics),
     }
     outer = tuple(index for index in found.block.indices if index is not found.column)
-    epilogue = rewrite(found.block, replacing({**statistics, found.weighted: given["weighted"]}))
+    epilogue = rewrite(
+        found.block, replacing(statistics | ({found.weighted: given["weighted"]} if found.weighted else {}))
+    )
     lowering = BlockLowering(rewrite(epilogue, at_column, outer), None, fast=False)
     lowered = lowering.run(None, {})
     if faults.fault is not NO_FAULT:

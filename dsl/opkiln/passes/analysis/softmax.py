@@ -1,0 +1,143 @@
+"""Recognises the reductions of a softmax, however their terms are spelled:
+
+top = max(score for key)
+total = sum(exp(score - top) for key)
+weighted = sum(exp(score - top) * value for key)        # or with `/ total`
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from opkiln.ir.build import all_of, apply, substitute, type_test
+from opkiln.ir.conditions import bare
+from opkiln.ir.expressions import TRUE, Apply, Const, Convert, Expr, Index, Reduce, Symbol, walk
+from opkiln.ir.products import RoundedProduct
+from opkiln.ir.types import Scalar, derive
+from opkiln.passes.analysis.equivalence import pattern
+from opkiln.passes.analysis.shapes import Shapes
+from opkiln.passes.editing import unproved
+
+# Within these, a factor of `score - top` is positive and finite in any precision.
+_FACTORS = 1e-30, 1e30
+
+
+@dataclass(frozen=True)
+class Softmax:
+    # `weight` is `exp(gap)` or the like, and falls with `gap` if the host condition `falls` holds.
+    gap: Expr
+    weight: Expr
+    falls: Expr
+    # The host condition under which no weight is narrowed on its way to the sum.
+    unrounded: Expr
+    tops: tuple[Expr, ...]
+    totals: tuple[Expr, ...]
+    # Whether the weighted sum's terms are divided by the total.
+    normalised: bool
+
+
+@dataclass(frozen=True)
+class _Term:
+    weight: Expr
+    values: tuple[Expr, ...] = ()
+    divisors: tuple[Expr, ...] = ()
+    unrounded: Expr = TRUE
+
+
+def has_weights(*exprs: Expr) -> bool:
+    """A quick test that most blocks fail."""
+    nodes = list(walk(*exprs))
+    return any(map(is_maximum, nodes)) and any(map(_is_exponential, nodes))
+
+
+def softmax_in(node: Reduce, others: list[Expr], shapes: Shapes) -> tuple[Softmax, Expr, Expr | None] | None:
+    """If a sum is one of those: the softmax, with its likes among the `others`; the score; and any value."""
+    (key,) = node.indices
+    term = _term(node.term, key)
+    if term is None or len(term.values) > 1 or len(term.divisors) > 1 or not (found := _gap(term.weight)):
+        return None
+    gap, falls = found
+    score, top = gap.children[0], bare(gap.children[1])
+    tops = _alike(Reduce(top.type, "max", (key,), score, node.condition), others, shapes, {})
+    marked: dict[Expr, Expr] = dict.fromkeys(tops, Symbol(top.type, "top "))
+    totals = _alike(Reduce(top.type, "sum", (key,), term.weight, node.condition), others, shapes, marked)
+    if top not in tops or not set(map(bare, term.divisors)) <= set(totals):
+        return None
+    softmax = Softmax(gap, term.weight, falls, term.unrounded, tops, totals, bool(term.divisors))
+    return softmax, score, next(iter(term.values), None)
+
+
+def is_maximum(node: Expr) -> bool:
+    return isinstance(node, Reduce) and node.kind == "max" and node.type.always("float")
+
+
+def _is_exponential(node: Expr) -> bool:
+    return isinstance(node, Apply) and node.operation in ("exp", "exp2")
+
+
+def _is_product(node: Expr) -> bool:
+    return isinstance(node, RoundedProduct) or (isinstance(node, Apply) and node.operation == "mul")
+
+
+def _is_one(node: Expr) -> bool:
+    return isinstance(node := bare(node), Const) and node.value == 1
+
+
+def _reciprocal_of(node: Expr) -> Expr | None:
+    match bare(node):
+        case Apply(operation="div", operands=(one, divisor)) if _is_one(one):
+            return divisor
+    return None
+
+
+def _narrows(target: Scalar, source: Scalar) -> Scalar:
+    return Scalar.I64 if target.bits < source.bits else Scalar.I32
+
+
+def _term(node: Expr, key: Index) -> _Term | None:
+    """A term as its weight, and what that is multiplied and divided by."""
+    node = bare(node)
+    if _is_exponential(node):
+        return _Term(node) if key in node.free else None
+    if isinstance(node, Convert) and node.type.wide == node.type and node.value.type.always("float"):
+        keeps = type_test(derive(_narrows, node.type, node.value.type), [Scalar.I32])
+        inner = _term(node.value, key)
+        if inner is None or (inner.values and node.type != node.value.type):
+            return None
+        return replace(inner, unrounded=all_of([inner.unrounded, keeps]))
+    if isinstance(node, Apply) and node.operation == "div":
+        inner = _term(node.operands[0], key)
+        return inner and replace(inner, divisors=(*inner.divisors, node.operands[1]))
+    for own, other in (node.children, node.children[::-1]) if _is_product(node) else ():
+        if (inner := _term(own, key)) and has_weights(inner.weight):
+            if divisor := _reciprocal_of(other):
+                return replace(inner, divisors=(*inner.divisors, divisor))
+            return inner if _is_one(other) else replace(inner, values=(*inner.values, other))
+    return None
+
+
+def _gap(weight: Expr) -> tuple[Expr, Expr] | None:
+    """`score - top`, and the host condition under which what it is multiplied or divided by is positive."""
+    node, falls = bare(weight.children[0]), TRUE
+    while not (isinstance(node, Apply) and node.operation == "sub"):
+        divides = isinstance(node, Apply) and node.operation == "div"
+        if not (divides or _is_product(node)):
+            return None
+        inner, factor = node.children if divides or node.children[1].on_host else node.children[::-1]
+        if not factor.on_host:
+            return None
+        low, high = (Const(factor.type, each) for each in _FACTORS)
+        if not (isinstance(known := bare(factor), Const) and _FACTORS[0] <= float(known.value) <= _FACTORS[1]):
+            falls = all_of([falls, apply("le", low, factor), apply("le", factor, high)])
+        node = bare(inner)
+    return (node, falls) if is_maximum(bare(node.operands[1])) else None
+
+
+def _alike(model: Reduce, nodes: list[Expr], shapes: Shapes, values: dict[Expr, Expr]) -> tuple[Expr, ...]:
+    """The nodes that differ from the model only in their names and their own indices."""
+
+    def outline(node: Expr) -> object:
+        return pattern(shapes.resolve(unproved(substitute(node, values))))
+
+    wanted = outline(model)
+    return tuple(node for node in nodes if getattr(node, "kind", "") == model.kind and outline(node) == wanted)
