@@ -7,21 +7,12 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opkiln
-from opkiln_runtime.steering import Steering, steer
+from tests.schedules import everywhere
 
 specs = opkiln.load(Path(__file__).with_name("updates.op"))
 
 
-@pytest.fixture(params=["reference", "cpu", "gpu", "gles"])
-def run(request):
-    def call(op, *arguments):
-        if request.param == "gles":
-            return op(*arguments, device=request.getfixturevalue("gles"))
-        if request.param == "reference":
-            return op.reference(*arguments)
-        return steer(op, Steering(gpu=request.param == "gpu"))(*arguments)
-
-    return call
+run = everywhere.run
 
 
 def drawn(*shape, dtype="f4"):

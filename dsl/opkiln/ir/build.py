@@ -63,7 +63,7 @@ _TESTS = ("is_permutation", "broadcastable", "same", "every", "inside")
 
 
 def apply(operation: str, *operands: Expr, type_: Type | None = None) -> Expr:
-    """`operation` on operands that already have the types it needs. Only `from_code` needs `type_`."""
+    """`operation` on operands that already have the types it needs. Only `from_code` and `bitcast` need `type_`."""
     return _applied(operation, operands, type_)
 
 

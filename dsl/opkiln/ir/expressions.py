@@ -13,7 +13,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import lru_cache
 from typing import Any, ClassVar, Literal, dataclass_transform
@@ -321,17 +321,39 @@ class Reduce(Expr):
         return self.indices
 
 
+class State(Expr):
+    """One of the running values of a `Fold`. It has no value of its own."""
+
+    accumulator: Accumulator
+    start: Expr
+    step: Expr
+
+
 class Fold(Expr):
-    """`accumulator = start`, then `accumulator = step` for each value of a scalar index in turn."""
+    """`accumulator = start`, then `accumulator = step` for each value of a scalar index in turn.
+
+    `others` are the further states that it depends on. All steps take the states from before any of them.
+    """
 
     index: Index
     accumulator: Accumulator
     start: Expr
     step: Expr
+    others: tuple[State, ...] = ()
+
+    @property
+    def states(self) -> tuple[State, ...]:
+        return State(self.type, self.accumulator, self.start, self.step), *self.others
 
     @property
     def binds(self) -> tuple[Expr, ...]:
-        return self.index, self.accumulator
+        return self.index, self.accumulator, *(each.accumulator for each in self.others)
+
+
+def fold_of(index: Index, states: Sequence[State]) -> Fold:
+    """The fold that gives the first of some states."""
+    first = states[0]
+    return Fold(first.type, index, first.accumulator, first.start, first.step, tuple(states[1:]))
 
 
 class Comprehension(Expr):

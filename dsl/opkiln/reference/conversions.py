@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from opkiln.ir.types import Scalar
 from opkiln.reference import floats, integers
-from opkiln.reference.formats import dtype_of, nearest
+from opkiln.reference.formats import decode, dtype_of, encode, nearest
 from opkiln.reference.intervals import Interval
 from opkiln.reference.precision import Rules
 from opkiln.reference.values import Array, Floats, Integers, Number, between, known, mapped, point
@@ -126,6 +127,30 @@ def _quantize(
     unclamped = integers.apply("add_sat", steps, zero_point)
     codes = clamp(unclamped, target)
     return between(codes.nominal, unclamped.low, unclamped.high) if rules.ideal else codes
+
+
+def bitcast(value: Number, source: Scalar, target: Scalar, rules: Rules) -> Number:
+    """One of the types is an integer. Bits keep the order of the values on one side of zero, or reverse it."""
+    if source.bits != target.bits or (isinstance(value, Floats) and target.kind == "float"):
+        return literal(0, target, rules)  # In an instantiation that does not get here.
+    if isinstance(value, Floats):
+        nominal, low, high = (encode(each, source).view(dtype_of(target)) for each in value[:3])
+        if rules.precision is None:
+            return known(nominal)
+        ordered = ~value.nan & ((value.low > 0) | (value.high < 0))
+        least, most = (dtype_of(target).type(end) for end in target.limits)
+        low, high = np.where(ordered, np.minimum(low, high), least), np.where(ordered, np.maximum(low, high), most)
+        return between(nominal, np.where(value.exact, nominal, low), np.where(value.exact, nominal, high))
+    if target.kind != "float":
+        return _wrap(value, target)
+    real, first, last = (decode(np.asarray(each, dtype_of(source)).view(dtype_of(target)), target) for each in value)
+    exact = floats.given(real, target, rules)
+    if value.certain or rules.precision is None:
+        return exact
+    ordered = (np.signbit(first) == np.signbit(last)) & ~np.isnan(first) & ~np.isnan(last)
+    low, high = np.where(ordered, np.minimum(first, last), -np.inf), np.where(ordered, np.maximum(first, last), np.inf)
+    low, high, _ = floats.flushed(Interval(low, high), target, rules.precision)
+    return mapped(partial(np.where, value.low == value.high), exact, Floats(real, low, high, ~ordered))
 
 
 def held_as(scalar: Scalar) -> np.dtype[Any]:

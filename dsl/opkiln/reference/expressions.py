@@ -134,6 +134,9 @@ class Evaluator:
         operands = [self.value(operand, scope) for operand in node.operands]
         if operation == "code":
             return operands[0]
+        if operation == "bitcast":
+            source = self.scalar_type(node.operands[0])
+            return conversions.bitcast(operands[0], source, self.scalar_type(node), self.rules)
         if operation == "from_code":
             return conversions.clamp(operands[0], self.scalar_type(node))
         if operation in vectors.OPERATIONS:
@@ -219,15 +222,16 @@ class Evaluator:
 
     def fold(self, node: Fold, scope: Scope, watch: Callable[[Scope, Integers], None] | None = None) -> Any:
         """Runs a fold. `watch` sees each step's scope, and where that step is taken."""
-        state, extent = self.value(node.start, scope), self.value(node.index.extent, scope)
+        states, extent = node.states, self.value(node.index.extent, scope)
+        values: dict[Expr, Any] = {each.accumulator: self.value(each.start, scope) for each in states}
         for place in range(self.length(node.index, scope)):
-            inner = Scope(scope, {node.index: index(place), node.accumulator: state})
+            inner = Scope(scope, {node.index: index(place), **values})
             taken = integers.apply("lt", index(place), extent)
             if watch:
                 watch(inner, taken)
-            following = self.value(node.step, inner)
-            state = following if decided(taken) else select(taken, following, state)
-        return state
+            following: dict[Expr, Any] = {each.accumulator: self.value(each.step, inner) for each in states}
+            values = following if decided(taken) else {n: select(taken, following[n], values[n]) for n in values}
+        return values[node.accumulator]
 
 
 def _as_move(node: Convert) -> Expr | None:

@@ -85,6 +85,8 @@ def _computed(operation: str, scalar: Scalar, precision: Precision, operands: tu
             true, own_ulp = intervals.floor_divide(a, b), 2.5
         case "pow":
             true, own_ulp = intervals.power(a, b), _OWN_ULP
+        case "atan2":
+            true, own_ulp = intervals.angle(a, b), _OWN_ULP
         case _:
             true, own_ulp = intervals.unary(operation, _function(operation), a), _OWN_ULP
     ulp = _at(precision.ulp[operation], operands)

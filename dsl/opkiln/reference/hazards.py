@@ -92,9 +92,11 @@ class Hazard:
                 parts = [self.met(subscript, scope), spoiled]
             case Reduce():
                 parts = self._in_reduction(node, scope)
-            case Fold(index=loop, start=start, step=step):
-                parts = [self.met(loop.extent, scope), self.met(start, scope)]
-                self.evaluator.fold(node, scope, lambda inner, taken: parts.append(self._under(taken, step, inner)))
+            case Fold(index=loop, states=states):
+                parts = [self.met(loop.extent, scope), *(self.met(each.start, scope) for each in states)]
+                self.evaluator.fold(
+                    node, scope, lambda inner, taken: parts.extend(self._under(taken, n.step, inner) for n in states)
+                )
             case Comprehension(element=element):
                 parts = [self.met(element, inner) for inner in self.evaluator.each(node, scope)]
             case _:

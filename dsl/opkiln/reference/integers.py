@@ -49,6 +49,11 @@ def _shift_right(value: Array, count: Array) -> Array:
     return np.where(within, value >> count * within, value >> last >> 1)
 
 
+def _popcount(value: Array) -> Array:
+    bits = np.unpackbits(np.ascontiguousarray(value)[..., None].view(np.uint8), axis=-1)
+    return bits.sum(-1).astype(value.dtype).reshape(np.shape(value))
+
+
 def _unchanged(value: Array) -> Array:
     return value
 
@@ -76,6 +81,7 @@ _EXACT: dict[str, Callable[..., Array]] = {
     "bit_or": np.bitwise_or,
     "bit_xor": np.bitwise_xor,
     "bit_not": np.invert,
+    "popcount": _popcount,
     "shl": _shift_left,
     "shr": _shift_right,
     "lt": np.less,
@@ -142,6 +148,8 @@ def _bounds(operation: str, ends: list[tuple[Array, ...]]) -> tuple[Array, Array
         bounded = (last_low > 0) | ((last_high < 0) & (first_low > limits.min))
     elif operation == "shr":
         bounded = last_low >= 0
+    elif operation == "popcount":
+        bounded, low, high = np.ones(low.shape, bool), np.zeros_like(low), np.full_like(high, limits.bits)
     elif operation == "mod":
         bounded = np.ones(low.shape, bool)
         low, high = np.minimum(last_low, 0), np.maximum(last_high, 1) - 1

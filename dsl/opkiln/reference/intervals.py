@@ -167,6 +167,12 @@ def power(base: Floats, exponent: Floats) -> Interval:
     return _including(result, 1.0, one)._replace(nan=nan)
 
 
+def angle(y: Floats, x: Floats) -> Interval:
+    """It has its extremes at the corners, unless the box reaches the origin or the cut along the negative x axis."""
+    jumps = (_zero_of_either_sign(y) & (x.low <= 0)) | (holds_zero(y) & _zero_of_either_sign(x))
+    return _including(_including(_corners(np.arctan2, y, x), -np.pi, jumps), np.pi, jumps)
+
+
 def _elementwise(function: Callable[[float], float]) -> Callable[[Array], Array]:
     return np.vectorize(function, otypes=[np.float64])
 

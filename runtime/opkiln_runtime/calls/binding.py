@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import keyword
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -297,7 +297,7 @@ def _settle(
     asked_results = [types[each] for each in results if each in types]
 
     # It is passed itself: as a closure that named itself, it would keep the call's tensors until a garbage collection.
-    def resolve(variable: str, again: Any) -> str:
+    def resolve(variable: str, again: Callable[..., str]) -> str:
         if variable in types or variable not in variables:
             return types.get(variable, variable)
         domain = variables[variable]

@@ -43,6 +43,8 @@ _OPERATORS = {
     "|": "bit_or",
     "^": "bit_xor",
 }
+# Functions of other languages that are operators here.
+_OPERATOR_HINTS = {"pow": "write a ** b", "power": "write a ** b", "where": "write a if condition else b"}
 
 
 def evaluate(cx: Context, node: tree.Expr) -> Value:
@@ -235,6 +237,8 @@ def _callee(cx: Context, node: tree.Call) -> Value | Function:
     if local and (isinstance(local.value, Type | Definition) or not (item or builtin or name.text in names.CONSTANTS)):
         return cx.evaluate(name)
     is_op = isinstance(item, Definition) and isinstance(item.node, tree.OpDef)
+    if builtin and builtin.gives_way and is_op and cx.parallel is None and (cx.in_law or cx.frame.name != name.text):
+        builtin = None
     if builtin and (item is None or (is_op and not node.keywords and builtin.takes(len(node.arguments)))):
         cx.note(name, Meaning(None, f"built-in {name.text}({builtin.usage})"))
         return builtin
@@ -244,6 +248,8 @@ def _callee(cx: Context, node: tree.Call) -> Value | Function:
         raise Mistake(Code.ARGUMENTS, f"{name.text} needs a generator", f"write {name.text}(e for k in N)")
     if name.text in names.CONSTANTS:
         return names.CONSTANTS[name.text]
+    if name.text in _OPERATOR_HINTS and not cx.namespace.incomplete:
+        raise Mistake(Code.UNKNOWN_NAME, f"{name.text} is not defined", _OPERATOR_HINTS[name.text], name.span)
     raise names.unknown(cx, name, [*FUNCTIONS, *cx.namespace.names(), *names.CONSTANTS])
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from opkiln.frontend.semantics import declarations, operands, tensors
+from opkiln.frontend.semantics import bits, declarations, operands, tensors
 from opkiln.frontend.semantics.arithmetic import cast, compute, extreme, lanes
 from opkiln.frontend.semantics.context import Context
 from opkiln.frontend.semantics.loops import reduced
@@ -29,6 +29,8 @@ class Function:
 
     usage: str
     call: Callable[..., Value]
+    # Whether an op of this name goes first, wherever it can be called.
+    gives_way: bool = False
 
     def takes(self, count: int) -> bool:
         most = self.usage.count(",") + 1
@@ -147,7 +149,7 @@ def _type(cx: Context, argument: Argument) -> Type:
 
 FUNCTIONS: dict[str, Function] = {
     **{
-        name: Function(", ".join("ab"[: row.arity]), partial(_elementwise, name))
+        name: Function(", ".join("ab"[: row.arity]), partial(_elementwise, name), gives_way=name == "atan2")
         for name, row in ELEMENTWISE.items()
         if row.callable
     },
@@ -156,6 +158,10 @@ FUNCTIONS: dict[str, Function] = {
     "clamp": Function("value, low, high", _clamp),
     "ceildiv": Function("a, b", _ceildiv),
     "saturate": Function("value, type?", _saturate),
+    "bitcast": Function("value, type", bits.bitcast, gives_way=True),
+    "popcount": Function("value", bits.popcount, gives_way=True),
+    "random": Function("seed, position, stream?", bits.random, gives_way=True),
+    "philox": Function("seed, position, stream?", bits.philox, gives_way=True),
     "rarely": Function(
         "condition", lambda cx, test: Rare(TRUTH, "rare", operands.condition(cx, test.value, test.span))
     ),

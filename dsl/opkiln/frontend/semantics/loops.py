@@ -10,8 +10,8 @@ from opkiln.frontend.semantics import operands
 from opkiln.frontend.semantics.arithmetic import choose, compute
 from opkiln.frontend.semantics.context import Context, Meaning
 from opkiln.frontend.semantics.mistakes import Cascade, Code, Mistake, did_you_mean
-from opkiln.frontend.semantics.promotion import adapt, common_type, firm, lengthened, operand_type, typed
-from opkiln.frontend.semantics.values import OPEN, POISON, WHOLE, Number, Scope, Value, closed
+from opkiln.frontend.semantics.promotion import adapt, common_type, firm, floating, lengthened, operand_type, typed
+from opkiln.frontend.semantics.values import OPEN, POISON, WHOLE, Number, Scope, Value, closed, unexpected
 from opkiln.frontend.syntax import tree
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO, apply
@@ -21,9 +21,10 @@ from opkiln.ir.expressions import (
     Comprehension,
     Const,
     Expr,
-    Fold,
     Index,
     Reduce,
+    State,
+    fold_of,
     integer,
     new_accumulator,
     new_index,
@@ -198,39 +199,71 @@ def _position(cx: Context, kind: str, indices: list[Index], values: list[Expr], 
 
 
 def _fold(
-    cx: Context, node: tree.Reduction, state: tree.Keyword, start: Value, indices: list[Index], broken: bool
-) -> Number:
+    cx: Context, node: tree.Reduction, state: tree.Let, start: Value, indices: list[Index], broken: bool
+) -> Value:
     if broken or start is POISON:
-        cx.bind(state.name, state.name.text, POISON)
+        for name in state.names:
+            cx.bind(name, name.text, POISON)
         cx.evaluate(node.element)
         raise Cascade
-    first = operands.scalar(cx, start, state.value.span)
-    type_ = first.type
-    # The state has the type in which the start and the step meet, which in turn depends on the state's.
-    for _ in range(4):
-        accumulator = new_accumulator(state.name.text, type_)
-        running = typed(type_, partial(_retyped, accumulator))
+    is_tuple, is_whole = isinstance(start, tuple) or len(state.names) > 1, len(state.names) == 1
+    count = len(start) if isinstance(start, tuple) and is_whole else len(state.names)
+    firsts = _scalars(cx, start, count if is_tuple else None, state.value.span)
+    names = (
+        [f"{state.names[0].text}_{n}" for n in range(count)] if is_tuple and is_whole else [n.text for n in state.names]
+    )
+    types = [first.type for first in firsts]
+    # A state has the type in which its start and its step meet, which in turn depends on the states' types.
+    for _ in range(3 + count):
+        accumulators = [new_accumulator(name, type_) for name, type_ in zip(names, types, strict=True)]
+        running = [typed(each.type, partial(_retyped, each)) for each in accumulators]
         with cx.changed(scope=Scope(cx.scope)):
-            cx.bind(state.name, f"{state.name.text}: {closed(type_)}", running)
+            for name, value in zip(state.names, [tuple(running)] if is_tuple and is_whole else running, strict=True):
+                cx.bind(name, name.text if isinstance(value, tuple) else f"{name.text}: {closed(value.type)}", value)
             condition = _filter(cx, node.condition)
             with cx.assuming(condition or TRUE):
-                step = operands.scalar(cx, cx.evaluate(node.element), node.element.span)
+                steps = _scalars(cx, cx.evaluate(node.element), count if is_tuple else None, node.element.span)
         if condition is None:
             raise Cascade
-        type_ = common_type(cx, running, step)
-        if type_ == accumulator.type:
+        types = [common_type(cx, old, step) for old, step in zip(running, steps, strict=True)]
+        if types == [each.type for each in accumulators]:
             break
     flat, parts = _flattened(indices)
-    taken = choose(cx, condition or TRUE, step, running)
+    taken = [choose(cx, condition or TRUE, step, old) for step, old in zip(steps, running, strict=True)]
+    numbers = {each.serial: number for number, each in enumerate(accumulators)}
+    floats = [each for each in running if isinstance(each, Expr) and each.type.ever("float")]
 
-    def fold(to: Type) -> Expr:
-        own, value = _retyped(accumulator, to), adapt(taken, to)
-        # A comparison in the step may have taken an open state in another precision.
-        others = [each for each in value.free if isinstance(each, Accumulator) and each.serial == own.serial]
-        value = build.substitute(value, parts | {each: build.convert(own, each.type) for each in others})
-        return Fold(to, flat, own, adapt(first, to), value)
+    def fold(wanted: int, to: Type) -> Expr:
+        # An open state has the precision of the others.
+        precision = floating(common_type(None, *floats, *[Const(to, 0)] * to.ever("float")))
+        own = [
+            _retyped(each, to if n == wanted else closed(each.type, precision)) for n, each in enumerate(accumulators)
+        ]
+        needed, states = [wanted], []
+        for number in needed:
+            type_ = own[number].type
+            value = adapt(taken[number], type_)
+            # A comparison in the step may have taken an open state in another precision.
+            used = {n: numbers[n.serial] for n in value.free if isinstance(n, Accumulator) and n.serial in numbers}
+            value = build.substitute(value, parts | {n: build.convert(own[at], n.type) for n, at in used.items()})
+            states.append(State(type_, own[number], adapt(firsts[number], type_), value))
+            needed += sorted(set(used.values()) - set(needed))
+        return fold_of(flat, states)
 
-    return typed(accumulator.type, fold)
+    results = tuple(typed(each.type, partial(fold, number)) for number, each in enumerate(accumulators))
+    return results if is_tuple else results[0]
+
+
+def _scalars(cx: Context, value: Value, count: int | None, span: Span) -> list[Number]:
+    """A fold's states: `count` of them in a tuple, or else a single one."""
+    if count is None:
+        return [operands.scalar(cx, value, span)]
+    parts = build.elements(value) if isinstance(value, Expr) and value.vector else value
+    if not isinstance(parts, tuple) or not count:
+        raise unexpected(value, f"a value for each of the fold's {count} states", span)
+    if len(parts) != count:
+        raise Mistake(Code.ARGUMENTS, f"this fold has {count} states, but this gives {len(parts)} values", span=span)
+    return [operands.scalar(cx, each, span) for each in parts]
 
 
 def _retyped(accumulator: Accumulator, to: Type) -> Accumulator:

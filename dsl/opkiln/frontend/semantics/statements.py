@@ -173,10 +173,8 @@ def _quantization(cx: Context, target: tree.Attribute, source: tree.Expr) -> Non
 def _calls_op(cx: Context, node: tree.Expr) -> bool:
     calls = (each.function for each in tree.walk(node) if isinstance(each, tree.Call))
     found = (cx.namespace.find(each.text) if isinstance(each, tree.Name) else None for each in calls)
-    return any(
-        isinstance(each, Definition) and isinstance(each.node, tree.OpDef) and each.name not in FUNCTIONS
-        for each in found
-    )
+    ops = (each.name for each in found if isinstance(each, Definition) and isinstance(each.node, tree.OpDef))
+    return any(name not in FUNCTIONS or FUNCTIONS[name].gives_way for name in ops)
 
 
 def _update(cx: Context, call: tree.Expr) -> None:

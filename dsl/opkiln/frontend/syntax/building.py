@@ -220,6 +220,10 @@ class Builder:
             raise refusal("E011", "only a reduction, such as `sum`, takes a generator", function.span)
         return tree.Reduction(_span([function, closer]), function, element, loops, condition, state)
 
+    def state(self, parts: Parts) -> tree.Let:
+        names, _, value = parts
+        return tree.Let(_span(parts), names.nodes, value)
+
     def call(self, parts: Parts) -> tree.Call:
         function, *given = _nodes(parts)
         arguments: list[tree.Expr] = []

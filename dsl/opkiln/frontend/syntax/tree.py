@@ -129,7 +129,7 @@ class Reduction(Node):
     element: Expr
     loops: tuple[Loop, ...]
     condition: Expr | None
-    state: Keyword | None
+    state: Let | None
 
 
 @dataclass(frozen=True, slots=True)

@@ -67,11 +67,13 @@ class Faults:
                 return self._loop(indices, self._branch(condition, term, None, known), known)
             case Comprehension(index=index, element=element):
                 return self._loop((index,), self._of(element, known), known)
-            case Fold(index=index, accumulator=accumulator, start=start, step=step):
-                watched = self._of(step, known)
+            case Fold(index=index, states=states):
+                watched = _worst(self._of(each.step, known) for each in states)
                 if watched is not NO_FAULT:
-                    watched = Watch(I32, index, accumulator, start, step, watched)
-                return _worst([self._of(index.extent, known), self._of(start, known), watched])
+                    watched = Watch(I32, index, states, watched)
+                return _worst(
+                    [self._of(index.extent, known), *(self._of(each.start, known) for each in states), watched]
+                )
         return _worst(self._of(child, known) for child in node.children)
 
     def _branch(self, condition: Expr, a: Expr | None, b: Expr | None, known: frozenset[Expr]) -> Expr:
