@@ -25,6 +25,76 @@
 #define T_sum_2_t WIDE(TYPE_T)
 #endif
 #define T_sum_2_v LANES(T_sum_2_t)
+#if (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i64))
+#define T_sum_3_t u64
+#elif (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum1, i32))
+#define T_sum_3_t u32
+#else
+#define T_sum_3_t WIDE(TYPE_T)
+#endif
+#define T_sum_3_v LANES(T_sum_3_t)
+#endif
+
+// ======== y, by matmul_contraction ========
+#if BUILD_matmul_contraction
+typedef struct SLOT { SLOT f32 a_scale, b_scale, y_scale; SLOT i32 y_zero_point, a_zero_point, b_zero_point; SLOT Product nest; Affine y_at,
+    j_ordinal_at, w_scale_at, a_at, b_at; Reach w_scale_reach, a_reach, b_reach, y_reach; ix fault_size; } Geometry;
+typedef struct { __global const f32 *w_scale; __global const T_t *a, *b; __global T_t *y; __global u32 *status; u32 token; } Buffers;
+
+// The left factor of the sum's terms.
+INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed a_at) {
+    const T_v a_read = FETCH(T_t, data.a, a_at, g->a_reach, EVERY(true));
+    T_sum_2_v y_choice;
+    if (IS_QUANTIZED(T_t)) {
+        const i32_v y_difference = sub_i32_v(CODE(T_v, a_read), (i32_v)(g->a_zero_point));
+        y_choice = CONVERT(T_sum_2_v, i32_v, y_difference);
+    } else {
+        const T_wide_v a_value = DEQUANTIZE(T_v, a_read, g->a_scale, g->a_zero_point);
+        y_choice = CONVERT(T_sum_2_v, T_wide_v, a_value);
+    }
+    return CONVERT(T_sum_v, T_sum_2_v, y_choice);
+}
+
+// The right factor of the sum's terms.
+INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed b_at) {
+    const T_v b_read = FETCH(T_t, data.b, b_at, g->b_reach, EVERY(true));
+    T_sum_2_v y_choice;
+    if (IS_QUANTIZED(T_t)) {
+        const i32_v y_difference = sub_i32_v(CODE(T_v, b_read), (i32_v)(g->b_zero_point));
+        y_choice = CONVERT(T_sum_2_v, i32_v, y_difference);
+    } else {
+        const T_wide_v b_value = DEQUANTIZE(T_v, b_read, g->b_scale, g->b_zero_point);
+        y_choice = CONVERT(T_sum_2_v, T_wide_v, b_value);
+    }
+    return CONVERT(T_sum_v, T_sum_2_v, y_choice);
+}
+
+// Writes y, given the sums for `live` points from p on.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v sum) {
+    const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, CAST(f32_v, sum) * (g->a_scale * g->b_scale)) : CAST(T_wide_v, sum);
+    const ix_v j_ordinal = at_lanes(&g->j_ordinal_at, p);
+    const truth_v j_ordinal_inside = MASK(0 <= j_ordinal) & MASK(j_ordinal < g->fault_size);
+    T_wide_v y_choice = value;
+    if (OPT_has_w_scale) {
+        const f32_v w_scale_read = READ_IF(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, j_ordinal_inside);
+        y_choice = value * CAST(T_wide_v, w_scale_read);
+    }
+    report_lanes(data.status, data.token, OPT_has_w_scale ? (j_ordinal_inside ? (i32_v)0 : (i32_v)1) : (i32_v)0, live);
+    WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, y_choice, g->y_scale, g->y_zero_point));
+}
+
+#define Factor T_sum_t
+#define Sum T_sum_3_t
+#include "frames/factors_m_by_m.cl"
+#include "frames/contraction.cl"
+KERNEL(matmul_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y, OUTPUT(u32) status,
+    u32 token) {
+    OPEN_GEOMETRY(g, given);
+    const Affines affines = {g->a_at, g->b_at};
+    __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
+    __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    run(g, (Buffers){w_scale, a, b, y, status, token}, &affines, left_tile, right_tile);
+}
 #endif
 
 // ======== y, by the fast kernels ========
@@ -32,8 +102,7 @@
 typedef struct SLOT {
     SLOT i32 a_zero_point; SLOT f32 a_scale; SLOT i32 b_zero_point; SLOT f32 b_scale, y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Affine y_at, a_at, b_at, j_ordinal_at, w_scale_at; Box interior, box, box_2, box_3, box_4;
-    Reach a_reach, b_reach, w_scale_reach, y_reach; PerAxis table, Columns;
-    ix K, a_per_k, fault_size, b_per_k, B_element, rank_of_Columns, fault_size_2;
+    Reach a_reach, b_reach, w_scale_reach, y_reach; ix K, a_per_k, fault_size, b_per_k, B_element, fault_size_2;
 } Geometry;
 typedef struct { __global const T_t *a, *b; __global const f32 *w_scale; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
@@ -77,15 +146,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     if (runs(team, 1) && leads(team)) {
         const T_wide_t value = IS_QUANTIZED(T_t) ? (T_wide_t)((f32)total * (g->a_scale * g->b_scale)) : (T_wide_t)total;
         const ix j_ordinal = affine_at(&g->j_ordinal_at, p);
-        ix fault_sum = 0;
-        for (ix axis = 0; axis < g->rank_of_Columns; axis++) {
-            const ix fault_value = of_axis(&g->table, axis);
-            fault_sum += MOD(ix, FLOORDIV(ix, j_ordinal, fault_value), of_axis(&g->Columns, axis)) * fault_value;
-        }
-        const truth fault_sum_inside = (interior || 0 <= fault_sum) && (interior || fault_sum < g->fault_size_2);
+        const truth j_ordinal_inside = (interior || 0 <= j_ordinal) && (interior || j_ordinal < g->fault_size_2);
         T_wide_t y_choice = value;
         if (OPT_has_w_scale) {
-            const f32 w_scale_read = fault_sum_inside ? data.w_scale[affine_at(&g->w_scale_at, p)] : 0.0f;
+            const f32 w_scale_read = j_ordinal_inside ? data.w_scale[affine_at(&g->w_scale_at, p)] : 0.0f;
             y_choice = value * (T_wide_t)w_scale_read;
         }
         i32 fault_choice = 0;
@@ -97,7 +161,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
                 fault_max = max_i32(fault_max, fault_max_2);
             }
             const i32 fault_max_2 = max_i32(fault_max, 0);
-            fault_choice = OPT_has_w_scale ? max_i32(fault_max_2, fault_sum_inside ? 0 : 3) : fault_max_2;
+            fault_choice = OPT_has_w_scale ? max_i32(fault_max_2, j_ordinal_inside ? 0 : 3) : fault_max_2;
         }
         report(data.status, data.token, fault_choice);
         data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, y_choice, g->y_scale, g->y_zero_point);
@@ -159,15 +223,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     if (runs(team, 1) && leads(team)) {
         const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, CAST(f32_v, total) * (g->a_scale * g->b_scale)) : CAST(T_wide_v, total);
         const ix j_ordinal = affine_at(&g->j_ordinal_at, p);
-        ix fault_sum = 0;
-        for (ix axis = 0; axis < g->rank_of_Columns; axis++) {
-            const ix fault_value = of_axis(&g->table, axis);
-            fault_sum += MOD(ix, FLOORDIV(ix, j_ordinal, fault_value), of_axis(&g->Columns, axis)) * fault_value;
-        }
-        const truth fault_sum_inside = (interior || 0 <= fault_sum) && (interior || fault_sum < g->fault_size_2);
+        const truth j_ordinal_inside = (interior || 0 <= j_ordinal) && (interior || j_ordinal < g->fault_size_2);
         T_wide_v y_choice = value;
         if (OPT_has_w_scale) {
-            const f32_v w_scale_read = READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, fault_sum_inside);
+            const f32_v w_scale_read = READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, j_ordinal_inside);
             y_choice = value * CAST(T_wide_v, w_scale_read);
         }
         i32_v fault_choice = 0;
@@ -179,7 +238,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 fault_max = max_i32_v(fault_max, fault_max_2);
             }
             const i32_v fault_max_2 = max_i32_v(fault_max, (i32_v)0);
-            fault_choice = OPT_has_w_scale ? max_i32_v(fault_max_2, (i32_v)(fault_sum_inside ? 0 : 3)) : fault_max_2;
+            fault_choice = OPT_has_w_scale ? max_i32_v(fault_max_2, (i32_v)(j_ordinal_inside ? 0 : 3)) : fault_max_2;
         }
         report_lanes(data.status, data.token, fault_choice, live);
         WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, y_choice, g->y_scale, g->y_zero_point));
@@ -241,15 +300,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     if (runs(team, 1) && leads(team)) {
         const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, CAST(f32_v, total) * (g->a_scale * g->b_scale)) : CAST(T_wide_v, total);
         const ix_v j_ordinal = at_lanes(&g->j_ordinal_at, p);
-        ix_v fault_sum = (ix_v)0;
-        for (ix axis = 0; axis < g->rank_of_Columns; axis++) {
-            const ix fault_value = of_axis(&g->table, axis);
-            fault_sum += MOD(ix_v, FLOORDIV(ix_v, j_ordinal, (ix_v)fault_value), (ix_v)(of_axis(&g->Columns, axis))) * fault_value;
-        }
-        const truth_v fault_sum_inside = (EVERY(interior) | MASK(0 <= fault_sum)) & (EVERY(interior) | MASK(fault_sum < g->fault_size_2));
+        const truth_v j_ordinal_inside = (EVERY(interior) | MASK(0 <= j_ordinal)) & (EVERY(interior) | MASK(j_ordinal < g->fault_size_2));
         T_wide_v y_choice = value;
         if (OPT_has_w_scale) {
-            const f32_v w_scale_read = READ_IF(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, fault_sum_inside);
+            const f32_v w_scale_read = READ_IF(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, j_ordinal_inside);
             y_choice = value * CAST(T_wide_v, w_scale_read);
         }
         i32_v fault_choice = 0;
@@ -261,7 +315,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 fault_max = max_i32_v(fault_max, fault_max_2);
             }
             const i32_v fault_max_2 = max_i32_v(fault_max, (i32_v)0);
-            fault_choice = OPT_has_w_scale ? max_i32_v(fault_max_2, fault_sum_inside ? (i32_v)0 : (i32_v)3) : fault_max_2;
+            fault_choice = OPT_has_w_scale ? max_i32_v(fault_max_2, j_ordinal_inside ? (i32_v)0 : (i32_v)3) : fault_max_2;
         }
         report_lanes(data.status, data.token, fault_choice, live);
         WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, y_choice, g->y_scale, g->y_zero_point));

@@ -2,9 +2,10 @@
 
 from typing import TYPE_CHECKING, Any, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Ints, Op, Parameter, QUANTIZED, RunOptions, WIDE, affine, arguments, at, between,
-    broadcast, broadcastable, covers, define, each, embed, fits_32_bits, is_exact, limit, mul, neg, optional, place, prod, quantization,
-    reach, replace, require, reserve, row_major, shape_of, span, sub, table, unbounded, whole_box, zeros)
-from ._schedules import Access, Block, Lanes, Stage, changed, column, general, row, split, split_column, split_row, unchanged
+    broadcast, broadcastable, covers, define, each, embed, fits_32_bits, ints, is_exact, limit, mul, neg, optional, place, prod,
+    quantization, reach, replace, require, reserve, row_major, shape_of, span, sub, table, unbounded, whole_box, zeros)
+from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, row, split,
+    split_column, split_row, unchanged)
 
 
 def plan(call: Call) -> None:
@@ -49,153 +50,208 @@ def plan(call: Call) -> None:
     if (target := call.target) is None:
         return
     short_sum1_type = "i32" if short_sum1 else "i64"
+    short_sum1_i32_or_i64 = "i32" if short_sum1 else {"qu8": "i64", "qi8": "i64"}.get(T, "i32")
+    short_sum1_f32_or_f64_or_i32 = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
+        else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
+    short_sum1_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
+        else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
     matmul_split = split(Stage(call, target, "matmul"), K, prod(Batch) * prod(Rows) * prod(Columns), passes=(True,), slots=1,
         bytes_read=prod(A) * K * BYTES[T] + prod(B) * BYTES[T] + prod(Columns) * 4,
         strided=abs(at(row_major((*A, K)), len(Rows) + max(len(Batch) - (len(Batch) - len(A_slice)), 0))) > 1
-        or abs(at(row_major(B), max(len(Batch) - (len(Batch) - len(second_B_slice)), 0))) > 1)
+        or abs(at(row_major(B), max(len(Batch) - (len(Batch) - len(second_B_slice)), 0))) > 1, factor_sizes=(prod(A) * K, prod(B)))
     offsets = reserve(call, (matmul_split.workspace_bytes,), (0,), (0,))
     y_start, y_extent = call.window(y.shape)
     if prod(y_extent) > 0:  # Computes y.
-        interior, Batch_max = whole_box(y_extent), max(len(Batch) - (len(Batch) - len(A_slice)), 0)
+        product_extent = (*y_extent, K)
+        product_safe, Batch_max = whole_box(product_extent), max(len(Batch) - (len(Batch) - len(A_slice)), 0)
         for axis in range(Batch_max):
             A_min: Ints = each(lambda a, b: min(a, b), sub(A_slice, (1,) * len(A_slice)), (1,) * len(A_slice))
-            axis_affine = affine(0, (*embed(mul(embed((1,), axis, Batch_max), A_min), len(Batch) - len(A_slice), len(Batch)),
-                    *zeros(len(Rows)), *zeros(len(Columns))), y_start)
-            interior = limit(interior, axis_affine)
+            axis_embed = embed(mul(embed((1,), axis, Batch_max), A_min), len(Batch) - len(A_slice), len(Batch))
+            product_start = ints(*y_start, 0)
+            product_safe = limit(product_safe, affine(0, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns)), 0), product_start))
         for axis in range(Batch_max):
             K_A_slice: Ints = (*A, K)[:Batch_max]
             A_min = each(lambda a, b: min(a, b), sub(A_slice, (1,) * len(A_slice)), (1,) * len(A_slice))
-            K_affine = affine(at(K_A_slice, axis) - 1,
-                (*embed(mul(neg(embed((1,), axis, Batch_max)), A_min), len(Batch) - len(A_slice), len(Batch)), *zeros(len(Rows)),
-                    *zeros(len(Columns))), y_start)
-            interior = limit(interior, K_affine)
+            axis_embed = embed(mul(neg(embed((1,), axis, Batch_max)), A_min), len(Batch) - len(A_slice), len(Batch))
+            product_start = ints(*y_start, 0)
+            product_safe = limit(product_safe, affine(at(K_A_slice, axis) - 1, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns)), 0),
+                    product_start))
         for axis in range(len(Rows)):
-            Batch_affine = affine(0, (*zeros(len(Batch)), *embed((1,), axis, len(Rows)), *zeros(len(Columns))), y_start)
-            interior = limit(interior, Batch_affine)
+            product_start = ints(*y_start, 0)
+            product_safe = limit(product_safe, affine(0, (*zeros(len(Batch)), *embed((1,), axis, len(Rows)), *zeros(len(Columns)), 0),
+                    product_start))
         for axis in range(len(Rows)):
-            K_A_slice = (*A, K)[Batch_max:Batch_max + len(Rows)]
-            K_affine = affine(at(K_A_slice, axis) - 1, (*zeros(len(Batch)), *neg(embed((1,), axis, len(Rows))), *zeros(len(Columns))),
-                y_start)
-            interior = limit(interior, K_affine)
-        A_element, Batch_joined = at((*A, K), Batch_max + len(Rows)), (*zeros(len(Batch)), *zeros(len(Rows)), *zeros(len(Columns)))
-        interior = limit(interior, affine(A_element - 1 + min(0, -(K - 1)), Batch_joined, y_start))
+            K_A_slice, product_start = (*A, K)[Batch_max:Batch_max + len(Rows)], ints(*y_start, 0)
+            product_safe = limit(product_safe,
+                affine(at(K_A_slice, axis) - 1, (*zeros(len(Batch)), *neg(embed((1,), axis, len(Rows))), *zeros(len(Columns)), 0),
+                    product_start))
+        A_element, Batch_joined = at((*A, K), Batch_max + len(Rows)), (*zeros(len(Batch)), *zeros(len(Rows)), *zeros(len(Columns)), -1)
+        product_start = ints(*y_start, 0)
+        product_safe = limit(product_safe, affine(A_element - 1, Batch_joined, product_start))
         second_Batch_max = max(len(Batch) - (len(Batch) - len(second_B_slice)), 0)
         for axis in range(second_Batch_max):
             B_min: Ints = each(lambda a, b: min(a, b), sub(second_B_slice, (1,) * len(second_B_slice)), (1,) * len(second_B_slice))
-            axis_affine = affine(0, (*embed(mul(embed((1,), axis, second_Batch_max), B_min), len(Batch) - len(second_B_slice), len(Batch)),
-                    *zeros(len(Rows)), *zeros(len(Columns))), y_start)
-            interior = limit(interior, axis_affine)
+            axis_embed = embed(mul(embed((1,), axis, second_Batch_max), B_min), len(Batch) - len(second_B_slice), len(Batch))
+            product_safe = limit(product_safe, affine(0, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns)), 0), product_start))
         for axis in range(second_Batch_max):
             B_min = each(lambda a, b: min(a, b), sub(second_B_slice, (1,) * len(second_B_slice)), (1,) * len(second_B_slice))
-            B_affine = affine(at(B[:second_Batch_max], axis) - 1,
-                (*embed(mul(neg(embed((1,), axis, second_Batch_max)), B_min), len(Batch) - len(second_B_slice), len(Batch)),
-                    *zeros(len(Rows)), *zeros(len(Columns))), y_start)
-            interior = limit(interior, B_affine)
-        interior = limit(interior, affine(at(B, second_Batch_max) - 1 + min(0, -(K - 1)), Batch_joined, y_start))
+            axis_embed = embed(mul(neg(embed((1,), axis, second_Batch_max)), B_min), len(Batch) - len(second_B_slice), len(Batch))
+            product_safe = limit(product_safe,
+                affine(at(B[:second_Batch_max], axis) - 1, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns)), 0), product_start))
+        product_safe = limit(product_safe, affine(at(B, second_Batch_max) - 1, Batch_joined, product_start))
         for axis in range(len(Columns)):
-            Batch_affine = affine(0, (*zeros(len(Batch)), *zeros(len(Rows)), *embed((1,), axis, len(Columns))), y_start)
-            interior = limit(interior, Batch_affine)
+            product_safe = limit(product_safe, affine(0, (*zeros(len(Batch)), *zeros(len(Rows)), *embed((1,), axis, len(Columns)), 0),
+                    product_start))
         for axis in range(len(Columns)):
             Batch_B_slice: Ints = B[second_Batch_max + 1:second_Batch_max + len(Columns) + 1]
-            Batch_affine = affine(at(Batch_B_slice, axis) - 1,
-                (*zeros(len(Batch)), *zeros(len(Rows)), *neg(embed((1,), axis, len(Columns)))), y_start)
-            interior = limit(interior, Batch_affine)
+            product_safe = limit(product_safe,
+                affine(at(Batch_B_slice, axis) - 1, (*zeros(len(Batch)), *zeros(len(Rows)), *neg(embed((1,), axis, len(Columns))), 0),
+                    product_start))
         j_ordinal_steps = (*zeros(len(Batch)), *zeros(len(Rows)), *mul(row_major(Columns), (1,) * len(Columns)))
-        interior = limit(interior, affine(0, j_ordinal_steps, y_start),
-            affine(prod(Columns) - 1, (*zeros(len(Batch)), *zeros(len(Rows)), *mul(row_major(Columns), (-1,) * len(Columns))), y_start))
-        box = whole_box(y_extent)
-        for axis in range(Batch_max):
-            A_min = each(lambda a, b: min(a, b), sub(A_slice, (1,) * len(A_slice)), (1,) * len(A_slice))
-            axis_affine = affine(0, (*embed(mul(embed((1,), axis, Batch_max), A_min), len(Batch) - len(A_slice), len(Batch)),
-                    *zeros(len(Rows)), *zeros(len(Columns))), y_start)
-            box = limit(box, axis_affine)
-        for axis in range(Batch_max):
-            K_A_slice, A_min = (*A, K)[:Batch_max], each(lambda a, b: min(a, b), sub(A_slice, (1,) * len(A_slice)), (1,) * len(A_slice))
-            K_affine = affine(at(K_A_slice, axis) - 1,
-                (*embed(mul(neg(embed((1,), axis, Batch_max)), A_min), len(Batch) - len(A_slice), len(Batch)), *zeros(len(Rows)),
-                    *zeros(len(Columns))), y_start)
-            box = limit(box, K_affine)
-        second_box = whole_box(y_extent)
-        for axis in range(len(Rows)):
-            Batch_affine = affine(0, (*zeros(len(Batch)), *embed((1,), axis, len(Rows)), *zeros(len(Columns))), y_start)
-            second_box = limit(second_box, Batch_affine)
-        for axis in range(len(Rows)):
-            K_A_slice = (*A, K)[Batch_max:Batch_max + len(Rows)]
-            K_affine = affine(at(K_A_slice, axis) - 1, (*zeros(len(Batch)), *neg(embed((1,), axis, len(Rows))), *zeros(len(Columns))),
-                y_start)
-            second_box = limit(second_box, K_affine)
-        third_box = whole_box(y_extent)
-        for axis in range(second_Batch_max):
-            B_min = each(lambda a, b: min(a, b), sub(second_B_slice, (1,) * len(second_B_slice)), (1,) * len(second_B_slice))
-            axis_affine = affine(0, (*embed(mul(embed((1,), axis, second_Batch_max), B_min), len(Batch) - len(second_B_slice), len(Batch)),
-                    *zeros(len(Rows)), *zeros(len(Columns))), y_start)
-            third_box = limit(third_box, axis_affine)
-        for axis in range(second_Batch_max):
-            B_min = each(lambda a, b: min(a, b), sub(second_B_slice, (1,) * len(second_B_slice)), (1,) * len(second_B_slice))
-            B_affine = affine(at(B[:second_Batch_max], axis) - 1,
-                (*embed(mul(neg(embed((1,), axis, second_Batch_max)), B_min), len(Batch) - len(second_B_slice), len(Batch)),
-                    *zeros(len(Rows)), *zeros(len(Columns))), y_start)
-            third_box = limit(third_box, B_affine)
-        fourth_box = whole_box(y_extent)
-        for axis in range(len(Columns)):
-            Batch_affine = affine(0, (*zeros(len(Batch)), *zeros(len(Rows)), *embed((1,), axis, len(Columns))), y_start)
-            fourth_box = limit(fourth_box, Batch_affine)
-        for axis in range(len(Columns)):
-            Batch_B_slice = B[second_Batch_max + 1:second_Batch_max + len(Columns) + 1]
-            Batch_affine = affine(at(Batch_B_slice, axis) - 1,
-                (*zeros(len(Batch)), *zeros(len(Rows)), *neg(embed((1,), axis, len(Columns)))), y_start)
-            fourth_box = limit(fourth_box, Batch_affine)
-        y_at, A_min = place(y, y_start), each(lambda a, b: min(a, b), sub(A_slice, (1,) * len(A_slice)), (1,) * len(A_slice))
-        a_at = affine(a.offset, (*embed(mul(a.strides[:Batch_max], A_min), len(Batch) - len(A_slice), len(Batch)),
-                *a.strides[Batch_max:len(Rows) + Batch_max], *zeros(len(Columns))), y_start)
+        w_scale_steps = (*zeros(len(Batch)), *zeros(len(Rows)), *mul(row_major(Columns), (at(w_scale.strides, 0),) * len(Columns)))
+        A_min = each(lambda a, b: min(a, b), sub(A_slice, (1,) * len(A_slice)), (1,) * len(A_slice))
+        a_strides_embed = embed(mul(a.strides[:Batch_max], A_min), len(Batch) - len(A_slice), len(Batch))
+        product_a_at = affine(a.offset, (*a_strides_embed, *a.strides[Batch_max:len(Rows) + Batch_max], *zeros(len(Columns)),
+                at(a.strides, len(Rows) + Batch_max)), product_start)
         B_min = each(lambda a, b: min(a, b), sub(second_B_slice, (1,) * len(second_B_slice)), (1,) * len(second_B_slice))
-        b_at = affine(b.offset, (*embed(mul(b.strides[:second_Batch_max], B_min), len(Batch) - len(second_B_slice), len(Batch)),
-                *zeros(len(Rows)), *b.strides[second_Batch_max + 1:len(Columns) + (second_Batch_max + 1)]), y_start)
-        j_ordinal_at = affine(0, j_ordinal_steps, y_start)
-        w_scale_at = affine(w_scale.offset, (*zeros(len(Batch)), *zeros(len(Rows)),
-                *mul(row_major(Columns), (at(w_scale.strides, 0),) * len(Columns))), y_start)
-        j_ordinal_span = reach(y_extent, j_ordinal_steps)
-        j_span = j_ordinal_span // between(*span((0, *row_major(Columns)))) % between(*span((0, *Columns)))
-        block = Block(Stage(call, target, "matmul"), y_extent, (*y_at, *a_at, *b_at, *j_ordinal_at, *w_scale_at),
-            (unchanged(a, "a"), unchanged(b, "b"), unchanged(w_scale, "w_scale"), changed(y, "y")),
+        b_strides_embed = embed(mul(b.strides[:second_Batch_max], B_min), len(Batch) - len(second_B_slice), len(Batch))
+        product_b_at = affine(b.offset, (*b_strides_embed, *zeros(len(Rows)),
+                *b.strides[second_Batch_max + 1:len(Columns) + (second_Batch_max + 1)], at(b.strides, second_Batch_max)), product_start)
+        block = Block(Stage(call, target, "matmul"), product_extent, (*place(y, product_start), *affine(0, j_ordinal_steps, product_start),
+                *affine(w_scale.offset, w_scale_steps, product_start), *product_a_at, *product_b_at),
+            (unchanged(w_scale, "w_scale"), unchanged(a, "a"), unchanged(b, "b"), changed(y, "y")),
             options={"TYPE_T": T, "TYPE_short_sum1": short_sum1_type, "OPT_has_w_scale": w_scale is not ABSENT},
-            scalars=(("i32", a.zero_point), ("f32", a.scale), ("i32", b.zero_point), ("f32", b.scale), *quantization(y)),
-            values=(*table(call, row_major(Columns), 8), *table(call, Columns, 8), K, at(a.strides, len(Rows) + Batch_max), A_element,
-                at(b.strides, second_Batch_max), at(B, second_Batch_max), len(Columns), prod(Columns)),
-            spans=(*(j_span * between(*span((0, *row_major(Columns))))),
-                *(j_span * between(*span((0, *row_major(Columns)))) * (between(0, len(Columns) - 1) + between(-1, 1)))),
-            faults=("contraction.op:5: x[*at] is outside a", "contraction.op:5: x[*at] is outside b",
-                "contraction.op:17: w_scale[o] is outside w_scale"), may_fault=not covers(interior, y_extent),
-            boxes=(*interior, *box, *second_box, *third_box, *fourth_box), lengths=(K,),
-            assumes=((is_exact(box) and is_exact(second_box) and is_exact(third_box) and is_exact(fourth_box),
-                    "a subscript mixes several axes"),), item=BYTES[T], leader=a_at, shares=True, steady=j_ordinal_at
-            if w_scale is not ABSENT else ())
-        a_read = Access(a_at, factors=(at(a.strides, len(Rows) + Batch_max),))
-        b_read = Access(b_at, factors=(at(b.strides, second_Batch_max),))
-        lanes = Lanes((a_read, b_read), (), BYTES[T])
-        sharing_lanes = Lanes((a_read, b_read, Access(w_scale_at, unused=w_scale is ABSENT)), (Access(y_at),), max(BYTES[T], 4))
-        if not (split_row(block, lanes, matmul_split, offsets[0]) or row(block, lanes)
-                or split_column(block, sharing_lanes, matmul_split, offsets[0], shares=True) or column(block, sharing_lanes, shares=True)
-                or column(block, sharing_lanes, masked=True)):
-            general_p_ordinal_steps = (*mul(row_major(Batch), (1,) * len(Batch)), *zeros(len(Rows)), *zeros(len(Columns)))
-            general_i_ordinal_steps = (*zeros(len(Batch)), *mul(row_major(Rows), (1,) * len(Rows)), *zeros(len(Columns)))
-            K_A_slice, Batch_A_slice = (*A, K)[:Batch_max], (*A, K)[Batch_max:Batch_max + len(Rows)]
-            Batch_B_slice = B[second_Batch_max + 1:second_Batch_max + len(Columns) + 1]
-            general_span = reach(y_extent, general_p_ordinal_steps) // between(*span((0, *row_major(Batch)))) % between(*span((0, *Batch)))
-            block = replace(block, affines=(*y_at, *affine(0, general_p_ordinal_steps, y_start),
-                    *affine(0, general_i_ordinal_steps, y_start), *a_at, *j_ordinal_at, *b_at, *w_scale_at),
-                values=(*table(call, row_major(Batch), 8), *table(call, Batch, 8), *table(call, A_min, 8), *table(call, K_A_slice, 8),
-                    *table(call, row_major(Rows), 8), *table(call, Rows, 8), *table(call, Batch_A_slice, 8), *table(call, B_min, 8),
-                    *table(call, B[:second_Batch_max], 8), *table(call, row_major(Columns), 8), *table(call, Columns, 8),
-                    *table(call, Batch_B_slice, 8), K, at(a.strides, len(Rows) + Batch_max), Batch_max, len(Batch) - len(A_slice),
-                    len(Rows), A_element, at(b.strides, second_Batch_max), second_Batch_max, len(Batch) - len(second_B_slice),
-                    at(B, second_Batch_max), len(Columns), prod(Columns)),
-                spans=(*(between(0, Batch_max - 1) + (len(Batch) - len(A_slice))), *(general_span * between(*span((0, *A_min)))),
-                    *span((0, *K_A_slice)), *(reach(y_extent, general_i_ordinal_steps) // between(*span((0, *row_major(Rows))))
-                        % between(*span((0, *Rows)))), *span((0, *Batch_A_slice)),
-                    *(between(0, second_Batch_max - 1) + (len(Batch) - len(second_B_slice))), *(general_span * between(*span((0, *B_min)))),
-                    *span((0, *B[:second_Batch_max])), *j_span, *span((0, *Batch_B_slice)), *j_ordinal_span), may_fault=True)
-            general(block, anew=True)
+            scalars=(("f32", a.scale), ("f32", b.scale), *quantization(y), ("i32", a.zero_point), ("i32", b.zero_point)),
+            values=(prod(Columns),), spans=reach((*Batch, *Rows, *Columns), j_ordinal_steps),
+            faults=("contraction.op:17: w_scale[o] is outside w_scale",), may_fault=True,
+            assumes=((short_sum1_i32_or_i64 == "i32"
+                    or (short_sum1_f32_or_f64_or_i32 == "i32"
+                        and fits_32_bits((constant_choice - a.zero_point if T in QUANTIZED else unbounded())
+                            * (constant_choice - b.zero_point if T in QUANTIZED else unbounded()))), "its products may wrap"),
+                (covers(product_safe, product_extent), "a read may leave its tensor")))
+        if not contraction(block, Factor(product_a_at, product_a_at), Factor(product_b_at, product_b_at),
+                owners=(OUTPUT, OUTPUT, OUTPUT, LEFT, RIGHT), item=BYTES[short_sum1_f32_or_f64_or_i32_], sum_rank=1):
+            interior = whole_box(y_extent)
+            for axis in range(Batch_max):
+                axis_embed = embed(mul(embed((1,), axis, Batch_max), A_min), len(Batch) - len(A_slice), len(Batch))
+                axis_affine = affine(0, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns))), y_start)
+                interior = limit(interior, axis_affine)
+            for axis in range(Batch_max):
+                K_A_slice = (*A, K)[:Batch_max]
+                axis_embed = embed(mul(neg(embed((1,), axis, Batch_max)), A_min), len(Batch) - len(A_slice), len(Batch))
+                K_affine = affine(at(K_A_slice, axis) - 1, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns))), y_start)
+                interior = limit(interior, K_affine)
+            for axis in range(len(Rows)):
+                Batch_affine = affine(0, (*zeros(len(Batch)), *embed((1,), axis, len(Rows)), *zeros(len(Columns))), y_start)
+                interior = limit(interior, Batch_affine)
+            for axis in range(len(Rows)):
+                K_A_slice = (*A, K)[Batch_max:Batch_max + len(Rows)]
+                K_affine = affine(at(K_A_slice, axis) - 1, (*zeros(len(Batch)), *neg(embed((1,), axis, len(Rows))), *zeros(len(Columns))),
+                    y_start)
+                interior = limit(interior, K_affine)
+            second_Batch_joined = (*zeros(len(Batch)), *zeros(len(Rows)), *zeros(len(Columns)))
+            interior = limit(interior, affine(A_element - 1 + min(0, -(K - 1)), second_Batch_joined, y_start))
+            for axis in range(second_Batch_max):
+                axis_embed = embed(mul(embed((1,), axis, second_Batch_max), B_min), len(Batch) - len(second_B_slice), len(Batch))
+                axis_affine = affine(0, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns))), y_start)
+                interior = limit(interior, axis_affine)
+            for axis in range(second_Batch_max):
+                axis_embed = embed(mul(neg(embed((1,), axis, second_Batch_max)), B_min), len(Batch) - len(second_B_slice), len(Batch))
+                B_affine = affine(at(B[:second_Batch_max], axis) - 1, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns))), y_start)
+                interior = limit(interior, B_affine)
+            interior = limit(interior, affine(at(B, second_Batch_max) - 1 + min(0, -(K - 1)), second_Batch_joined, y_start))
+            for axis in range(len(Columns)):
+                Batch_affine = affine(0, (*zeros(len(Batch)), *zeros(len(Rows)), *embed((1,), axis, len(Columns))), y_start)
+                interior = limit(interior, Batch_affine)
+            for axis in range(len(Columns)):
+                Batch_B_slice = B[second_Batch_max + 1:second_Batch_max + len(Columns) + 1]
+                Batch_affine = affine(at(Batch_B_slice, axis) - 1,
+                    (*zeros(len(Batch)), *zeros(len(Rows)), *neg(embed((1,), axis, len(Columns)))), y_start)
+                interior = limit(interior, Batch_affine)
+            interior = limit(interior, affine(0, j_ordinal_steps, y_start),
+                affine(prod(Columns) - 1, (*zeros(len(Batch)), *zeros(len(Rows)), *mul(row_major(Columns), (-1,) * len(Columns))), y_start))
+            box = whole_box(y_extent)
+            for axis in range(Batch_max):
+                axis_embed = embed(mul(embed((1,), axis, Batch_max), A_min), len(Batch) - len(A_slice), len(Batch))
+                axis_affine = affine(0, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns))), y_start)
+                box = limit(box, axis_affine)
+            for axis in range(Batch_max):
+                K_A_slice = (*A, K)[:Batch_max]
+                axis_embed = embed(mul(neg(embed((1,), axis, Batch_max)), A_min), len(Batch) - len(A_slice), len(Batch))
+                K_affine = affine(at(K_A_slice, axis) - 1, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns))), y_start)
+                box = limit(box, K_affine)
+            second_box = whole_box(y_extent)
+            for axis in range(len(Rows)):
+                Batch_affine = affine(0, (*zeros(len(Batch)), *embed((1,), axis, len(Rows)), *zeros(len(Columns))), y_start)
+                second_box = limit(second_box, Batch_affine)
+            for axis in range(len(Rows)):
+                K_A_slice = (*A, K)[Batch_max:Batch_max + len(Rows)]
+                K_affine = affine(at(K_A_slice, axis) - 1, (*zeros(len(Batch)), *neg(embed((1,), axis, len(Rows))), *zeros(len(Columns))),
+                    y_start)
+                second_box = limit(second_box, K_affine)
+            third_box = whole_box(y_extent)
+            for axis in range(second_Batch_max):
+                axis_embed = embed(mul(embed((1,), axis, second_Batch_max), B_min), len(Batch) - len(second_B_slice), len(Batch))
+                axis_affine = affine(0, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns))), y_start)
+                third_box = limit(third_box, axis_affine)
+            for axis in range(second_Batch_max):
+                axis_embed = embed(mul(neg(embed((1,), axis, second_Batch_max)), B_min), len(Batch) - len(second_B_slice), len(Batch))
+                B_affine = affine(at(B[:second_Batch_max], axis) - 1, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns))), y_start)
+                third_box = limit(third_box, B_affine)
+            fourth_box = whole_box(y_extent)
+            for axis in range(len(Columns)):
+                Batch_affine = affine(0, (*zeros(len(Batch)), *zeros(len(Rows)), *embed((1,), axis, len(Columns))), y_start)
+                fourth_box = limit(fourth_box, Batch_affine)
+            for axis in range(len(Columns)):
+                Batch_B_slice = B[second_Batch_max + 1:second_Batch_max + len(Columns) + 1]
+                Batch_affine = affine(at(Batch_B_slice, axis) - 1,
+                    (*zeros(len(Batch)), *zeros(len(Rows)), *neg(embed((1,), axis, len(Columns)))), y_start)
+                fourth_box = limit(fourth_box, Batch_affine)
+            y_at = place(y, y_start)
+            a_at = affine(a.offset, (*a_strides_embed, *a.strides[Batch_max:len(Rows) + Batch_max], *zeros(len(Columns))), y_start)
+            b_at = affine(b.offset, (*b_strides_embed, *zeros(len(Rows)),
+                    *b.strides[second_Batch_max + 1:len(Columns) + (second_Batch_max + 1)]), y_start)
+            j_ordinal_at, w_scale_at = affine(0, j_ordinal_steps, y_start), affine(w_scale.offset, w_scale_steps, y_start)
+            j_ordinal_span, a_read = reach(y_extent, j_ordinal_steps), Access(a_at, factors=(at(a.strides, len(Rows) + Batch_max),))
+            b_read = Access(b_at, factors=(at(b.strides, second_Batch_max),))
+            lanes = Lanes((a_read, b_read), (), BYTES[T])
+            sharing_lanes = Lanes((a_read, b_read, Access(w_scale_at, unused=w_scale is ABSENT)), (Access(y_at),), max(BYTES[T], 4))
+            block = replace(block, extent=y_extent, affines=(*y_at, *a_at, *b_at, *j_ordinal_at, *w_scale_at),
+                buffers=(unchanged(a, "a"), unchanged(b, "b"), unchanged(w_scale, "w_scale"), changed(y, "y")),
+                scalars=(("i32", a.zero_point), ("f32", a.scale), ("i32", b.zero_point), ("f32", b.scale), *quantization(y)),
+                values=(K, at(a.strides, len(Rows) + Batch_max), A_element, at(b.strides, second_Batch_max), at(B, second_Batch_max),
+                    prod(Columns)), spans=j_ordinal_span,
+                faults=("contraction.op:5: x[*at] is outside a", "contraction.op:5: x[*at] is outside b",
+                    "contraction.op:17: w_scale[o] is outside w_scale"), may_fault=not covers(interior, y_extent),
+                boxes=(*interior, *box, *second_box, *third_box, *fourth_box), lengths=(K,),
+                assumes=((is_exact(box) and is_exact(second_box) and is_exact(third_box) and is_exact(fourth_box),
+                        "a subscript mixes several axes"),), item=BYTES[T], leader=a_at, shares=True, steady=j_ordinal_at
+                if w_scale is not ABSENT else ())
+            if not (split_row(block, lanes, matmul_split, offsets[0]) or row(block, lanes)
+                    or split_column(block, sharing_lanes, matmul_split, offsets[0], shares=True)
+                    or column(block, sharing_lanes, shares=True) or column(block, sharing_lanes, masked=True)):
+                general_p_ordinal_steps = (*mul(row_major(Batch), (1,) * len(Batch)), *zeros(len(Rows)), *zeros(len(Columns)))
+                general_i_ordinal_steps = (*zeros(len(Batch)), *mul(row_major(Rows), (1,) * len(Rows)), *zeros(len(Columns)))
+                K_A_slice, Batch_A_slice = (*A, K)[:Batch_max], (*A, K)[Batch_max:Batch_max + len(Rows)]
+                Batch_B_slice = B[second_Batch_max + 1:second_Batch_max + len(Columns) + 1]
+                general_span = (reach(y_extent, general_p_ordinal_steps) // between(*span((0, *row_major(Batch))))
+                    % between(*span((0, *Batch))))
+                block = replace(block, affines=(*y_at, *affine(0, general_p_ordinal_steps, y_start),
+                        *affine(0, general_i_ordinal_steps, y_start), *a_at, *j_ordinal_at, *b_at, *w_scale_at),
+                    values=(*table(call, row_major(Batch), 8), *table(call, Batch, 8), *table(call, A_min, 8), *table(call, K_A_slice, 8),
+                        *table(call, row_major(Rows), 8), *table(call, Rows, 8), *table(call, Batch_A_slice, 8), *table(call, B_min, 8),
+                        *table(call, B[:second_Batch_max], 8), *table(call, row_major(Columns), 8), *table(call, Columns, 8),
+                        *table(call, Batch_B_slice, 8), K, at(a.strides, len(Rows) + Batch_max), Batch_max, len(Batch) - len(A_slice),
+                        len(Rows), A_element, at(b.strides, second_Batch_max), second_Batch_max, len(Batch) - len(second_B_slice),
+                        at(B, second_Batch_max), len(Columns), prod(Columns)),
+                    spans=(*(between(0, Batch_max - 1) + (len(Batch) - len(A_slice))), *(general_span * between(*span((0, *A_min)))),
+                        *span((0, *K_A_slice)),
+                        *(reach(y_extent, general_i_ordinal_steps) // between(*span((0, *row_major(Rows)))) % between(*span((0, *Rows)))),
+                        *span((0, *Batch_A_slice)), *(between(0, second_Batch_max - 1) + (len(Batch) - len(second_B_slice))),
+                        *(general_span * between(*span((0, *B_min)))), *span((0, *B[:second_Batch_max])),
+                        *(j_ordinal_span // between(*span((0, *row_major(Columns)))) % between(*span((0, *Columns)))),
+                        *span((0, *Batch_B_slice)), *j_ordinal_span), may_fault=True)
+                general(block, anew=True)
 
 
 class MatmulOp(Op):
@@ -208,7 +264,7 @@ class MatmulOp(Op):
     definition = define(plan, "contraction", "matmul<T: float | quantized>(a: T[*A, K], b: T[*B], w_scale: f32[size(B[1:][-1:])]?) "
         "-> (y: T[*Batch, *Rows, *Columns])", ("y",), Parameter("a", "tensor", "T"), Parameter("b", "tensor", "T"),
         optional("w_scale", "tensor", "None", type="f32"), types={"T": FLOAT + QUANTIZED},
-        digests={"_matmul.cl": "caf6fc9d", "specs/contraction.op": "098a974f", "specs/activation.op": "cb82b4d6",
+        digests={"_matmul.cl": "d3576609", "specs/contraction.op": "098a974f", "specs/activation.op": "cb82b4d6",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, w_scale: Any = None, **options: Unpack[RunOptions]) -> Any: ...

@@ -58,9 +58,9 @@ _UFUNCS = {"add": "add", "sub": "subtract", "mul": "multiply", "add_sat": "add",
     "div": "divide", "floordiv": "floor_divide", "mod": "remainder", "pow": "power", "neg": "negative", "abs": "absolute", "sign": "sign",
     "min": "minimum", "max": "maximum", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint", "sqrt": "sqrt", "exp": "exp",
     "exp2": "exp2", "expm1": "expm1", "log": "log", "log2": "log2", "log1p": "log1p", "tanh": "tanh", "erf": "erf", "erfc": "erfc",
-    "sin": "sin", "cos": "cos", "atan": "arctan", "isnan": "isnan", "isinf": "isinf", "bit_and": "bitwise_and", "bit_or": "bitwise_or",
-    "bit_xor": "bitwise_xor", "bit_not": "invert", "lt": "less", "le": "less_equal", "eq": "equal", "ne": "not_equal", "close": "equal",
-    "and": "logical_and", "or": "logical_or", "not": "logical_not"}
+    "sin": "sin", "cos": "cos", "atan": "arctan", "atan2": "arctan2", "isnan": "isnan", "isinf": "isinf", "bit_and": "bitwise_and",
+    "bit_or": "bitwise_or", "bit_xor": "bitwise_xor", "bit_not": "invert", "lt": "less", "le": "less_equal", "eq": "equal",
+    "ne": "not_equal", "close": "equal", "and": "logical_and", "or": "logical_or", "not": "logical_not"}
 _HUGE = 1 << 62
 
 
@@ -194,6 +194,7 @@ _ON_INTEGERS: dict[str, Callable[..., int]] = {
     "bit_or": lambda a, b: a | b,
     "bit_xor": lambda a, b: a ^ b,
     "bit_not": lambda a: ~a,
+    "popcount": int.bit_count,
     "shl": lambda a, b: a << (b if 0 <= b < 64 else 64),
     "shr": lambda a, b: a >> (b if 0 <= b < 64 else 64),
 }

@@ -45,23 +45,16 @@ KERNEL(reshape_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u3
 
 // ======== y, by reshape_general ========
 #if BUILD_reshape_general
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at, o_ordinal_at, x_at;
-    Reach x_reach, y_reach; PerAxis table, R, table_2, S, x_strides; ix rank_of_S, rank_of_R, zero_below_size_of_S;
-} Geometry;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest; Affine y_at,
+    o_ordinal_at, x_at; Reach x_reach, y_reach; PerAxis table, S, x_strides; ix rank_of_S, zero_below_size_of_S; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; __global u32 *status; u32 token; } Buffers;
 
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix o_ordinal = affine_at(&g->o_ordinal_at, p);
-    ix x_sum = 0;
-    for (ix axis = 0; axis < g->rank_of_R; axis++) {
-        const ix x_value = of_axis(&g->table, axis);
-        x_sum += MOD(ix, FLOORDIV(ix, o_ordinal, x_value), of_axis(&g->R, axis)) * x_value;
-    }
     ix x_index = 0;
     for (ix axis = 0; axis < g->rank_of_S; axis++)
-        x_index += MOD(ix, FLOORDIV(ix, x_sum, of_axis(&g->table_2, axis)), of_axis(&g->S, axis)) * of_axis(&g->x_strides, axis);
+        x_index += MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->S, axis)) * of_axis(&g->x_strides, axis);
     const T_t x_read = g->zero_below_size_of_S != 0 ? data.x[affine_at(&g->x_at, p) + x_index] : (T_t)0;
     T_t y_choice = x_read;
     if (OPT_rescales_1) {

@@ -32,15 +32,12 @@ def plan(call: Call) -> None:
             assumes=((is_flat(S, x.strides) and prod(R) <= prod(S), "the axes of x that it runs through do not merge"),), item=BYTES[T])
         lanes = Lanes((Access(x_at),), (Access(y_at),), BYTES[T])
         if not (transpose(block, lanes) or vectors(block, lanes, "map", coarsens=True)):
-            y_span = (reach(y_extent, mul(row_major(R), (1,) * len(R))) // between(*span((0, *row_major(R)))) % between(*span((0, *R)))
-                * between(*span((0, *row_major(R)))))
-            S_y_span = (y_span * (between(0, len(R) - 1) + between(-1, 1)) // between(*span((0, *row_major(S)))) % between(*span((0, *S)))
+            y_span = (reach(y_extent, mul(row_major(R), (1,) * len(R))) // between(*span((0, *row_major(S)))) % between(*span((0, *S)))
                 * between(*span((0, *x.strides))))
             block = replace(block, affines=(*y_at, *affine(0, mul(row_major(R), (1,) * len(R)), y_start),
                     *affine(x.offset, zeros(len(R)), y_start)),
-                values=(*table(call, row_major(R), 8), *table(call, R, 8), *table(call, row_major(S), 8), *table(call, S, 8),
-                    *table(call, x.strides, 8), len(S), len(R), prod(S) > 0),
-                spans=(*y_span, *S_y_span, *(S_y_span * (between(0, len(S) - 1) + between(-1, 1)))), may_fault=True)
+                values=(*table(call, row_major(S), 8), *table(call, S, 8), *table(call, x.strides, 8), len(S), prod(S) > 0),
+                spans=(*y_span, *(y_span * (between(0, len(S) - 1) + between(-1, 1)))), may_fault=True)
             general(block, anew=True)
 
 
@@ -52,7 +49,7 @@ class ReshapeOp(Op):
 
     definition = define(plan, "movement", "reshape<T: any>(x: T[*S], shape: int[*] in -1..) -> (y: T[*R])", ("y",),
         Parameter("x", "tensor", "T"), Parameter("shape", "ints"), types={"T": ANY},
-        digests={"_reshape.cl": "2a0ba528", "specs/movement.op": "e1319c9f", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a",
+        digests={"_reshape.cl": "205b1695", "specs/movement.op": "e1319c9f", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, shape: int | Sequence[int], **options: Unpack[RunOptions]) -> Any: ...

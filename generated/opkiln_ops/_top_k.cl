@@ -207,8 +207,7 @@ __kernel void top_k_2_general(GIVEN_GEOMETRY given, OUTPUT(T_t) keys, OUTPUT(i32
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 values_scale; SLOT i32 values_zero_point; SLOT Nest nest;
     Affine values_at, a_ordinal_at, b_ordinal_at, keys_at, indices_at, places_at; Box interior, box;
-    Reach keys_reach, places_reach, values_reach, indices_reach; PerAxis table, A, table_2, B;
-    ix places_in_bounds, rank_of_A, size_of_A, rank_of_B, size_of_B;
+    Reach keys_reach, places_reach, values_reach, indices_reach; ix places_in_bounds, size_of_A, size_of_B;
 } Geometry;
 typedef struct { __global const T_t *keys; __global const i32 *places; __global T_t *values; __global i64 *indices; __global u32 *status;
     u32 token; } Buffers;
@@ -217,30 +216,20 @@ typedef struct { __global const T_t *keys; __global const i32 *places; __global 
 // Writes values, indices for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
     const ix a_ordinal = affine_at(&g->a_ordinal_at, p);
-    ix fault_sum = 0;
-    for (ix axis = 0; axis < g->rank_of_A; axis++) {
-        const ix fault_value = of_axis(&g->table, axis);
-        fault_sum += MOD(ix, FLOORDIV(ix, a_ordinal, fault_value), of_axis(&g->A, axis)) * fault_value;
-    }
-    const truth fault_sum_inside = (interior || 0 <= fault_sum) && (interior || fault_sum < g->size_of_A);
+    const truth a_ordinal_inside = (interior || 0 <= a_ordinal) && (interior || a_ordinal < g->size_of_A);
     const ix b_ordinal = affine_at(&g->b_ordinal_at, p);
-    ix fault_sum_2 = 0;
-    for (ix axis = 0; axis < g->rank_of_B; axis++) {
-        const ix fault_value = of_axis(&g->table_2, axis);
-        fault_sum_2 += MOD(ix, FLOORDIV(ix, b_ordinal, fault_value), of_axis(&g->B, axis)) * fault_value;
-    }
-    const truth fault_test = interior || 0 <= fault_sum_2;
-    const truth fault_sum_inside_2 = interior || fault_sum_2 < g->size_of_B;
+    const truth fault_test = interior || 0 <= b_ordinal;
+    const truth b_ordinal_inside = interior || b_ordinal < g->size_of_B;
     i32 fault_choice = 0;
     if (!interior) {
-        const truth fault_sum_inside_3 = fault_sum_inside && fault_test && fault_sum_inside_2;
-        fault_choice = max_i32(fault_sum_inside_3 ? 0 : 1, fault_sum_inside_3 ? 0 : 2);
+        const truth b_ordinal_inside_2 = a_ordinal_inside && fault_test && b_ordinal_inside;
+        fault_choice = max_i32(b_ordinal_inside_2 ? 0 : 1, b_ordinal_inside_2 ? 0 : 2);
     }
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, plane);
-            const truth_v keys_inside = EVERY(g->places_in_bounds != 0 && fault_sum_inside) & (EVERY(interior) | lanes_in_box(&g->box,
-                here)) & EVERY(fault_test && fault_sum_inside_2);
+            const truth_v keys_inside = EVERY(g->places_in_bounds != 0 && a_ordinal_inside) & (EVERY(interior) | lanes_in_box(&g->box,
+                here)) & EVERY(fault_test && b_ordinal_inside);
             const T_v keys_read = READ_IF(T_t, data.keys, across(&g->keys_at, here, 0), live, g->keys_reach, keys_inside);
             T_v values_choice = keys_read;
             if (OPT_rescales_1) {
@@ -267,29 +256,19 @@ KERNEL(top_k_3_map)(GIVEN_GEOMETRY given, INPUT(T_t) keys, INPUT(i32) places, OU
 // Writes values, indices for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v a_ordinal = at_lanes(&g->a_ordinal_at, p);
-    ix_v fault_sum = (ix_v)0;
-    for (ix axis = 0; axis < g->rank_of_A; axis++) {
-        const ix fault_value = of_axis(&g->table, axis);
-        fault_sum += MOD(ix_v, FLOORDIV(ix_v, a_ordinal, (ix_v)fault_value), (ix_v)(of_axis(&g->A, axis))) * fault_value;
-    }
-    const truth_v fault_sum_inside = (EVERY(interior) | MASK(0 <= fault_sum)) & (EVERY(interior) | MASK(fault_sum < g->size_of_A));
+    const truth_v a_ordinal_inside = (EVERY(interior) | MASK(0 <= a_ordinal)) & (EVERY(interior) | MASK(a_ordinal < g->size_of_A));
     const ix_v b_ordinal = at_lanes(&g->b_ordinal_at, p);
-    ix_v fault_sum_2 = (ix_v)0;
-    for (ix axis = 0; axis < g->rank_of_B; axis++) {
-        const ix fault_value = of_axis(&g->table_2, axis);
-        fault_sum_2 += MOD(ix_v, FLOORDIV(ix_v, b_ordinal, (ix_v)fault_value), (ix_v)(of_axis(&g->B, axis))) * fault_value;
-    }
-    const truth_v fault_test = EVERY(interior) | MASK(0 <= fault_sum_2);
-    const truth_v fault_sum_inside_2 = EVERY(interior) | MASK(fault_sum_2 < g->size_of_B);
+    const truth_v fault_test = EVERY(interior) | MASK(0 <= b_ordinal);
+    const truth_v b_ordinal_inside = EVERY(interior) | MASK(b_ordinal < g->size_of_B);
     i32_v fault_choice = 0;
     if (!interior) {
-        const truth_v fault_sum_inside_3 = fault_sum_inside & fault_test & fault_sum_inside_2;
-        fault_choice = max_i32_v(fault_sum_inside_3 ? (i32_v)0 : (i32_v)1, fault_sum_inside_3 ? (i32_v)0 : (i32_v)2);
+        const truth_v b_ordinal_inside_2 = a_ordinal_inside & fault_test & b_ordinal_inside;
+        fault_choice = max_i32_v(b_ordinal_inside_2 ? (i32_v)0 : (i32_v)1, b_ordinal_inside_2 ? (i32_v)0 : (i32_v)2);
     }
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        const truth_v keys_inside = EVERY(g->places_in_bounds != 0) & fault_sum_inside & (EVERY(interior) | lanes_in_box(&g->box, here))
-            & (fault_test & fault_sum_inside_2);
+        const truth_v keys_inside = EVERY(g->places_in_bounds != 0) & a_ordinal_inside & (EVERY(interior) | lanes_in_box(&g->box, here))
+            & (fault_test & b_ordinal_inside);
         const T_v keys_read = READ_IF(T_t, data.keys, across(&g->keys_at, here, 0), live, g->keys_reach, keys_inside);
         T_v values_choice = keys_read;
         if (OPT_rescales_1) {
@@ -317,8 +296,7 @@ KERNEL(top_k_3_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) keys, INPUT(i32) pla
 typedef struct SLOT {
     SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 values_scale; SLOT i32 values_zero_point; SLOT Nest nest;
     Affine values_at, a_ordinal_at, n_at, b_ordinal_at, keys_at, indices_at, places_at;
-    Reach keys_reach, places_reach, values_reach, indices_reach; PerAxis table, A, table_2, B;
-    ix places_in_bounds, rank_of_A, size_of_A, N, rank_of_B, size_of_B;
+    Reach keys_reach, places_reach, values_reach, indices_reach; ix places_in_bounds, size_of_A, N, size_of_B;
 } Geometry;
 typedef struct { __global const T_t *keys; __global const i32 *places; __global T_t *values; __global i64 *indices; __global u32 *status;
     u32 token; } Buffers;
@@ -326,20 +304,10 @@ typedef struct { __global const T_t *keys; __global const i32 *places; __global 
 // Writes values, indices at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix a_ordinal = affine_at(&g->a_ordinal_at, p);
-    ix fault_sum = 0;
-    for (ix axis = 0; axis < g->rank_of_A; axis++) {
-        const ix fault_value = of_axis(&g->table, axis);
-        fault_sum += MOD(ix, FLOORDIV(ix, a_ordinal, fault_value), of_axis(&g->A, axis)) * fault_value;
-    }
-    const truth fault_sum_inside = 0 <= fault_sum && fault_sum < g->size_of_A;
+    const truth a_ordinal_inside = 0 <= a_ordinal && a_ordinal < g->size_of_A;
     const ix n = affine_at(&g->n_at, p);
     const ix b_ordinal = affine_at(&g->b_ordinal_at, p);
-    ix fault_sum_2 = 0;
-    for (ix axis = 0; axis < g->rank_of_B; axis++) {
-        const ix fault_value = of_axis(&g->table_2, axis);
-        fault_sum_2 += MOD(ix, FLOORDIV(ix, b_ordinal, fault_value), of_axis(&g->B, axis)) * fault_value;
-    }
-    const truth keys_inside = g->places_in_bounds != 0 && fault_sum_inside && n < g->N && (0 <= fault_sum_2 && fault_sum_2 < g->size_of_B);
+    const truth keys_inside = g->places_in_bounds != 0 && a_ordinal_inside && n < g->N && (0 <= b_ordinal && b_ordinal < g->size_of_B);
     const T_t keys_read = keys_inside ? data.keys[affine_at(&g->keys_at, p)] : (T_t)0;
     T_t values_choice = keys_read;
     if (OPT_rescales_1) {
@@ -347,8 +315,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         values_choice = CONVERT_SCALED(T_t, T_wide_t, keys_value, g->values_scale, g->values_zero_point);
     }
     const i32 places_read = keys_inside ? data.places[affine_at(&g->places_at, p)] : 0;
-    const truth fault_sum_inside_2 = fault_sum_inside && 0 <= fault_sum_2 && fault_sum_2 < g->size_of_B;
-    report(data.status, data.token, max_i32(fault_sum_inside_2 ? 0 : 1, fault_sum_inside_2 ? 0 : 2));
+    const truth b_ordinal_inside = a_ordinal_inside && 0 <= b_ordinal && b_ordinal < g->size_of_B;
+    report(data.status, data.token, max_i32(b_ordinal_inside ? 0 : 1, b_ordinal_inside ? 0 : 2));
     data.values[affine_at(&g->values_at, p)] = values_choice;
     data.indices[affine_at(&g->indices_at, p)] = (i64)places_read;
 }

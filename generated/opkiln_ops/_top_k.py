@@ -85,17 +85,11 @@ def plan(call: Call) -> None:
         places_at = affine(places.offset + rounds % 2 * places.strides[0],
             (*mul(row_major(A), (places.strides[1],) * len(A)), places.strides[2], *mul(row_major(B), (places.strides[3],) * len(B))),
             start)
-        a_span = (reach(extent, a_ordinal_steps) // between(*span((0, *row_major(A)))) % between(*span((0, *A)))
-            * between(*span((0, *row_major(A)))))
-        b_span = (reach(extent, b_ordinal_steps) // between(*span((0, *row_major(B)))) % between(*span((0, *B)))
-            * between(*span((0, *row_major(B)))))
         block = Block(Stage(call, target, "top_k_3"), extent, (*values_at, *a_ordinal_at, *b_ordinal_at, *keys_at, *indices_at, *places_at),
             (unchanged(keys), unchanged(places), changed(values, "values"), changed(indices, "indices")),
             options={"TYPE_T": T, "OPT_rescales_1": T in QUANTIZED and (x.scale != values.scale or x.zero_point != values.zero_point)},
-            scalars=quantization(x, values), values=(*table(call, row_major(A), 8), *table(call, A, 8), *table(call, row_major(B), 8),
-                *table(call, B, 8), rounds % 2 >= 0 and rounds % 2 < 2, len(A), prod(A), len(B), prod(B)),
-            spans=(*a_span, *(a_span * (between(0, len(A) - 1) + between(-1, 1))), *b_span,
-                *(b_span * (between(0, len(B) - 1) + between(-1, 1)))),
+            scalars=quantization(x, values), values=(rounds % 2 >= 0 and rounds % 2 < 2, prod(A), prod(B)),
+            spans=(*reach(extent, a_ordinal_steps), *reach(extent, b_ordinal_steps)),
             faults=("detection.op:58: keys[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside keys",
                 "detection.op:59: places[rounds % 2, ravel(a, A), n, ravel(b, B)] is outside places"),
             may_fault=not covers(interior, extent), boxes=(*interior, *box), assumes=((is_exact(box), "a subscript mixes several axes"),),
@@ -103,9 +97,8 @@ def plan(call: Call) -> None:
         lanes = Lanes((Access(keys_at), Access(places_at)), (Access(values_at), Access(indices_at)), max(BYTES[T], 8))
         if not (vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, lanes, "map_masked", coarsens=True)):
             block = replace(block, affines=(*values_at, *a_ordinal_at, *affine(0, (*zeros(len(A)), 1, *zeros(len(B))), start),
-                    *b_ordinal_at, *keys_at, *indices_at, *places_at),
-                values=(*table(call, row_major(A), 8), *table(call, A, 8), *table(call, row_major(B), 8), *table(call, B, 8),
-                    rounds % 2 >= 0 and rounds % 2 < 2, len(A), prod(A), N, len(B), prod(B)), may_fault=True)
+                    *b_ordinal_at, *keys_at, *indices_at, *places_at), values=(rounds % 2 >= 0 and rounds % 2 < 2, prod(A), N, prod(B)),
+                may_fault=True)
             general(block, anew=True)
 
 
@@ -121,7 +114,7 @@ class TopKOp(Op):
         "top_k<T: number>(x: T[*A, N @ axis, *B], k: int in 0..N + 1, axis: int = -1, largest: bool = true) "
         "-> (values: T[*A, k, *B], indices: i64[*A, k, *B])", ("values", "indices"), Parameter("x", "tensor", "T"), Parameter("k", "int"),
         optional("axis", "int", "-1"), optional("largest", "bool", "True"), types={"T": NUMBER}, windows=False,
-        digests={"_top_k.cl": "21853019", "specs/detection.op": "06e41628", "specs/layouts.op": "5342de6a",
+        digests={"_top_k.cl": "440030cd", "specs/detection.op": "06e41628", "specs/layouts.op": "5342de6a",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, k: int, axis: int = -1, largest: bool = True, **options: Unpack[RunOptions]) -> Any: ...

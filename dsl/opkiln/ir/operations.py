@@ -88,12 +88,15 @@ ELEMENTWISE: dict[str, Operation] = {
     "sinpi": _function(None, 4, "g * (pi * cospi(a))"),
     "cospi": _function(None, 4, "-(g * (pi * sinpi(a)))"),
     "atan": _function("arctan", 5, "g / (1 + a * a)"),
+    "atan2": _function("arctan2", 6, "g * b / (a * a + b * b)", "-(g * a / (a * a + b * b))"),
     "isnan": Operation(1, "float", "isnan", gives_truth=True, callable=True),
     "isinf": Operation(1, "float", "isinf", gives_truth=True, callable=True),
     "bit_and": Operation(2, "integer", "bitwise_and"),
     "bit_or": Operation(2, "integer", "bitwise_or"),
     "bit_xor": Operation(2, "integer", "bitwise_xor"),
     "bit_not": Operation(1, "integer", "invert"),
+    # Its operand is unsigned.
+    "popcount": Operation(1, "integer"),
     # A count that is negative, or the type's width or more, shifts every bit out. `shr` floors.
     "shl": Operation(2, "integer"),
     "shr": Operation(2, "integer"),
@@ -116,6 +119,7 @@ STRUCTURAL: dict[str, bool] = {
     "select": False,
     "code": False,  # code(stored quantized value) -> i32
     "from_code": False,  # from_code(i32) -> stored quantized value, clamped
+    "bitcast": False,  # bitcast(stored value) -> the stored value of as many bits; one of the two is an integer
     "pack": True,  # pack(scalars...)
     "concat": True,  # concat(vectors...)
     "splat": True,  # splat(scalar, length)

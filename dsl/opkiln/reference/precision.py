@@ -86,6 +86,7 @@ _GLSL_DERIVED: dict[str, Limit] = {
     "log2": _logarithm,
     "log1p": 8,
     "atan": 8,
+    "atan2": 12,
     "erf": 8,
     "erfc": lambda x: 40 + 3 * np.fmin(np.fmax(x, 0.0), 11.0) ** 2,
 }

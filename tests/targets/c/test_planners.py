@@ -121,7 +121,8 @@ ARITHMETIC = {
     ),
     "rounded": (
         "<T: float>(x: T[N], a: T",
-        "floor(a); ceil(a); trunc(a); round(a); sqrt(a); isnan(a); isinf(a); i32(a); u64(a); f16(a); bf16(a)",
+        "floor(a); ceil(a); trunc(a); round(a); sqrt(a); isnan(a); isinf(a); i32(a); u64(a); f16(a); bf16(a);"
+        "bitcast(f16(a), i16); bitcast(bf16(a), u16); bitcast(f32(a), u32); bitcast(f64(a), i64); f32(atan2(a, -1.0))",
     ),
     "wholes": (
         "<T: integer>(x: T[N], a: T, b: T",
@@ -130,11 +131,13 @@ ARITHMETIC = {
     "bits": (
         "<T: integer>(x: T[N], a: T, b: T",
         "a & b; a | b; a ^ b; ~a; a << b; a >> b; a < b; a != b; u8(a); f32(a); i64(a);"
-        "saturate(a * b, T); saturate(a + b, T); saturate(a - b, T); saturate(a, u16)",
+        "saturate(a * b, T); saturate(a + b, T); saturate(a - b, T); saturate(a, u16); popcount(a);"
+        "bitcast(u16(a), f16) * 3; bitcast(i16(a), bf16); bitcast(i32(a), f32); bitcast(u64(a), f64)",
     ),
     "loops": (
         "(x: f32[*S], v: int[*], n: int",
         "sum(v[k] for k in n if v[k] > 0); argmax(v[k] for k in n); argmin(f32(v[k]) for k in n);"
+        "fold((b, a + b * v[k]) for k in n with a, b = (2, 3))[0];"
         "sum(f32(v[k // 99]) / 7 for k in 99 * n);"
         "fold(acc * 2 + v[k] for k in n with acc = 1); [v[k] * k for k in n]; v // 2; v % 3; -v; sum(s[0] for *s in S);"
         "max(v[k] for k in n) if n > 1 and any(v[k] == 3 for k in n) else prod(v[k] for k in n)",

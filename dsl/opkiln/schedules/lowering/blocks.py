@@ -43,6 +43,7 @@ from opkiln.ir.types import CLASSES, I32, I64, INT, TRUTH, Scalar
 from opkiln.schedules.lowering import vectors
 from opkiln.schedules.lowering.affine import Linear
 from opkiln.schedules.lowering.faults import NO_FAULT, Faults
+from opkiln.schedules.lowering.folds import joining
 from opkiln.schedules.lowering.nodes import (
     Access,
     Affine,
@@ -123,6 +124,8 @@ class BlockLowering:
             for store in self._block.stores
         ]
         faults = Faults(*(part for _, subscript, value in stores for part in (subscript, value)))
+        joined = joining(*(value for _, _, value in stores))
+        stores = [(store, subscript, joined(value)) for store, subscript, value in stores]
         self._checks.update(faults.unproved)
         self._for_kernel = faults.around_loops()
         self._note_bounds_tests(*(value for _, _, value in stores))
@@ -253,6 +256,12 @@ class BlockLowering:
                 ordinal = apply("ravel", group, group.extent)
                 self._done[ordinal] = self._position(ordinal, f"{group.name}_ordinal")
                 return self.lower(vectors.element(Apply(INT, "unravel", (ordinal, group.extent), True), position))
+            case "ravel", (Index() as group, shape) if shape is group.extent:
+                return self._position(node, f"{group.name}_ordinal")
+            case "ravel", (Apply(operation="unravel", operands=(Index() as loop, box)), shape) if (
+                box is shape and loop.extent is apply("size", shape)
+            ):
+                return self.lower(loop)
             case "inside", _ if self._fast and (limits := self._box(node)):
                 return InBox(TRUTH, limits)
             case "div", (a, b) if (

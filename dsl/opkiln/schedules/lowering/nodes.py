@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from opkiln.host.statements import Guard
-from opkiln.ir.expressions import Accumulator, Expr, Index, Symbol, Tensor
+from opkiln.ir.expressions import Expr, Index, State, Symbol, Tensor
 from opkiln.ir.types import INT
 
 
@@ -131,14 +131,12 @@ class Watch(Expr):
     """The largest value, from 0, that `watched` takes in the course of a fold."""
 
     index: Index
-    accumulator: Accumulator
-    start: Expr
-    step: Expr
+    states: tuple[State, ...]
     watched: Expr
 
     @property
     def binds(self) -> tuple[Expr, ...]:
-        return self.index, self.accumulator
+        return self.index, *(each.accumulator for each in self.states)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from opkiln.ir import expressions as ir
 from opkiln.ir import types as ir_types
 from opkiln.ir.expressions import Accumulator, Apply, Const, Fold, Index, Reduce, TypeTest, Widen
 from opkiln.schedules.lowering.faults import NO_FAULT
+from opkiln.schedules.lowering.folds import Final
 from opkiln.schedules.lowering.nodes import (
     Access,
     Affine,
@@ -96,6 +97,7 @@ class RoutineBuilder:
         self._values: dict[Placed, Expr] = {}
         self._bound: dict[tuple[ir.Expr, Scope], Expr] = {}
         self._rounds: dict[Scope, Round] = {}
+        self._states: dict[tuple[ir.Expr, Scope], dict[ir.State, Variable]] = {}
         self._held: dict[ir.Expr, Variable] = {}
         # The build options that a branch has found to hold.
         self._tested: dict[Scope, list[ir.Expr]] = {}
@@ -322,6 +324,8 @@ class RoutineBuilder:
                 return self._reduce(node, scope, placed.inner[-1])
             case Fold() | Watch():
                 return self._fold(node, scope, placed.inner[-1])
+            case Final(loop=loop, number=number):
+                return [], list(self._states[loop, scope.home(loop)].values())[number]
             case Apply(operation="select"):
                 return self._select(node, scope, *placed.inner[-2:])
             case Called(fn=fn):
@@ -472,15 +476,24 @@ class RoutineBuilder:
         return [*state.start(), loop, *state.finish(loop.stop)], state.result
 
     def _fold(self, node: Fold | Watch, scope: Scope, inner: Scope) -> tuple[list[Statement], Expr]:
-        result = state = self._variable(node.accumulator, mutable=True)
-        self._bound[node.accumulator, inner] = state
+        states = self._states[node, scope.home(node)] = {
+            each: self._variable(each.accumulator, mutable=True) for each in node.states
+        }
+        self._bound |= {(each.accumulator, inner): variable for each, variable in states.items()}
         loop, body = self._loop(node.index, scope, inner), self._statements(inner)
-        start = [Let(state, build.coerce(self._value(node.start, scope), state.type))]
+        start = [Let(each, build.coerce(self._value(state.start, scope), each.type)) for state, each in states.items()]
+        result = start[0].variable
         if isinstance(node, Watch):
             result = self._variable(node, mutable=True)
             start.append(Let(result, build.coerce(values.leaf(NO_FAULT), result.type)))
             body.append(Assign(result, self._library.call("max", result, self._value(node.watched, inner))))
-        body.append(Assign(state, build.coerce(self._value(node.step, inner), state.type)))
+        steps = {each: build.coerce(self._value(state.step, inner), each.type) for state, each in states.items()}
+        # A step that needs the old value of an earlier state is worked out before that changes.
+        for number, (variable, step) in enumerate(list(steps.items())):
+            if any(part is earlier for part in nodes.walk(step) for earlier in list(steps)[:number]):
+                steps[variable] = following = Variable(f"next_{variable.name}", variable.type)
+                body.append(Let(following, step))
+        body += [Assign(variable, step) for variable, step in steps.items()]
         return [*start, replace(loop, body=tuple(body))], result
 
     def _value(self, node: ir.Expr, scope: Scope) -> Expr:

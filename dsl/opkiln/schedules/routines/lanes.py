@@ -72,7 +72,7 @@ def closed(
     sources = set(sources)
     for node in reversed(nodes):
         if isinstance(node, Fold | Watch) and not node.free.isdisjoint(sources):
-            sources.add(node.accumulator)
+            sources.update(node.binds[1:])
     loops = [node.binds[0] for node in nodes if isinstance(node, Reduce | Fold | Watch)]
     if any(isinstance(loop, Index) and not loop.extent.free.isdisjoint(sources) for loop in loops):
         return None

@@ -137,8 +137,9 @@ class Placement:
             case Fold() | Watch():
                 body = Scope(scope, node.binds)
                 placed.inner += (body,)
-                self._use(scope, node.index.extent, node.start)
-                self._use(body, node.step, *((node.watched,) if isinstance(node, Watch) else ()))
+                self._use(scope, node.index.extent, *(each.start for each in node.states))
+                self._use(body, *(each.step for each in node.states))
+                self._use(body, *((node.watched,) if isinstance(node, Watch) else ()))
             case Apply(operation="select", operands=(condition, a, b)):
                 taken, untaken = Scope(scope), Scope(scope)
                 placed.inner += (taken, untaken)
@@ -150,7 +151,7 @@ class Placement:
 
     def _holders(self, node: Expr, by_home: dict[Scope, list[Scope]]) -> tuple[Scope | None, list[Scope]]:
         """The pass that keeps a value and those that recall it, if several need it."""
-        if len(by_home) < 2 or not node.loads:
+        if len(by_home) < 2 or not node.loads or (isinstance(node, Fold) and node.others):
             return None, []
         loops = [(each.scope, each.need) for each in self.passes] + [(self.ending, TRUE)]
         needing = [

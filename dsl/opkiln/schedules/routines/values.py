@@ -57,8 +57,8 @@ def computed(library: Module, node: ir.Expr, *operands: Expr) -> Expr:
             name = ("saturate" if saturate else "convert") + "_scaled" * scaled
         case ir.Apply(operation="code"):
             return library.call("code", *operands)
-        case ir.Apply(operation="from_code"):
-            name = "from_code"
+        case ir.Apply(operation="from_code" | "bitcast"):
+            name = node.operation
         case _:
             assert isinstance(node, ir.Apply)
             return operation(library, node.operation, *operands)

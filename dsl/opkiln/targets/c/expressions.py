@@ -261,8 +261,8 @@ class Printer:
                 return f"({self.operand(a)} {'+' if name == 'add' else '-'} {self.operand(b)})"
             case "code", (value,):
                 return self._call("code", self.number(value))
-            case "from_code", (value,):
-                return unboxed(node.type, self._call("from_code", self.number(value), self.type(node.type)))
+            case "from_code" | "bitcast", (value,):
+                return unboxed(node.type, self._call(name, self.number(value), self.type(node.type)))
             case "eq" | "ne", (a, b) if a.type == STRING:
                 return f"ok_is({self(a)}, {self(b)})" if name == "eq" else f"(!ok_is({self(a)}, {self(b)}))"
             case _, (a, b) if name in _SIGNS and a.type in (INT, TRUTH):
@@ -329,11 +329,13 @@ class Printer:
         return result
 
     def _fold(self, node: Fold) -> str:
-        result = self.declare(node, self._temporary("folded"), self(node.start))
+        results = [self.declare(each, self._temporary("folded"), self(each.start)) for each in node.states]
         with self.loop(self(node.index), self(node.index.extent)):
-            self.declare(node, self(node.accumulator), result)
-            self._assign(result, node.step)
-        return result
+            for state, result in zip(node.states, results, strict=True):
+                self.declare(state, self(state.accumulator), result)
+            for state, result in zip(node.states, results, strict=True):
+                self._assign(result, state.step)
+        return results[0]
 
     @contextmanager
     def _terms(self, indices: tuple[Index, ...], condition: Expr) -> Iterator[None]:

@@ -92,7 +92,9 @@ def helpers(
     `has` says whether the ops' own text has a word. Templates leave out the cases that no op can meet.
     """
     records, schedules = Translator(shared_functions(templates), form).definitions(called)
-    functions = [name for name, each in ELEMENTWISE.items() if each.accepts == "float" and each.callable]
+    functions = [
+        name for name, each in ELEMENTWISE.items() if each.callable and (each.accepts, each.arity) == ("float", 1)
+    ]
     return templates.get_template("c/helpers.c.j2").render(
         has=has,
         records=records,

@@ -43,6 +43,7 @@ _PRIMITIVES = {
     "saturate_scaled": "narrow({to}(0), {}, true, {}, {})",
     "code": "words_of({}).x",
     "from_code": "narrow({to}(0), {}, true, 1.0, 0)",
+    "bitcast": "from_words({to}(0), words_of({}))",
     "raise_to": "atomicMax({}[{}], {})",
     "set_once": "atomicCompSwap({}[0], 0, int({}))",
     "load": "LOAD({t}, {}, {}, {})",

@@ -285,6 +285,10 @@ class Printer:
     def _loop(self, node: Comprehension | Reduce | Fold) -> Text:
         if isinstance(node, Comprehension):
             return f"tuple({self(node.element)}{self._clauses([node.index])})", _ATOM
+        if isinstance(node, Fold) and node.others:
+            names = ", ".join(self(state.accumulator) for state in node.states)
+            step = f"lambda {names}, {self(node.index)}: ({', '.join(self(state.step) for state in node.states)})"
+            return self._call("fold_several", step, node.index.extent, *(state.start for state in node.states))
         if isinstance(node, Fold):
             step = f"lambda {self(node.accumulator)}, {self(node.index)}: {self(node.step)}"
             return self._call("fold", step, node.index.extent, node.start)
@@ -342,6 +346,8 @@ class Printer:
                 return self._comparison(_COMPARISONS[comparison], a, b)
             case "code", (value,):
                 return self._text(value)
+            case "bitcast", (value,):
+                return self._call("bitcast", value, self.type(value.type), self.type(node.type))
             case "from_code", (value,):
                 return self._call("clamp_code", value, self.type(node.type))
         return self._arithmetic(node)

@@ -143,7 +143,7 @@ class Formulas:
                 return f"tuple([{part(element)} {self._loop(index)}])"
             case Reduce(kind=kind, indices=indices, term=term, condition=condition) if kind in _REDUCTIONS:
                 return f"{kind}({part(term)} {' '.join(map(self._loop, indices))} if {part(condition)})"
-            case Fold(index=index, accumulator=accumulator, start=start, step=step) if node.type is INT:
+            case Fold(index=index, accumulator=accumulator, start=start, step=step, others=()) if node.type is INT:
                 function = f"lambda {part(accumulator)}, {part(index)}: wrapped({part(step)})"
                 return f"reduce({function}, range({part(index.extent)}), {part(start)})"
         raise _NotPlainError
