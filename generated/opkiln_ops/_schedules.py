@@ -32,7 +32,7 @@ DIGESTS = {"prelude.cl": "218f098d", "frames/contraction.cl": "e700a1df", "frame
     "frames/map_interior.cl": "b656b72f", "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5",
     "frames/map_returns.cl": "44674d1e", "frames/map_returns_interior.cl": "8305e2e5",
     "frames/map_returns_interior_repeatable.cl": "d5ca65b6", "frames/map_returns_repeatable.cl": "b0674172",
-    "frames/one_pass.cl": "a07560bf", "frames/recurrence.cl": "07edf3ce", "frames/recurrence_local.cl": "7f116a05",
+    "frames/one_pass.cl": "b54652f1", "frames/recurrence.cl": "07edf3ce", "frames/recurrence_local.cl": "7f116a05",
     "frames/short_rows.cl": "316f86bd", "frames/short_rows_interior.cl": "90387857", "frames/teams.cl": "09f8caad",
     "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_interior.cl": "326eaa1d", "frames/teams_columns_split.cl": "9b702773",
     "frames/teams_columns_split_interior.cl": "70580b6c", "frames/teams_interior.cl": "4d11fe3c", "frames/teams_split.cl": "6fe427a3",

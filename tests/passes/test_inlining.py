@@ -3,6 +3,7 @@ import pytest
 
 from opkiln.ir.expressions import Load, Reduce
 from opkiln.passes import sweep_index
+from opkiln.passes.inlining import reasons_to_keep
 from opkiln.reference import Operand
 from tests.passes.specs import USER, Optimized, data
 
@@ -194,3 +195,22 @@ def test_a_long_chain_stays_bounded():
     spec = Optimized(f"op f(x: f32[N]) -> (y: f32[N]) {{\n temp t: f32[N]\n t = x\n{steps}\n y = t }}")
     assert len(spec.nodes(Load)) < 4 * 60
     spec.agrees(x=data(4))
+
+
+@pytest.mark.parametrize(
+    ("temp", "result", "reason"),
+    [
+        ("exp(exp(x[i, i]))", "sum(t[k] * x[i, k] for k in N)", "read too often"),
+        ("sum(x[i, k] for k in N)", "t[i] + t[N - 1 - i]", "would repeat"),
+        ("x[i, at[i]]", "t[0]", "is checked"),
+    ],
+)
+def test_a_temp_that_stays_has_a_reason(temp, result, reason):
+    optimized = Optimized(f"""
+    op f(x: f32[N, N], at: i32[N]) -> (y: f32[N]) {{
+        temp t: f32[N]
+        for i in N {{ t[i] = {temp} }}
+        for i in N {{ y[i] = {result} }}
+    }}""")
+    (said,) = reasons_to_keep(optimized.op).values()
+    assert reason in said

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -34,6 +35,22 @@ def inline_temps(op: Op) -> Op:
     return op
 
 
+def reasons_to_keep(op: Op) -> dict[Tensor, str]:
+    """Why each temp of an optimized op is in memory."""
+    inliner, found = _Inliner(op, once_only=False), {}
+    for temp in (tensor for tensor in writers(op.body) if tensor.role == "temp"):
+        try:
+            inliner.without(temp, list(op.body), frozenset())
+            found[temp] = "a later pass needs it, to keep a read apart from a write or to spare a reduction"
+        except _Kept as kept:
+            found[temp] = str(kept)
+    return found
+
+
+class _Kept(Exception):
+    """Why a temp is not inlined."""
+
+
 @dataclass(frozen=True)
 class _Use:
     """A block that reads the temps, and the producers of which one has run when it does."""
@@ -59,29 +76,26 @@ class _Inliner:
         body = list(statements)
         temps = [tensor for tensor in writers(statements) if tensor.role == "temp" and tensor not in outside]
         for temp in temps if self._once_only else reversed(temps):
-            body = self._without(temp, body, outside) or body
+            with suppress(_Kept):
+                body = self.without(temp, body, outside)
         for n, statement in enumerate(body):
             if isinstance(statement, Repeat):
                 others = (loaded(other) | stored(other) for other in (*body[:n], *body[n + 1 :]))
                 body[n] = replace(statement, body=self.inline(statement.body, outside.union(*others)))
         return tuple(body)
 
-    def _without(self, temp: Tensor, body: list[Statement], outside: frozenset[Tensor]) -> list[Statement] | None:
+    def without(self, temp: Tensor, body: list[Statement], outside: frozenset[Tensor]) -> list[Statement]:
         """`body` with a temp inlined, along with those that the same blocks store."""
         temps = next((stored(statement) for statement in body if temp in stored(statement)), frozenset())
         producers = {n: each for n, each in enumerate(body) if stored(each) & temps}
-        if not temps or temps & outside or not self._define(list(producers.values()), temps):
-            return None
-        uses: dict[int, _Use] = {}
-        for n, statement in enumerate(body):
-            if loaded(statement) & temps:
-                use = _use(n, body, producers)
-                if use is None:
-                    return None
-                uses[n] = use
-        fused = self._fused(list(uses.values())) if uses else None
-        if fused is None:
-            return None
+        if temps & outside or any(isinstance(each, Repeat) for each in producers.values()):
+            raise _Kept("a `repeat` stores it")
+        if not temps or not self._define(list(producers.values()), temps):
+            raise _Kept("no one block stores all of it, and nothing else")
+        uses = {n: _use(n, body, producers) for n, statement in enumerate(body) if loaded(statement) & temps}
+        if not uses:
+            raise _Kept("nothing reads it, but computing it may raise")
+        fused = self._fused(list(uses.values()))
         replacements = dict(zip(uses, fused, strict=True))
         return [new for n, old in enumerate(body) if n not in producers for new in replacements.get(n, [old])]
 
@@ -96,36 +110,38 @@ class _Inliner:
             whens.append(block.when)
         return exclusive(*whens) and not any(mentions(when, self._counters) for when in whens)
 
-    def _fused(self, uses: list[_Use]) -> list[list[Block]] | None:
+    def _fused(self, uses: list[_Use]) -> list[list[Block]]:
         cases = list(dict.fromkeys(case for use in uses for case in use.cases))
         if not all(self._keeps_checks(case, uses) for case in cases):
-            return None
+            raise _Kept("a read in it is checked, and no reader needs every element")
         if any(reductions(*roots(case)) for case in cases):
             variants = [[_Use(_under(use.reader, case, use), (case,)) for case in use.cases] for use in uses]
             flat = [variant for each in variants for variant in each]
             if len(flat) > _MOST_VARIANTS or not exclusive(*(variant.reader.when for variant in flat)):
-                return None
+                raise _Kept("it takes a reduction, and several blocks read it")
         elif self._worth_repeating(uses, max(work(*roots(case)) for case in cases)):
             variants = [[use] for use in uses]
         else:
-            return None
-        fused = [
+            raise _Kept("its elements are read too often to compute them each time")
+        return [
             [self._forwarded(variant, _beside(use, uses)) for variant in each]
             for use, each in zip(uses, variants, strict=True)
         ]
-        complete = [[block for block in each if block is not None] for each in fused]
-        return complete if complete == fused else None
 
-    def _forwarded(self, use: _Use, others: list[Block]) -> Block | None:
+    def _forwarded(self, use: _Use, others: list[Block]) -> Block:
         producer = use.cases[0]
         use = replace(use, reader=adopt_indices(producer, use.reader, self._shapes))
         reduces = bool(reductions(*roots(producer)))
         if reduces and not self._needed_once(use):
-            return None
+            raise _Kept("it takes a reduction, which its reader would repeat or run within a loop")
         fused = forward(use.cases, use.reader, self._shapes, others)
-        if not fits(*roots(fused)) or len(hazards(fused)) > len(hazards(use.reader)):
-            return None
-        return fused if not reduces or _schedulable(fused, use) else None
+        if not fits(*roots(fused)):
+            raise _Kept("its reader would grow too large")
+        if len(hazards(fused)) > len(hazards(use.reader)):
+            raise _Kept("its reader writes over what it is computed from")
+        if reduces and not _schedulable(fused, use):
+            raise _Kept("no schedule runs its reduction as well within its reader")
+        return fused
 
     def _needed_once(self, use: _Use) -> bool:
         """Whether the reader needs each of the producer's reductions once, for some of its own parallel indices."""
@@ -193,18 +209,19 @@ def needs_all(reader: Block, temp: Tensor, shapes: Shapes) -> bool:
     return need is TRUE or (need.on_host and implies(reader.when, need))
 
 
-def _use(place: int, body: list[Statement], producers: dict[int, Statement]) -> _Use | None:
-    """How the statement at `place` reads the temps, if their values could as well be computed there."""
+def _use(place: int, body: list[Statement], producers: dict[int, Statement]) -> _Use:
+    """How the statement at `place` reads the temps. Their values must be as computable there."""
     reader = body[place]
     if isinstance(reader, Repeat):
-        return None
+        raise _Kept("a `repeat` reads it")
     cases = {
         n: each for n, each in producers.items() if isinstance(each, Block) and not exclusive(each.when, reader.when)
     }
-    for n, case in cases.items():
-        if n >= place or any(loaded(case) & stored(between) for between in body[n:place]):
-            return None
-    return _Use(reader, tuple(cases.values())) if cases else None
+    if not cases or any(n >= place for n in cases):
+        raise _Kept("it is read before it is stored")
+    if any(loaded(case) & stored(between) for n, case in cases.items() for between in body[n:place]):
+        raise _Kept("what it is computed from changes before it is read")
+    return _Use(reader, tuple(cases.values()))
 
 
 def _beside(use: _Use, uses: list[_Use]) -> list[Block]:

@@ -278,33 +278,56 @@ RARE void copy_keys(const Geometry *g, Buffers data, Point corner, ix key, ix la
     }
 }
 
-// Turns a row's sums for the keys `begin..end` of a tile into weights. Gives the factor for its weighted sums so far.
-RARE Real weigh(const Geometry *g, Buffers data, Point p, State state, i32 row, ix key, i32 begin, i32 end, LANES(Dot) *dots,
-    LANES(Real) *weights) {
-    LANES(Real) best = (LANES(Real))(state.tops[row]);
-    truth_v seen = EVERY(false);
-    for (i32 n = begin / VEC; n < (end + VEC - 1) / VEC; n++) {
-        const i32 live = min_i32(VEC, end - n * VEC);
-        const truth_v counts = counts_at(g, data, p, key + n * VEC, live) & live_lanes(live);
-        const LANES(Real) score = SELECT(LANES(Real), counts, score_at(g, data, p, key + n * VEC, live, dots[row * KEY_VECTORS + n]),
-            (LANES(Real))(LOWEST(Real)));
-        weights[row % ROWS * KEY_VECTORS + n] = score;
-        best = MAX(LANES(Real), best, score);
-        seen |= counts;
+// Turns the sums of ROWS rows for the keys `begin..end` of a tile into weights, and gives the factors for their weighted
+// sums so far. Each step goes through all the rows, so that none waits for its own last result.
+RARE void weigh(const Geometry *g, Buffers data, Point corner, Tile tile, State state, i32 first, ix key, i32 begin, i32 end,
+    LANES(Dot) *dots, LANES(Real) *weights, Real *fades) {
+    Real tops[ROWS], added[ROWS];
+    NO_UNROLL for (i32 i = 0; i < ROWS; i++) {
+        const Point p = point_of(corner, tile, first + i);
+        LANES(Real) best = (LANES(Real))(state.tops[first + i]);
+        truth_v lost = EVERY(false);
+        truth_v seen = EVERY(false);
+        for (i32 n = begin / VEC; n < end / VEC; n++) {
+            const truth_v counts = counts_at(g, data, p, key + n * VEC, VEC) & live_lanes(VEC);
+            const LANES(Real) score = SELECT(LANES(Real), counts, score_at(g, data, p, key + n * VEC, VEC,
+                dots[(first + i) * KEY_VECTORS + n]), (LANES(Real))(LOWEST(Real)));
+            weights[i * KEY_VECTORS + n] = score;
+            best = SELECT(LANES(Real), MASK(score > best), score, best);
+            lost |= MASK(score != score);
+            seen |= counts;
+        }
+        if (end % VEC != 0) {
+            const i32 n = end / VEC;
+            const truth_v counts = counts_at(g, data, p, key + n * VEC, end % VEC) & live_lanes(end % VEC);
+            const LANES(Real) score = SELECT(LANES(Real), counts, score_at(g, data, p, key + n * VEC, end % VEC,
+                dots[(first + i) * KEY_VECTORS + n]), (LANES(Real))(LOWEST(Real)));
+            weights[i * KEY_VECTORS + n] = score;
+            best = SELECT(LANES(Real), MASK(score > best), score, best);
+            lost |= MASK(score != score);
+            seen |= counts;
+        }
+        best = SELECT(LANES(Real), lost, (LANES(Real))(HIGHEST(Real) - HIGHEST(Real)), best);
+        ACROSS_LANES_MAX(Real, best);
+        tops[i] = FIRST_LANE(Real, best);
+        added[i] = tops[i] == LOWEST(Real) && any_lane(seen) ? (Real)1 : (Real)0;
     }
-    ACROSS_LANES_MAX(Real, best);
-    const Real top = FIRST_LANE(Real, best);
-    LANES(Real) added = (LANES(Real))0;
-    for (i32 n = row % ROWS * KEY_VECTORS + begin / VEC; n < row % ROWS * KEY_VECTORS + (end + VEC - 1) / VEC; n++) {
-        weights[n] = weight_of(g, data, weights[n] - (LANES(Real))(top == LOWEST(Real) ? (Real)0 : top));
-        added += weights[n];
+    const i32 vectors = (end + VEC - 1) / VEC;
+    NO_UNROLL for (i32 i = 0; i < ROWS; i++) {
+        LANES(Real) total = (LANES(Real))0;
+        const Real top = tops[i] == LOWEST(Real) ? (Real)0 : tops[i];
+        UNROLL_4 for (i32 n = i * KEY_VECTORS + begin / VEC; n < i * KEY_VECTORS + vectors; n++) {
+            weights[n] = weight_of(g, data, weights[n] - (LANES(Real))top);
+            total += weights[n];
+        }
+        ACROSS_LANES_SUM(Real, total);
+        added[i] += FIRST_LANE(Real, total);
     }
-    ACROSS_LANES_SUM(Real, added);
-    const Real fade = advance(g, data, state, row, top, top == LOWEST(Real) && any_lane(seen) ? (Real)1 : FIRST_LANE(Real, added));
-    const Real scale = per_unit(state.totals[row]);
-    for (i32 n = row % ROWS * KEY_VECTORS + begin / VEC; n < row % ROWS * KEY_VECTORS + (end + VEC - 1) / VEC; n++)
-        weights[n] *= scale;
-    return fade;
+    NO_UNROLL for (i32 i = 0; i < ROWS; i++) fades[i] = advance(g, data, state, first + i, tops[i], added[i]);
+    NO_UNROLL for (i32 i = 0; i < ROWS; i++) {
+        const Real scale = per_unit(state.totals[first + i]);
+        for (i32 n = i * KEY_VECTORS + begin / VEC; n < i * KEY_VECTORS + vectors; n++) weights[n] *= scale;
+    }
 }
 
 INLINE void take_keys_alone(const Geometry *g, Buffers data, Point corner, Tile tile, State state, i32 rows) {
@@ -378,11 +401,8 @@ INLINE void take_keys_alone(const Geometry *g, Buffers data, Point corner, Tile 
             const i32 begin = begins[band];
             const i32 end = ends[band];
             if (begin < end) {
-                Real fades[ROWS];
-                NO_UNROLL for (i32 i = 0; i < ROWS; i++) {
-                    const i32 row = band * ROWS + i;
-                    fades[i] = weigh(g, data, point_of(corner, tile, row), state, row, key, begin, end, dots, weights);
-                }
+                Real fades[ROWS] ALIGNED(128);
+                weigh(g, data, corner, tile, state, band * ROWS, key, begin, end, dots, weights, fades);
                 for (i32 pair = 0; pair < (tile.width + STRIP - 1) / STRIP; pair++) {
                     LANES(Real) own[ROWS * 2];
                     UNROLL for (i32 n = 0; n < ROWS * 2; n++) own[n] = (LANES(Real))0;
