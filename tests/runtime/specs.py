@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import opkiln
+from opkiln_runtime.steering import Steering, steer
 
 TEXT = """
 op add<T: number>(a: T[*A], b: T[*B]) -> (y: T[*broadcast(A, B)]) {
@@ -68,7 +69,10 @@ op spin(x: f32[N], turns: int in 0..) -> (y: f32[N]) {
 
 @functools.cache
 def compiled():
-    return opkiln.compile(TEXT)
+    ops = opkiln.compile(TEXT)
+    # With only its general kernels, it is sure to need a workspace and several launches.
+    ops.spin = steer(ops.spin, Steering(kernels=frozenset()))
+    return ops
 
 
 def ramp(*shape, dtype=np.float32):
