@@ -4,7 +4,7 @@ import pytest
 import opkiln
 from opkiln import ArgumentError, ops
 from opkiln_runtime.host import HostTensor
-from tests.ops.drawing import INTEGERS, LAYOUTS, QUANTIZED, TYPES, both_ways, matrix
+from tests.ops.drawing import DTYPES, INTEGERS, LAYOUTS, QUANTIZED, TYPES, both_ways, matrix
 from tests.ops.expecting import assert_holds, assert_same_bits, laid_out, quantization, real, stored
 
 
@@ -99,6 +99,34 @@ def test_gather(run, draw, types):
 def test_gather_refuses_an_index_out_of_range(run, indices):
     with pytest.raises(IndexError):
         run("gather", np.float32([1, 2, 3]), indices)
+
+
+@matrix(types=[("f32", "i64"), ("f16", "u8"), ("i8", "i32"), ("u64", "i16")], kernels=[(("f32", "i64"),)])
+def test_scatter_add(run, draw, types):
+    shape = draw.shape()
+    axis, count = draw.axis(shape), draw.choice(0, 5, 700)
+    indices = draw.random.integers(0 if types[1][0] == "u" else -shape[axis], shape[axis], count)
+    x, updates = (
+        draw.random.integers(0, 3, size).astype(DTYPES[types[0]])
+        for size in (shape, np.take(np.empty(shape), indices, axis).shape)
+    )
+    expected = x.copy()
+    np.add.at(np.moveaxis(expected, axis, 0), indices, np.moveaxis(updates, axis, 0))
+    assert_same_bits(run("scatter_add", x, indices.astype(DTYPES[types[1]]), updates, axis), expected)
+
+
+def test_scatter_add_of_many_terms_is_accurate_and_the_same_every_time():
+    indices, updates = np.arange(300_000) % 7 // 6, np.full(300_000, 0.1, "f4")
+    first, second = (ops.scatter_add(np.zeros(2, "f4"), indices, updates) for _ in range(2))
+    assert_same_bits(first, second)
+    np.testing.assert_allclose(first, np.bincount(indices, updates), rtol=288 * 2.0**-24)
+
+
+@both_ways
+@pytest.mark.parametrize("indices", [np.int64([3]), np.int64([-4]), np.int64([2**32])], ids=str)
+def test_scatter_add_refuses_an_index_out_of_range(run, indices):
+    with pytest.raises(IndexError, match="out of range"):
+        run("scatter_add", np.float32([1, 2, 3]), indices, np.float32([1]))
 
 
 @matrix(type_=TYPES, layout=LAYOUTS, kernels=[("qu8", "NHWC"), ("f32", "NCHW")], examples=4)

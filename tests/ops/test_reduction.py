@@ -96,3 +96,16 @@ def test_an_empty_axis_gives_the_identity(type_):
 def test_an_empty_axis_has_no_position(name):
     with pytest.raises(ArgumentError, match="empty axis"):
         getattr(ops, name)(np.zeros((2, 0), np.float32))
+
+
+@matrix(type_=INTEGERS, kernels=["u8"])
+def test_bincount(run, draw, type_):
+    bins = draw.choice(5, 1, 100)
+    x = draw.random.integers(0, bins, draw.shape()).astype(DTYPES[type_])
+    assert_holds(run("bincount", x, bins), np.bincount(x.ravel().astype(int), minlength=bins), "i64")
+
+
+@both_ways
+def test_bincount_refuses_a_value_without_a_bin(run):
+    with pytest.raises(IndexError, match="not below bins"):
+        run("bincount", np.uint8([1, 5, 2]), 5)

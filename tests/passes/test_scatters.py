@@ -1,52 +1,99 @@
 import numpy as np
 import pytest
 
-import opkiln
-from opkiln.ir.expressions import Reduce
-from tests.passes.specs import Optimized
+from opkiln.ir.expressions import integer
+from opkiln.passes import scatters
+from tests.passes.collectives import Collected
+from tests.passes.specs import data
 
-SEARCHES = {
-    "last": "max(k for k in K if keys[r, k] == j)",
-    "first": "min(k for k in K if j == keys[r, k])",
-    "filtered": "max(k for k in K if k % 2 == 0 and keys[r, k] == j and j != 3 and keys[r, k] != 1)",
-    "values": "max(i32(keys[r, k]) * k - 9 for k in K if keys[r, k] == j)",
-    "two indices": "max(u * K + k for u in R, k in K if keys[u, k] == j)",
-    "two keys": "max(k for k in K if keys[0, k] == r and keys[1, k] == j)",
-    "ordinal": "max(k for k in K if keys[0, k] == r * size + j)",
-}
+EXTREMES = [
+    "max(k for k in K if keys[r, k] == j)",
+    "min(k for k in K if j == keys[r, k])",
+    "max(k for k in K if k % 2 == 0 and keys[r, k] == j and j != 3 and keys[r, k] != 1)",
+    "max(i32(keys[r, k]) * k - 9 for k in K if keys[r, k] == j - 2)",
+    "max(u * K + k for u in R, k in K if keys[u, k] == j)",
+    "max(k for k in K if keys[0, k] == r and keys[1, k] == j)",
+    "max(k for k in K if keys[0, k] == r * size + j)",
+]
+HISTOGRAMS = [
+    "count(keys[r, k] == j for k in K)",
+    "count(keys[u, k] == j + 1 and k != 2 for u in R, k in K if j != 3)",
+    "sum(1 if keys[0, k] == r and keys[1, k] == j else 0 for k in K)",
+    "sum(i64(keys[r, k] == j) for k in K)",
+    "count(keys[0, k] == j and x[r, k] > 0 for k in K)",
+    "i32(sum(i32(keys[r, k]) * k for k in K if keys[r, k] == j))",
+    "1 if any(keys[r, k] == j for k in K) else 0",
+    "1 if all(keys[r, k] != j or k < 4 for k in K) else 0",
+]
+GROUPS = [
+    "sum(x[r, k] for k in K if keys[r, k] == j)",
+    "sum(x[r, k] for k in K if keys[0, k] == j and x[r, k] > -50 and j != 2)",
+    "sum(x[r, k] if keys[0, k] == j else 0 for k in K)",
+    "sum(0 if keys[0, k] != j - 1 else x[r, k] for k in K)",
+    "sum(x[u, k] * i64(keys[u, k] == j) for u in R, k in K)",
+    "sum(x[u, k] for u in R, k in K if keys[u, k] == j and keys[0, k] % 3 == r)",
+    "sum(x[r, k] * j for k in K if keys[r, k] == j and k > j)",
+    "sum(x[r, k] for k in K if k // 3 == j)",
+    "prod(x[r, k] for k in K if keys[0, k] == j)",
+    "min(x[r, k] for k in K if keys[0, k] == j)",
+    "i64(max(f32(x[r, k]) if keys[r, k] == j else -inf for k in K))",
+    "argmax(x[r, k] % 3 for k in K if keys[0, k] == j)",
+    "fold(3 * acc + x[r, k] for k in K if keys[0, k] == j with acc = i64(j))",
+    "sum(x[r, k] for k in K if keys[0, k] == j) - max(x[r, k] for k in K if keys[0, k] == j)",
+]
 
 
-def spec_of(search):
-    return f"""
-        op f(keys: i64[R, K], size: int in 0..) -> (y: i64[R, size]) {{
+def spec_of(value):
+    return Collected(f"""
+        op f(keys: i64[R, K], x: i64[R, K], size: int in 0..) -> (y: i64[R, size]) {{
             require R >= 2, "too few rows"
-            for r in R, j in size {{ y[r, j] = {search} }}
-        }}"""
-
-
-@pytest.mark.parametrize("search", SEARCHES.values(), ids=SEARCHES)
-def test_a_search_becomes_a_fill_and_a_scatter(search):
-    spec = Optimized(spec_of(search))
-    assert [[store.scatter for store in block.stores] for block in spec.blocks] == [[False], [True], [False]]
-    assert not spec.nodes(Reduce)
-
-
-@pytest.mark.parametrize("name", ["first", "filtered", "two keys", "ordinal"])
-def test_kernels_find_what_the_search_finds(name):
-    op = opkiln.compile(spec_of(SEARCHES[name])).f
-    keys = np.random.default_rng(3).integers(-2, 9, (3, 11))
-    keys[0, 10] = 2**32 + 1
-    assert np.array_equal(op(keys, size=7), op.reference(keys, size=7))
+            for r in R, j in size {{ y[r, j] = {value} }}
+        }}""")
 
 
 @pytest.mark.parametrize(
-    "search",
+    ("value", "kinds"),
     [
-        "max(k for k in K if keys[r, k] == j and k > j)",
-        "max(k + j for k in K if keys[r, k] == j)",
-        "max(k for k in K if keys[r, k] == 2 * j)",
-        "sum(k for k in K if keys[r, k] == j)",
+        *((value, ["scatter"]) for value in EXTREMES),
+        *((value, ["histogram"]) for value in HISTOGRAMS),
+        *((value, ["sort", "scatter"]) for value in GROUPS),
     ],
 )
-def test_other_searches_are_left_alone(search):
-    assert len(Optimized(spec_of(search)).blocks) == 1
+def test_spellings(value, kinds, monkeypatch):
+    monkeypatch.setattr(scatters, "_PIECE", integer(3))
+    spec = spec_of(value)
+    assert spec.kinds == kinds
+    for length, size in ((0, 2), (3, 0), (29, 6)):
+        keys = np.random.default_rng(3).choice([-2, -1, 0, 1, 1, 1, 1, 1, 2, 3, 3, 3, 8, 2**32 + 1], (3, length))
+        spec.agrees(keys=keys, x=data(3, length, dtype=np.int64), size=size)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "max(k for k in K if keys[r, k] == 2 * j)",
+        "sum(x[r, k] for k in K if keys[r, k] + j == j * j)",
+        "sum(x[r, k] for k in K if keys[r, k] == j or k == 1)",
+        "i64(sum(f32(x[r, k]) * f32(keys[r, k] == j) for k in K))",
+    ],
+)
+def test_what_is_no_scatter_is_left_alone(value):
+    assert spec_of(value).kinds == ["quadratic"]
+
+
+@pytest.mark.parametrize("term", ["x[r, keys[1, k]]", "i32(x[r, keys[1, k]])"])
+def test_only_terms_that_have_a_bin_can_raise(term):
+    spec = spec_of(f"i32(sum({term} for k in K if keys[0, k] == j))")
+    assert "quadratic" not in spec.kinds
+    x = data(2, 3, dtype=np.int64)
+    assert len(spec.agrees(keys=np.int64([[0, 5, 1], [2, 9, 0]]), x=x, size=5)) == 1
+    assert "outside" in spec.agrees(keys=np.int64([[0, 4, 1], [2, 9, 0]]), x=x, size=5)
+
+
+def test_a_key_is_read_only_behind_the_tests_before_it():
+    spec = spec_of("sum(x[r, k] for k in K if keys[0, k] >= 0 and x[0, keys[0, k]] == j)")
+    assert spec.kinds == ["sort", "scatter"]
+    x = np.int64([[1, 0, 1], [5, 6, 7]])
+    assert len(spec.agrees(keys=np.int64([[0, -1, 2]] * 2), x=x, size=2)) == 1
+    assert "outside" in spec.agrees(keys=np.int64([[0, 3, 2]] * 2), x=x, size=2)
+    assert len(spec.agrees(keys=np.int64([[0, 3, 2]] * 2), x=x, size=0)) == 1

@@ -1,198 +1,179 @@
-"""Prefix reductions, such as `sum(x[k] for k in 0..n + 1)`, in linear time.
+"""Prefix and suffix reductions, such as `sum(x[k] for k in 0..n + 1)`, in linear time.
 
-The terms are cut into runs, the runs' totals into longer runs, and so on. Coming back down, each run learns the
-result of all that lies before it. An element is then that carry and a few terms of its own run.
+The scan schedule takes a block whose loops gain one term with each step along an index. These passes bring other
+spellings into that form: a filter that bounds the loop becomes its range, and what is left over goes into temps.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from opkiln.ir.build import ONE, ZERO, add, all_of, apply, join, mul, rewriter, select, sub, substitute
-from opkiln.ir.conditions import bare
-from opkiln.ir.expressions import TRUE, Apply, Expr, Index, Reduce, Tensor, integer, new_index
+from opkiln.ir.build import ONE, ZERO, add, apply, join, mul, rewriter, select, sub
+from opkiln.ir.expressions import TRUE, Apply, Const, Expr, Fold, Index, Reduce, integer, new_index, walk
 from opkiln.ir.polynomials import collected
 from opkiln.ir.program import Block, Op
-from opkiln.ir.prover import largest
+from opkiln.ir.prover import Prover
 from opkiln.ir.types import INT
-from opkiln.passes.analysis.access import counters, mentions
-from opkiln.passes.analysis.conditions import conjuncts
-from opkiln.passes.analysis.cost import is_heavy, reductions, work
-from opkiln.passes.analysis.shapes import domain
-from opkiln.passes.editing import Temps, each_block, recall, unproved
-from opkiln.passes.replacements import Replacement, with_replacements
+from opkiln.passes.analysis.access import can_raise, counters, mentions
+from opkiln.passes.analysis.cost import is_heavy, loop_indices, reductions
+from opkiln.passes.analysis.filters import COMBINATIONS, Loop, filtered, inside, of_no_terms, over, unfiltered
+from opkiln.passes.analysis.prefixes import Prefix, as_prefix, as_scan, suits_lanes
+from opkiln.passes.editing import Temps, each_block, name_of, recall, replacing, rewrite, unproved, zero
+from opkiln.passes.replacements import Replacement, axes, unless_empty, with_replacements
 
-# The length of a run at each level. A level costs its length for each of its runs' members, so the lowest is short.
-# The last level's totals are combined directly: with 2^31 terms, that still costs only four steps for each.
-_RUNS = (8, 16, 128)
-# A term that costs more additions than this is stored, rather than computed for each element of its run.
-_CHEAP_TERM = 6
-_COMBINE = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "any": "or", "all": "and"}
+# So few terms are not worth a launch.
+_SHORT = integer(64)
 
 
-@dataclass(frozen=True)
-class _Prefix:
-    """`reduction` takes the first `count` of `length` terms, and only `count` depends on `along`."""
-
-    reduction: Reduce
-    along: Index
-    count: Expr
-    length: Expr
-
-    @property
-    def index(self) -> Index:
-        return self.reduction.indices[0]
+def expose_scans(op: Op) -> Op:
+    """Gives each prefix its range, and stores terms that have long loops. Hoisting would do so for each end."""
+    scans = _Scans(op)
+    return replace(op, body=each_block(op.body, scans.exposed))
 
 
-def linearise_scans(op: Op) -> Op:
-    temps, varying = Temps(op), counters(op.body)
+def isolate_scans(op: Op) -> Op:
+    """Moves each prefix that the scan schedule cannot take where it stands into a block of its own."""
+    scans = _Scans(op)
+    return replace(op, body=each_block(op.body, scans.isolated))
 
-    def find(node: Reduce, block: Block, when: Expr) -> Replacement | None:
-        prefix = _as_prefix(node)
-        if prefix is None or mentions(join(domain(block), prefix.length), varying):
+
+class _Scans:
+    def __init__(self, op: Op) -> None:
+        self._temps, self._counters = Temps(op), counters(op.body)
+
+    def exposed(self, block: Block) -> list[Block]:
+        return with_replacements(rewrite(block, rewriter(_ranged)), self._store_terms)
+
+    def isolated(self, block: Block) -> list[Block]:
+        return [block] if as_scan(block) else with_replacements(block, self._store_results)
+
+    def _prefix(self, loop: Loop) -> Prefix | None:
+        """A temp's shape must not change from one turn of a `repeat` to the next."""
+        prefix = as_prefix(loop)
+        return None if prefix is None or mentions(join(prefix.index, *loop.free), self._counters) else prefix
+
+    def _store_terms(self, loop: Loop, block: Block, when: Expr) -> Replacement | None:
+        prefix = self._prefix(loop)
+        if prefix is None:
             return None
-        return _Scan(prefix, block, when, temps).replacement(linearised)
+        whole, index = prefix.whole, prefix.index
+        costly = [each for each in reductions(*inside(whole)) if index in each.free and _needs_a_block(each)]
+        if not costly:
+            return None
+        if isinstance(whole, Reduce):
+            values = {whole.term: select(whole.condition, whole.term, zero(whole.term.type))}
+            values[whole.condition] = whole.condition
+            values = {part: value for part, value in values.items() if not part.on_host}
+        else:
+            ready = [each for each in costly if each.free <= whole.free | {index} and not can_raise(each)]
+            values = {each: each for each in ready if not any(each in walk(*other.children) for other in ready)}
+        # The temp holds the terms in the order in which they lie in memory.
+        stored = new_index(index.name, index.extent)
+        turned = (lambda at: sub(sub(index.extent, ONE), at)) if prefix.backwards else (lambda at: at)
+        blocks, reads = [], {}
+        for part, value in values.items():
+            order = _order(prefix, value, block)
+            value = replacing({index: turned(stored)})(unproved(value) if prefix.residue else value)
+            own = [stored if each is index else each for each in order]
+            temp, producer = self._temps.compute("terms", own, value, unless_empty(when, block, value))
+            blocks += self.exposed(producer)
+            reads[part] = recall(
+                temp, join(*(turned(each) if each is index else each for each in order)), part.type, True
+            )
+        whole = over(whole, index, reads)
+        return Replacement(blocks, _taking(replace(prefix, whole=whole), loop_indices(loop)[0], prefix.count))
 
-    def linearised(block: Block) -> list[Block]:
-        return with_replacements(block, find)
-
-    return replace(op, body=each_block(op.body, linearised))
-
-
-def _as_prefix(node: Reduce) -> _Prefix | None:
-    index, *others = node.indices
-    if node.kind not in _COMBINE or index.vector or not is_heavy(node):
-        return None
-    if others:
-        # A table of sums over boxes is a prefix of prefixes.
-        node = Reduce(node.type, node.kind, (index,), replace(node, indices=tuple(others)), TRUE)
-    count, tests = _bounded(index, conjuncts(node.condition))
-    length = largest(count)
-    if count.on_host or length is None:
-        return None
-    (along,) = count.free
-    assert isinstance(along, Index)
-    free = new_index(index.name, length)
-    for position in (free, sub(sub(_unclamped(count), ONE), free)):
-        # Counting backwards turns `k in n..N` into a prefix too.
-        term, condition = (
-            _cancelled(substitute(part, {index: position}), along) for part in (node.term, all_of(tests))
-        )
-        if along not in term.free | condition.free:
-            return _Prefix(Reduce(node.type, node.kind, (free,), term, condition), along, _unclamped(count), length)
-    return None
-
-
-def _bounded(index: Index, tests: list[Expr]) -> tuple[Expr, list[Expr]]:
-    """The number of terms and the other tests, given that `for k in N if k <= n` stops after `n`."""
-    match tests:
-        case [Apply(operation="lt" | "le" as operation, operands=(left, limit)), *others] if (
-            index.extent.on_host and bare(left) is index and index not in limit.free and not limit.on_host
-        ):
-            return apply("min", add(limit, ONE) if operation == "le" else limit, index.extent), others
-    return index.extent, tests
-
-
-def _unclamped(count: Expr) -> Expr:
-    match bare(count):
-        case Apply(operation="max", operands=(a, b)) if ZERO in (a, b):
-            return a if b is ZERO else b
-    return count
+    def _store_results(self, loop: Loop, block: Block, when: Expr) -> Replacement | None:
+        prefix = self._prefix(loop)
+        if prefix is None or not suits_lanes(*inside(prefix.whole)):
+            return None
+        if Prover().at_most(prefix.index.extent, _SHORT):
+            return None
+        name, when = name_of(loop, block, "running"), unless_empty(when, block, loop)
+        if prefix.slope:
+            order = axes(loop.free, block)
+            temp, producer = self._temps.compute(name, order, loop, when)
+            return Replacement([producer], recall(temp, join(*order), loop.type, True))
+        order, last = _order(prefix, prefix.whole, block), prefix.index
+        count = add(last, ONE)
+        value = _taking(replace(prefix, residue=None), new_index(last.name, count), count)
+        temp, producer = self._temps.compute(name, order, unproved(value) if prefix.residue else value, when)
+        places = {last: sub(prefix.count, ONE)} | dict([prefix.residue] if prefix.residue else [])
+        found = recall(temp, join(*(places.get(each, each) for each in order)), loop.type, False)
+        return Replacement([producer], select(apply("lt", ZERO, prefix.count), found, of_no_terms(loop)))
 
 
-def _cancelled(expr: Expr, index: Index) -> Expr:
-    """`expr` without the sums in which `index` is both added and subtracted."""
+def _needs_a_block(loop: Expr) -> bool:
+    return is_heavy(loop) or not suits_lanes(loop)
 
-    def cancel(node: Expr) -> Expr:
-        if index in node.free and node.type == INT and not node.vector and not isinstance(node, Index):
-            return node if index in (total := collected(node)).free else total
+
+def _order(prefix: Prefix, value: Expr, block: Block) -> list[Index]:
+    """The axes for a value of each term. The terms' own index stands where that of the results does."""
+    residue = [prefix.residue[0]] if prefix.residue else []
+    others = axes((value.free | {prefix.along}) - {prefix.index, *residue}, block)
+    return [axis for each in others for axis in ([prefix.index, *residue] if each is prefix.along else [each])]
+
+
+def _taking(prefix: Prefix, index: Index, count: Expr) -> Loop:
+    """A loop over `index`, which runs up to `count`, of the first terms."""
+    values: dict[Expr, Expr] = {prefix.index: sub(sub(count, ONE), index) if prefix.backwards else index}
+    return over(prefix.whole, index, values | dict([prefix.residue] if prefix.residue else []))
+
+
+def _ranged(node: Expr) -> Expr:
+    """A loop that is a prefix in one of its indices, with that index alone and its bound as its range."""
+    if not isinstance(node, Reduce | Fold) or not node.loads:
         return node
-
-    return rewriter(cancel)(expr)
-
-
-class _Scan:
-    def __init__(self, prefix: _Prefix, block: Block, when: Expr, temps: Temps) -> None:
-        self._prefix, self._when, self._temps = prefix, when, temps
-        self._reduction = prefix.reduction
-        self._axes = [index for index in block.indices if index is prefix.along or index in prefix.reduction.free]
-        self._blocks: list[Block] = []
-
-    def replacement(self, linearised: Callable[[Block], list[Block]]) -> Replacement:
-        prefix, term = self._prefix, self._reduction.term
-        if self._reduction.condition is TRUE and (work(term) > _CHEAP_TERM or reductions(term)):
-            terms = self._store("terms", prefix.index, term, self._when)
-            self._blocks = linearised(self._blocks[0])
-            self._reduction = replace(self._reduction, term=self._read(terms, prefix.index))
-
-        run, member = self._runs(0), new_index("member", integer(_RUNS[0]))
-        position = add(mul(run, member.extent), member)
-        totals = self._fill("totals", run, self._terms(member, position, apply("lt", position, prefix.length)), 0)
-        carries = self._carries(totals, run.extent, 1)
-
-        # Counting back from the element keeps the subscript affine, so that neighbouring elements load as one vector.
-        last, back = collected(sub(prefix.count, ONE)), new_index("back", member.extent)
-        within = apply("le", back, apply("mod", last, back.extent))
-        started = TRUE if isinstance(last, Index) else apply("le", ZERO, last)
-        own = self._terms(back, sub(last, back), all_of((started, within)))
-        start = last if started is TRUE else apply("max", last, ZERO)
-        return Replacement(self._blocks, self._carried(carries, apply("floordiv", start, back.extent), own, 0))
-
-    def _carries(self, totals: Tensor, count: Expr, level: int) -> Tensor:
-        """A temp that holds, for each of `count` totals, the result of those before it."""
-        run = new_index("run", count)
-        if level == len(_RUNS):
-            return self._fill("carries", run, self._span(totals, ZERO, run), level - 1)
-        size, upper = integer(_RUNS[level]), self._runs(level)
-        first = mul(upper, size)
-        members = apply("max", apply("min", size, sub(count, first)), ZERO)
-        upper_totals = self._fill("totals", upper, self._span(totals, first, members), level)
-        upper_carries = self._carries(upper_totals, upper.extent, level + 1)
-        parent = apply("floordiv", run, size)
-        own = self._span(totals, mul(parent, size), apply("mod", run, size))
-        return self._fill("carries", run, self._carried(upper_carries, parent, own, level), level - 1)
-
-    def _reaches(self, level: int) -> Expr:
-        """Whether there is more than one run at a level. If not, it and those above are skipped."""
-        return apply("lt", _terms_in_run(level), self._prefix.length)
-
-    def _runs(self, level: int) -> Index:
-        size = _terms_in_run(level)
-        count = add(apply("floordiv", sub(self._prefix.length, ONE), size), ONE)
-        return new_index("run", select(self._reaches(level), count, ZERO))
-
-    def _terms(self, index: Index, position: Expr, test: Expr) -> Expr:
-        """The reduction of the terms at `position`, for the values of `index` that pass `test`."""
-        reduction = self._reduction
-        term, condition = (
-            substitute(unproved(part, reduction.indices), {self._prefix.index: position})
-            for part in (reduction.term, reduction.condition)
-        )
-        return Reduce(reduction.type, reduction.kind, (index,), term, all_of((test, condition)))
-
-    def _span(self, totals: Tensor, first: Expr, count: Expr) -> Expr:
-        member = new_index("member", count)
-        return replace(self._reduction, indices=(member,), term=self._read(totals, add(first, member)), condition=TRUE)
-
-    def _carried(self, carries: Tensor, run: Expr, own: Expr, level: int) -> Expr:
-        carry = self._read(carries, run, proved=False)
-        return select(self._reaches(level), apply(_COMBINE[self._reduction.kind], carry, own), own)
-
-    def _fill(self, stem: str, index: Index, value: Expr, level: int) -> Tensor:
-        return self._store(stem, index, value, all_of((self._when, self._reaches(level))))
-
-    def _store(self, stem: str, index: Index, value: Expr, when: Expr) -> Tensor:
-        indices = [index if axis is self._prefix.along else axis for axis in self._axes]
-        temp, block = self._temps.compute(stem, indices, value, when)
-        self._blocks.append(block)
-        return temp
-
-    def _read(self, temp: Tensor, position: Expr, proved: bool = True) -> Expr:
-        subscript = join(*(position if axis is self._prefix.along else axis for axis in self._axes))
-        return recall(temp, subscript, self._reduction.type, proved)
+    indices = loop_indices(node)
+    if len(indices) == 1 and not indices[0].extent.on_host:
+        return node
+    if len(indices) > 1 and not (isinstance(node, Reduce) and node.kind in COMBINATIONS):
+        return node
+    loop, tests = unfiltered(node)
+    for index in indices:
+        others = tuple(each for each in indices if each is not index)
+        if index.vector or not index.extent.free.isdisjoint(others):
+            continue
+        own = [test for test in tests if test.free.isdisjoint(others)]
+        outer = loop
+        if isinstance(loop, Reduce) and others:
+            if can_raise(*tests):
+                continue
+            # A table of sums over boxes is a prefix of prefixes.
+            inner = filtered(replace(loop, indices=others), [test for test in tests if test not in own])
+            outer = Reduce(loop.type, loop.kind, (index,), inner, TRUE)
+        bounded, first = _bounded(outer, index, own)
+        if as_prefix(bounded):
+            is_position = isinstance(loop, Reduce) and loop.kind not in COMBINATIONS and first is not ZERO
+            return select(apply("lt", bounded, ZERO), bounded, add(bounded, first)) if is_position else bounded
+    return node
 
 
-def _terms_in_run(level: int) -> Expr:
-    return integer(math.prod(_RUNS[: level + 1]))
+def _bounded(loop: Loop, index: Index, tests: list[Expr]) -> tuple[Loop, Expr]:
+    """The filtered loop and its first index, given that `for k in N if k >= n` starts at `n`."""
+    for number, test in enumerate(tests if index.extent.on_host else ()):
+        if can_raise(*tests[:number]) or not (bound := _bound(test, index)):
+            continue
+        count, is_suffix = bound
+        count = count if Prover().at_most(count, index.extent) else apply("min", count, index.extent)
+        own = new_index(index.name, count if Prover().natural(count) else apply("max", count, ZERO))
+        first = collected(sub(index.extent, count)) if is_suffix else ZERO
+        return over(filtered(loop, tests[:number] + tests[number + 1 :]), own, {index: add(first, own)}), first
+    return filtered(loop, tests), ZERO
+
+
+def _bound(test: Expr, index: Index) -> tuple[Expr, bool] | None:
+    """How many values of an index would pass a test if its range had no end, and whether they are the last ones."""
+    match test:
+        case Apply(operation="lt" | "le" as operation, operands=(a, b)) if a.type == INT and not test.loads:
+            margin = sub(sub(b, a), ONE) if operation == "lt" else sub(b, a)
+            rest, after_one = (collected(replacing({index: at})(margin)) for at in (ZERO, ONE))
+            step = collected(sub(after_one, rest))
+            if not isinstance(step, Const) or step is ZERO or rest.on_host:
+                return None
+            if index in collected(sub(margin, mul(step, index))).free:
+                return None
+            steps = apply("floordiv", rest, integer(abs(int(step.value))))
+            is_suffix = int(step.value) > 0
+            return collected(add(steps, index.extent if is_suffix else ONE)), is_suffix
+    return None
