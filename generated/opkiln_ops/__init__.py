@@ -7,15 +7,16 @@ import typing as _typing
 from opkiln_runtime import package as _package
 
 if _typing.TYPE_CHECKING:
-    from . import (_abs, _add, _argmax, _argmin, _attention, _avg_pool1d, _avg_pool2d, _avg_pool3d, _batch_norm, _batch_to_space, _cast,
-        _clip, _concat, _conv1d, _conv2d, _conv3d, _conv_transpose2d, _copy, _crop, _crop_resize, _cumsum, _dense, _dense_4bit, _dequantize,
-        _dequantize_linear, _div, _elu, _equal, _exp, _fft, _fft_conv2d, _fill, _flip, _floor_div, _gather, _gelu, _generate_proposals,
-        _global_avg_pool2d, _greater, _greater_equal, _group_norm, _hard_swish, _l2_pool2d, _layer_norm, _layer_norm_stats, _leaky_relu,
-        _less, _less_equal, _linear, _log, _log_softmax, _logical_and, _logical_not, _logical_or, _logical_xor, _lp_norm, _lp_pool2d, _lrn,
-        _lstm, _matmul, _max_pool1d, _max_pool2d, _max_pool2d_with_indices, _max_pool3d, _max_unpool2d, _maximum, _mean_std_norm, _minimum,
-        _mod, _mul, _nms, _pad, _permute, _power, _prelu, _qlstm, _quantize, _quantize_linear, _reduce_max, _reduce_mean, _reduce_min,
-        _reduce_sum, _relu, _reshape, _resize, _rms_norm, _rnn, _sigmoid, _silu, _slice, _softmax, _softplus, _space_to_batch, _sqrt,
-        _square, _squared_diff, _sub, _tanh, _tanh_rnn, _top_k, _upsample_zeros, _where)
+    from . import (_abs, _add, _argmax, _argmin, _argsort, _attention, _avg_pool1d, _avg_pool2d, _avg_pool3d, _batch_norm, _batch_to_space,
+        _bincount, _cast, _clip, _concat, _conv1d, _conv2d, _conv3d, _conv_transpose2d, _copy, _crop, _crop_resize, _cumsum, _dense,
+        _dense_4bit, _dequantize, _dequantize_linear, _div, _elu, _equal, _exp, _fft, _fft_conv2d, _fill, _flip, _floor_div, _gather, _gelu,
+        _generate_proposals, _global_avg_pool2d, _greater, _greater_equal, _group_norm, _hard_swish, _l2_pool2d, _layer_norm,
+        _layer_norm_stats, _leaky_relu, _less, _less_equal, _linear, _log, _log_softmax, _logical_and, _logical_not, _logical_or,
+        _logical_xor, _lp_norm, _lp_pool2d, _lrn, _lstm, _matmul, _max_pool1d, _max_pool2d, _max_pool2d_with_indices, _max_pool3d,
+        _max_unpool2d, _maximum, _mean_std_norm, _minimum, _mod, _mul, _nms, _pad, _permute, _power, _prelu, _qlstm, _quantize,
+        _quantize_linear, _reduce_max, _reduce_mean, _reduce_min, _reduce_sum, _relu, _reshape, _resize, _rms_norm, _rnn, _scatter_add,
+        _sigmoid, _silu, _slice, _softmax, _softplus, _sort, _space_to_batch, _sqrt, _square, _squared_diff, _sub, _tanh, _tanh_rnn, _top_k,
+        _upsample_zeros, _where)
 
     relu: _relu.ReluOp
     leaky_relu: _leaky_relu.LeakyReluOp
@@ -46,7 +47,6 @@ if _typing.TYPE_CHECKING:
     dequantize: _dequantize.DequantizeOp
     quantize_linear: _quantize_linear.QuantizeLinearOp
     dequantize_linear: _dequantize_linear.DequantizeLinearOp
-    top_k: _top_k.TopKOp
     nms: _nms.NmsOp
     generate_proposals: _generate_proposals.GenerateProposalsOp
     add: _add.AddOp
@@ -82,6 +82,7 @@ if _typing.TYPE_CHECKING:
     flip: _flip.FlipOp
     concat: _concat.ConcatOp
     gather: _gather.GatherOp
+    scatter_add: _scatter_add.ScatterAddOp
     space_to_batch: _space_to_batch.SpaceToBatchOp
     batch_to_space: _batch_to_space.BatchToSpaceOp
     upsample_zeros: _upsample_zeros.UpsampleZerosOp
@@ -115,20 +116,24 @@ if _typing.TYPE_CHECKING:
     argmax: _argmax.ArgmaxOp
     argmin: _argmin.ArgminOp
     cumsum: _cumsum.CumsumOp
+    bincount: _bincount.BincountOp
     softmax: _softmax.SoftmaxOp
     log_softmax: _log_softmax.LogSoftmaxOp
+    sort: _sort.SortOp
+    argsort: _argsort.ArgsortOp
+    top_k: _top_k.TopKOp
     fft: _fft.FftOp
     fft_conv2d: _fft_conv2d.FftConv2dOp
 
 __getattr__, __dir__, __all__ = _package.exports(__name__,
     {name: "_" + name for name in ("relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "hard_swish", "abs",
             "square", "sqrt", "exp", "log", "linear", "attention", "matmul", "dense", "dense_4bit", "conv2d", "conv1d", "conv3d",
-            "conv_transpose2d", "cast", "quantize", "dequantize", "quantize_linear", "dequantize_linear", "top_k", "nms",
-            "generate_proposals", "add", "sub", "mul", "div", "floor_div", "mod", "maximum", "minimum", "squared_diff", "power", "prelu",
-            "fill", "crop", "crop_resize", "resize", "logical_and", "logical_or", "logical_xor", "logical_not", "equal", "less",
-            "less_equal", "greater", "greater_equal", "where", "copy", "reshape", "permute", "pad", "slice", "flip", "concat", "gather",
+            "conv_transpose2d", "cast", "quantize", "dequantize", "quantize_linear", "dequantize_linear", "nms", "generate_proposals",
+            "add", "sub", "mul", "div", "floor_div", "mod", "maximum", "minimum", "squared_diff", "power", "prelu", "fill", "crop",
+            "crop_resize", "resize", "logical_and", "logical_or", "logical_xor", "logical_not", "equal", "less", "less_equal", "greater",
+            "greater_equal", "where", "copy", "reshape", "permute", "pad", "slice", "flip", "concat", "gather", "scatter_add",
             "space_to_batch", "batch_to_space", "upsample_zeros", "batch_norm", "layer_norm", "layer_norm_stats", "mean_std_norm",
             "rms_norm", "group_norm", "lp_norm", "lrn", "max_pool2d", "avg_pool2d", "l2_pool2d", "lp_pool2d", "global_avg_pool2d",
             "max_pool2d_with_indices", "max_unpool2d", "max_pool1d", "avg_pool1d", "max_pool3d", "avg_pool3d", "qlstm", "rnn", "tanh_rnn",
-            "lstm", "reduce_sum", "reduce_mean", "reduce_max", "reduce_min", "argmax", "argmin", "cumsum", "softmax", "log_softmax", "fft",
-            "fft_conv2d")})
+            "lstm", "reduce_sum", "reduce_mean", "reduce_max", "reduce_min", "argmax", "argmin", "cumsum", "bincount", "softmax",
+            "log_softmax", "sort", "argsort", "top_k", "fft", "fft_conv2d")})

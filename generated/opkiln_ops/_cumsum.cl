@@ -9,9 +9,6 @@
 //   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_U               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_short_sum1      i32 | i64
-//   TYPE_short_sum2      i32 | i64
-//   TYPE_short_sum3      i32 | i64
-//   TYPE_short_sum4      i32 | i64
 //   OPT_exclusive        0 | 1
 
 #if defined(TYPE_U) && defined(TYPE_short_sum1)
@@ -22,505 +19,54 @@
 #endif
 #define U_sum_v LANES(U_sum_t)
 #endif
-#if defined(TYPE_U) && defined(TYPE_short_sum2)
-#if (IS(TYPE_U, i64) && IS(TYPE_short_sum2, i32))
-#define U_sum_2_t TYPE_short_sum2
-#else
-#define U_sum_2_t WIDE(TYPE_U)
-#endif
-#define U_sum_2_v LANES(U_sum_2_t)
-#endif
-#if defined(TYPE_U) && defined(TYPE_short_sum3)
-#if (IS(TYPE_U, i64) && IS(TYPE_short_sum3, i32))
-#define U_sum_3_t TYPE_short_sum3
-#else
-#define U_sum_3_t WIDE(TYPE_U)
-#endif
-#define U_sum_3_v LANES(U_sum_3_t)
-#endif
-#if defined(TYPE_U) && defined(TYPE_short_sum4)
-#if (IS(TYPE_U, i64) && IS(TYPE_short_sum4, i32))
-#define U_sum_4_t TYPE_short_sum4
-#else
-#define U_sum_4_t WIDE(TYPE_U)
-#endif
-#define U_sum_4_v LANES(U_sum_4_t)
-#endif
 
-// ======== Stage 1: totals ========
-#if BUILD_cumsum_1_stencil || BUILD_cumsum_1_stencil_masked || BUILD_cumsum_1_general
-typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest; Affine totals_at, run_at, x_at; Box interior; Reach x_reach,
-    totals_reach; ix N, x_per_member; } Geometry;
-typedef struct { __global const T_t *x; __global U_sum_t *totals; } Buffers;
+// ======== y ========
+#if BUILD_cumsum_scan_split_column || BUILD_cumsum_scan_column || BUILD_cumsum_scan_split_row || BUILD_cumsum_scan_row
+typedef struct SLOT { SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT Nest nest; Affine y_at, n_at,
+    x_at; Reach x_reach, y_reach; ix N, skipped; } Geometry;
+typedef struct { __global const T_t *x; __global U_t *y; } Buffers;
 
-#if BUILD_cumsum_1_stencil
-// Writes totals for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
-    const ix my_run = affine_at(&g->run_at, p);
-    const ix totals_product = my_run * 8;
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, plane);
-            U_sum_v totals_sum = (U_sum_v)0;
-            UNROLL_8 for (ix member = 0; member < 8; member++) {
-                const ix totals_place = totals_product + member;
-                const ix totals_place_2 = totals_place - CONVERT(ix, truth, OPT_exclusive);
-                const truth x_inside = (interior || 0 <= totals_place_2) && (interior || totals_place_2 < g->N);
-                const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, member * g->x_per_member), live,
-                    g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-                if (totals_place < g->N)
-                    totals_sum = ADD(U_sum_v, totals_sum, CONVERT(U_sum_v, U_wide_v, CONVERT(U_wide_v, T_wide_v, x_inside ? x_value
-                        : (T_wide_v)0)));
-            }
-            WRITE(U_sum_t, data.totals, across(&g->totals_at, here, 0), live, totals_sum);
-        }
-    }
-}
-
-#include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(cumsum_1_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_sum_t) totals) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, totals});
-}
-#endif
-
-#if BUILD_cumsum_1_stencil_masked || BUILD_cumsum_1_general
-// Writes totals for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
-    const ix_v my_run = at_lanes(&g->run_at, p);
-    const ix_v totals_product = my_run * 8;
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        const Point here = moved(p, 0, 0, plane);
-        U_sum_v totals_sum = (U_sum_v)0;
-        UNROLL_8 for (ix member = 0; member < 8; member++) {
-            const ix_v totals_place = totals_product + member;
-            const ix_v totals_place_2 = totals_place - CONVERT(ix, truth, OPT_exclusive);
-            const truth_v x_inside = (EVERY(interior) | MASK(0 <= totals_place_2)) & (EVERY(interior) | MASK(totals_place_2 < g->N));
-            const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, member * g->x_per_member), live,
-                g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-            totals_sum = ADD(U_sum_v, totals_sum, SELECT(U_sum_v, MASK(totals_place < g->N), CONVERT(U_sum_v, U_wide_v,
-                CONVERT(U_wide_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0))), (U_sum_v)0));
-        }
-        WRITE(U_sum_t, data.totals, across(&g->totals_at, here, 0), live, totals_sum);
-    }
-}
-
-#if BUILD_cumsum_1_stencil_masked
-#include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(cumsum_1_stencil_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_sum_t) totals) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, totals});
-}
-#elif BUILD_cumsum_1_general
-#include "frames/general_lanes_coarsened_interior.cl"
-__kernel void cumsum_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_sum_t) totals) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, totals});
-}
-#endif
-#endif
-#endif
-
-// ======== Stage 2: totals_2, by cumsum_2_stencil ========
-#if BUILD_cumsum_2_stencil
-typedef struct SLOT { Nest nest; Affine totals_2_at, run_at, totals_at; Reach totals_reach, totals_2_reach; ix totals_2_size,
-    totals_per_member; } Geometry;
-typedef struct { __global const U_sum_t *totals; __global U_sum_2_t *totals_2; } Buffers;
-
-// Writes totals_2 for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
-    const ix my_run = affine_at(&g->run_at, p);
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, plane);
-            U_sum_2_v totals_2_sum = (U_sum_2_v)0, totals_2_sum_levels[3] = {(U_sum_2_v)0};
-            for (ix member = 0; member < MAX(ix, MIN(ix, 16, g->totals_2_size - my_run * 16), 0); member++) {
-                const U_sum_v totals_read = READ(U_sum_t, data.totals, across(&g->totals_at, here, member * g->totals_per_member), live,
-                    g->totals_reach);
-                totals_2_sum = ADD(U_sum_2_v, totals_2_sum, CONVERT(U_sum_2_v, U_sum_v, totals_read));
-                CARRY(U_sum_2_v, totals_2_sum, totals_2_sum_levels, (member + 1));
-            }
-            ADD_LEVELS(U_sum_2_v, totals_2_sum, totals_2_sum_levels, MAX(ix, MIN(ix, 16, g->totals_2_size - my_run * 16), 0));
-            WRITE(U_sum_2_t, data.totals_2, across(&g->totals_2_at, here, 0), live, totals_2_sum);
-        }
-    }
-}
-
-#include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(cumsum_2_stencil)(GIVEN_GEOMETRY given, INPUT(U_sum_t) totals, OUTPUT(U_sum_2_t) totals_2) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){totals, totals_2});
-}
-#endif
-
-// ======== Stage 2: totals_2, by cumsum_2_general ========
-#if BUILD_cumsum_2_general
-typedef struct SLOT { Nest nest; Affine totals_2_at, run_at, totals_at; Reach totals_reach, totals_2_reach; ix totals_2_size,
-    totals_per_member; } Geometry;
-typedef struct { __global const U_sum_t *totals; __global U_sum_2_t *totals_2; } Buffers;
-
-// Writes totals_2 at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix my_run = affine_at(&g->run_at, p);
-    U_sum_2_t totals_2_sum = (U_sum_2_t)0, totals_2_sum_levels[3] = {(U_sum_2_t)0};
-    for (ix member = 0; member < MAX(ix, MIN(ix, 16, g->totals_2_size - my_run * 16), 0); member++) {
-        const U_sum_t totals_read = data.totals[affine_at(&g->totals_at, p) + member * g->totals_per_member];
-        totals_2_sum = ADD(U_sum_2_t, totals_2_sum, CONVERT(U_sum_2_t, U_sum_t, totals_read));
-        CARRY(U_sum_2_t, totals_2_sum, totals_2_sum_levels, (member + 1));
-    }
-    ADD_LEVELS(U_sum_2_t, totals_2_sum, totals_2_sum_levels, MAX(ix, MIN(ix, 16, g->totals_2_size - my_run * 16), 0));
-    data.totals_2[affine_at(&g->totals_2_at, p)] = totals_2_sum;
-}
-
-#include "frames/general.cl"
-__kernel void cumsum_2_general(GIVEN_GEOMETRY given, INPUT(U_sum_t) totals, OUTPUT(U_sum_2_t) totals_2) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){totals, totals_2});
-}
-#endif
-
-// ======== Stage 3: totals_3, by cumsum_3_stencil ========
-#if BUILD_cumsum_3_stencil
-typedef struct SLOT { Nest nest; Affine totals_3_at, run_at, totals_2_at; Reach totals_2_reach, totals_3_reach; ix totals_3_size,
-    totals_2_per_member; } Geometry;
-typedef struct { __global const U_sum_2_t *totals_2; __global U_sum_3_t *totals_3; } Buffers;
-
-// Writes totals_3 for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
-    const ix my_run = affine_at(&g->run_at, p);
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, plane);
-            U_sum_3_v totals_3_sum = (U_sum_3_v)0, totals_3_sum_levels[3] = {(U_sum_3_v)0};
-            for (ix member = 0; member < MAX(ix, MIN(ix, 128, g->totals_3_size - my_run * 128), 0); member++) {
-                const U_sum_2_v totals_2_read = READ(U_sum_2_t, data.totals_2, across(&g->totals_2_at, here,
-                    member * g->totals_2_per_member), live, g->totals_2_reach);
-                totals_3_sum = ADD(U_sum_3_v, totals_3_sum, CONVERT(U_sum_3_v, U_sum_2_v, totals_2_read));
-                CARRY(U_sum_3_v, totals_3_sum, totals_3_sum_levels, (member + 1));
-            }
-            ADD_LEVELS(U_sum_3_v, totals_3_sum, totals_3_sum_levels, MAX(ix, MIN(ix, 128, g->totals_3_size - my_run * 128), 0));
-            WRITE(U_sum_3_t, data.totals_3, across(&g->totals_3_at, here, 0), live, totals_3_sum);
-        }
-    }
-}
-
-#include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(cumsum_3_stencil)(GIVEN_GEOMETRY given, INPUT(U_sum_2_t) totals_2, OUTPUT(U_sum_3_t) totals_3) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){totals_2, totals_3});
-}
-#endif
-
-// ======== Stage 3: totals_3, by cumsum_3_general ========
-#if BUILD_cumsum_3_general
-typedef struct SLOT { Nest nest; Affine totals_3_at, run_at, totals_2_at; Reach totals_2_reach, totals_3_reach; ix totals_3_size,
-    totals_2_per_member; } Geometry;
-typedef struct { __global const U_sum_2_t *totals_2; __global U_sum_3_t *totals_3; } Buffers;
-
-// Writes totals_3 at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix my_run = affine_at(&g->run_at, p);
-    U_sum_3_t totals_3_sum = (U_sum_3_t)0, totals_3_sum_levels[3] = {(U_sum_3_t)0};
-    for (ix member = 0; member < MAX(ix, MIN(ix, 128, g->totals_3_size - my_run * 128), 0); member++) {
-        const U_sum_2_t totals_2_read = data.totals_2[affine_at(&g->totals_2_at, p) + member * g->totals_2_per_member];
-        totals_3_sum = ADD(U_sum_3_t, totals_3_sum, CONVERT(U_sum_3_t, U_sum_2_t, totals_2_read));
-        CARRY(U_sum_3_t, totals_3_sum, totals_3_sum_levels, (member + 1));
-    }
-    ADD_LEVELS(U_sum_3_t, totals_3_sum, totals_3_sum_levels, MAX(ix, MIN(ix, 128, g->totals_3_size - my_run * 128), 0));
-    data.totals_3[affine_at(&g->totals_3_at, p)] = totals_3_sum;
-}
-
-#include "frames/general.cl"
-__kernel void cumsum_3_general(GIVEN_GEOMETRY given, INPUT(U_sum_2_t) totals_2, OUTPUT(U_sum_3_t) totals_3) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){totals_2, totals_3});
-}
-#endif
-
-// ======== Stage 4: carries, by cumsum_4_stencil ========
-#if BUILD_cumsum_4_stencil
-typedef struct SLOT { Nest nest; Affine carries_at, run_at, totals_3_at; Reach totals_3_reach, carries_reach; ix totals_3_per_member;
-    } Geometry;
-typedef struct { __global const U_sum_3_t *totals_3; __global U_sum_4_t *carries; } Buffers;
-
-// Writes carries for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
-    const ix my_run = affine_at(&g->run_at, p);
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, plane);
-            U_sum_4_v carries_sum = (U_sum_4_v)0, carries_sum_levels[3] = {(U_sum_4_v)0};
-            for (ix member = 0; member < my_run; member++) {
-                const U_sum_3_v totals_3_read = READ(U_sum_3_t, data.totals_3, across(&g->totals_3_at, here,
-                    member * g->totals_3_per_member), live, g->totals_3_reach);
-                carries_sum = ADD(U_sum_4_v, carries_sum, CONVERT(U_sum_4_v, U_sum_3_v, totals_3_read));
-                CARRY(U_sum_4_v, carries_sum, carries_sum_levels, (member + 1));
-            }
-            ADD_LEVELS(U_sum_4_v, carries_sum, carries_sum_levels, my_run);
-            WRITE(U_sum_4_t, data.carries, across(&g->carries_at, here, 0), live, carries_sum);
-        }
-    }
-}
-
-#include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(cumsum_4_stencil)(GIVEN_GEOMETRY given, INPUT(U_sum_3_t) totals_3, OUTPUT(U_sum_4_t) carries) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){totals_3, carries});
-}
-#endif
-
-// ======== Stage 4: carries, by cumsum_4_general ========
-#if BUILD_cumsum_4_general
-typedef struct SLOT { Nest nest; Affine carries_at, run_at, totals_3_at; Reach totals_3_reach, carries_reach; ix totals_3_per_member;
-    } Geometry;
-typedef struct { __global const U_sum_3_t *totals_3; __global U_sum_4_t *carries; } Buffers;
-
-// Writes carries at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix my_run = affine_at(&g->run_at, p);
-    U_sum_4_t carries_sum = (U_sum_4_t)0, carries_sum_levels[3] = {(U_sum_4_t)0};
-    for (ix member = 0; member < my_run; member++) {
-        const U_sum_3_t totals_3_read = data.totals_3[affine_at(&g->totals_3_at, p) + member * g->totals_3_per_member];
-        carries_sum = ADD(U_sum_4_t, carries_sum, CONVERT(U_sum_4_t, U_sum_3_t, totals_3_read));
-        CARRY(U_sum_4_t, carries_sum, carries_sum_levels, (member + 1));
-    }
-    ADD_LEVELS(U_sum_4_t, carries_sum, carries_sum_levels, my_run);
-    data.carries[affine_at(&g->carries_at, p)] = carries_sum;
-}
-
-#include "frames/general.cl"
-__kernel void cumsum_4_general(GIVEN_GEOMETRY given, INPUT(U_sum_3_t) totals_3, OUTPUT(U_sum_4_t) carries) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){totals_3, carries});
-}
-#endif
-
-// ======== Stage 5: carries_2, by cumsum_5_stencil ========
-#if BUILD_cumsum_5_stencil
-typedef struct SLOT { Nest nest; Affine carries_2_at, run_at, carries_at, totals_2_at; Reach carries_reach, totals_2_reach, carries_2_reach;
-    ix carries_2_in_bounds, carries_per_step, carries_size, totals_2_per_step, totals_2_per_member; } Geometry;
-typedef struct { __global const U_sum_4_t *carries; __global const U_sum_2_t *totals_2; __global U_wide_t *carries_2; } Buffers;
-
-// Writes carries_2 for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
-    const ix my_run = affine_at(&g->run_at, p);
-    const ix carries_index = FLOORDIV(ix, my_run, 128);
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, plane);
-            U_wide_v carries_2_sum = (U_wide_v)0, carries_2_sum_levels[3] = {(U_wide_v)0};
-            for (ix member = 0; member < MOD(ix, my_run, 128); member++) {
-                const U_sum_2_v totals_2_read = READ(U_sum_2_t, data.totals_2, across(&g->totals_2_at, here,
-                    carries_index * g->totals_2_per_step + member * g->totals_2_per_member), live, g->totals_2_reach);
-                carries_2_sum = ADD(U_wide_v, carries_2_sum, CONVERT(U_wide_v, U_sum_2_v, totals_2_read));
-                CARRY(U_wide_v, carries_2_sum, carries_2_sum_levels, (member + 1));
-            }
-            ADD_LEVELS(U_wide_v, carries_2_sum, carries_2_sum_levels, MOD(ix, my_run, 128));
-            const U_sum_4_v carries_read = READ_WHEN(U_sum_4_t, data.carries, across(&g->carries_at, here,
-                carries_index * g->carries_per_step), live, g->carries_reach, 0 <= carries_index && carries_index < g->carries_size);
-            WRITE(U_wide_t, data.carries_2, across(&g->carries_2_at, here, 0), live, g->carries_2_in_bounds != 0
-                ? ADD(U_wide_v, CONVERT(U_wide_v, U_sum_4_v, carries_read), carries_2_sum) : carries_2_sum);
-        }
-    }
-}
-
-#include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(cumsum_5_stencil)(GIVEN_GEOMETRY given, INPUT(U_sum_4_t) carries, INPUT(U_sum_2_t) totals_2, OUTPUT(U_wide_t) carries_2) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){carries, totals_2, carries_2});
-}
-#endif
-
-// ======== Stage 5: carries_2, by cumsum_5_general ========
-#if BUILD_cumsum_5_general
-typedef struct SLOT { Nest nest; Affine carries_2_at, run_at, carries_at, totals_2_at; Reach carries_reach, totals_2_reach, carries_2_reach;
-    ix carries_2_in_bounds, carries_per_step, carries_size, totals_2_per_step, totals_2_per_member; } Geometry;
-typedef struct { __global const U_sum_4_t *carries; __global const U_sum_2_t *totals_2; __global U_wide_t *carries_2; } Buffers;
-
-// Writes carries_2 at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix my_run = affine_at(&g->run_at, p);
-    const ix carries_index = FLOORDIV(ix, my_run, 128);
-    U_wide_t carries_2_sum = (U_wide_t)0, carries_2_sum_levels[3] = {(U_wide_t)0};
-    for (ix member = 0; member < MOD(ix, my_run, 128); member++) {
-        const U_sum_2_t totals_2_read = data.totals_2[affine_at(&g->totals_2_at, p) + carries_index * g->totals_2_per_step + member
-            * g->totals_2_per_member];
-        carries_2_sum = ADD(U_wide_t, carries_2_sum, CONVERT(U_wide_t, U_sum_2_t, totals_2_read));
-        CARRY(U_wide_t, carries_2_sum, carries_2_sum_levels, (member + 1));
-    }
-    ADD_LEVELS(U_wide_t, carries_2_sum, carries_2_sum_levels, MOD(ix, my_run, 128));
-    U_wide_t carries_2_choice = carries_2_sum;
-    if (g->carries_2_in_bounds != 0) {
-        const U_sum_4_t carries_read = 0 <= carries_index && carries_index < g->carries_size ? data.carries[affine_at(&g->carries_at, p)
-            + carries_index * g->carries_per_step] : (U_sum_4_t)0;
-        carries_2_choice = ADD(U_wide_t, CONVERT(U_wide_t, U_sum_4_t, carries_read), carries_2_sum);
-    }
-    data.carries_2[affine_at(&g->carries_2_at, p)] = carries_2_choice;
-}
-
-#include "frames/general.cl"
-__kernel void cumsum_5_general(GIVEN_GEOMETRY given, INPUT(U_sum_4_t) carries, INPUT(U_sum_2_t) totals_2, OUTPUT(U_wide_t) carries_2) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){carries, totals_2, carries_2});
-}
-#endif
-
-// ======== Stage 6: carries_3, by cumsum_6_stencil ========
-#if BUILD_cumsum_6_stencil
-typedef struct SLOT { Nest nest; Affine carries_3_at, run_at, carries_2_at, totals_at; Reach carries_2_reach, totals_reach, carries_3_reach;
-    ix carries_3_in_bounds, carries_2_per_step, carries_2_size, totals_per_step, totals_per_member; } Geometry;
-typedef struct { __global const U_wide_t *carries_2; __global const U_sum_t *totals; __global U_wide_t *carries_3; } Buffers;
-
-// Writes carries_3 for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
-    const ix my_run = affine_at(&g->run_at, p);
-    const ix carries_2_index = FLOORDIV(ix, my_run, 16);
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, plane);
-            U_wide_v carries_3_sum = (U_wide_v)0, carries_3_sum_levels[3] = {(U_wide_v)0};
-            for (ix member = 0; member < MOD(ix, my_run, 16); member++) {
-                const U_sum_v totals_read = READ(U_sum_t, data.totals, across(&g->totals_at, here, carries_2_index * g->totals_per_step
-                    + member * g->totals_per_member), live, g->totals_reach);
-                carries_3_sum = ADD(U_wide_v, carries_3_sum, CONVERT(U_wide_v, U_sum_v, totals_read));
-                CARRY(U_wide_v, carries_3_sum, carries_3_sum_levels, (member + 1));
-            }
-            ADD_LEVELS(U_wide_v, carries_3_sum, carries_3_sum_levels, MOD(ix, my_run, 16));
-            const U_wide_v carries_2_read = READ_WHEN(U_wide_t, data.carries_2, across(&g->carries_2_at, here, carries_2_index
-                * g->carries_2_per_step), live, g->carries_2_reach, 0 <= carries_2_index && carries_2_index < g->carries_2_size);
-            WRITE(U_wide_t, data.carries_3, across(&g->carries_3_at, here, 0), live, g->carries_3_in_bounds != 0
-                ? ADD(U_wide_v, carries_2_read, carries_3_sum) : carries_3_sum);
-        }
-    }
-}
-
-#include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(cumsum_6_stencil)(GIVEN_GEOMETRY given, INPUT(U_wide_t) carries_2, INPUT(U_sum_t) totals, OUTPUT(U_wide_t) carries_3) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){carries_2, totals, carries_3});
-}
-#endif
-
-// ======== Stage 6: carries_3, by cumsum_6_general ========
-#if BUILD_cumsum_6_general
-typedef struct SLOT { Nest nest; Affine carries_3_at, run_at, carries_2_at, totals_at; Reach carries_2_reach, totals_reach, carries_3_reach;
-    ix carries_3_in_bounds, carries_2_per_step, carries_2_size, totals_per_step, totals_per_member; } Geometry;
-typedef struct { __global const U_wide_t *carries_2; __global const U_sum_t *totals; __global U_wide_t *carries_3; } Buffers;
-
-// Writes carries_3 at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix my_run = affine_at(&g->run_at, p);
-    const ix carries_2_index = FLOORDIV(ix, my_run, 16);
-    U_wide_t carries_3_sum = (U_wide_t)0, carries_3_sum_levels[3] = {(U_wide_t)0};
-    for (ix member = 0; member < MOD(ix, my_run, 16); member++) {
-        const U_sum_t totals_read = data.totals[affine_at(&g->totals_at, p) + carries_2_index * g->totals_per_step + member
-            * g->totals_per_member];
-        carries_3_sum = ADD(U_wide_t, carries_3_sum, CONVERT(U_wide_t, U_sum_t, totals_read));
-        CARRY(U_wide_t, carries_3_sum, carries_3_sum_levels, (member + 1));
-    }
-    ADD_LEVELS(U_wide_t, carries_3_sum, carries_3_sum_levels, MOD(ix, my_run, 16));
-    U_wide_t carries_3_choice = carries_3_sum;
-    if (g->carries_3_in_bounds != 0) {
-        const U_wide_t carries_2_read = 0 <= carries_2_index && carries_2_index < g->carries_2_size
-            ? data.carries_2[affine_at(&g->carries_2_at, p) + carries_2_index * g->carries_2_per_step] : (U_wide_t)0;
-        carries_3_choice = ADD(U_wide_t, carries_2_read, carries_3_sum);
-    }
-    data.carries_3[affine_at(&g->carries_3_at, p)] = carries_3_choice;
-}
-
-#include "frames/general.cl"
-__kernel void cumsum_6_general(GIVEN_GEOMETRY given, INPUT(U_wide_t) carries_2, INPUT(U_sum_t) totals, OUTPUT(U_wide_t) carries_3) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){carries_2, totals, carries_3});
-}
-#endif
-
-// ======== Stage 7: y ========
-#if BUILD_cumsum_7_stencil || BUILD_cumsum_7_stencil_masked || BUILD_cumsum_7_general
-typedef struct SLOT {
-    SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
-    Affine y_at, n_at, carries_3_at, x_at; Box interior; Reach carries_3_reach, x_reach, y_reach;
-    ix y_in_bounds, carries_3_per_step, carries_3_size, N, x_per_back;
-} Geometry;
-typedef struct { __global const U_wide_t *carries_3; __global const T_t *x; __global U_t *y; } Buffers;
-
-#if BUILD_cumsum_7_stencil
-// Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
-    const ix n = affine_at(&g->n_at, p);
-    const ix y_remainder = MOD(ix, n, 8);
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, plane);
-            U_sum_v y_sum = (U_sum_v)0;
-            UNROLL_8 for (ix back = 0; back < 8; back++) {
-                const ix y_place = n - back - CONVERT(ix, truth, OPT_exclusive);
-                const truth x_inside = (interior || 0 <= y_place) && (interior || y_place < g->N);
-                const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, back * g->x_per_back), live,
-                    g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-                if (back <= y_remainder)
-                    y_sum = ADD(U_sum_v, y_sum, CONVERT(U_sum_v, U_wide_v, CONVERT(U_wide_v, T_wide_v, x_inside ? x_value : (T_wide_v)0)));
-            }
-            const U_wide_v y_converted = CONVERT(U_wide_v, U_sum_v, y_sum);
-            U_wide_v y_choice = y_converted;
-            if (g->y_in_bounds != 0) {
-                const ix carries_3_index = FLOORDIV(ix, n, 8);
-                const U_wide_v carries_3_read = READ_WHEN(U_wide_t, data.carries_3, across(&g->carries_3_at, here, carries_3_index
-                    * g->carries_3_per_step), live, g->carries_3_reach, 0 <= carries_3_index && carries_3_index < g->carries_3_size);
-                y_choice = ADD(U_wide_v, carries_3_read, y_converted);
-            }
-            WRITE(U_t, data.y, across(&g->y_at, here, 0), live, CONVERT_SCALED(U_v, U_wide_v, y_choice, g->y_scale, g->y_zero_point));
-        }
-    }
-}
-
-#include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(cumsum_7_stencil)(GIVEN_GEOMETRY given, INPUT(U_wide_t) carries_3, INPUT(T_t) x, OUTPUT(U_t) y) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){carries_3, x, y});
-}
-#endif
-
-#if BUILD_cumsum_7_stencil_masked || BUILD_cumsum_7_general
-// Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
+// The term that each point adds.
+INLINE U_sum_v term_1(const Geometry *g, Buffers data, Point p, i32 live) {
     const ix_v n = at_lanes(&g->n_at, p);
-    const ix_v y_remainder = MOD(ix_v, n, (ix_v)8);
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        const Point here = moved(p, 0, 0, plane);
-        U_sum_v y_sum = (U_sum_v)0;
-        UNROLL_8 for (ix back = 0; back < 8; back++) {
-            const ix_v y_place = n - back - CONVERT(ix, truth, OPT_exclusive);
-            const truth_v x_inside = (EVERY(interior) | MASK(0 <= y_place)) & (EVERY(interior) | MASK(y_place < g->N));
-            const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, back * g->x_per_back), live, g->x_reach,
-                x_inside), g->x_scale, g->x_zero_point);
-            y_sum = ADD(U_sum_v, y_sum, SELECT(U_sum_v, MASK(back <= y_remainder), CONVERT(U_sum_v, U_wide_v, CONVERT(U_wide_v, T_wide_v,
-                SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0))), (U_sum_v)0));
-        }
-        const U_wide_v y_converted = CONVERT(U_wide_v, U_sum_v, y_sum);
-        U_wide_v y_choice = y_converted;
-        if (g->y_in_bounds != 0) {
-            const ix_v carries_3_index = FLOORDIV(ix_v, n, (ix_v)8);
-            const U_wide_v carries_3_read = GATHER(U_wide_t, data.carries_3, at_lanes(&g->carries_3_at, here) + carries_3_index
-                * g->carries_3_per_step, MASK(0 <= carries_3_index) & MASK(carries_3_index < g->carries_3_size) & live_lanes(live));
-            y_choice = ADD(U_wide_v, carries_3_read, y_converted);
-        }
-        WRITE(U_t, data.y, across(&g->y_at, here, 0), live, CONVERT_SCALED(U_v, U_wide_v, y_choice, g->y_scale, g->y_zero_point));
-    }
+    const ix_v term_1_place = n - CONVERT(ix, truth, OPT_exclusive);
+    const truth_v x_inside = MASK(0 <= term_1_place) & MASK(term_1_place < g->N);
+    const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach, x_inside), g->x_scale,
+        g->x_zero_point);
+    return CONVERT(U_sum_v, U_wide_v, CONVERT(U_wide_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0)));
 }
 
-#if BUILD_cumsum_7_stencil_masked
-#include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(cumsum_7_stencil_masked)(GIVEN_GEOMETRY given, INPUT(U_wide_t) carries_3, INPUT(T_t) x, OUTPUT(U_t) y) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){carries_3, x, y});
+// Writes y for `live` points from p on, given the scan's results there.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, U_sum_v total_1) {
+    WRITE(U_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(U_v, U_sum_v, total_1, g->y_scale, g->y_zero_point));
 }
-#elif BUILD_cumsum_7_general
-#include "frames/general_lanes_coarsened_interior.cl"
-__kernel void cumsum_7_general(GIVEN_GEOMETRY given, INPUT(U_wide_t) carries_3, INPUT(T_t) x, OUTPUT(U_t) y) {
+
+#define STATE_1 U_sum_t
+#if BUILD_cumsum_scan_split_column
+#include "frames/scan_columns_float_sum_split.cl"
+KERNEL(cumsum_scan_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){carries_3, x, y});
+    run(g, (Buffers){x, y}, g->skipped, workspace);
 }
-#endif
+#elif BUILD_cumsum_scan_column
+#include "frames/scan_columns_float_sum.cl"
+KERNEL(cumsum_scan_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){x, y}, g->skipped);
+}
+#elif BUILD_cumsum_scan_split_row
+#include "frames/scan_rows_float_sum_split.cl"
+KERNEL(cumsum_scan_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y, OUTPUT(u64) workspace) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[SCRATCH_LENGTH] ALIGNED(32);
+    run(g, (Buffers){x, y}, g->skipped, scratch, workspace);
+}
+#elif BUILD_cumsum_scan_row
+#include "frames/scan_rows_float_sum.cl"
+KERNEL(cumsum_scan_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y) {
+    OPEN_GEOMETRY(g, given);
+    __local u64 scratch[SCRATCH_LENGTH] ALIGNED(32);
+    run(g, (Buffers){x, y}, g->skipped, scratch);
+}
 #endif
 #endif

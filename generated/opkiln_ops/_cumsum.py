@@ -2,166 +2,39 @@
 
 from typing import TYPE_CHECKING, Any, Unpack
 from ._planning import (BYTES, Call, NUMBER, Op, Parameter, QUANTIZED, RunOptions, WIDE, affine, arguments, at, between, convert, define,
-    exactly, fits_32_bits, ints, limit, optional, place, prod, quantization, reach, require, reserve, span_join, span_max, span_min, temp,
-    unbounded, whole_box, zeros)
-from ._schedules import Access, Block, Lanes, Stage, changed, general, unchanged, vectors
+    fits_32_bits, optional, place, prod, quantization, reach, require, reserve, span_join, unbounded, zeros)
+from ._schedules import Block, Stage, changed, scan_column, scan_row, scan_split, scan_split_column, scan_split_row, unchanged
 
 
 def plan(call: Call) -> None:
     U, T, x, axis, exclusive = arguments(call, "<U>", "<T>", "x", axis=-1, exclusive=False)
-    T_wide, U_wide = WIDE[T], WIDE[U]
+    U_wide, T_wide = WIDE[U], WIDE[T]
     N_axis = axis + len(x.shape) if axis < 0 else axis
     require(call, N_axis >= 0 and N_axis + 1 <= len(x.shape), "axis is {}, but x has shape {}, which has no such axis", axis, x.shape)
     A, N, B = x.shape[:N_axis], at(x.shape, N_axis), x.shape[N_axis + 1:]
     require(call, len(A) + len(B) + 1 <= 8, "x has {} axes, but at most 8 are supported", len(A) + len(B) + 1)
     y = call.output("y", U, (*A, N, *B), x.scale if T in QUANTIZED else 0.0, x.zero_point if T in QUANTIZED else 0)
-    constant_span = (span_join(between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255)
-            if T == "qu8" else between(0, 65535) if T == "u16" else between(0, 255) if T == "u8" else between(-32768, 32767) if T == "i16"
-            else between(-128, 127) if T == "i8" else unbounded(), 0) if T_wide in ("i32", "i64") else unbounded()) * between(0, 8)
-    short_sum1 = U_wide == "i64" and fits_32_bits(constant_span)
-    N_choice = (N - 1) // 128 + 1 if N > 128 else 0
-    second_N_choice = (N - 1) // 8 + 1 if N > 8 else 0
-    N_constant_span = constant_span * between(0,
-        max(max(min(16, second_N_choice), 0), max(min(16, second_N_choice - (N_choice - 1) * 16), 0)) if N_choice > 0 else 0)
-    short_sum2 = U_wide == "i64" and fits_32_bits(N_constant_span)
-    third_N_choice = (N - 1) // 16384 + 1 if N > 16384 else 0
-    N_span = N_constant_span * between(0, max(max(min(128, N_choice), 0), max(min(128, N_choice - (third_N_choice - 1) * 128), 0))
-        if third_N_choice > 0 else 0)
-    short_sum3 = U_wide == "i64" and fits_32_bits(N_span)
-    short_sum4 = U_wide == "i64" and fits_32_bits(N_span * between(0, max(0, third_N_choice - 1) if third_N_choice > 0 else 0))
+    short_sum1 = U_wide == "i64" and fits_32_bits(
+        (span_join(between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255) if T == "qu8"
+                else between(0, 65535) if T == "u16" else between(0, 255) if T == "u8" else between(-32768, 32767) if T == "i16"
+                else between(-128, 127) if T == "i8" else unbounded(), 0) if T_wide in ("i32", "i64") else unbounded()) * between(0, N))
     if (target := call.target) is None:
         return
-    short_sum1_i32_or_i64_or_u32 = {"i64": "i32"}.get(U, WIDE[U]) if short_sum1 else WIDE[U]
-    short_sum2_i32_or_i64_or_u32 = {"i64": "i32"}.get(U, WIDE[U]) if short_sum2 else WIDE[U]
-    short_sum3_i32_or_i64_or_u32 = {"i64": "i32"}.get(U, WIDE[U]) if short_sum3 else WIDE[U]
-    short_sum4_i32_or_i64_or_u32 = {"i64": "i32"}.get(U, WIDE[U]) if short_sum4 else WIDE[U]
     short_sum1_type = "i32" if short_sum1 else "i64"
-    short_sum2_type = "i32" if short_sum2 else "i64"
-    short_sum3_type = "i32" if short_sum3 else "i64"
-    short_sum4_type = "i32" if short_sum4 else "i64"
-    offsets = reserve(call, (max(prod(A) * second_N_choice * prod(B), 0) * BYTES[short_sum1_i32_or_i64_or_u32] if N > 8 else 0,
-            max(prod(A) * N_choice * prod(B), 0) * BYTES[short_sum2_i32_or_i64_or_u32] if N > 128 else 0,
-            max(prod(A) * third_N_choice * prod(B), 0) * BYTES[short_sum3_i32_or_i64_or_u32] if N > 16384 else 0,
-            max(prod(A) * third_N_choice * prod(B), 0) * BYTES[short_sum4_i32_or_i64_or_u32] if N > 16384 else 0,
-            max(prod(A) * N_choice * prod(B), 0) * BYTES[U_wide] if N > 128 else 0, max(prod(A) * second_N_choice * prod(B), 0)
-            * BYTES[U_wide] if N > 8 else 0), (0, 1, 2, 3, 4, 5), (5, 4, 3, 4, 5, 6))
-    totals = temp(short_sum1_i32_or_i64_or_u32, (*A, second_N_choice, *B), offsets[0])
-    second_totals = temp(short_sum2_i32_or_i64_or_u32, (*A, N_choice, *B), offsets[1])
-    third_totals = temp(short_sum3_i32_or_i64_or_u32, (*A, third_N_choice, *B), offsets[2])
-    carries = temp(short_sum4_i32_or_i64_or_u32, (*A, third_N_choice, *B), offsets[3])
-    second_carries, third_carries = temp(U_wide, (*A, N_choice, *B), offsets[4]), temp(U_wide, (*A, second_N_choice, *B), offsets[5])
+    cumsum_split = scan_split(Stage(call, target, "cumsum"), N, prod(A) * prod(B), prod(B), 1)
+    offsets = reserve(call, (cumsum_split.workspace_bytes,), (0,), (0,))
     y_start, y_extent = call.window(y.shape)
-    if N > 8 and prod(A) * second_N_choice * prod(B) > 0:  # Computes totals.
-        extent, start = ints(*A, second_N_choice, *B), ints(*zeros(len(A)), 0, *zeros(len(B)))
-        interior = limit(whole_box(extent), affine(-convert(exclusive, "int"), (*zeros(len(A)), 8, *zeros(len(B))), start),
-            affine(N - 1 + convert(exclusive, "int") + -7, (*zeros(len(A)), -8, *zeros(len(B))), start))
-        totals_at, run_at = place(totals, start), affine(0, (*zeros(len(A)), 1, *zeros(len(B))), start)
-        x_at = affine(x.offset - convert(exclusive, "int") * x.strides[len(A)],
-            (*x.strides[:len(A)], x.strides[len(A)] * 8, *x.strides[len(A) + 1:]), start)
-        extent_span = reach(extent, (*zeros(len(A)), 1, *zeros(len(B)))) * 8 + between(0, 7)
-        block = Block(Stage(call, target, "cumsum_1"), extent, (*totals_at, *run_at, *x_at), (unchanged(x, "x"), changed(totals)),
-            options={"TYPE_T": T, "TYPE_U": U, "TYPE_short_sum1": short_sum1_type, "OPT_exclusive": exclusive}, scalars=quantization(x),
-            values=(N, x.strides[len(A)]), spans=(*(extent_span - convert(exclusive, "int")), *extent_span), boxes=interior,
-            item=BYTES[short_sum1_i32_or_i64_or_u32], shares=True, steady=run_at)
-        lanes = Lanes((Access(x_at, factors=(x.strides[len(A)],)),), (Access(totals_at),),
-            max(BYTES[T], BYTES[short_sum1_i32_or_i64_or_u32]))
-        (vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True)
-            or vectors(block, lanes, "stencil_masked", is_stencil=True, coarsens=True) or general(block))
-
-    if N > 128 and prod(A) * N_choice * prod(B) > 0:  # Computes totals_2.
-        extent, start = ints(*A, N_choice, *B), ints(*zeros(len(A)), 0, *zeros(len(B)))
-        second_totals_at, run_at = place(second_totals, start), affine(0, (*zeros(len(A)), 1, *zeros(len(B))), start)
-        totals_at = affine(totals.offset, (*totals.strides[:len(A)], totals.strides[len(A)] * 16, *totals.strides[len(A) + 1:]), start)
-        extent_N_span = span_max(span_min(16, exactly(second_N_choice) - reach(extent, (*zeros(len(A)), 1, *zeros(len(B)))) * 16), 0)
-        block = Block(Stage(call, target, "cumsum_2"), extent, (*second_totals_at, *run_at, *totals_at),
-            (unchanged(totals), changed(second_totals)),
-            options={"TYPE_U": U, "TYPE_short_sum1": short_sum1_type, "TYPE_short_sum2": short_sum2_type},
-            values=(second_N_choice, totals.strides[len(A)]), spans=(*extent_N_span, *span_join(0, extent_N_span)),
-            item=BYTES[short_sum2_i32_or_i64_or_u32], shares=True, steady=run_at)
-        lanes = Lanes((Access(totals_at, factors=(totals.strides[len(A)],)),), (Access(second_totals_at),),
-            max(BYTES[short_sum1_i32_or_i64_or_u32], BYTES[short_sum2_i32_or_i64_or_u32]))
-        vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True) or general(block, anew=True)
-
-    if N > 16384 and prod(A) * third_N_choice * prod(B) > 0:  # Computes totals_3.
-        extent, start = ints(*A, third_N_choice, *B), ints(*zeros(len(A)), 0, *zeros(len(B)))
-        third_totals_at, run_at = place(third_totals, start), affine(0, (*zeros(len(A)), 1, *zeros(len(B))), start)
-        second_totals_at = affine(second_totals.offset, (*second_totals.strides[:len(A)], second_totals.strides[len(A)] * 128,
-                *second_totals.strides[len(A) + 1:]), start)
-        extent_N_span = span_max(span_min(128, exactly(N_choice) - reach(extent, (*zeros(len(A)), 1, *zeros(len(B)))) * 128), 0)
-        block = Block(Stage(call, target, "cumsum_3"), extent, (*third_totals_at, *run_at, *second_totals_at),
-            (unchanged(second_totals), changed(third_totals)),
-            options={"TYPE_U": U, "TYPE_short_sum2": short_sum2_type, "TYPE_short_sum3": short_sum3_type},
-            values=(N_choice, second_totals.strides[len(A)]), spans=(*extent_N_span, *span_join(0, extent_N_span)),
-            item=BYTES[short_sum3_i32_or_i64_or_u32], shares=True, steady=run_at)
-        lanes = Lanes((Access(second_totals_at, factors=(second_totals.strides[len(A)],)),), (Access(third_totals_at),),
-            max(BYTES[short_sum2_i32_or_i64_or_u32], BYTES[short_sum3_i32_or_i64_or_u32]))
-        vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True) or general(block, anew=True)
-
-    if N > 16384 and prod(A) * third_N_choice * prod(B) > 0:  # Computes carries.
-        extent, start = ints(*A, third_N_choice, *B), ints(*zeros(len(A)), 0, *zeros(len(B)))
-        carries_at, run_at = place(carries, start), affine(0, (*zeros(len(A)), 1, *zeros(len(B))), start)
-        third_totals_at = affine(third_totals.offset, (*third_totals.strides[:len(A)], 0, *third_totals.strides[len(A) + 1:]), start)
-        block = Block(Stage(call, target, "cumsum_4"), extent, (*carries_at, *run_at, *third_totals_at),
-            (unchanged(third_totals), changed(carries)),
-            options={"TYPE_U": U, "TYPE_short_sum3": short_sum3_type, "TYPE_short_sum4": short_sum4_type},
-            values=(third_totals.strides[len(A)],), spans=span_join(0, reach(extent, (*zeros(len(A)), 1, *zeros(len(B))))),
-            item=BYTES[short_sum4_i32_or_i64_or_u32], shares=True, steady=run_at)
-        lanes = Lanes((Access(third_totals_at, factors=(third_totals.strides[len(A)],)),), (Access(carries_at),),
-            max(BYTES[short_sum3_i32_or_i64_or_u32], BYTES[short_sum4_i32_or_i64_or_u32]))
-        vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True) or general(block, anew=True)
-
-    if N > 128 and prod(A) * N_choice * prod(B) > 0:  # Computes carries_2.
-        extent, start = ints(*A, N_choice, *B), ints(*zeros(len(A)), 0, *zeros(len(B)))
-        second_carries_at, run_at = place(second_carries, start), affine(0, (*zeros(len(A)), 1, *zeros(len(B))), start)
-        carries_at = affine(carries.offset, (*carries.strides[:len(A)], 0, *carries.strides[len(A) + 1:]), start)
-        second_totals_at = affine(second_totals.offset, (*second_totals.strides[:len(A)], 0, *second_totals.strides[len(A) + 1:]), start)
-        run_span = reach(extent, (*zeros(len(A)), 1, *zeros(len(B))))
-        block = Block(Stage(call, target, "cumsum_5"), extent, (*second_carries_at, *run_at, *carries_at, *second_totals_at),
-            (unchanged(carries), unchanged(second_totals), changed(second_carries)),
-            options={"TYPE_U": U, "TYPE_short_sum2": short_sum2_type, "TYPE_short_sum4": short_sum4_type},
-            values=(N > 16384, carries.strides[len(A)], third_N_choice, second_totals.strides[len(A)] * 128, second_totals.strides[len(A)]),
-            spans=(*(run_span // 128), *(run_span % 128), *span_join(0, run_span % 128)), item=BYTES[U_wide], shares=True, steady=run_at)
-        lanes = Lanes((Access(carries_at, factors=(carries.strides[len(A)],)),
-                Access(second_totals_at, factors=(second_totals.strides[len(A)] * 128, second_totals.strides[len(A)]))),
-            (Access(second_carries_at),), max(max(BYTES[short_sum4_i32_or_i64_or_u32], BYTES[short_sum2_i32_or_i64_or_u32]), BYTES[U_wide]))
-        vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True) or general(block, anew=True)
-
-    if N > 8 and prod(A) * second_N_choice * prod(B) > 0:  # Computes carries_3.
-        extent, start = ints(*A, second_N_choice, *B), ints(*zeros(len(A)), 0, *zeros(len(B)))
-        third_carries_at, run_at = place(third_carries, start), affine(0, (*zeros(len(A)), 1, *zeros(len(B))), start)
-        second_carries_at = affine(second_carries.offset, (*second_carries.strides[:len(A)], 0, *second_carries.strides[len(A) + 1:]),
-            start)
-        totals_at = affine(totals.offset, (*totals.strides[:len(A)], 0, *totals.strides[len(A) + 1:]), start)
-        run_span = reach(extent, (*zeros(len(A)), 1, *zeros(len(B))))
-        block = Block(Stage(call, target, "cumsum_6"), extent, (*third_carries_at, *run_at, *second_carries_at, *totals_at),
-            (unchanged(second_carries), unchanged(totals), changed(third_carries)),
-            options={"TYPE_U": U, "TYPE_short_sum1": short_sum1_type},
-            values=(N > 128, second_carries.strides[len(A)], N_choice, totals.strides[len(A)] * 16, totals.strides[len(A)]),
-            spans=(*(run_span // 16), *(run_span % 16), *span_join(0, run_span % 16)), item=BYTES[U_wide], shares=True, steady=run_at)
-        lanes = Lanes((Access(second_carries_at, factors=(second_carries.strides[len(A)],)),
-                Access(totals_at, factors=(totals.strides[len(A)] * 16, totals.strides[len(A)]))), (Access(third_carries_at),),
-            max(BYTES[U_wide], BYTES[short_sum1_i32_or_i64_or_u32]))
-        vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True) or general(block, anew=True)
-
     if prod(y_extent) > 0:  # Computes y.
-        n_steps = (*zeros(len(A)), 1, *zeros(len(B)))
-        interior = limit(whole_box(y_extent), affine(-convert(exclusive, "int") + -7, n_steps, y_start),
-            affine(N - 1 + convert(exclusive, "int"), (*zeros(len(A)), -1, *zeros(len(B))), y_start))
-        y_at, n_at = place(y, y_start), affine(0, n_steps, y_start)
-        third_carries_at = affine(third_carries.offset, (*third_carries.strides[:len(A)], 0, *third_carries.strides[len(A) + 1:]), y_start)
-        x_at, n_span = affine(x.offset - convert(exclusive, "int") * x.strides[len(A)], x.strides, y_start), reach(y_extent, n_steps)
-        block = Block(Stage(call, target, "cumsum_7"), y_extent, (*y_at, *n_at, *third_carries_at, *x_at),
-            (unchanged(third_carries), unchanged(x, "x"), changed(y, "y")),
-            options={"TYPE_T": T, "TYPE_U": U, "TYPE_short_sum1": short_sum1_type, "OPT_exclusive": exclusive}, scalars=quantization(x, y),
-            values=(N > 8, third_carries.strides[len(A)], second_N_choice, N, -x.strides[len(A)]),
-            spans=(*(n_span // 8), *(n_span - between(0, 7) - convert(exclusive, "int")), *(n_span % 8)), boxes=interior, item=BYTES[U],
-            shares=True, steady=n_at)
-        x_read = Access(x_at, factors=(-x.strides[len(A)],))
-        lanes = Lanes((Access(third_carries_at, factors=(third_carries.strides[len(A)],)), x_read), (Access(y_at),),
-            max(BYTES[U_wide], BYTES[T]))
-        outer_lanes = Lanes((x_read,), (Access(y_at),), max(BYTES[T], BYTES[U]))
-        (vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True)
-            or vectors(block, outer_lanes, "stencil_masked", is_stencil=True, coarsens=True) or general(block))
+        y_joined = (*y_extent[:len(A)], y_start[len(A)] + y_extent[len(A)], *y_extent[len(A) + 1:])
+        second_y_joined = (*y_start[:len(A)], 0, *y_start[len(A) + 1:])
+        block = Block(Stage(call, target, "cumsum"), y_joined,
+            (*place(y, second_y_joined), *affine(0, (*zeros(len(A)), 1, *zeros(len(B))), second_y_joined),
+                *affine(x.offset - convert(exclusive, "int") * x.strides[len(A)], x.strides, second_y_joined)),
+            (unchanged(x, "x"), changed(y, "y")), options={"TYPE_T": T, "TYPE_U": U, "TYPE_short_sum1": short_sum1_type,
+                "OPT_exclusive": exclusive}, scalars=quantization(y, x), values=(N, y_start[len(A)]),
+            spans=reach(y_joined, (*zeros(len(A)), 1, *zeros(len(B)))) - convert(exclusive, "int"), item=BYTES[U])
+        (scan_split_column(block, len(A), cumsum_split, offsets[0]) or scan_column(block, len(A))
+            or scan_split_row(block, len(A), cumsum_split, offsets[0]) or scan_row(block, len(A)))
 
 
 class CumsumOp(Op):
@@ -174,7 +47,7 @@ class CumsumOp(Op):
     definition = define(plan, "reduction",
         "cumsum<T: number, U: number = T>(x: T[*A, N @ axis, *B], axis: int = -1, exclusive: bool = false) -> (y: U[*A, N, *B])", ("y",),
         Parameter("x", "tensor", "T"), optional("axis", "int", "-1"), optional("exclusive", "bool", "False"),
-        types={"T": NUMBER, "U": NUMBER}, type_defaults=(("U", "T"),), digests={"_cumsum.cl": "35ac267a", "specs/reduction.op": "95cb7e7b",
+        types={"T": NUMBER, "U": NUMBER}, type_defaults=(("U", "T"),), digests={"_cumsum.cl": "c37de43f", "specs/reduction.op": "ae973e83",
             "specs/rescaling.op": "774947be", "specs/rounding.op": "e2ac52cb"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, axis: int = -1, exclusive: bool = False, **options: Unpack[RunOptions]) -> Any: ...

@@ -21,6 +21,14 @@
 enum { is_NCHW, is_NHWC };
 #define short_sum1_t TYPE_short_sum1
 #define short_sum1_v LANES(short_sum1_t)
+#if defined(TYPE_T)
+#if IS(TYPE_T, f64)
+#define T_integer_t u64
+#else
+#define T_integer_t u32
+#endif
+#define T_integer_v LANES(T_integer_t)
+#endif
 
 // ======== Stage 1: flat ========
 #if BUILD_generate_proposals_1_map_masked || BUILD_generate_proposals_1_general
@@ -69,443 +77,67 @@ __kernel void generate_proposals_1_general(GIVEN_GEOMETRY given, INPUT(T_t) scor
 #endif
 #endif
 
-// ======== Stage 2: top_k_keys, top_k_places ========
-#if BUILD_generate_proposals_2_map || BUILD_generate_proposals_2_map_masked || BUILD_generate_proposals_2_general
-typedef struct SLOT { Nest nest; Affine top_k_keys_at, flat_at, top_k_places_at, n_at; Reach flat_reach, top_k_keys_reach,
-    top_k_places_reach; } Geometry;
-typedef struct { __global const T_t *flat; __global T_t *top_k_keys; __global i32 *top_k_places; } Buffers;
+// ======== Stage 2: top_k_values, top_k_indices ========
+#if BUILD_generate_proposals_2_sort
+typedef struct SLOT { Nest nest; Affine top_k_values_at, n_at, flat_at, top_k_indices_at, flat_at_2; Reach flat_reach, top_k_values_reach,
+    top_k_indices_reach; ix P_times_Q_times_R, place_size, flat_per_place, first, K, descending; } Geometry;
+typedef struct { __global const T_t *flat; __global T_t *top_k_values; __global i64 *top_k_indices; } Buffers;
 
-#if BUILD_generate_proposals_2_map
-// Writes top_k_keys, top_k_places for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+// What the elements from p on are sorted by.
+INLINE T_wide_v sort_key(const Geometry *g, Buffers data, Point p, i32 live) {
+    return WIDEN(T_v, READ(T_t, data.flat, across(&g->flat_at_2, p, 0), live, g->flat_reach));
+}
+
+// Writes top_k_values, top_k_indices for the rank p, which the element at `source` has.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source) {
     const ix n = affine_at(&g->n_at, p);
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, plane);
-            const T_v flat_read = READ(T_t, data.flat, across(&g->flat_at, here, 0), live, g->flat_reach);
-            WRITE(T_t, data.top_k_keys, across(&g->top_k_keys_at, here, 0), live, flat_read);
-            WRITE(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, (i32_v)((i32)n));
-        }
-    }
+    const ix place = n < g->P_times_Q_times_R ? MIN(ix, MAX(ix, (ix)source, 0), g->place_size) : 0;
+    const truth flat_inside = 0 <= place && place < g->P_times_Q_times_R;
+    const T_t top_k_values_choice = flat_inside ? (flat_inside ? data.flat[affine_at(&g->flat_at, p) + place * g->flat_per_place] : (T_t)0)
+        : CONVERT(T_t, T_wide_t, (T_wide_t)0.0f);
+    data.top_k_values[affine_at(&g->top_k_values_at, p)] = top_k_values_choice;
+    data.top_k_indices[affine_at(&g->top_k_indices_at, p)] = (i64)place;
 }
 
-#include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(generate_proposals_2_map)(GIVEN_GEOMETRY given, INPUT(T_t) flat, OUTPUT(T_t) top_k_keys, OUTPUT(i32) top_k_places) {
+#define VALUE T_wide_t
+#define KEY T_integer_t
+#include "frames/sort.cl"
+KERNEL(generate_proposals_2_sort)(GIVEN_GEOMETRY given, INPUT(T_t) flat, OUTPUT(T_t) top_k_values, OUTPUT(i64) top_k_indices,
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){flat, top_k_keys, top_k_places});
+    __local T_integer_t keys[LOCAL_LENGTH] ALIGNED(32);
+    __local i32 places[LOCAL_LENGTH] ALIGNED(32);
+    run(g, (Buffers){flat, top_k_values, top_k_indices}, g->P_times_Q_times_R, g->first, g->K, g->descending != 0, keys, places, workspace);
 }
 #endif
 
-#if BUILD_generate_proposals_2_map_masked || BUILD_generate_proposals_2_general
-// Writes top_k_keys, top_k_places for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
-    const ix_v n = at_lanes(&g->n_at, p);
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        const Point here = moved(p, 0, 0, plane);
-        const T_v flat_read = READ(T_t, data.flat, across(&g->flat_at, here, 0), live, g->flat_reach);
-        WRITE(T_t, data.top_k_keys, across(&g->top_k_keys_at, here, 0), live, flat_read);
-        WRITE(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, CAST(i32_v, n));
-    }
-}
-
-#if BUILD_generate_proposals_2_map_masked
-#include "frames/map_coarsened_repeatable.cl"
-KERNEL(generate_proposals_2_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) flat, OUTPUT(T_t) top_k_keys, OUTPUT(i32) top_k_places) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){flat, top_k_keys, top_k_places});
-}
-#elif BUILD_generate_proposals_2_general
-#include "frames/general_lanes_coarsened.cl"
-__kernel void generate_proposals_2_general(GIVEN_GEOMETRY given, INPUT(T_t) flat, OUTPUT(T_t) top_k_keys, OUTPUT(i32) top_k_places) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){flat, top_k_keys, top_k_places});
-}
-#endif
-#endif
-#endif
-
-// ======== Stage 3: top_k_keys, top_k_places ========
-#if BUILD_generate_proposals_3_stencil_masked || BUILD_generate_proposals_3_general
-typedef struct SLOT {
-    SLOT i32 held_as_integer, run_as_integer; SLOT Nest nest;
-    Affine top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2; Reach top_k_keys_reach, top_k_places_reach;
-    Divisor by_merged;
-    ix bits, merged_is_zero, merged, my_run, bits_minus_one, P_times_Q_times_R, top_k_keys_per_step, top_k_places_in_bounds,
-        top_k_places_per_step;
-} Geometry;
-typedef struct { __global T_t *top_k_keys; __global i32 *top_k_places; } Buffers;
-
-// Writes top_k_keys, top_k_places for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
-    const ix_v n = at_lanes(&g->n_at, p);
-    const ix_v left_quotient = quotient_lanes(n, g->by_merged);
-    const i32_v before = CAST(i32_v, g->merged_is_zero != 0 ? (ix_v)0 : n - left_quotient * g->merged);
-    const i32_v left = CAST(i32_v, left_quotient * 2 * g->my_run);
-    const i32_v right = add_i32_v(left, (i32_v)(g->run_as_integer));
-    const i32_v rights = min_i32_v(max_i32_v(sub_i32_v((i32_v)(g->held_as_integer), right), (i32_v)0), (i32_v)(g->run_as_integer));
-    const i32_v lefts = min_i32_v(sub_i32_v((i32_v)(g->held_as_integer), left), (i32_v)(g->run_as_integer));
-    const i32_v taken_min = min_i32_v(before, lefts);
-    const i32_v q_sum = add_i32_v(right, before);
-    i32_v found = max_i32_v(sub_i32_v(before, rights), (i32_v)0);
-    for (ix e = 0; e < g->bits; e++) {
-        const i32_v more = add_i32_v(found, (i32_v)(shl_i32(1, (i32)(g->bits_minus_one - e))));
-        const ix_v top_k_keys_index = CAST(ix_v, sub_i32_v(add_i32_v(left, more), (i32_v)1));
-        const truth_v top_k_keys_index_inside = MASK(0 <= top_k_keys_index) & MASK(top_k_keys_index < g->P_times_Q_times_R);
-        T_wide_v last = (T_wide_v)0.0f;
-        if (any_lane(top_k_keys_index_inside)) {
-            const T_wide_v top_k_keys_value = WIDEN(T_v, GATHER(T_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + top_k_keys_index
-                * g->top_k_keys_per_step, EVERY(g->top_k_places_in_bounds != 0) & top_k_keys_index_inside & live_lanes(live)));
-            last = SELECT(T_wide_v, top_k_keys_index_inside, top_k_keys_value, last);
-        }
-        const truth_v top_k_keys_index_inside_2 = MASK(0 <= CAST(ix_v, sub_i32_v(q_sum, more))) & MASK(CAST(ix_v, sub_i32_v(q_sum, more))
-            < g->P_times_Q_times_R);
-        T_wide_v rival = (T_wide_v)0.0f;
-        if (any_lane(top_k_keys_index_inside_2)) {
-            const T_wide_v top_k_keys_value = WIDEN(T_v, GATHER(T_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + CAST(ix_v,
-                sub_i32_v(q_sum, more)) * g->top_k_keys_per_step, EVERY(g->top_k_places_in_bounds != 0) & top_k_keys_index_inside_2
-                & live_lanes(live)));
-            rival = SELECT(T_wide_v, top_k_keys_index_inside_2, top_k_keys_value, rival);
-        }
-        found = (more <= taken_min) & !(MASK(last < rival) | (ISNAN(T_wide_v, rival) & !ISNAN(T_wide_v, last))) ? more : found;
-    }
-    const i32_v p2 = add_i32_v(left, found);
-    const truth_v top_k_keys_index_inside = MASK(0 <= CAST(ix_v, p2)) & MASK(CAST(ix_v, p2) < g->P_times_Q_times_R);
-    T_wide_v overtakes_choice = (T_wide_v)0.0f;
-    if (any_lane(top_k_keys_index_inside)) {
-        const T_wide_v top_k_keys_value = WIDEN(T_v, GATHER(T_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + CAST(ix_v, p2)
-            * g->top_k_keys_per_step, EVERY(g->top_k_places_in_bounds != 0) & top_k_keys_index_inside & live_lanes(live)));
-        overtakes_choice = SELECT(T_wide_v, top_k_keys_index_inside, top_k_keys_value, overtakes_choice);
-    }
-    const i32_v q = sub_i32_v(q_sum, found);
-    const truth_v top_k_keys_index_inside_2 = MASK(0 <= CAST(ix_v, q)) & MASK(CAST(ix_v, q) < g->P_times_Q_times_R);
-    T_wide_v overtakes_choice_2 = (T_wide_v)0.0f;
-    if (any_lane(top_k_keys_index_inside_2)) {
-        const T_wide_v top_k_keys_value = WIDEN(T_v, GATHER(T_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + CAST(ix_v, q)
-            * g->top_k_keys_per_step, EVERY(g->top_k_places_in_bounds != 0) & top_k_keys_index_inside_2 & live_lanes(live)));
-        overtakes_choice_2 = SELECT(T_wide_v, top_k_keys_index_inside_2, top_k_keys_value, overtakes_choice_2);
-    }
-    const truth_v overtakes = MASK(overtakes_choice < overtakes_choice_2) | (ISNAN(T_wide_v, overtakes_choice_2) & !ISNAN(T_wide_v,
-        overtakes_choice));
-    const i32_v source = (found == lefts) | ((sub_i32_v(before, found) < rights) & overtakes) ? q : p2;
-    const truth_v top_k_keys_index_inside_3 = MASK(0 <= CAST(ix_v, source)) & MASK(CAST(ix_v, source) < g->P_times_Q_times_R);
-    const truth_v top_k_keys_inside = EVERY(g->top_k_places_in_bounds != 0) & top_k_keys_index_inside_3;
-    T_v top_k_keys_choice = (T_v)(CONVERT(T_t, T_wide_t, (T_wide_t)0.0f));
-    if (any_lane(top_k_keys_index_inside_3)) {
-        const T_v top_k_keys_read = GATHER(T_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + CAST(ix_v, source)
-            * g->top_k_keys_per_step, top_k_keys_inside & live_lanes(live));
-        top_k_keys_choice = SELECT(T_v, top_k_keys_index_inside_3, top_k_keys_read, top_k_keys_choice);
-    }
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        const Point here = moved(p, 0, 0, plane);
-        i32_v top_k_places_choice = 0;
-        if (any_lane(top_k_keys_index_inside_3)) {
-            const i32_v top_k_places_read = GATHER(i32, data.top_k_places, at_lanes(&g->top_k_places_at_2, here) + CAST(ix_v, source)
-                * g->top_k_places_per_step, top_k_keys_inside & live_lanes(live));
-            top_k_places_choice = top_k_keys_index_inside_3 ? top_k_places_read : top_k_places_choice;
-        }
-        WRITE(T_t, data.top_k_keys, across(&g->top_k_keys_at, here, 0), live, top_k_keys_choice);
-        WRITE(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, top_k_places_choice);
-    }
-}
-
-#if BUILD_generate_proposals_3_stencil_masked
-#include "frames/map_coarsened.cl"
-KERNEL(generate_proposals_3_stencil_masked)(GIVEN_GEOMETRY given, OUTPUT(T_t) top_k_keys, OUTPUT(i32) top_k_places) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_keys, top_k_places});
-}
-#elif BUILD_generate_proposals_3_general
-#include "frames/general_lanes_coarsened.cl"
-__kernel void generate_proposals_3_general(GIVEN_GEOMETRY given, OUTPUT(T_t) top_k_keys, OUTPUT(i32) top_k_places) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_keys, top_k_places});
-}
-#endif
-#endif
-
-// ======== Stage 4: boxes, by generate_proposals_4_map_masked ========
-#if BUILD_generate_proposals_4_map_masked
+// ======== Stage 3: boxes ========
+#if BUILD_generate_proposals_3_map_masked || BUILD_generate_proposals_3_general
 typedef struct SLOT {
     SLOT T_wide_t spatial_scale, image_size_0_minus_one_as_float, image_size_1_minus_one_as_float; SLOT Nest nest;
-    Affine boxes_at, p_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
+    Affine boxes_at, p_at, top_k_indices_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
         deltas_at_4;
-    Box interior, box; Reach top_k_places_reach, deltas_reach, anchors_reach, boxes_reach; Divisor by_A, by_width, by_W;
-    ix A_is_zero, top_k_places_in_bounds, fault_in_bounds, A, deltas_size, width_is_zero, width, Q, deltas_size_2, deltas_per_a,
-        deltas_per_step, deltas_per_step_2, centre_size, anchors_per_a, W_is_zero, W;
+    Reach top_k_indices_reach, deltas_reach, anchors_reach, boxes_reach; Divisor by_A, by_width, by_W;
+    ix A_is_zero, A, deltas_size, width_is_zero, width, Q, deltas_size_2, deltas_per_a, deltas_per_step, deltas_per_step_2, centre_size,
+        anchors_per_a, W_is_zero, W;
 } Geometry;
-typedef struct { __global const i32 *top_k_places; __global const T_t *deltas, *anchors; __global T_wide_t *boxes; __global u32 *status;
-    u32 token; } Buffers;
+typedef struct { __global const i64 *top_k_indices; __global const T_t *deltas, *anchors; __global T_wide_t *boxes; } Buffers;
 
 // Writes boxes for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v p2 = at_lanes(&g->p_at, p);
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        const Point here = moved(p, 0, 0, plane);
-        const i32_v top_k_places_read = READ_IF(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, g->top_k_places_reach,
-            EVERY(g->top_k_places_in_bounds != 0) & (EVERY(interior) | lanes_in_box(&g->box, here)) & EVERY(g->fault_in_bounds != 0));
-        const ix_v pixel = quotient_lanes(CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read))), g->by_A);
-        const ix_v a = g->A_is_zero != 0 ? (ix_v)0 : CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read))) - pixel * g->A;
-        const ix_v deltas_product = 4 * a;
-        const ix_v deltas_place = deltas_product + 1;
-        const ix_v deltas_index = quotient_lanes(pixel, g->by_width);
-        const ix_v deltas_choice = OPT_layout == is_NCHW ? deltas_place : deltas_index;
-        const ix_v deltas_index_2 = g->width_is_zero != 0 ? (ix_v)0 : pixel - deltas_index * g->width;
-        const ix_v deltas_choice_2 = OPT_layout == is_NCHW ? deltas_index : deltas_index_2;
-        const truth_v deltas_choice_inside = MASK(0 <= deltas_choice_2) & MASK(deltas_choice_2 < g->Q);
-        const truth_v deltas_choice_inside_2 = MASK(0 <= deltas_choice) & MASK(deltas_choice < g->deltas_size) & deltas_choice_inside;
-        const ix_v deltas_choice_3 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place;
-        const truth_v centre_choice_test = deltas_choice_inside_2 & MASK(deltas_choice_3 < g->deltas_size_2);
-        T_wide_v centre_choice = (T_wide_v)0.0f;
-        if (any_lane(centre_choice_test)) {
-            const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at, here) + a * g->deltas_per_a
-                + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_2
-                & (MASK(0 <= deltas_choice_3) & MASK(deltas_choice_3 < g->deltas_size_2)) & live_lanes(live)));
-            centre_choice = SELECT(T_wide_v, centre_choice_test, deltas_value, centre_choice);
-        }
-        const truth_v anchors_inside = MASK(0 <= a) & MASK(a < g->centre_size);
-        const truth_v length_choice_test = MASK(a < g->centre_size);
-        T_wide_v length_choice = (T_wide_v)0.0f;
-        if (any_lane(length_choice_test)) {
-            const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at, here) + a * g->anchors_per_a,
-                anchors_inside & live_lanes(live)));
-            length_choice = SELECT(T_wide_v, length_choice_test, anchors_value, length_choice);
-        }
-        const ix_v across_quotient = quotient_lanes(pixel, g->by_W);
-        const T_wide_v down = CAST(T_wide_v, across_quotient) / g->spatial_scale;
-        const truth_v centre_choice_test_2 = MASK(a < g->centre_size);
-        T_wide_v centre_choice_2 = (T_wide_v)0.0f;
-        if (any_lane(centre_choice_test_2)) {
-            const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_2, here) + a * g->anchors_per_a,
-                anchors_inside & live_lanes(live)));
-            centre_choice_2 = SELECT(T_wide_v, centre_choice_test_2, anchors_value, centre_choice_2);
-        }
-        const T_wide_v centre_sum = centre_choice_2 + down;
-        const T_wide_v length = length_choice + down - centre_sum + (T_wide_t)1.0f;
-        const T_wide_v centre = MULTIPLY_ADD(T_wide_v, (T_wide_t)0.5f + centre_choice, length, centre_sum);
-        const ix_v deltas_place_2 = deltas_product + 3;
-        const ix_v deltas_choice_4 = OPT_layout == is_NCHW ? deltas_place_2 : deltas_index;
-        const truth_v deltas_choice_inside_3 = MASK(0 <= deltas_choice_4) & MASK(deltas_choice_4 < g->deltas_size) & deltas_choice_inside;
-        const ix_v deltas_choice_5 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_2;
-        const truth_v reach_choice_test = deltas_choice_inside_3 & MASK(deltas_choice_5 < g->deltas_size_2);
-        T_wide_v reach_choice = (T_wide_v)0.0f;
-        if (any_lane(reach_choice_test)) {
-            const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_2, here) + a * g->deltas_per_a
-                + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_3
-                & (MASK(0 <= deltas_choice_5) & MASK(deltas_choice_5 < g->deltas_size_2)) & live_lanes(live)));
-            reach_choice = SELECT(T_wide_v, reach_choice_test, deltas_value, reach_choice);
-        }
-        const T_wide_v reach = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length,
-            EXP(T_wide_v, MIN(T_wide_v, reach_choice, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
-        const truth_v boxes_choice_test = MASK(p2 == 3);
-        T_wide_v boxes_choice = (T_wide_v)0.0f;
-        if (any_lane(boxes_choice_test)) {
-            const T_wide_v y1 = MIN(T_wide_v, MAX(T_wide_v, centre + reach - (T_wide_t)convert_truth_i32(OPT_correct_coords),
-                (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one_as_float));
-            boxes_choice = y1;
-        }
-        if (any_lane(!boxes_choice_test)) {
-            const ix_v deltas_choice_6 = OPT_layout == is_NCHW ? deltas_product : deltas_index;
-            const truth_v deltas_choice_inside_4 = MASK(0 <= deltas_choice_6) & MASK(deltas_choice_6 < g->deltas_size)
-                & deltas_choice_inside;
-            const ix_v deltas_choice_7 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_product;
-            const truth_v centre_choice_test_3 = deltas_choice_inside_4 & MASK(deltas_choice_7 < g->deltas_size_2);
-            T_wide_v centre_choice_3 = (T_wide_v)0.0f;
-            if (any_lane(centre_choice_test_3)) {
-                const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_3, here) + a * g->deltas_per_a
-                    + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_4
-                    & (MASK(0 <= deltas_choice_7) & MASK(deltas_choice_7 < g->deltas_size_2)) & live_lanes(live)));
-                centre_choice_3 = SELECT(T_wide_v, centre_choice_test_3, deltas_value, centre_choice_3);
-            }
-            const truth_v length_choice_test_2 = MASK(a < g->centre_size);
-            T_wide_v length_choice_2 = (T_wide_v)0.0f;
-            if (any_lane(length_choice_test_2)) {
-                const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_3, here) + a * g->anchors_per_a,
-                    anchors_inside & live_lanes(live)));
-                length_choice_2 = SELECT(T_wide_v, length_choice_test_2, anchors_value, length_choice_2);
-            }
-            const T_wide_v my_across = CAST(T_wide_v, g->W_is_zero != 0 ? (ix_v)0 : pixel - across_quotient * g->W) / g->spatial_scale;
-            const truth_v centre_choice_test_4 = MASK(a < g->centre_size);
-            T_wide_v centre_choice_4 = (T_wide_v)0.0f;
-            if (any_lane(centre_choice_test_4)) {
-                const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_4, here) + a * g->anchors_per_a,
-                    anchors_inside & live_lanes(live)));
-                centre_choice_4 = SELECT(T_wide_v, centre_choice_test_4, anchors_value, centre_choice_4);
-            }
-            const T_wide_v centre_sum_2 = centre_choice_4 + my_across;
-            const T_wide_v length_2 = length_choice_2 + my_across - centre_sum_2 + (T_wide_t)1.0f;
-            const T_wide_v centre_2 = MULTIPLY_ADD(T_wide_v, (T_wide_t)0.5f + centre_choice_3, length_2, centre_sum_2);
-            const ix_v deltas_place_3 = deltas_product + 2;
-            const ix_v deltas_choice_8 = OPT_layout == is_NCHW ? deltas_place_3 : deltas_index;
-            const truth_v deltas_choice_inside_5 = MASK(0 <= deltas_choice_8) & MASK(deltas_choice_8 < g->deltas_size)
-                & deltas_choice_inside;
-            const ix_v deltas_choice_9 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_3;
-            const truth_v reach_choice_test_2 = deltas_choice_inside_5 & MASK(deltas_choice_9 < g->deltas_size_2);
-            T_wide_v reach_choice_2 = (T_wide_v)0.0f;
-            if (any_lane(reach_choice_test_2)) {
-                const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_4, here) + a * g->deltas_per_a
-                    + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_5
-                    & (MASK(0 <= deltas_choice_9) & MASK(deltas_choice_9 < g->deltas_size_2)) & live_lanes(live)));
-                reach_choice_2 = SELECT(T_wide_v, reach_choice_test_2, deltas_value, reach_choice_2);
-            }
-            const T_wide_v reach_2 = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length_2,
-                EXP(T_wide_v, MIN(T_wide_v, reach_choice_2, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
-            const T_wide_v x1 = MIN(T_wide_v, MAX(T_wide_v, centre_2 + reach_2 - (T_wide_t)convert_truth_i32(OPT_correct_coords),
-                (T_wide_v)0.0f), (T_wide_v)(g->image_size_1_minus_one_as_float));
-            const T_wide_v y0 = MIN(T_wide_v, MAX(T_wide_v, centre - reach, (T_wide_v)0.0f),
-                (T_wide_v)(g->image_size_0_minus_one_as_float));
-            const T_wide_v x0 = MIN(T_wide_v, MAX(T_wide_v, centre_2 - reach_2, (T_wide_v)0.0f),
-                (T_wide_v)(g->image_size_1_minus_one_as_float));
-            boxes_choice = SELECT(T_wide_v, boxes_choice_test, boxes_choice, SELECT(T_wide_v, MASK(p2 == 2), x1,
-                SELECT(T_wide_v, MASK(p2 == 1), y0, x0)));
-        }
-        report(data.status, data.token, interior ? 0 : g->fault_in_bounds != 0 ? 0 : 1);
-        WRITE(T_wide_t, data.boxes, across(&g->boxes_at, here, 0), live, boxes_choice);
-    }
-}
-
-#include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(generate_proposals_4_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) top_k_places, INPUT(T_t) deltas, INPUT(T_t) anchors,
-    OUTPUT(T_wide_t) boxes, OUTPUT(u32) status, u32 token) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_places, deltas, anchors, boxes, status, token});
-}
-#endif
-
-// ======== Stage 4: boxes, by generate_proposals_4_general ========
-#if BUILD_generate_proposals_4_general
-typedef struct SLOT {
-    SLOT T_wide_t spatial_scale, image_size_0_minus_one_as_float, image_size_1_minus_one_as_float; SLOT Nest nest;
-    Affine boxes_at, p_at, n_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
-        deltas_at_4;
-    Reach top_k_places_reach, deltas_reach, anchors_reach, boxes_reach; Divisor by_A, by_width, by_W;
-    ix A_is_zero, top_k_places_in_bounds, P_times_Q_times_R, fault_in_bounds, A, deltas_size, width_is_zero, width, Q, deltas_size_2,
-        deltas_per_a, deltas_per_step, deltas_per_step_2, centre_size, anchors_per_a, W_is_zero, W;
-} Geometry;
-typedef struct { __global const i32 *top_k_places; __global const T_t *deltas, *anchors; __global T_wide_t *boxes; __global u32 *status;
-    u32 token; } Buffers;
-
-// Writes boxes at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix p2 = affine_at(&g->p_at, p);
-    const ix n = affine_at(&g->n_at, p);
-    const i32 top_k_places_read = g->top_k_places_in_bounds != 0 && n < g->P_times_Q_times_R && g->fault_in_bounds != 0
-        ? data.top_k_places[affine_at(&g->top_k_places_at, p)] : 0;
-    const ix pixel = quotient((ix)(i32)(i64)top_k_places_read, g->by_A);
-    const ix a = g->A_is_zero != 0 ? 0 : (ix)(i32)(i64)top_k_places_read - pixel * g->A;
-    const ix deltas_product = 4 * a;
-    const ix deltas_place = deltas_product + 1;
-    const ix deltas_index = quotient(pixel, g->by_width);
-    const ix deltas_choice = OPT_layout == is_NCHW ? deltas_place : deltas_index;
-    const ix deltas_index_2 = g->width_is_zero != 0 ? 0 : pixel - deltas_index * g->width;
-    const ix deltas_choice_2 = OPT_layout == is_NCHW ? deltas_index : deltas_index_2;
-    const truth deltas_choice_inside = 0 <= deltas_choice_2 && deltas_choice_2 < g->Q;
-    const truth deltas_choice_inside_2 = 0 <= deltas_choice && deltas_choice < g->deltas_size && deltas_choice_inside;
-    const ix deltas_choice_3 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place;
-    const T_wide_t centre_choice = deltas_choice_inside_2 && deltas_choice_3 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_2
-        && (0 <= deltas_choice_3 && deltas_choice_3 < g->deltas_size_2) ? data.deltas[affine_at(&g->deltas_at, p) + a * g->deltas_per_a
-        + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
-    const truth anchors_inside = 0 <= a && a < g->centre_size;
-    const T_wide_t length_choice = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[affine_at(&g->anchors_at, p) + a
-        * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
-    const ix across_quotient = quotient(pixel, g->by_W);
-    const T_wide_t down = (T_wide_t)across_quotient / g->spatial_scale;
-    const T_wide_t centre_choice_2 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[affine_at(&g->anchors_at_2, p) + a
-        * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
-    const T_wide_t centre_sum = centre_choice_2 + down;
-    const T_wide_t length = length_choice + down - centre_sum + (T_wide_t)1.0f;
-    const T_wide_t centre = MULTIPLY_ADD(T_wide_t, (T_wide_t)0.5f + centre_choice, length, centre_sum);
-    const ix deltas_place_2 = deltas_product + 3;
-    const ix deltas_choice_4 = OPT_layout == is_NCHW ? deltas_place_2 : deltas_index;
-    const truth deltas_choice_inside_3 = 0 <= deltas_choice_4 && deltas_choice_4 < g->deltas_size && deltas_choice_inside;
-    const ix deltas_choice_5 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_2;
-    const T_wide_t reach_choice = deltas_choice_inside_3 && deltas_choice_5 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_3
-        && (0 <= deltas_choice_5 && deltas_choice_5 < g->deltas_size_2) ? data.deltas[affine_at(&g->deltas_at_2, p) + a * g->deltas_per_a
-        + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
-    const T_wide_t reach = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)0.5f * length,
-        EXP(T_wide_t, MIN(T_wide_t, reach_choice, LOG(T_wide_t, (T_wide_t)62.5f))));
-    T_wide_t boxes_choice;
-    if (p2 == 3) {
-        const T_wide_t y1 = MIN(T_wide_t, MAX(T_wide_t, centre + reach - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_t)0.0f),
-            g->image_size_0_minus_one_as_float);
-        boxes_choice = y1;
-    } else {
-        const ix deltas_choice_6 = OPT_layout == is_NCHW ? deltas_product : deltas_index;
-        const truth deltas_choice_inside_4 = 0 <= deltas_choice_6 && deltas_choice_6 < g->deltas_size && deltas_choice_inside;
-        const ix deltas_choice_7 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_product;
-        const T_wide_t centre_choice_3 = deltas_choice_inside_4 && deltas_choice_7 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_4
-            && (0 <= deltas_choice_7 && deltas_choice_7 < g->deltas_size_2) ? data.deltas[affine_at(&g->deltas_at_3, p) + a
-            * g->deltas_per_a + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
-        const T_wide_t length_choice_2 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[affine_at(&g->anchors_at_3, p) + a
-            * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
-        const T_wide_t my_across = (T_wide_t)(g->W_is_zero != 0 ? 0 : pixel - across_quotient * g->W) / g->spatial_scale;
-        const T_wide_t centre_choice_4 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[affine_at(&g->anchors_at_4, p) + a
-            * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
-        const T_wide_t centre_sum_2 = centre_choice_4 + my_across;
-        const T_wide_t length_2 = length_choice_2 + my_across - centre_sum_2 + (T_wide_t)1.0f;
-        const T_wide_t centre_2 = MULTIPLY_ADD(T_wide_t, (T_wide_t)0.5f + centre_choice_3, length_2, centre_sum_2);
-        const ix deltas_place_3 = deltas_product + 2;
-        const ix deltas_choice_8 = OPT_layout == is_NCHW ? deltas_place_3 : deltas_index;
-        const truth deltas_choice_inside_5 = 0 <= deltas_choice_8 && deltas_choice_8 < g->deltas_size && deltas_choice_inside;
-        const ix deltas_choice_9 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_3;
-        const T_wide_t reach_choice_2 = deltas_choice_inside_5 && deltas_choice_9 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_5
-            && (0 <= deltas_choice_9 && deltas_choice_9 < g->deltas_size_2) ? data.deltas[affine_at(&g->deltas_at_4, p) + a
-            * g->deltas_per_a + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
-        const T_wide_t reach_2 = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)0.5f * length_2,
-            EXP(T_wide_t, MIN(T_wide_t, reach_choice_2, LOG(T_wide_t, (T_wide_t)62.5f))));
-        if (p2 == 2) {
-            const T_wide_t x1 = MIN(T_wide_t, MAX(T_wide_t, centre_2 + reach_2 - (T_wide_t)convert_truth_i32(OPT_correct_coords),
-                (T_wide_t)0.0f), g->image_size_1_minus_one_as_float);
-            boxes_choice = x1;
-        } else if (p2 == 1) {
-            const T_wide_t y0 = MIN(T_wide_t, MAX(T_wide_t, centre - reach, (T_wide_t)0.0f), g->image_size_0_minus_one_as_float);
-            boxes_choice = y0;
-        } else {
-            const T_wide_t x0 = MIN(T_wide_t, MAX(T_wide_t, centre_2 - reach_2, (T_wide_t)0.0f), g->image_size_1_minus_one_as_float);
-            boxes_choice = x0;
-        }
-    }
-    report(data.status, data.token, g->fault_in_bounds != 0 ? 0 : 1);
-    data.boxes[affine_at(&g->boxes_at, p)] = boxes_choice;
-}
-
-#include "frames/general.cl"
-__kernel void generate_proposals_4_general(GIVEN_GEOMETRY given, INPUT(i32) top_k_places, INPUT(T_t) deltas, INPUT(T_t) anchors,
-    OUTPUT(T_wide_t) boxes, OUTPUT(u32) status, u32 token) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_places, deltas, anchors, boxes, status, token});
-}
-#endif
-
-// ======== Stage 5: nms_top_k_x, by generate_proposals_5_map_masked ========
-#if BUILD_generate_proposals_5_map_masked
-typedef struct SLOT {
-    SLOT T_wide_t min_size, spatial_scale, image_size_1_minus_one_as_float, image_size_0_minus_one_as_float; SLOT Nest nest;
-    Affine nms_top_k_x_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
-        deltas_at_4, top_k_keys_at;
-    Box interior, box; Reach top_k_places_reach, deltas_reach, anchors_reach, top_k_keys_reach, nms_top_k_x_reach;
-    Divisor by_A, by_width, by_W;
-    ix A_is_zero, top_k_keys_in_bounds, fault_in_bounds, A, deltas_size, width_is_zero, width, Q, deltas_size_2, deltas_per_a,
-        deltas_per_step, deltas_per_step_2, centre_size, anchors_per_a, W_is_zero, W;
-} Geometry;
-typedef struct { __global const i32 *top_k_places; __global const T_t *deltas, *anchors, *top_k_keys; __global T_wide_t *nms_top_k_x;
-    __global u32 *status; u32 token; } Buffers;
-
-// Writes nms_top_k_x for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const truth_v top_k_places_inside = EVERY(g->top_k_keys_in_bounds != 0) & (EVERY(interior) | lanes_in_box(&g->box, p))
-        & EVERY(g->fault_in_bounds != 0);
-    const i32_v top_k_places_read = READ_IF(i32, data.top_k_places, across(&g->top_k_places_at, p, 0), live, g->top_k_places_reach,
-        top_k_places_inside);
-    const ix_v pixel = quotient_lanes(CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read))), g->by_A);
-    const ix_v a = g->A_is_zero != 0 ? (ix_v)0 : CAST(ix_v, CAST(i32_v, CAST(i64_v, top_k_places_read))) - pixel * g->A;
+    const i64_v top_k_indices_read = READ(i64, data.top_k_indices, across(&g->top_k_indices_at, p, 0), live, g->top_k_indices_reach);
+    const ix_v pixel = quotient_lanes(CAST(ix_v, CAST(i32_v, top_k_indices_read)), g->by_A);
+    const ix_v a = g->A_is_zero != 0 ? (ix_v)0 : CAST(ix_v, CAST(i32_v, top_k_indices_read)) - pixel * g->A;
     const ix_v deltas_product = 4 * a;
+    const ix_v deltas_place = deltas_product + 1;
     const ix_v deltas_index = quotient_lanes(pixel, g->by_width);
-    const ix_v deltas_choice = OPT_layout == is_NCHW ? deltas_product : deltas_index;
+    const ix_v deltas_choice = OPT_layout == is_NCHW ? deltas_place : deltas_index;
     const ix_v deltas_index_2 = g->width_is_zero != 0 ? (ix_v)0 : pixel - deltas_index * g->width;
     const ix_v deltas_choice_2 = OPT_layout == is_NCHW ? deltas_index : deltas_index_2;
     const truth_v deltas_choice_inside = MASK(0 <= deltas_choice_2) & MASK(deltas_choice_2 < g->Q);
     const truth_v deltas_choice_inside_2 = MASK(0 <= deltas_choice) & MASK(deltas_choice < g->deltas_size) & deltas_choice_inside;
-    const ix_v deltas_choice_3 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_product;
+    const ix_v deltas_choice_3 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place;
     const truth_v centre_choice_test = deltas_choice_inside_2 & MASK(deltas_choice_3 < g->deltas_size_2);
     T_wide_v centre_choice = (T_wide_v)0.0f;
     if (any_lane(centre_choice_test)) {
@@ -522,8 +154,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             anchors_inside & live_lanes(live)));
         length_choice = SELECT(T_wide_v, length_choice_test, anchors_value, length_choice);
     }
-    const ix_v down_quotient = quotient_lanes(pixel, g->by_W);
-    const T_wide_v my_across = CAST(T_wide_v, g->W_is_zero != 0 ? (ix_v)0 : pixel - down_quotient * g->W) / g->spatial_scale;
+    const ix_v across_quotient = quotient_lanes(pixel, g->by_W);
+    const T_wide_v down = CAST(T_wide_v, across_quotient) / g->spatial_scale;
     const truth_v centre_choice_test_2 = MASK(a < g->centre_size);
     T_wide_v centre_choice_2 = (T_wide_v)0.0f;
     if (any_lane(centre_choice_test_2)) {
@@ -531,13 +163,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             anchors_inside & live_lanes(live)));
         centre_choice_2 = SELECT(T_wide_v, centre_choice_test_2, anchors_value, centre_choice_2);
     }
-    const T_wide_v centre_sum = centre_choice_2 + my_across;
-    const T_wide_v length = length_choice + my_across - centre_sum + (T_wide_t)1.0f;
+    const T_wide_v centre_sum = centre_choice_2 + down;
+    const T_wide_v length = length_choice + down - centre_sum + (T_wide_t)1.0f;
     const T_wide_v centre = MULTIPLY_ADD(T_wide_v, (T_wide_t)0.5f + centre_choice, length, centre_sum);
-    const ix_v deltas_place = deltas_product + 2;
-    const ix_v deltas_choice_4 = OPT_layout == is_NCHW ? deltas_place : deltas_index;
+    const ix_v deltas_place_2 = deltas_product + 3;
+    const ix_v deltas_choice_4 = OPT_layout == is_NCHW ? deltas_place_2 : deltas_index;
     const truth_v deltas_choice_inside_3 = MASK(0 <= deltas_choice_4) & MASK(deltas_choice_4 < g->deltas_size) & deltas_choice_inside;
-    const ix_v deltas_choice_5 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place;
+    const ix_v deltas_choice_5 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_2;
     const truth_v reach_choice_test = deltas_choice_inside_3 & MASK(deltas_choice_5 < g->deltas_size_2);
     T_wide_v reach_choice = (T_wide_v)0.0f;
     if (any_lane(reach_choice_test)) {
@@ -548,368 +180,276 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     }
     const T_wide_v reach = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length,
         EXP(T_wide_v, MIN(T_wide_v, reach_choice, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
-    const T_wide_v x1 = MIN(T_wide_v, MAX(T_wide_v, centre + reach - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_v)0.0f),
-        (T_wide_v)(g->image_size_1_minus_one_as_float));
-    const T_wide_v x0 = MIN(T_wide_v, MAX(T_wide_v, centre - reach, (T_wide_v)0.0f), (T_wide_v)(g->image_size_1_minus_one_as_float));
+    const truth_v boxes_choice_test = MASK(p2 == 3);
+    T_wide_v boxes_choice = (T_wide_v)0.0f;
+    if (any_lane(boxes_choice_test)) {
+        const T_wide_v y1 = MIN(T_wide_v, MAX(T_wide_v, centre + reach - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_v)0.0f),
+            (T_wide_v)(g->image_size_0_minus_one_as_float));
+        boxes_choice = y1;
+    }
+    if (any_lane(!boxes_choice_test)) {
+        const ix_v deltas_choice_6 = OPT_layout == is_NCHW ? deltas_product : deltas_index;
+        const truth_v deltas_choice_inside_4 = MASK(0 <= deltas_choice_6) & MASK(deltas_choice_6 < g->deltas_size) & deltas_choice_inside;
+        const ix_v deltas_choice_7 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_product;
+        const truth_v centre_choice_test_3 = deltas_choice_inside_4 & MASK(deltas_choice_7 < g->deltas_size_2);
+        T_wide_v centre_choice_3 = (T_wide_v)0.0f;
+        if (any_lane(centre_choice_test_3)) {
+            const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_3, p) + a * g->deltas_per_a
+                + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_4
+                & (MASK(0 <= deltas_choice_7) & MASK(deltas_choice_7 < g->deltas_size_2)) & live_lanes(live)));
+            centre_choice_3 = SELECT(T_wide_v, centre_choice_test_3, deltas_value, centre_choice_3);
+        }
+        const truth_v length_choice_test_2 = MASK(a < g->centre_size);
+        T_wide_v length_choice_2 = (T_wide_v)0.0f;
+        if (any_lane(length_choice_test_2)) {
+            const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_3, p) + a * g->anchors_per_a,
+                anchors_inside & live_lanes(live)));
+            length_choice_2 = SELECT(T_wide_v, length_choice_test_2, anchors_value, length_choice_2);
+        }
+        const T_wide_v my_across = CAST(T_wide_v, g->W_is_zero != 0 ? (ix_v)0 : pixel - across_quotient * g->W) / g->spatial_scale;
+        const truth_v centre_choice_test_4 = MASK(a < g->centre_size);
+        T_wide_v centre_choice_4 = (T_wide_v)0.0f;
+        if (any_lane(centre_choice_test_4)) {
+            const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_4, p) + a * g->anchors_per_a,
+                anchors_inside & live_lanes(live)));
+            centre_choice_4 = SELECT(T_wide_v, centre_choice_test_4, anchors_value, centre_choice_4);
+        }
+        const T_wide_v centre_sum_2 = centre_choice_4 + my_across;
+        const T_wide_v length_2 = length_choice_2 + my_across - centre_sum_2 + (T_wide_t)1.0f;
+        const T_wide_v centre_2 = MULTIPLY_ADD(T_wide_v, (T_wide_t)0.5f + centre_choice_3, length_2, centre_sum_2);
+        const ix_v deltas_place_3 = deltas_product + 2;
+        const ix_v deltas_choice_8 = OPT_layout == is_NCHW ? deltas_place_3 : deltas_index;
+        const truth_v deltas_choice_inside_5 = MASK(0 <= deltas_choice_8) & MASK(deltas_choice_8 < g->deltas_size) & deltas_choice_inside;
+        const ix_v deltas_choice_9 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_3;
+        const truth_v reach_choice_test_2 = deltas_choice_inside_5 & MASK(deltas_choice_9 < g->deltas_size_2);
+        T_wide_v reach_choice_2 = (T_wide_v)0.0f;
+        if (any_lane(reach_choice_test_2)) {
+            const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_4, p) + a * g->deltas_per_a
+                + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_5
+                & (MASK(0 <= deltas_choice_9) & MASK(deltas_choice_9 < g->deltas_size_2)) & live_lanes(live)));
+            reach_choice_2 = SELECT(T_wide_v, reach_choice_test_2, deltas_value, reach_choice_2);
+        }
+        const T_wide_v reach_2 = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length_2,
+            EXP(T_wide_v, MIN(T_wide_v, reach_choice_2, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
+        const T_wide_v x1 = MIN(T_wide_v, MAX(T_wide_v, centre_2 + reach_2 - (T_wide_t)convert_truth_i32(OPT_correct_coords),
+            (T_wide_v)0.0f), (T_wide_v)(g->image_size_1_minus_one_as_float));
+        const T_wide_v y0 = MIN(T_wide_v, MAX(T_wide_v, centre - reach, (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one_as_float));
+        const T_wide_v x0 = MIN(T_wide_v, MAX(T_wide_v, centre_2 - reach_2, (T_wide_v)0.0f),
+            (T_wide_v)(g->image_size_1_minus_one_as_float));
+        boxes_choice = SELECT(T_wide_v, boxes_choice_test, boxes_choice, SELECT(T_wide_v, MASK(p2 == 2), x1, SELECT(T_wide_v, MASK(p2 == 1),
+            y0, x0)));
+    }
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
+        WRITE(T_wide_t, data.boxes, across(&g->boxes_at, here, 0), live, boxes_choice);
+    }
+}
+
+#if BUILD_generate_proposals_3_map_masked
+#include "frames/map_coarsened_repeatable.cl"
+KERNEL(generate_proposals_3_map_masked)(GIVEN_GEOMETRY given, INPUT(i64) top_k_indices, INPUT(T_t) deltas, INPUT(T_t) anchors,
+    OUTPUT(T_wide_t) boxes) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){top_k_indices, deltas, anchors, boxes});
+}
+#elif BUILD_generate_proposals_3_general
+#include "frames/general_lanes_coarsened.cl"
+__kernel void generate_proposals_3_general(GIVEN_GEOMETRY given, INPUT(i64) top_k_indices, INPUT(T_t) deltas, INPUT(T_t) anchors,
+    OUTPUT(T_wide_t) boxes) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){top_k_indices, deltas, anchors, boxes});
+}
+#endif
+#endif
+
+// ======== Stage 4: nms_top_k_x ========
+#if BUILD_generate_proposals_4_map_masked || BUILD_generate_proposals_4_general
+typedef struct SLOT {
+    SLOT T_wide_t min_size, spatial_scale, image_size_1_minus_one_as_float, image_size_0_minus_one_as_float; SLOT Nest nest;
+    Affine nms_top_k_x_at, top_k_indices_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
+        deltas_at_4, top_k_values_at;
+    Reach top_k_indices_reach, deltas_reach, anchors_reach, top_k_values_reach, nms_top_k_x_reach; Divisor by_A, by_width, by_W;
+    ix A_is_zero, A, deltas_size, width_is_zero, width, Q, deltas_size_2, deltas_per_a, deltas_per_step, deltas_per_step_2, centre_size,
+        anchors_per_a, W_is_zero, W;
+} Geometry;
+typedef struct { __global const i64 *top_k_indices; __global const T_t *deltas, *anchors, *top_k_values; __global T_wide_t *nms_top_k_x;
+    } Buffers;
+
+// Writes nms_top_k_x for `live` points from p on.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
+    const i64_v top_k_indices_read = READ(i64, data.top_k_indices, across(&g->top_k_indices_at, p, 0), live, g->top_k_indices_reach);
+    const ix_v pixel = quotient_lanes(CAST(ix_v, CAST(i32_v, top_k_indices_read)), g->by_A);
+    const ix_v a = g->A_is_zero != 0 ? (ix_v)0 : CAST(ix_v, CAST(i32_v, top_k_indices_read)) - pixel * g->A;
+    const ix_v deltas_product = 4 * a;
+    const ix_v deltas_index = quotient_lanes(pixel, g->by_width);
+    const ix_v deltas_choice = OPT_layout == is_NCHW ? deltas_product : deltas_index;
+    const ix_v deltas_index_2 = g->width_is_zero != 0 ? (ix_v)0 : pixel - deltas_index * g->width;
+    const ix_v deltas_choice_2 = OPT_layout == is_NCHW ? deltas_index : deltas_index_2;
+    const truth_v deltas_choice_inside = MASK(0 <= deltas_choice_2) & MASK(deltas_choice_2 < g->Q);
+    const truth_v deltas_choice_inside_2 = MASK(0 <= deltas_choice) & MASK(deltas_choice < g->deltas_size) & deltas_choice_inside;
+    const ix_v deltas_choice_3 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_product;
+    const truth_v anchors_inside = MASK(0 <= a) & MASK(a < g->centre_size);
+    const ix_v down_quotient = quotient_lanes(pixel, g->by_W);
+    const T_wide_v my_across = CAST(T_wide_v, g->W_is_zero != 0 ? (ix_v)0 : pixel - down_quotient * g->W) / g->spatial_scale;
+    const ix_v deltas_place = deltas_product + 2;
+    const ix_v deltas_choice_4 = OPT_layout == is_NCHW ? deltas_place : deltas_index;
+    const truth_v deltas_choice_inside_3 = MASK(0 <= deltas_choice_4) & MASK(deltas_choice_4 < g->deltas_size) & deltas_choice_inside;
+    const ix_v deltas_choice_5 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place;
     const ix_v deltas_place_2 = deltas_product + 1;
     const ix_v deltas_choice_6 = OPT_layout == is_NCHW ? deltas_place_2 : deltas_index;
     const truth_v deltas_choice_inside_4 = MASK(0 <= deltas_choice_6) & MASK(deltas_choice_6 < g->deltas_size) & deltas_choice_inside;
     const ix_v deltas_choice_7 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_2;
-    const truth_v centre_choice_test_3 = deltas_choice_inside_4 & MASK(deltas_choice_7 < g->deltas_size_2);
-    T_wide_v centre_choice_3 = (T_wide_v)0.0f;
-    if (any_lane(centre_choice_test_3)) {
-        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_3, p) + a * g->deltas_per_a + deltas_index
-            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_4 & (MASK(0 <= deltas_choice_7)
-            & MASK(deltas_choice_7 < g->deltas_size_2)) & live_lanes(live)));
-        centre_choice_3 = SELECT(T_wide_v, centre_choice_test_3, deltas_value, centre_choice_3);
-    }
-    const truth_v length_choice_test_2 = MASK(a < g->centre_size);
-    T_wide_v length_choice_2 = (T_wide_v)0.0f;
-    if (any_lane(length_choice_test_2)) {
-        const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_3, p) + a * g->anchors_per_a,
-            anchors_inside & live_lanes(live)));
-        length_choice_2 = SELECT(T_wide_v, length_choice_test_2, anchors_value, length_choice_2);
-    }
     const T_wide_v down = CAST(T_wide_v, down_quotient) / g->spatial_scale;
-    const truth_v centre_choice_test_4 = MASK(a < g->centre_size);
-    T_wide_v centre_choice_4 = (T_wide_v)0.0f;
-    if (any_lane(centre_choice_test_4)) {
-        const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_4, p) + a * g->anchors_per_a,
-            anchors_inside & live_lanes(live)));
-        centre_choice_4 = SELECT(T_wide_v, centre_choice_test_4, anchors_value, centre_choice_4);
-    }
-    const T_wide_v centre_sum_2 = centre_choice_4 + down;
-    const T_wide_v length_2 = length_choice_2 + down - centre_sum_2 + (T_wide_t)1.0f;
-    const T_wide_v centre_2 = MULTIPLY_ADD(T_wide_v, (T_wide_t)0.5f + centre_choice_3, length_2, centre_sum_2);
     const ix_v deltas_place_3 = deltas_product + 3;
     const ix_v deltas_choice_8 = OPT_layout == is_NCHW ? deltas_place_3 : deltas_index;
     const truth_v deltas_choice_inside_5 = MASK(0 <= deltas_choice_8) & MASK(deltas_choice_8 < g->deltas_size) & deltas_choice_inside;
     const ix_v deltas_choice_9 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_3;
-    const truth_v reach_choice_test_2 = deltas_choice_inside_5 & MASK(deltas_choice_9 < g->deltas_size_2);
-    T_wide_v reach_choice_2 = (T_wide_v)0.0f;
-    if (any_lane(reach_choice_test_2)) {
-        const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_4, p) + a * g->deltas_per_a + deltas_index
-            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_5 & (MASK(0 <= deltas_choice_9)
-            & MASK(deltas_choice_9 < g->deltas_size_2)) & live_lanes(live)));
-        reach_choice_2 = SELECT(T_wide_v, reach_choice_test_2, deltas_value, reach_choice_2);
-    }
-    const T_wide_v reach_2 = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length_2,
-        EXP(T_wide_v, MIN(T_wide_v, reach_choice_2, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
-    const T_wide_v y1 = MIN(T_wide_v, MAX(T_wide_v, centre_2 + reach_2 - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_v)0.0f),
-        (T_wide_v)(g->image_size_0_minus_one_as_float));
-    const T_wide_v y0 = MIN(T_wide_v, MAX(T_wide_v, centre_2 - reach_2, (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one_as_float));
-    const truth_v fault_test = MASK(g->min_size <= MIN(T_wide_v, x1 - x0, y1 - y0) + (T_wide_t)1.0f);
-    const T_wide_v top_k_keys_value = WIDEN(T_v, READ_IF(T_t, data.top_k_keys, across(&g->top_k_keys_at, p, 0), live, g->top_k_keys_reach,
-        top_k_places_inside));
-    const T_wide_v nms_top_k_x_choice = SELECT(T_wide_v, fault_test, top_k_keys_value, (T_wide_v)(-INFINITY));
-    const i32_v fault_choice = interior ? (i32_v)0 : max_i32_v((i32_v)(g->fault_in_bounds != 0 ? 0 : 2), fault_test
-        ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1) : (i32_v)0);
-    report_lanes(data.status, data.token, fault_choice, live);
-    WRITE(T_wide_t, data.nms_top_k_x, across(&g->nms_top_k_x_at, p, 0), live, SELECT(T_wide_v, ISNAN(T_wide_v, nms_top_k_x_choice),
-        (T_wide_v)(-INFINITY), nms_top_k_x_choice));
-}
-
-#include "frames/map_interior_repeatable.cl"
-KERNEL(generate_proposals_5_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) top_k_places, INPUT(T_t) deltas, INPUT(T_t) anchors,
-    INPUT(T_t) top_k_keys, OUTPUT(T_wide_t) nms_top_k_x, OUTPUT(u32) status, u32 token) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_places, deltas, anchors, top_k_keys, nms_top_k_x, status, token});
-}
-#endif
-
-// ======== Stage 5: nms_top_k_x, by generate_proposals_5_general ========
-#if BUILD_generate_proposals_5_general
-typedef struct SLOT {
-    SLOT T_wide_t min_size, spatial_scale, image_size_1_minus_one_as_float, image_size_0_minus_one_as_float; SLOT Nest nest;
-    Affine nms_top_k_x_at, k_at, top_k_places_at, deltas_at, anchors_at, anchors_at_2, deltas_at_2, deltas_at_3, anchors_at_3, anchors_at_4,
-        deltas_at_4, top_k_keys_at;
-    Reach top_k_places_reach, deltas_reach, anchors_reach, top_k_keys_reach, nms_top_k_x_reach; Divisor by_A, by_width, by_W;
-    ix A_is_zero, top_k_keys_in_bounds, P_times_Q_times_R, fault_in_bounds, A, deltas_size, width_is_zero, width, Q, deltas_size_2,
-        deltas_per_a, deltas_per_step, deltas_per_step_2, centre_size, anchors_per_a, W_is_zero, W;
-} Geometry;
-typedef struct { __global const i32 *top_k_places; __global const T_t *deltas, *anchors, *top_k_keys; __global T_wide_t *nms_top_k_x;
-    __global u32 *status; u32 token; } Buffers;
-
-// Writes nms_top_k_x at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix k = affine_at(&g->k_at, p);
-    const truth top_k_places_inside = g->top_k_keys_in_bounds != 0 && k < g->P_times_Q_times_R && g->fault_in_bounds != 0;
-    const i32 top_k_places_read = top_k_places_inside ? data.top_k_places[affine_at(&g->top_k_places_at, p)] : 0;
-    const ix pixel = quotient((ix)(i32)(i64)top_k_places_read, g->by_A);
-    const ix a = g->A_is_zero != 0 ? 0 : (ix)(i32)(i64)top_k_places_read - pixel * g->A;
-    const ix deltas_product = 4 * a;
-    const ix deltas_index = quotient(pixel, g->by_width);
-    const ix deltas_choice = OPT_layout == is_NCHW ? deltas_product : deltas_index;
-    const ix deltas_index_2 = g->width_is_zero != 0 ? 0 : pixel - deltas_index * g->width;
-    const ix deltas_choice_2 = OPT_layout == is_NCHW ? deltas_index : deltas_index_2;
-    const truth deltas_choice_inside = 0 <= deltas_choice_2 && deltas_choice_2 < g->Q;
-    const truth deltas_choice_inside_2 = 0 <= deltas_choice && deltas_choice < g->deltas_size && deltas_choice_inside;
-    const ix deltas_choice_3 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_product;
-    const T_wide_t centre_choice = deltas_choice_inside_2 && deltas_choice_3 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_2
-        && (0 <= deltas_choice_3 && deltas_choice_3 < g->deltas_size_2) ? data.deltas[affine_at(&g->deltas_at, p) + a * g->deltas_per_a
-        + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
-    const truth anchors_inside = 0 <= a && a < g->centre_size;
-    const T_wide_t length_choice = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[affine_at(&g->anchors_at, p) + a
-        * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
-    const ix down_quotient = quotient(pixel, g->by_W);
-    const T_wide_t my_across = (T_wide_t)(g->W_is_zero != 0 ? 0 : pixel - down_quotient * g->W) / g->spatial_scale;
-    const T_wide_t centre_choice_2 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[affine_at(&g->anchors_at_2, p) + a
-        * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
-    const T_wide_t centre_sum = centre_choice_2 + my_across;
-    const T_wide_t length = length_choice + my_across - centre_sum + (T_wide_t)1.0f;
-    const T_wide_t centre = MULTIPLY_ADD(T_wide_t, (T_wide_t)0.5f + centre_choice, length, centre_sum);
-    const ix deltas_place = deltas_product + 2;
-    const ix deltas_choice_4 = OPT_layout == is_NCHW ? deltas_place : deltas_index;
-    const truth deltas_choice_inside_3 = 0 <= deltas_choice_4 && deltas_choice_4 < g->deltas_size && deltas_choice_inside;
-    const ix deltas_choice_5 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place;
-    const T_wide_t reach_choice = deltas_choice_inside_3 && deltas_choice_5 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_3
-        && (0 <= deltas_choice_5 && deltas_choice_5 < g->deltas_size_2) ? data.deltas[affine_at(&g->deltas_at_2, p) + a * g->deltas_per_a
-        + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
-    const T_wide_t reach = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)0.5f * length,
-        EXP(T_wide_t, MIN(T_wide_t, reach_choice, LOG(T_wide_t, (T_wide_t)62.5f))));
-    const T_wide_t x1 = MIN(T_wide_t, MAX(T_wide_t, centre + reach - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_t)0.0f),
-        g->image_size_1_minus_one_as_float);
-    const T_wide_t x0 = MIN(T_wide_t, MAX(T_wide_t, centre - reach, (T_wide_t)0.0f), g->image_size_1_minus_one_as_float);
-    const ix deltas_place_2 = deltas_product + 1;
-    const ix deltas_choice_6 = OPT_layout == is_NCHW ? deltas_place_2 : deltas_index;
-    const truth deltas_choice_inside_4 = 0 <= deltas_choice_6 && deltas_choice_6 < g->deltas_size && deltas_choice_inside;
-    const ix deltas_choice_7 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_2;
-    const T_wide_t centre_choice_3 = deltas_choice_inside_4 && deltas_choice_7 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_4
-        && (0 <= deltas_choice_7 && deltas_choice_7 < g->deltas_size_2) ? data.deltas[affine_at(&g->deltas_at_3, p) + a * g->deltas_per_a
-        + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
-    const T_wide_t length_choice_2 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[affine_at(&g->anchors_at_3, p) + a
-        * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
-    const T_wide_t down = (T_wide_t)down_quotient / g->spatial_scale;
-    const T_wide_t centre_choice_4 = a < g->centre_size ? WIDEN(T_t, anchors_inside ? data.anchors[affine_at(&g->anchors_at_4, p) + a
-        * g->anchors_per_a] : (T_t)0) : (T_wide_t)0.0f;
-    const T_wide_t centre_sum_2 = centre_choice_4 + down;
-    const T_wide_t length_2 = length_choice_2 + down - centre_sum_2 + (T_wide_t)1.0f;
-    const T_wide_t centre_2 = MULTIPLY_ADD(T_wide_t, (T_wide_t)0.5f + centre_choice_3, length_2, centre_sum_2);
-    const ix deltas_place_3 = deltas_product + 3;
-    const ix deltas_choice_8 = OPT_layout == is_NCHW ? deltas_place_3 : deltas_index;
-    const truth deltas_choice_inside_5 = 0 <= deltas_choice_8 && deltas_choice_8 < g->deltas_size && deltas_choice_inside;
-    const ix deltas_choice_9 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_3;
-    const T_wide_t reach_choice_2 = deltas_choice_inside_5 && deltas_choice_9 < g->deltas_size_2 ? WIDEN(T_t, deltas_choice_inside_5
-        && (0 <= deltas_choice_9 && deltas_choice_9 < g->deltas_size_2) ? data.deltas[affine_at(&g->deltas_at_4, p) + a * g->deltas_per_a
-        + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2] : (T_t)0) : (T_wide_t)0.0f;
-    const T_wide_t reach_2 = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)0.5f * length_2,
-        EXP(T_wide_t, MIN(T_wide_t, reach_choice_2, LOG(T_wide_t, (T_wide_t)62.5f))));
-    const T_wide_t y1 = MIN(T_wide_t, MAX(T_wide_t, centre_2 + reach_2 - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_t)0.0f),
-        g->image_size_0_minus_one_as_float);
-    const T_wide_t y0 = MIN(T_wide_t, MAX(T_wide_t, centre_2 - reach_2, (T_wide_t)0.0f), g->image_size_0_minus_one_as_float);
-    const truth fault_test = g->min_size <= MIN(T_wide_t, x1 - x0, y1 - y0) + (T_wide_t)1.0f;
-    const T_wide_t nms_top_k_x_choice = fault_test ? WIDEN(T_t, top_k_places_inside ? data.top_k_keys[affine_at(&g->top_k_keys_at, p)]
-        : (T_t)0) : (T_wide_t)-INFINITY;
-    report(data.status, data.token, max_i32(g->fault_in_bounds != 0 ? 0 : 2, fault_test ? (g->fault_in_bounds != 0 ? 0 : 1) : 0));
-    data.nms_top_k_x[affine_at(&g->nms_top_k_x_at, p)] = ISNAN(T_wide_t, nms_top_k_x_choice) ? (T_wide_t)-INFINITY : nms_top_k_x_choice;
-}
-
-#include "frames/general.cl"
-__kernel void generate_proposals_5_general(GIVEN_GEOMETRY given, INPUT(i32) top_k_places, INPUT(T_t) deltas, INPUT(T_t) anchors,
-    INPUT(T_t) top_k_keys, OUTPUT(T_wide_t) nms_top_k_x, OUTPUT(u32) status, u32 token) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_places, deltas, anchors, top_k_keys, nms_top_k_x, status, token});
-}
-#endif
-
-// ======== Stage 6: top_k_keys_2, top_k_places_2 ========
-#if BUILD_generate_proposals_6_map || BUILD_generate_proposals_6_map_masked || BUILD_generate_proposals_6_general
-typedef struct SLOT { Nest nest; Affine top_k_keys_2_at, nms_top_k_x_at, top_k_places_2_at, n_at; Reach nms_top_k_x_reach,
-    top_k_keys_2_reach, top_k_places_2_reach; } Geometry;
-typedef struct { __global const T_wide_t *nms_top_k_x; __global T_wide_t *top_k_keys_2; __global i32 *top_k_places_2; } Buffers;
-
-#if BUILD_generate_proposals_6_map
-// Writes top_k_keys_2, top_k_places_2 for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
-    const ix n = affine_at(&g->n_at, p);
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, plane);
-            const T_wide_v nms_top_k_x_read = READ(T_wide_t, data.nms_top_k_x, across(&g->nms_top_k_x_at, here, 0), live,
-                g->nms_top_k_x_reach);
-            WRITE(T_wide_t, data.top_k_keys_2, across(&g->top_k_keys_2_at, here, 0), live, nms_top_k_x_read);
-            WRITE(i32, data.top_k_places_2, across(&g->top_k_places_2_at, here, 0), live, (i32_v)((i32)n));
-        }
-    }
-}
-
-#include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(generate_proposals_6_map)(GIVEN_GEOMETRY given, INPUT(T_wide_t) nms_top_k_x, OUTPUT(T_wide_t) top_k_keys_2,
-    OUTPUT(i32) top_k_places_2) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){nms_top_k_x, top_k_keys_2, top_k_places_2});
-}
-#endif
-
-#if BUILD_generate_proposals_6_map_masked || BUILD_generate_proposals_6_general
-// Writes top_k_keys_2, top_k_places_2 for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
-    const ix_v n = at_lanes(&g->n_at, p);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        const T_wide_v nms_top_k_x_read = READ(T_wide_t, data.nms_top_k_x, across(&g->nms_top_k_x_at, here, 0), live, g->nms_top_k_x_reach);
-        WRITE(T_wide_t, data.top_k_keys_2, across(&g->top_k_keys_2_at, here, 0), live, nms_top_k_x_read);
-        WRITE(i32, data.top_k_places_2, across(&g->top_k_places_2_at, here, 0), live, CAST(i32_v, n));
+        const truth_v centre_choice_test = deltas_choice_inside_2 & MASK(deltas_choice_3 < g->deltas_size_2);
+        T_wide_v centre_choice = (T_wide_v)0.0f;
+        if (any_lane(centre_choice_test)) {
+            const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at, here) + a * g->deltas_per_a
+                + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_2
+                & (MASK(0 <= deltas_choice_3) & MASK(deltas_choice_3 < g->deltas_size_2)) & live_lanes(live)));
+            centre_choice = SELECT(T_wide_v, centre_choice_test, deltas_value, centre_choice);
+        }
+        const truth_v length_choice_test = MASK(a < g->centre_size);
+        T_wide_v length_choice = (T_wide_v)0.0f;
+        if (any_lane(length_choice_test)) {
+            const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at, here) + a * g->anchors_per_a,
+                anchors_inside & live_lanes(live)));
+            length_choice = SELECT(T_wide_v, length_choice_test, anchors_value, length_choice);
+        }
+        const truth_v centre_choice_test_2 = MASK(a < g->centre_size);
+        T_wide_v centre_choice_2 = (T_wide_v)0.0f;
+        if (any_lane(centre_choice_test_2)) {
+            const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_2, here) + a * g->anchors_per_a,
+                anchors_inside & live_lanes(live)));
+            centre_choice_2 = SELECT(T_wide_v, centre_choice_test_2, anchors_value, centre_choice_2);
+        }
+        const T_wide_v centre_sum = centre_choice_2 + my_across;
+        const T_wide_v length = length_choice + my_across - centre_sum + (T_wide_t)1.0f;
+        const T_wide_v centre = MULTIPLY_ADD(T_wide_v, (T_wide_t)0.5f + centre_choice, length, centre_sum);
+        const truth_v reach_choice_test = deltas_choice_inside_3 & MASK(deltas_choice_5 < g->deltas_size_2);
+        T_wide_v reach_choice = (T_wide_v)0.0f;
+        if (any_lane(reach_choice_test)) {
+            const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_2, here) + a * g->deltas_per_a
+                + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_3
+                & (MASK(0 <= deltas_choice_5) & MASK(deltas_choice_5 < g->deltas_size_2)) & live_lanes(live)));
+            reach_choice = SELECT(T_wide_v, reach_choice_test, deltas_value, reach_choice);
+        }
+        const T_wide_v reach = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length,
+            EXP(T_wide_v, MIN(T_wide_v, reach_choice, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
+        const T_wide_v x1 = MIN(T_wide_v, MAX(T_wide_v, centre + reach - (T_wide_t)convert_truth_i32(OPT_correct_coords), (T_wide_v)0.0f),
+            (T_wide_v)(g->image_size_1_minus_one_as_float));
+        const T_wide_v x0 = MIN(T_wide_v, MAX(T_wide_v, centre - reach, (T_wide_v)0.0f), (T_wide_v)(g->image_size_1_minus_one_as_float));
+        const truth_v centre_choice_test_3 = deltas_choice_inside_4 & MASK(deltas_choice_7 < g->deltas_size_2);
+        T_wide_v centre_choice_3 = (T_wide_v)0.0f;
+        if (any_lane(centre_choice_test_3)) {
+            const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_3, here) + a * g->deltas_per_a
+                + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_4
+                & (MASK(0 <= deltas_choice_7) & MASK(deltas_choice_7 < g->deltas_size_2)) & live_lanes(live)));
+            centre_choice_3 = SELECT(T_wide_v, centre_choice_test_3, deltas_value, centre_choice_3);
+        }
+        const truth_v length_choice_test_2 = MASK(a < g->centre_size);
+        T_wide_v length_choice_2 = (T_wide_v)0.0f;
+        if (any_lane(length_choice_test_2)) {
+            const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_3, here) + a * g->anchors_per_a,
+                anchors_inside & live_lanes(live)));
+            length_choice_2 = SELECT(T_wide_v, length_choice_test_2, anchors_value, length_choice_2);
+        }
+        const truth_v centre_choice_test_4 = MASK(a < g->centre_size);
+        T_wide_v centre_choice_4 = (T_wide_v)0.0f;
+        if (any_lane(centre_choice_test_4)) {
+            const T_wide_v anchors_value = WIDEN(T_v, GATHER(T_t, data.anchors, at_lanes(&g->anchors_at_4, here) + a * g->anchors_per_a,
+                anchors_inside & live_lanes(live)));
+            centre_choice_4 = SELECT(T_wide_v, centre_choice_test_4, anchors_value, centre_choice_4);
+        }
+        const T_wide_v centre_sum_2 = centre_choice_4 + down;
+        const T_wide_v length_2 = length_choice_2 + down - centre_sum_2 + (T_wide_t)1.0f;
+        const T_wide_v centre_2 = MULTIPLY_ADD(T_wide_v, (T_wide_t)0.5f + centre_choice_3, length_2, centre_sum_2);
+        const truth_v reach_choice_test_2 = deltas_choice_inside_5 & MASK(deltas_choice_9 < g->deltas_size_2);
+        T_wide_v reach_choice_2 = (T_wide_v)0.0f;
+        if (any_lane(reach_choice_test_2)) {
+            const T_wide_v deltas_value = WIDEN(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_4, here) + a * g->deltas_per_a
+                + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_5
+                & (MASK(0 <= deltas_choice_9) & MASK(deltas_choice_9 < g->deltas_size_2)) & live_lanes(live)));
+            reach_choice_2 = SELECT(T_wide_v, reach_choice_test_2, deltas_value, reach_choice_2);
+        }
+        const T_wide_v reach_2 = ROUNDED_PRODUCT(T_wide_v, (T_wide_t)0.5f * length_2,
+            EXP(T_wide_v, MIN(T_wide_v, reach_choice_2, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f)))));
+        const T_wide_v y1 = MIN(T_wide_v, MAX(T_wide_v, centre_2 + reach_2 - (T_wide_t)convert_truth_i32(OPT_correct_coords),
+            (T_wide_v)0.0f), (T_wide_v)(g->image_size_0_minus_one_as_float));
+        const T_wide_v y0 = MIN(T_wide_v, MAX(T_wide_v, centre_2 - reach_2, (T_wide_v)0.0f),
+            (T_wide_v)(g->image_size_0_minus_one_as_float));
+        const T_wide_v top_k_values_value = WIDEN(T_v, READ(T_t, data.top_k_values, across(&g->top_k_values_at, here, 0), live,
+            g->top_k_values_reach));
+        const T_wide_v nms_top_k_x_choice = SELECT(T_wide_v, MASK(g->min_size <= MIN(T_wide_v, x1 - x0, y1 - y0) + (T_wide_t)1.0f),
+            top_k_values_value, (T_wide_v)(-INFINITY));
+        WRITE(T_wide_t, data.nms_top_k_x, across(&g->nms_top_k_x_at, here, 0), live, SELECT(T_wide_v, ISNAN(T_wide_v, nms_top_k_x_choice),
+            (T_wide_v)(-INFINITY), nms_top_k_x_choice));
     }
 }
 
-#if BUILD_generate_proposals_6_map_masked
+#if BUILD_generate_proposals_4_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(generate_proposals_6_map_masked)(GIVEN_GEOMETRY given, INPUT(T_wide_t) nms_top_k_x, OUTPUT(T_wide_t) top_k_keys_2,
-    OUTPUT(i32) top_k_places_2) {
+KERNEL(generate_proposals_4_map_masked)(GIVEN_GEOMETRY given, INPUT(i64) top_k_indices, INPUT(T_t) deltas, INPUT(T_t) anchors,
+    INPUT(T_t) top_k_values, OUTPUT(T_wide_t) nms_top_k_x) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){nms_top_k_x, top_k_keys_2, top_k_places_2});
+    run(g, (Buffers){top_k_indices, deltas, anchors, top_k_values, nms_top_k_x});
 }
-#elif BUILD_generate_proposals_6_general
+#elif BUILD_generate_proposals_4_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void generate_proposals_6_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) nms_top_k_x, OUTPUT(T_wide_t) top_k_keys_2,
-    OUTPUT(i32) top_k_places_2) {
+__kernel void generate_proposals_4_general(GIVEN_GEOMETRY given, INPUT(i64) top_k_indices, INPUT(T_t) deltas, INPUT(T_t) anchors,
+    INPUT(T_t) top_k_values, OUTPUT(T_wide_t) nms_top_k_x) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){nms_top_k_x, top_k_keys_2, top_k_places_2});
+    run(g, (Buffers){top_k_indices, deltas, anchors, top_k_values, nms_top_k_x});
 }
 #endif
 #endif
-#endif
 
-// ======== Stage 7: top_k_keys_2, top_k_places_2 ========
-#if BUILD_generate_proposals_7_stencil_masked || BUILD_generate_proposals_7_general
+// ======== Stage 5: top_k_values_2, top_k_indices_2 ========
+#if BUILD_generate_proposals_5_sort
 typedef struct SLOT {
-    SLOT i32 held_as_integer, run_as_integer; SLOT Nest nest;
-    Affine top_k_keys_2_at, n_at, top_k_keys_2_at_2, top_k_places_2_at, top_k_places_2_at_2;
-    Reach top_k_keys_2_reach, top_k_places_2_reach; Divisor by_merged;
-    ix bits, merged_is_zero, merged, my_run, bits_minus_one, K, top_k_keys_2_per_step, top_k_places_2_in_bounds, top_k_places_2_per_step;
+    Nest nest; Affine top_k_values_2_at, n_at, nms_top_k_x_at, top_k_indices_2_at, nms_top_k_x_at_2;
+    Reach nms_top_k_x_reach, top_k_values_2_reach, top_k_indices_2_reach; ix K, K_minus_one, nms_top_k_x_per_place, first, descending;
 } Geometry;
-typedef struct { __global T_wide_t *top_k_keys_2; __global i32 *top_k_places_2; } Buffers;
+typedef struct { __global const T_wide_t *nms_top_k_x; __global T_wide_t *top_k_values_2; __global i64 *top_k_indices_2; } Buffers;
 
-// Writes top_k_keys_2, top_k_places_2 for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
-    const ix_v n = at_lanes(&g->n_at, p);
-    const ix_v left_quotient = quotient_lanes(n, g->by_merged);
-    const i32_v before = CAST(i32_v, g->merged_is_zero != 0 ? (ix_v)0 : n - left_quotient * g->merged);
-    const i32_v left = CAST(i32_v, left_quotient * 2 * g->my_run);
-    const i32_v right = add_i32_v(left, (i32_v)(g->run_as_integer));
-    const i32_v rights = min_i32_v(max_i32_v(sub_i32_v((i32_v)(g->held_as_integer), right), (i32_v)0), (i32_v)(g->run_as_integer));
-    const i32_v lefts = min_i32_v(sub_i32_v((i32_v)(g->held_as_integer), left), (i32_v)(g->run_as_integer));
-    const i32_v taken_min = min_i32_v(before, lefts);
-    const i32_v q_sum = add_i32_v(right, before);
-    i32_v found = max_i32_v(sub_i32_v(before, rights), (i32_v)0);
-    for (ix e = 0; e < g->bits; e++) {
-        const i32_v more = add_i32_v(found, (i32_v)(shl_i32(1, (i32)(g->bits_minus_one - e))));
-        const ix_v top_k_keys_2_index = CAST(ix_v, sub_i32_v(add_i32_v(left, more), (i32_v)1));
-        const truth_v top_k_keys_2_index_inside = MASK(0 <= top_k_keys_2_index) & MASK(top_k_keys_2_index < g->K);
-        T_wide_v last = (T_wide_v)0.0f;
-        if (any_lane(top_k_keys_2_index_inside)) {
-            const T_wide_v top_k_keys_2_read = GATHER(T_wide_t, data.top_k_keys_2, at_lanes(&g->top_k_keys_2_at_2, p) + top_k_keys_2_index
-                * g->top_k_keys_2_per_step, EVERY(g->top_k_places_2_in_bounds != 0) & top_k_keys_2_index_inside & live_lanes(live));
-            last = SELECT(T_wide_v, top_k_keys_2_index_inside, top_k_keys_2_read, last);
-        }
-        const truth_v top_k_keys_2_index_inside_2 = MASK(0 <= CAST(ix_v, sub_i32_v(q_sum, more))) & MASK(CAST(ix_v, sub_i32_v(q_sum, more))
-            < g->K);
-        T_wide_v rival = (T_wide_v)0.0f;
-        if (any_lane(top_k_keys_2_index_inside_2)) {
-            const T_wide_v top_k_keys_2_read = GATHER(T_wide_t, data.top_k_keys_2, at_lanes(&g->top_k_keys_2_at_2, p) + CAST(ix_v,
-                sub_i32_v(q_sum, more)) * g->top_k_keys_2_per_step, EVERY(g->top_k_places_2_in_bounds != 0) & top_k_keys_2_index_inside_2
-                & live_lanes(live));
-            rival = SELECT(T_wide_v, top_k_keys_2_index_inside_2, top_k_keys_2_read, rival);
-        }
-        found = (more <= taken_min) & !(MASK(last < rival) | (ISNAN(T_wide_v, rival) & !ISNAN(T_wide_v, last))) ? more : found;
-    }
-    const i32_v p2 = add_i32_v(left, found);
-    const truth_v top_k_keys_2_index_inside = MASK(0 <= CAST(ix_v, p2)) & MASK(CAST(ix_v, p2) < g->K);
-    T_wide_v overtakes_choice = (T_wide_v)0.0f;
-    if (any_lane(top_k_keys_2_index_inside)) {
-        const T_wide_v top_k_keys_2_read = GATHER(T_wide_t, data.top_k_keys_2, at_lanes(&g->top_k_keys_2_at_2, p) + CAST(ix_v, p2)
-            * g->top_k_keys_2_per_step, EVERY(g->top_k_places_2_in_bounds != 0) & top_k_keys_2_index_inside & live_lanes(live));
-        overtakes_choice = SELECT(T_wide_v, top_k_keys_2_index_inside, top_k_keys_2_read, overtakes_choice);
-    }
-    const i32_v q = sub_i32_v(q_sum, found);
-    const truth_v top_k_keys_2_index_inside_2 = MASK(0 <= CAST(ix_v, q)) & MASK(CAST(ix_v, q) < g->K);
-    T_wide_v overtakes_choice_2 = (T_wide_v)0.0f;
-    if (any_lane(top_k_keys_2_index_inside_2)) {
-        const T_wide_v top_k_keys_2_read = GATHER(T_wide_t, data.top_k_keys_2, at_lanes(&g->top_k_keys_2_at_2, p) + CAST(ix_v, q)
-            * g->top_k_keys_2_per_step, EVERY(g->top_k_places_2_in_bounds != 0) & top_k_keys_2_index_inside_2 & live_lanes(live));
-        overtakes_choice_2 = SELECT(T_wide_v, top_k_keys_2_index_inside_2, top_k_keys_2_read, overtakes_choice_2);
-    }
-    const truth_v overtakes = MASK(overtakes_choice < overtakes_choice_2) | (ISNAN(T_wide_v, overtakes_choice_2) & !ISNAN(T_wide_v,
-        overtakes_choice));
-    const i32_v source = (found == lefts) | ((sub_i32_v(before, found) < rights) & overtakes) ? q : p2;
-    const truth_v top_k_keys_2_index_inside_3 = MASK(0 <= CAST(ix_v, source)) & MASK(CAST(ix_v, source) < g->K);
-    const truth_v top_k_keys_2_inside = EVERY(g->top_k_places_2_in_bounds != 0) & top_k_keys_2_index_inside_3;
-    T_wide_v top_k_keys_2_choice = (T_wide_v)0.0f;
-    if (any_lane(top_k_keys_2_index_inside_3)) {
-        const T_wide_v top_k_keys_2_read = GATHER(T_wide_t, data.top_k_keys_2, at_lanes(&g->top_k_keys_2_at_2, p) + CAST(ix_v, source)
-            * g->top_k_keys_2_per_step, top_k_keys_2_inside & live_lanes(live));
-        top_k_keys_2_choice = SELECT(T_wide_v, top_k_keys_2_index_inside_3, top_k_keys_2_read, top_k_keys_2_choice);
-    }
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        const Point here = moved(p, 0, 0, plane);
-        i32_v top_k_places_2_choice = 0;
-        if (any_lane(top_k_keys_2_index_inside_3)) {
-            const i32_v top_k_places_2_read = GATHER(i32, data.top_k_places_2, at_lanes(&g->top_k_places_2_at_2, here) + CAST(ix_v, source)
-                * g->top_k_places_2_per_step, top_k_keys_2_inside & live_lanes(live));
-            top_k_places_2_choice = top_k_keys_2_index_inside_3 ? top_k_places_2_read : top_k_places_2_choice;
-        }
-        WRITE(T_wide_t, data.top_k_keys_2, across(&g->top_k_keys_2_at, here, 0), live, top_k_keys_2_choice);
-        WRITE(i32, data.top_k_places_2, across(&g->top_k_places_2_at, here, 0), live, top_k_places_2_choice);
-    }
+// What the elements from p on are sorted by.
+INLINE T_wide_v sort_key(const Geometry *g, Buffers data, Point p, i32 live) {
+    return READ(T_wide_t, data.nms_top_k_x, across(&g->nms_top_k_x_at_2, p, 0), live, g->nms_top_k_x_reach);
 }
 
-#if BUILD_generate_proposals_7_stencil_masked
-#include "frames/map_coarsened.cl"
-KERNEL(generate_proposals_7_stencil_masked)(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) top_k_keys_2, OUTPUT(i32) top_k_places_2) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_keys_2, top_k_places_2});
+// Writes top_k_values_2, top_k_indices_2 for the rank p, which the element at `source` has.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source) {
+    const ix n = affine_at(&g->n_at, p);
+    const ix place = n < g->K ? MIN(ix, MAX(ix, (ix)source, 0), g->K_minus_one) : 0;
+    const truth nms_top_k_x_inside = 0 <= place && place < g->K;
+    const T_wide_t top_k_values_2_choice = nms_top_k_x_inside ? (nms_top_k_x_inside ? data.nms_top_k_x[affine_at(&g->nms_top_k_x_at, p)
+        + place * g->nms_top_k_x_per_place] : (T_wide_t)0.0f) : (T_wide_t)0.0f;
+    data.top_k_values_2[affine_at(&g->top_k_values_2_at, p)] = top_k_values_2_choice;
+    data.top_k_indices_2[affine_at(&g->top_k_indices_2_at, p)] = (i64)place;
 }
-#elif BUILD_generate_proposals_7_general
-#include "frames/general_lanes_coarsened.cl"
-__kernel void generate_proposals_7_general(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) top_k_keys_2, OUTPUT(i32) top_k_places_2) {
+
+#define VALUE T_wide_t
+#define KEY T_integer_t
+#include "frames/sort.cl"
+KERNEL(generate_proposals_5_sort)(GIVEN_GEOMETRY given, INPUT(T_wide_t) nms_top_k_x, OUTPUT(T_wide_t) top_k_values_2,
+    OUTPUT(i64) top_k_indices_2, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_keys_2, top_k_places_2});
+    __local T_integer_t keys[LOCAL_LENGTH] ALIGNED(32);
+    __local i32 places[LOCAL_LENGTH] ALIGNED(32);
+    run(g, (Buffers){nms_top_k_x, top_k_values_2, top_k_indices_2}, g->K, g->first, g->K, g->descending != 0, keys, places, workspace);
 }
 #endif
-#endif
 
-// ======== Stage 8: top_k_values_2 ========
-#if BUILD_generate_proposals_8_map || BUILD_generate_proposals_8_general
-typedef struct SLOT { Nest nest; Affine top_k_values_2_at, top_k_keys_2_at; Box interior; Reach top_k_keys_2_reach, top_k_values_2_reach;
-    ix top_k_keys_2_in_bounds, fault_in_bounds; } Geometry;
-typedef struct { __global const T_wide_t *top_k_keys_2; __global T_wide_t *top_k_values_2; __global u32 *status; u32 token; } Buffers;
-
-// Gives top_k_values_2 for `live` points from p on.
-INLINE T_wide_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const T_wide_v top_k_keys_2_read = READ_WHEN(T_wide_t, data.top_k_keys_2, across(&g->top_k_keys_2_at, p, 0), live,
-        g->top_k_keys_2_reach, g->top_k_keys_2_in_bounds != 0);
-    report(data.status, data.token, interior ? 0 : g->fault_in_bounds != 0 ? 0 : 1);
-    return top_k_keys_2_read;
-}
-
-#define Result T_wide_t
-#if BUILD_generate_proposals_8_map
-#include "frames/map_returns_interior_repeatable.cl"
-KERNEL(generate_proposals_8_map)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_keys_2, OUTPUT(T_wide_t) top_k_values_2, OUTPUT(u32) status,
-    u32 token) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_keys_2, top_k_values_2, status, token}, top_k_values_2, &g->top_k_values_2_at);
-}
-#elif BUILD_generate_proposals_8_general
-#include "frames/general_lanes_returns_interior.cl"
-__kernel void generate_proposals_8_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_keys_2, OUTPUT(T_wide_t) top_k_values_2,
-    OUTPUT(u32) status, u32 token) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_keys_2, top_k_values_2, status, token}, top_k_values_2, &g->top_k_values_2_at);
-}
-#endif
-#endif
-
-// ======== Stage 9: nms_corners, by generate_proposals_9_map_masked ========
-#if BUILD_generate_proposals_9_map_masked
-typedef struct SLOT {
-    Nest nest; Affine nms_corners_at, d_at, top_k_places_2_at, boxes_at, boxes_at_2; Box interior, box;
-    Reach top_k_places_2_reach, boxes_reach, nms_corners_reach;
-    ix top_k_places_2_in_bounds, fault_in_bounds, K, boxes_per_step, boxes_per_step_2;
-} Geometry;
-typedef struct { __global const i32 *top_k_places_2; __global const T_wide_t *boxes; __global T_wide_t *nms_corners; __global u32 *status;
-    u32 token; } Buffers;
+// ======== Stage 6: nms_corners, by generate_proposals_6_map_masked ========
+#if BUILD_generate_proposals_6_map_masked
+typedef struct SLOT { Nest nest; Affine nms_corners_at, d_at, top_k_indices_2_at, boxes_at, boxes_at_2; Box interior;
+    Reach top_k_indices_2_reach, boxes_reach, nms_corners_reach; ix K, boxes_per_step, boxes_per_step_2; } Geometry;
+typedef struct { __global const i64 *top_k_indices_2; __global const T_wide_t *boxes; __global T_wide_t *nms_corners; } Buffers;
 
 // Writes nms_corners for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
@@ -917,10 +457,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v boxes_index = MOD(ix_v, d, (ix_v)2);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        const truth_v fault_test = EVERY(interior) | lanes_in_box(&g->box, here);
-        const i32_v top_k_places_2_read = READ_IF(i32, data.top_k_places_2, across(&g->top_k_places_2_at, here, 0), live,
-            g->top_k_places_2_reach, EVERY(g->top_k_places_2_in_bounds != 0) & fault_test & EVERY(g->fault_in_bounds != 0));
-        const i32_v box = CAST(i32_v, SELECT(i64_v, fault_test, CAST(i64_v, top_k_places_2_read), (i64_v)(-1L)));
+        const truth_v top_k_indices_2_inside = EVERY(interior) | lanes_in_box(&g->interior, here);
+        const i64_v top_k_indices_2_read = READ_IF(i64, data.top_k_indices_2, across(&g->top_k_indices_2_at, here, 0), live,
+            g->top_k_indices_2_reach, top_k_indices_2_inside);
+        const i32_v box = CAST(i32_v, SELECT(i64_v, top_k_indices_2_inside, top_k_indices_2_read, (i64_v)(-1L)));
         const truth_v boxes_index_inside = MASK(0 <= CAST(ix_v, box)) & MASK(CAST(ix_v, box) < g->K);
         T_wide_v p2 = (T_wide_v)0.0f;
         if (any_lane(boxes_index_inside)) {
@@ -936,40 +476,30 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 + boxes_index * g->boxes_per_step_2, boxes_index_inside & (MASK(0 <= q_place) & MASK(q_place < 4)) & live_lanes(live));
             q = SELECT(T_wide_v, boxes_index_inside, boxes_read + CAST(T_wide_v, FLOORDIV(ix_v, q_place, (ix_v)2)), q);
         }
-        report_lanes(data.status, data.token, interior ? (i32_v)0 : fault_test ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1) : (i32_v)0, live);
         WRITE(T_wide_t, data.nms_corners, across(&g->nms_corners_at, here, 0), live, SELECT(T_wide_v, MASK(d < 2), MIN(T_wide_v, p2, q),
             MAX(T_wide_v, p2, q)));
     }
 }
 
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(generate_proposals_9_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) top_k_places_2, INPUT(T_wide_t) boxes,
-    OUTPUT(T_wide_t) nms_corners, OUTPUT(u32) status, u32 token) {
+KERNEL(generate_proposals_6_map_masked)(GIVEN_GEOMETRY given, INPUT(i64) top_k_indices_2, INPUT(T_wide_t) boxes,
+    OUTPUT(T_wide_t) nms_corners) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_places_2, boxes, nms_corners, status, token});
+    run(g, (Buffers){top_k_indices_2, boxes, nms_corners});
 }
 #endif
 
-// ======== Stage 9: nms_corners, by generate_proposals_9_general ========
-#if BUILD_generate_proposals_9_general
-typedef struct SLOT {
-    Nest nest; Affine nms_corners_at, d_at, n_at, top_k_places_2_at, boxes_at, boxes_at_2;
-    Reach top_k_places_2_reach, boxes_reach, nms_corners_reach;
-    ix K, top_k_places_2_in_bounds, fault_in_bounds, boxes_per_step, boxes_per_step_2;
-} Geometry;
-typedef struct { __global const i32 *top_k_places_2; __global const T_wide_t *boxes; __global T_wide_t *nms_corners; __global u32 *status;
-    u32 token; } Buffers;
+// ======== Stage 6: nms_corners, by generate_proposals_6_general ========
+#if BUILD_generate_proposals_6_general
+typedef struct SLOT { Nest nest; Affine nms_corners_at, d_at, n_at, top_k_indices_2_at, boxes_at, boxes_at_2; Reach top_k_indices_2_reach,
+    boxes_reach, nms_corners_reach; ix K, boxes_per_step, boxes_per_step_2; } Geometry;
+typedef struct { __global const i64 *top_k_indices_2; __global const T_wide_t *boxes; __global T_wide_t *nms_corners; } Buffers;
 
 // Writes nms_corners at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix d = affine_at(&g->d_at, p);
     const ix n = affine_at(&g->n_at, p);
-    i64 box_choice = -1L;
-    if (n < g->K) {
-        const i32 top_k_places_2_read = g->top_k_places_2_in_bounds != 0 && n < g->K && g->fault_in_bounds != 0
-            ? data.top_k_places_2[affine_at(&g->top_k_places_2_at, p)] : 0;
-        box_choice = (i64)top_k_places_2_read;
-    }
+    const i64 box_choice = n < g->K ? (n < g->K ? data.top_k_indices_2[affine_at(&g->top_k_indices_2_at, p)] : 0L) : -1L;
     const i32 box = (i32)box_choice;
     const truth boxes_index_inside = 0 <= (ix)box && (ix)box < g->K;
     const ix boxes_index = MOD(ix, d, 2);
@@ -986,20 +516,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             * g->boxes_per_step + boxes_index * g->boxes_per_step_2] : (T_wide_t)0.0f;
         q = boxes_read + (T_wide_t)FLOORDIV(ix, q_place, 2);
     }
-    report(data.status, data.token, n < g->K ? (g->fault_in_bounds != 0 ? 0 : 1) : 0);
     data.nms_corners[affine_at(&g->nms_corners_at, p)] = d < 2 ? MIN(T_wide_t, p2, q) : MAX(T_wide_t, p2, q);
 }
 
 #include "frames/general.cl"
-__kernel void generate_proposals_9_general(GIVEN_GEOMETRY given, INPUT(i32) top_k_places_2, INPUT(T_wide_t) boxes,
-    OUTPUT(T_wide_t) nms_corners, OUTPUT(u32) status, u32 token) {
+__kernel void generate_proposals_6_general(GIVEN_GEOMETRY given, INPUT(i64) top_k_indices_2, INPUT(T_wide_t) boxes,
+    OUTPUT(T_wide_t) nms_corners) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_places_2, boxes, nms_corners, status, token});
+    run(g, (Buffers){top_k_indices_2, boxes, nms_corners});
 }
 #endif
 
-// ======== Stage 10: nms_rivals ========
-#if BUILD_generate_proposals_10_stencil || BUILD_generate_proposals_10_general
+// ======== Stage 7: nms_rivals ========
+#if BUILD_generate_proposals_7_stencil || BUILD_generate_proposals_7_general
 typedef struct SLOT {
     SLOT T_wide_t threshold; SLOT Nest nest;
     Affine nms_rivals_at, nms_corners_at, nms_corners_at_2, nms_corners_at_3, nms_corners_at_4, nms_corners_at_5, nms_corners_at_6,
@@ -1069,23 +598,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
     write_u64(data.nms_rivals, across(&g->nms_rivals_at, p, 0), live, nms_rivals_sum);
 }
 
-#if BUILD_generate_proposals_10_stencil
+#if BUILD_generate_proposals_7_stencil
 #include "frames/map_repeatable.cl"
-KERNEL(generate_proposals_10_stencil)(GIVEN_GEOMETRY given, INPUT(T_wide_t) nms_corners, OUTPUT(u64) nms_rivals) {
+KERNEL(generate_proposals_7_stencil)(GIVEN_GEOMETRY given, INPUT(T_wide_t) nms_corners, OUTPUT(u64) nms_rivals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_corners, nms_rivals});
 }
-#elif BUILD_generate_proposals_10_general
+#elif BUILD_generate_proposals_7_general
 #include "frames/general_lanes.cl"
-__kernel void generate_proposals_10_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) nms_corners, OUTPUT(u64) nms_rivals) {
+__kernel void generate_proposals_7_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) nms_corners, OUTPUT(u64) nms_rivals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_corners, nms_rivals});
 }
 #endif
 #endif
 
-// ======== Stage 11: nms_kept, nms_kept_corners ========
-#if BUILD_generate_proposals_11_map || BUILD_generate_proposals_11_general
+// ======== Stage 8: nms_kept, nms_kept_corners ========
+#if BUILD_generate_proposals_8_map || BUILD_generate_proposals_8_general
 typedef struct SLOT { Nest nest; Affine nms_kept_at, nms_kept_corners_at, nms_kept_corners_at_2, nms_kept_corners_at_3,
     nms_kept_corners_at_4; Reach nms_kept_reach, nms_kept_corners_reach; } Geometry;
 typedef struct { __global i32 *nms_kept; __global T_wide_t *nms_kept_corners; } Buffers;
@@ -1099,23 +628,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
     WRITE(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_4, p, 0), live, (T_wide_v)0.0f);
 }
 
-#if BUILD_generate_proposals_11_map
+#if BUILD_generate_proposals_8_map
 #include "frames/map_repeatable.cl"
-KERNEL(generate_proposals_11_map)(GIVEN_GEOMETRY given, OUTPUT(i32) nms_kept, OUTPUT(T_wide_t) nms_kept_corners) {
+KERNEL(generate_proposals_8_map)(GIVEN_GEOMETRY given, OUTPUT(i32) nms_kept, OUTPUT(T_wide_t) nms_kept_corners) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_kept, nms_kept_corners});
 }
-#elif BUILD_generate_proposals_11_general
+#elif BUILD_generate_proposals_8_general
 #include "frames/general_lanes.cl"
-__kernel void generate_proposals_11_general(GIVEN_GEOMETRY given, OUTPUT(i32) nms_kept, OUTPUT(T_wide_t) nms_kept_corners) {
+__kernel void generate_proposals_8_general(GIVEN_GEOMETRY given, OUTPUT(i32) nms_kept, OUTPUT(T_wide_t) nms_kept_corners) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_kept, nms_kept_corners});
 }
 #endif
 #endif
 
-// ======== Stage 12: nms_open, by the fast kernels ========
-#if BUILD_generate_proposals_12_row || BUILD_generate_proposals_12_column
+// ======== Stage 9: nms_open, by the fast kernels ========
+#if BUILD_generate_proposals_9_row || BUILD_generate_proposals_9_column
 typedef struct SLOT {
     SLOT T_wide_t threshold; SLOT Nest nest;
     Affine nms_open_at, top_k_values_2_at, nms_kept_corners_at, nms_kept_corners_at_2, nms_kept_corners_at_3, nms_kept_corners_at_4,
@@ -1125,7 +654,7 @@ typedef struct SLOT {
 } Geometry;
 typedef struct { __global const T_wide_t *top_k_values_2, *nms_kept_corners, *nms_corners; __global b8 *nms_open; } Buffers;
 
-#if BUILD_generate_proposals_12_row
+#if BUILD_generate_proposals_9_row
 // Writes nms_open at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
     const ix skew = skew_of(&g->nms_kept_corners_at, p);
@@ -1200,7 +729,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 }
 
 #include "frames/teams_interior.cl"
-KERNEL(generate_proposals_12_row)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values_2, INPUT(T_wide_t) nms_kept_corners,
+KERNEL(generate_proposals_9_row)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values_2, INPUT(T_wide_t) nms_kept_corners,
     INPUT(T_wide_t) nms_corners, OUTPUT(b8) nms_open) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
@@ -1208,7 +737,7 @@ KERNEL(generate_proposals_12_row)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_va
 }
 #endif
 
-#if BUILD_generate_proposals_12_column
+#if BUILD_generate_proposals_9_column
 // Writes nms_open for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
     const T_wide_v nms_corners_read = READ(T_wide_t, data.nms_corners, across(&g->nms_corners_at, p, 0), live, g->nms_corners_reach);
@@ -1281,7 +810,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 }
 
 #include "frames/teams_columns_interior.cl"
-KERNEL(generate_proposals_12_column)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values_2, INPUT(T_wide_t) nms_kept_corners,
+KERNEL(generate_proposals_9_column)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values_2, INPUT(T_wide_t) nms_kept_corners,
     INPUT(T_wide_t) nms_corners, OUTPUT(b8) nms_open) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
@@ -1290,8 +819,8 @@ KERNEL(generate_proposals_12_column)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k
 #endif
 #endif
 
-// ======== Stage 12: nms_open, by generate_proposals_12_general ========
-#if BUILD_generate_proposals_12_general
+// ======== Stage 9: nms_open, by generate_proposals_9_general ========
+#if BUILD_generate_proposals_9_general
 typedef struct SLOT {
     SLOT T_wide_t threshold; SLOT Nest nest;
     Affine nms_open_at, c_at, top_k_values_2_at, nms_kept_corners_at, nms_kept_corners_at_2, nms_kept_corners_at_3, nms_kept_corners_at_4,
@@ -1369,64 +898,47 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
 }
 
 #include "frames/general.cl"
-__kernel void generate_proposals_12_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values_2, INPUT(T_wide_t) nms_kept_corners,
+__kernel void generate_proposals_9_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values_2, INPUT(T_wide_t) nms_kept_corners,
     INPUT(T_wide_t) nms_corners, OUTPUT(b8) nms_open) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_values_2, nms_kept_corners, nms_corners, nms_open});
 }
 #endif
 
-// ======== Stage 13: nms_totals ========
-#if BUILD_generate_proposals_13_stencil_masked || BUILD_generate_proposals_13_general
+// ======== Stage 10: nms_totals ========
+#if BUILD_generate_proposals_10_general
 typedef struct SLOT {
-    Nest nest; Affine nms_totals_at, nms_totals_at_2, c_at, nms_open_at, nms_rivals_at; Box interior;
+    Nest nest; Affine nms_totals_at, nms_totals_at_2, c_at, nms_open_at, nms_rivals_at;
     Reach nms_open_reach, nms_rivals_reach, nms_totals_reach;
     ix zero_up_to_nms_t_minus_one, nms_totals_in_bounds, winners_size, nms_open_per_e, nms_rivals_per_e;
 } Geometry;
 typedef struct { __global const b8 *nms_open; __global const u64 *nms_rivals; __global i32 *nms_totals; } Buffers;
 
-// Writes nms_totals for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
-    const ix_v c = at_lanes(&g->c_at, p);
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        const Point here = moved(p, 0, 0, plane);
-        const i32_v nms_totals_read = READ_WHEN(i32, data.nms_totals, across(&g->nms_totals_at_2, here, 0), live, g->nms_totals_reach,
-            g->nms_totals_in_bounds != 0);
-        u64_v word = (u64_v)0uL;
-        for (ix e = 0; e < g->winners_size; e++) {
-            const truth_v nms_open_value = widen_b8_v(READ(b8, data.nms_open, across(&g->nms_open_at, here, e * g->nms_open_per_e), live,
-                g->nms_open_reach));
-            const u64_v nms_rivals_read = read_u64(data.nms_rivals, across(&g->nms_rivals_at, here, e * g->nms_rivals_per_e), live,
-                g->nms_rivals_reach);
-            const u64_v winners_choice = SELECT(u64_v, MASK(e <= c) & nms_open_value & MASK((nms_rivals_read & word) == 0uL),
-                word | shl_u64(1uL, (u64)e), word);
-            word = winners_choice;
-        }
-        i32_v nms_totals_sum = 0;
-        UNROLL_8 for (ix e = 0; e < 64; e++)
-            nms_totals_sum = add_i32_v(nms_totals_sum, CAST(i32_v, shr_u64_v(word, (u64_v)((u64)e)) & 1uL));
-        WRITE(i32, data.nms_totals, across(&g->nms_totals_at, here, 0), live, add_i32_v(g->zero_up_to_nms_t_minus_one != 0 ? nms_totals_read
-            : (i32_v)0, nms_totals_sum));
+// Writes nms_totals at the point p.
+INLINE void compute(const Geometry *g, Buffers data, Point p) {
+    const i32 nms_totals_choice = g->zero_up_to_nms_t_minus_one != 0 ? (g->nms_totals_in_bounds != 0
+        ? data.nms_totals[affine_at(&g->nms_totals_at_2, p)] : 0) : 0;
+    const ix c = affine_at(&g->c_at, p);
+    u64 word = 0uL;
+    for (ix e = 0; e < MAX(ix, MIN(ix, c + 1, g->winners_size), 0); e++) {
+        const truth nms_open_value = widen_b8(data.nms_open[affine_at(&g->nms_open_at, p) + e * g->nms_open_per_e]);
+        const u64 nms_rivals_read = data.nms_rivals[affine_at(&g->nms_rivals_at, p) + e * g->nms_rivals_per_e];
+        word = nms_open_value && (nms_rivals_read & word) == 0uL ? word | shl_u64(1uL, (u64)e) : word;
     }
+    i32 nms_totals_sum = 0;
+    UNROLL_8 for (ix e = 0; e < 64; e++) nms_totals_sum = add_i32(nms_totals_sum, (i32)(shr_u64(word, (u64)e) & 1uL));
+    data.nms_totals[affine_at(&g->nms_totals_at, p)] = add_i32(nms_totals_choice, nms_totals_sum);
 }
 
-#if BUILD_generate_proposals_13_stencil_masked
-#include "frames/map_coarsened_interior.cl"
-KERNEL(generate_proposals_13_stencil_masked)(GIVEN_GEOMETRY given, INPUT(b8) nms_open, INPUT(u64) nms_rivals, OUTPUT(i32) nms_totals) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){nms_open, nms_rivals, nms_totals});
-}
-#elif BUILD_generate_proposals_13_general
-#include "frames/general_lanes_coarsened_interior.cl"
-__kernel void generate_proposals_13_general(GIVEN_GEOMETRY given, INPUT(b8) nms_open, INPUT(u64) nms_rivals, OUTPUT(i32) nms_totals) {
+#include "frames/general.cl"
+__kernel void generate_proposals_10_general(GIVEN_GEOMETRY given, INPUT(b8) nms_open, INPUT(u64) nms_rivals, OUTPUT(i32) nms_totals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_open, nms_rivals, nms_totals});
 }
 #endif
-#endif
 
-// ======== Stage 14: nms_kept, nms_kept_corners ========
-#if BUILD_generate_proposals_14_stencil_masked || BUILD_generate_proposals_14_general
+// ======== Stage 11: nms_kept, nms_kept_corners ========
+#if BUILD_generate_proposals_11_stencil_masked || BUILD_generate_proposals_11_general
 typedef struct SLOT {
     SLOT i64 n_constant; SLOT Nest nest;
     Affine nms_kept_at, s_at, nms_totals_at, nms_totals_at_2, nms_kept_corners_at, nms_corners_at, nms_kept_corners_at_2, nms_corners_at_2,
@@ -1510,16 +1022,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     }
 }
 
-#if BUILD_generate_proposals_14_stencil_masked
+#if BUILD_generate_proposals_11_stencil_masked
 #include "frames/map_coarsened.cl"
-KERNEL(generate_proposals_14_stencil_masked)(GIVEN_GEOMETRY given, INPUT(i32) nms_totals, INPUT(T_wide_t) nms_corners, OUTPUT(i32) nms_kept,
+KERNEL(generate_proposals_11_stencil_masked)(GIVEN_GEOMETRY given, INPUT(i32) nms_totals, INPUT(T_wide_t) nms_corners, OUTPUT(i32) nms_kept,
     OUTPUT(T_wide_t) nms_kept_corners) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_totals, nms_corners, nms_kept, nms_kept_corners});
 }
-#elif BUILD_generate_proposals_14_general
+#elif BUILD_generate_proposals_11_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void generate_proposals_14_general(GIVEN_GEOMETRY given, INPUT(i32) nms_totals, INPUT(T_wide_t) nms_corners, OUTPUT(i32) nms_kept,
+__kernel void generate_proposals_11_general(GIVEN_GEOMETRY given, INPUT(i32) nms_totals, INPUT(T_wide_t) nms_corners, OUTPUT(i32) nms_kept,
     OUTPUT(T_wide_t) nms_kept_corners) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_totals, nms_corners, nms_kept, nms_kept_corners});
@@ -1527,56 +1039,51 @@ __kernel void generate_proposals_14_general(GIVEN_GEOMETRY given, INPUT(i32) nms
 #endif
 #endif
 
-// ======== Stage 15: proposals ========
-#if BUILD_generate_proposals_15_map || BUILD_generate_proposals_15_map_masked || BUILD_generate_proposals_15_general
-typedef struct SLOT {
-    Nest nest; Affine proposals_at, nms_kept_at, top_k_places_2_at, boxes_at; Box interior;
-    Reach nms_kept_reach, top_k_places_2_reach, boxes_reach, proposals_reach;
-    ix K, top_k_places_2_per_step, top_k_places_2_in_bounds, fault_in_bounds, boxes_per_step;
-} Geometry;
-typedef struct { __global const i32 *nms_kept, *top_k_places_2; __global const T_wide_t *boxes; __global T_t *proposals;
-    __global u32 *status; u32 token; } Buffers;
+// ======== Stage 12: proposals ========
+#if BUILD_generate_proposals_12_map || BUILD_generate_proposals_12_map_masked || BUILD_generate_proposals_12_general
+typedef struct SLOT { Nest nest; Affine proposals_at, nms_kept_at, top_k_indices_2_at, boxes_at; Reach nms_kept_reach,
+    top_k_indices_2_reach, boxes_reach, proposals_reach; ix K, top_k_indices_2_per_step, boxes_per_step; } Geometry;
+typedef struct { __global const i32 *nms_kept; __global const i64 *top_k_indices_2; __global const T_wide_t *boxes; __global T_t *proposals;
+    } Buffers;
 
-#if BUILD_generate_proposals_15_map
+#if BUILD_generate_proposals_12_map
 // Writes proposals for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
     const i32 nms_kept_read = data.nms_kept[affine_at(&g->nms_kept_at, p)];
-    const truth top_k_places_2_index_inside = 0 <= (ix)nms_kept_read && (ix)nms_kept_read < g->K;
-    const i32 top_k_places_2_read = g->top_k_places_2_in_bounds != 0 && top_k_places_2_index_inside && g->fault_in_bounds != 0
-        ? data.top_k_places_2[affine_at(&g->top_k_places_2_at, p) + (ix)nms_kept_read * g->top_k_places_2_per_step] : 0;
-    const ix boxes_index = SATURATE(ix, i64, top_k_places_2_index_inside ? (i64)top_k_places_2_read : -1L);
+    const truth top_k_indices_2_inside = 0 <= (ix)nms_kept_read && (ix)nms_kept_read < g->K;
+    const i64 top_k_indices_2_read = top_k_indices_2_inside ? data.top_k_indices_2[affine_at(&g->top_k_indices_2_at, p) + (ix)nms_kept_read
+        * g->top_k_indices_2_per_step] : 0L;
+    const ix boxes_index = SATURATE(ix, i64, top_k_indices_2_inside ? top_k_indices_2_read : -1L);
     const truth boxes_inside = 0 <= boxes_index && boxes_index < g->K;
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, plane);
             const T_wide_v boxes_read = READ_WHEN(T_wide_t, data.boxes, across(&g->boxes_at, here, boxes_index * g->boxes_per_step), live,
                 g->boxes_reach, boxes_inside);
-            report(data.status, data.token, interior ? 0 : top_k_places_2_index_inside ? (g->fault_in_bounds != 0 ? 0 : 1) : 0);
             WRITE(T_t, data.proposals, across(&g->proposals_at, here, 0), live, CONVERT(T_v, T_wide_v, boxes_inside ? boxes_read
                 : (T_wide_v)0.0f));
         }
     }
 }
 
-#include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(generate_proposals_15_map)(GIVEN_GEOMETRY given, INPUT(i32) nms_kept, INPUT(i32) top_k_places_2, INPUT(T_wide_t) boxes,
-    OUTPUT(T_t) proposals, OUTPUT(u32) status, u32 token) {
+#include "frames/map_coarsened_runs_repeatable.cl"
+KERNEL(generate_proposals_12_map)(GIVEN_GEOMETRY given, INPUT(i32) nms_kept, INPUT(i64) top_k_indices_2, INPUT(T_wide_t) boxes,
+    OUTPUT(T_t) proposals) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){nms_kept, top_k_places_2, boxes, proposals, status, token});
+    run(g, (Buffers){nms_kept, top_k_indices_2, boxes, proposals});
 }
 #endif
 
-#if BUILD_generate_proposals_15_map_masked || BUILD_generate_proposals_15_general
+#if BUILD_generate_proposals_12_map_masked || BUILD_generate_proposals_12_general
 // Writes proposals for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const i32_v nms_kept_read = READ(i32, data.nms_kept, across(&g->nms_kept_at, p, 0), live, g->nms_kept_reach);
-    const truth_v top_k_places_2_index_inside = MASK(0 <= CAST(ix_v, nms_kept_read)) & MASK(CAST(ix_v, nms_kept_read) < g->K);
+    const truth_v top_k_indices_2_inside = MASK(0 <= CAST(ix_v, nms_kept_read)) & MASK(CAST(ix_v, nms_kept_read) < g->K);
     i64_v boxes_choice = (i64_v)(-1L);
-    if (any_lane(top_k_places_2_index_inside)) {
-        const i32_v top_k_places_2_read = GATHER(i32, data.top_k_places_2, at_lanes(&g->top_k_places_2_at, p) + CAST(ix_v, nms_kept_read)
-            * g->top_k_places_2_per_step, EVERY(g->top_k_places_2_in_bounds != 0) & top_k_places_2_index_inside & EVERY(g->fault_in_bounds
-            != 0) & live_lanes(live));
-        boxes_choice = SELECT(i64_v, top_k_places_2_index_inside, CAST(i64_v, top_k_places_2_read), boxes_choice);
+    if (any_lane(top_k_indices_2_inside)) {
+        const i64_v top_k_indices_2_read = GATHER(i64, data.top_k_indices_2, at_lanes(&g->top_k_indices_2_at, p) + CAST(ix_v, nms_kept_read)
+            * g->top_k_indices_2_per_step, top_k_indices_2_inside & live_lanes(live));
+        boxes_choice = SELECT(i64_v, top_k_indices_2_inside, top_k_indices_2_read, boxes_choice);
     }
     const ix_v boxes_index = SATURATE(ix_v, i64_v, boxes_choice);
     const truth_v boxes_inside = MASK(0 <= boxes_index) & MASK(boxes_index < g->K);
@@ -1588,89 +1095,78 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 boxes_inside & live_lanes(live));
             proposals_choice = SELECT(T_wide_v, boxes_inside, boxes_read, proposals_choice);
         }
-        report_lanes(data.status, data.token, interior ? (i32_v)0 : top_k_places_2_index_inside ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1)
-            : (i32_v)0, live);
         WRITE(T_t, data.proposals, across(&g->proposals_at, here, 0), live, CONVERT(T_v, T_wide_v, proposals_choice));
     }
 }
 
-#if BUILD_generate_proposals_15_map_masked
-#include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(generate_proposals_15_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) nms_kept, INPUT(i32) top_k_places_2, INPUT(T_wide_t) boxes,
-    OUTPUT(T_t) proposals, OUTPUT(u32) status, u32 token) {
+#if BUILD_generate_proposals_12_map_masked
+#include "frames/map_coarsened_repeatable.cl"
+KERNEL(generate_proposals_12_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) nms_kept, INPUT(i64) top_k_indices_2, INPUT(T_wide_t) boxes,
+    OUTPUT(T_t) proposals) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){nms_kept, top_k_places_2, boxes, proposals, status, token});
+    run(g, (Buffers){nms_kept, top_k_indices_2, boxes, proposals});
 }
-#elif BUILD_generate_proposals_15_general
-#include "frames/general_lanes_coarsened_interior.cl"
-__kernel void generate_proposals_15_general(GIVEN_GEOMETRY given, INPUT(i32) nms_kept, INPUT(i32) top_k_places_2, INPUT(T_wide_t) boxes,
-    OUTPUT(T_t) proposals, OUTPUT(u32) status, u32 token) {
+#elif BUILD_generate_proposals_12_general
+#include "frames/general_lanes_coarsened.cl"
+__kernel void generate_proposals_12_general(GIVEN_GEOMETRY given, INPUT(i32) nms_kept, INPUT(i64) top_k_indices_2, INPUT(T_wide_t) boxes,
+    OUTPUT(T_t) proposals) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){nms_kept, top_k_places_2, boxes, proposals, status, token});
+    run(g, (Buffers){nms_kept, top_k_indices_2, boxes, proposals});
 }
 #endif
 #endif
 #endif
 
-// ======== Stage 16: confidences ========
-#if BUILD_generate_proposals_16_map_masked || BUILD_generate_proposals_16_general
-typedef struct SLOT {
-    Nest nest; Affine confidences_at, nms_kept_at, top_k_places_2_at, top_k_keys_at; Box interior;
-    Reach nms_kept_reach, top_k_places_2_reach, top_k_keys_reach, confidences_reach;
-    ix K, top_k_places_2_per_step, top_k_places_2_in_bounds, fault_in_bounds, top_k_keys_per_step, top_k_keys_in_bounds, P_times_Q_times_R;
-} Geometry;
-typedef struct { __global const i32 *nms_kept, *top_k_places_2; __global const T_t *top_k_keys; __global T_t *confidences;
-    __global u32 *status; u32 token; } Buffers;
+// ======== Stage 13: confidences ========
+#if BUILD_generate_proposals_13_map_masked || BUILD_generate_proposals_13_general
+typedef struct SLOT { Nest nest; Affine confidences_at, nms_kept_at, top_k_indices_2_at, top_k_values_at; Reach nms_kept_reach,
+    top_k_indices_2_reach, top_k_values_reach, confidences_reach; ix K, top_k_indices_2_per_step, top_k_values_per_step; } Geometry;
+typedef struct { __global const i32 *nms_kept; __global const i64 *top_k_indices_2; __global const T_t *top_k_values;
+    __global T_t *confidences; } Buffers;
 
 // Writes confidences for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const i32_v nms_kept_read = READ(i32, data.nms_kept, across(&g->nms_kept_at, p, 0), live, g->nms_kept_reach);
-    const truth_v top_k_places_2_index_inside = MASK(0 <= CAST(ix_v, nms_kept_read)) & MASK(CAST(ix_v, nms_kept_read) < g->K);
-    i64_v top_k_keys_choice = (i64_v)(-1L);
-    if (any_lane(top_k_places_2_index_inside)) {
-        const i32_v top_k_places_2_read = GATHER(i32, data.top_k_places_2, at_lanes(&g->top_k_places_2_at, p) + CAST(ix_v, nms_kept_read)
-            * g->top_k_places_2_per_step, EVERY(g->top_k_places_2_in_bounds != 0) & top_k_places_2_index_inside & EVERY(g->fault_in_bounds
-            != 0) & live_lanes(live));
-        top_k_keys_choice = SELECT(i64_v, top_k_places_2_index_inside, CAST(i64_v, top_k_places_2_read), top_k_keys_choice);
+    const truth_v top_k_indices_2_inside = MASK(0 <= CAST(ix_v, nms_kept_read)) & MASK(CAST(ix_v, nms_kept_read) < g->K);
+    i64_v top_k_values_choice = (i64_v)(-1L);
+    if (any_lane(top_k_indices_2_inside)) {
+        const i64_v top_k_indices_2_read = GATHER(i64, data.top_k_indices_2, at_lanes(&g->top_k_indices_2_at, p) + CAST(ix_v, nms_kept_read)
+            * g->top_k_indices_2_per_step, top_k_indices_2_inside & live_lanes(live));
+        top_k_values_choice = SELECT(i64_v, top_k_indices_2_inside, top_k_indices_2_read, top_k_values_choice);
     }
-    const ix_v top_k_keys_index = SATURATE(ix_v, i64_v, top_k_keys_choice);
-    const truth_v top_k_keys_index_inside = MASK(0 <= top_k_keys_index) & MASK(top_k_keys_index < g->K);
-    const i32_v fault_choice = interior ? (i32_v)0 : max_i32_v(top_k_places_2_index_inside ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 2)
-        : (i32_v)0, top_k_keys_index_inside ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1) : (i32_v)0);
+    const ix_v top_k_values_index = SATURATE(ix_v, i64_v, top_k_values_choice);
+    const truth_v top_k_values_inside = MASK(0 <= top_k_values_index) & MASK(top_k_values_index < g->K);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
         T_v confidences_choice = (T_v)(CONVERT(T_t, T_wide_t, (T_wide_t)0.0f));
-        if (any_lane(top_k_keys_index_inside)) {
-            const truth_v top_k_keys_inside = EVERY(g->top_k_keys_in_bounds != 0) & (MASK(0 <= top_k_keys_index)
-                & MASK(top_k_keys_index < g->P_times_Q_times_R)) & EVERY(g->fault_in_bounds != 0);
-            const T_v top_k_keys_read = GATHER(T_t, data.top_k_keys, at_lanes(&g->top_k_keys_at, here) + top_k_keys_index
-                * g->top_k_keys_per_step, top_k_keys_inside & live_lanes(live));
-            confidences_choice = SELECT(T_v, top_k_keys_index_inside, top_k_keys_read, confidences_choice);
+        if (any_lane(top_k_values_inside)) {
+            const T_v top_k_values_read = GATHER(T_t, data.top_k_values, at_lanes(&g->top_k_values_at, here) + top_k_values_index
+                * g->top_k_values_per_step, top_k_values_inside & live_lanes(live));
+            confidences_choice = SELECT(T_v, top_k_values_inside, top_k_values_read, confidences_choice);
         }
-        report_lanes(data.status, data.token, fault_choice, live);
         WRITE(T_t, data.confidences, across(&g->confidences_at, here, 0), live, confidences_choice);
     }
 }
 
-#if BUILD_generate_proposals_16_map_masked
-#include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(generate_proposals_16_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) nms_kept, INPUT(i32) top_k_places_2, INPUT(T_t) top_k_keys,
-    OUTPUT(T_t) confidences, OUTPUT(u32) status, u32 token) {
+#if BUILD_generate_proposals_13_map_masked
+#include "frames/map_coarsened_repeatable.cl"
+KERNEL(generate_proposals_13_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) nms_kept, INPUT(i64) top_k_indices_2, INPUT(T_t) top_k_values,
+    OUTPUT(T_t) confidences) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){nms_kept, top_k_places_2, top_k_keys, confidences, status, token});
+    run(g, (Buffers){nms_kept, top_k_indices_2, top_k_values, confidences});
 }
-#elif BUILD_generate_proposals_16_general
-#include "frames/general_lanes_coarsened_interior.cl"
-__kernel void generate_proposals_16_general(GIVEN_GEOMETRY given, INPUT(i32) nms_kept, INPUT(i32) top_k_places_2, INPUT(T_t) top_k_keys,
-    OUTPUT(T_t) confidences, OUTPUT(u32) status, u32 token) {
+#elif BUILD_generate_proposals_13_general
+#include "frames/general_lanes_coarsened.cl"
+__kernel void generate_proposals_13_general(GIVEN_GEOMETRY given, INPUT(i32) nms_kept, INPUT(i64) top_k_indices_2, INPUT(T_t) top_k_values,
+    OUTPUT(T_t) confidences) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){nms_kept, top_k_places_2, top_k_keys, confidences, status, token});
+    run(g, (Buffers){nms_kept, top_k_indices_2, top_k_values, confidences});
 }
 #endif
 #endif
 
-// ======== Stage 17: count ========
-#if BUILD_generate_proposals_17_map || BUILD_generate_proposals_17_general
+// ======== Stage 14: count ========
+#if BUILD_generate_proposals_14_map || BUILD_generate_proposals_14_general
 typedef struct SLOT { SLOT i32 count_constant; SLOT Nest nest; Affine count_at, nms_totals_at; Box interior; Reach nms_totals_reach,
     count_reach; ix zero_up_to_nms_Words_minus_one, nms_totals_in_bounds; } Geometry;
 typedef struct { __global const i32 *nms_totals; __global i64 *count; } Buffers;
@@ -1683,15 +1179,15 @@ INLINE i64_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth i
 }
 
 #define Result i64
-#if BUILD_generate_proposals_17_map
+#if BUILD_generate_proposals_14_map
 #include "frames/map_returns_interior_repeatable.cl"
-KERNEL(generate_proposals_17_map)(GIVEN_GEOMETRY given, INPUT(i32) nms_totals, OUTPUT(i64) count) {
+KERNEL(generate_proposals_14_map)(GIVEN_GEOMETRY given, INPUT(i32) nms_totals, OUTPUT(i64) count) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_totals, count}, count, &g->count_at);
 }
-#elif BUILD_generate_proposals_17_general
+#elif BUILD_generate_proposals_14_general
 #include "frames/general_lanes_returns_interior.cl"
-__kernel void generate_proposals_17_general(GIVEN_GEOMETRY given, INPUT(i32) nms_totals, OUTPUT(i64) count) {
+__kernel void generate_proposals_14_general(GIVEN_GEOMETRY given, INPUT(i32) nms_totals, OUTPUT(i64) count) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){nms_totals, count}, count, &g->count_at);
 }

@@ -15,227 +15,71 @@
 
 #define short_sum1_t TYPE_short_sum1
 #define short_sum1_v LANES(short_sum1_t)
+#if defined(TYPE_T)
+#if IS(TYPE_T, f64)
+#define T_integer_t u64
+#else
+#define T_integer_t u32
+#endif
+#define T_integer_v LANES(T_integer_t)
+#endif
 
-// ======== Stage 1: top_k_keys, top_k_places ========
-#if BUILD_nms_1_map || BUILD_nms_1_map_masked || BUILD_nms_1_general
-typedef struct SLOT { Nest nest; Affine top_k_keys_at, scores_at, top_k_places_at, n_at; Reach scores_reach, top_k_keys_reach,
-    top_k_places_reach; } Geometry;
-typedef struct { __global const T_t *scores; __global T_wide_t *top_k_keys; __global i32 *top_k_places; } Buffers;
+// ======== Stage 1: top_k_values, top_k_indices ========
+#if BUILD_nms_1_sort
+typedef struct SLOT { Nest nest; Affine top_k_values_at, n_at, scores_at, top_k_indices_at, scores_at_2; Reach scores_reach,
+    top_k_values_reach, top_k_indices_reach; ix N, N_minus_one, scores_per_place, first, K, descending; } Geometry;
+typedef struct { __global const T_t *scores; __global T_wide_t *top_k_values; __global i64 *top_k_indices; } Buffers;
 
-#if BUILD_nms_1_map
-// Writes top_k_keys, top_k_places for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+// What the elements from p on are sorted by.
+INLINE T_wide_v sort_key(const Geometry *g, Buffers data, Point p, i32 live) {
+    const T_wide_v scores_value = WIDEN(T_v, READ(T_t, data.scores, across(&g->scores_at_2, p, 0), live, g->scores_reach));
+    return SELECT(T_wide_v, ISNAN(T_wide_v, scores_value), (T_wide_v)(WIDEN(T_t, CONVERT(T_t, T_wide_t, (T_wide_t)-INFINITY))),
+        scores_value);
+}
+
+// Writes top_k_values, top_k_indices for the rank p, which the element at `source` has.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source) {
     const ix n = affine_at(&g->n_at, p);
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Point here = moved(p, vector * VEC, 0, plane);
-            const T_wide_v scores_value = WIDEN(T_v, READ(T_t, data.scores, across(&g->scores_at, here, 0), live, g->scores_reach));
-            WRITE(T_wide_t, data.top_k_keys, across(&g->top_k_keys_at, here, 0), live, SELECT(T_wide_v, ISNAN(T_wide_v, scores_value),
-                (T_wide_v)(WIDEN(T_t, CONVERT(T_t, T_wide_t, (T_wide_t)-INFINITY))), scores_value));
-            WRITE(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, (i32_v)((i32)n));
-        }
+    const ix place = n < g->N ? MIN(ix, MAX(ix, (ix)source, 0), g->N_minus_one) : 0;
+    const truth scores_inside = 0 <= place && place < g->N;
+    T_wide_t top_k_values_choice = (T_wide_t)0.0f;
+    if (scores_inside) {
+        const T_wide_t scores_value = WIDEN(T_t, scores_inside ? data.scores[affine_at(&g->scores_at, p) + place * g->scores_per_place]
+            : (T_t)0);
+        top_k_values_choice = ISNAN(T_wide_t, scores_value) ? WIDEN(T_t, CONVERT(T_t, T_wide_t, (T_wide_t)-INFINITY)) : scores_value;
     }
+    data.top_k_values[affine_at(&g->top_k_values_at, p)] = top_k_values_choice;
+    data.top_k_indices[affine_at(&g->top_k_indices_at, p)] = (i64)place;
 }
 
-#include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(nms_1_map)(GIVEN_GEOMETRY given, INPUT(T_t) scores, OUTPUT(T_wide_t) top_k_keys, OUTPUT(i32) top_k_places) {
+#define VALUE T_wide_t
+#define KEY T_integer_t
+#include "frames/sort.cl"
+KERNEL(nms_1_sort)(GIVEN_GEOMETRY given, INPUT(T_t) scores, OUTPUT(T_wide_t) top_k_values, OUTPUT(i64) top_k_indices,
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){scores, top_k_keys, top_k_places});
+    __local T_integer_t keys[LOCAL_LENGTH] ALIGNED(32);
+    __local i32 places[LOCAL_LENGTH] ALIGNED(32);
+    run(g, (Buffers){scores, top_k_values, top_k_indices}, g->N, g->first, g->K, g->descending != 0, keys, places, workspace);
 }
 #endif
 
-#if BUILD_nms_1_map_masked || BUILD_nms_1_general
-// Writes top_k_keys, top_k_places for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
-    const ix_v n = at_lanes(&g->n_at, p);
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        const Point here = moved(p, 0, 0, plane);
-        const T_wide_v scores_value = WIDEN(T_v, READ(T_t, data.scores, across(&g->scores_at, here, 0), live, g->scores_reach));
-        WRITE(T_wide_t, data.top_k_keys, across(&g->top_k_keys_at, here, 0), live, SELECT(T_wide_v, ISNAN(T_wide_v, scores_value),
-            (T_wide_v)(WIDEN(T_t, CONVERT(T_t, T_wide_t, (T_wide_t)-INFINITY))), scores_value));
-        WRITE(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, CAST(i32_v, n));
-    }
-}
-
-#if BUILD_nms_1_map_masked
-#include "frames/map_coarsened_repeatable.cl"
-KERNEL(nms_1_map_masked)(GIVEN_GEOMETRY given, INPUT(T_t) scores, OUTPUT(T_wide_t) top_k_keys, OUTPUT(i32) top_k_places) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){scores, top_k_keys, top_k_places});
-}
-#elif BUILD_nms_1_general
-#include "frames/general_lanes_coarsened.cl"
-__kernel void nms_1_general(GIVEN_GEOMETRY given, INPUT(T_t) scores, OUTPUT(T_wide_t) top_k_keys, OUTPUT(i32) top_k_places) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){scores, top_k_keys, top_k_places});
-}
-#endif
-#endif
-#endif
-
-// ======== Stage 2: top_k_keys, top_k_places ========
-#if BUILD_nms_2_stencil_masked || BUILD_nms_2_general
-typedef struct SLOT {
-    SLOT i32 held_as_integer, run_as_integer; SLOT Nest nest;
-    Affine top_k_keys_at, n_at, top_k_keys_at_2, top_k_places_at, top_k_places_at_2; Reach top_k_keys_reach, top_k_places_reach;
-    Divisor by_merged;
-    ix bits, merged_is_zero, merged, my_run, bits_minus_one, N, top_k_keys_per_step, top_k_places_in_bounds, top_k_places_per_step;
-} Geometry;
-typedef struct { __global T_wide_t *top_k_keys; __global i32 *top_k_places; } Buffers;
-
-// Writes top_k_keys, top_k_places for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
-    const ix_v n = at_lanes(&g->n_at, p);
-    const ix_v left_quotient = quotient_lanes(n, g->by_merged);
-    const i32_v before = CAST(i32_v, g->merged_is_zero != 0 ? (ix_v)0 : n - left_quotient * g->merged);
-    const i32_v left = CAST(i32_v, left_quotient * 2 * g->my_run);
-    const i32_v right = add_i32_v(left, (i32_v)(g->run_as_integer));
-    const i32_v rights = min_i32_v(max_i32_v(sub_i32_v((i32_v)(g->held_as_integer), right), (i32_v)0), (i32_v)(g->run_as_integer));
-    const i32_v lefts = min_i32_v(sub_i32_v((i32_v)(g->held_as_integer), left), (i32_v)(g->run_as_integer));
-    const i32_v taken_min = min_i32_v(before, lefts);
-    const i32_v q_sum = add_i32_v(right, before);
-    i32_v found = max_i32_v(sub_i32_v(before, rights), (i32_v)0);
-    for (ix e = 0; e < g->bits; e++) {
-        const i32_v more = add_i32_v(found, (i32_v)(shl_i32(1, (i32)(g->bits_minus_one - e))));
-        const ix_v top_k_keys_index = CAST(ix_v, sub_i32_v(add_i32_v(left, more), (i32_v)1));
-        const truth_v top_k_keys_index_inside = MASK(0 <= top_k_keys_index) & MASK(top_k_keys_index < g->N);
-        T_wide_v last = (T_wide_v)0.0f;
-        if (any_lane(top_k_keys_index_inside)) {
-            const T_wide_v top_k_keys_read = GATHER(T_wide_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + top_k_keys_index
-                * g->top_k_keys_per_step, EVERY(g->top_k_places_in_bounds != 0) & top_k_keys_index_inside & live_lanes(live));
-            last = SELECT(T_wide_v, top_k_keys_index_inside, top_k_keys_read, last);
-        }
-        const truth_v top_k_keys_index_inside_2 = MASK(0 <= CAST(ix_v, sub_i32_v(q_sum, more))) & MASK(CAST(ix_v, sub_i32_v(q_sum, more))
-            < g->N);
-        T_wide_v rival = (T_wide_v)0.0f;
-        if (any_lane(top_k_keys_index_inside_2)) {
-            const T_wide_v top_k_keys_read = GATHER(T_wide_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + CAST(ix_v,
-                sub_i32_v(q_sum, more)) * g->top_k_keys_per_step, EVERY(g->top_k_places_in_bounds != 0) & top_k_keys_index_inside_2
-                & live_lanes(live));
-            rival = SELECT(T_wide_v, top_k_keys_index_inside_2, top_k_keys_read, rival);
-        }
-        found = (more <= taken_min) & !(MASK(last < rival) | (ISNAN(T_wide_v, rival) & !ISNAN(T_wide_v, last))) ? more : found;
-    }
-    const i32_v p2 = add_i32_v(left, found);
-    const truth_v top_k_keys_index_inside = MASK(0 <= CAST(ix_v, p2)) & MASK(CAST(ix_v, p2) < g->N);
-    T_wide_v overtakes_choice = (T_wide_v)0.0f;
-    if (any_lane(top_k_keys_index_inside)) {
-        const T_wide_v top_k_keys_read = GATHER(T_wide_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + CAST(ix_v, p2)
-            * g->top_k_keys_per_step, EVERY(g->top_k_places_in_bounds != 0) & top_k_keys_index_inside & live_lanes(live));
-        overtakes_choice = SELECT(T_wide_v, top_k_keys_index_inside, top_k_keys_read, overtakes_choice);
-    }
-    const i32_v q = sub_i32_v(q_sum, found);
-    const truth_v top_k_keys_index_inside_2 = MASK(0 <= CAST(ix_v, q)) & MASK(CAST(ix_v, q) < g->N);
-    T_wide_v overtakes_choice_2 = (T_wide_v)0.0f;
-    if (any_lane(top_k_keys_index_inside_2)) {
-        const T_wide_v top_k_keys_read = GATHER(T_wide_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + CAST(ix_v, q)
-            * g->top_k_keys_per_step, EVERY(g->top_k_places_in_bounds != 0) & top_k_keys_index_inside_2 & live_lanes(live));
-        overtakes_choice_2 = SELECT(T_wide_v, top_k_keys_index_inside_2, top_k_keys_read, overtakes_choice_2);
-    }
-    const truth_v overtakes = MASK(overtakes_choice < overtakes_choice_2) | (ISNAN(T_wide_v, overtakes_choice_2) & !ISNAN(T_wide_v,
-        overtakes_choice));
-    const i32_v source = (found == lefts) | ((sub_i32_v(before, found) < rights) & overtakes) ? q : p2;
-    const truth_v top_k_keys_index_inside_3 = MASK(0 <= CAST(ix_v, source)) & MASK(CAST(ix_v, source) < g->N);
-    const truth_v top_k_keys_inside = EVERY(g->top_k_places_in_bounds != 0) & top_k_keys_index_inside_3;
-    T_wide_v top_k_keys_choice = (T_wide_v)0.0f;
-    if (any_lane(top_k_keys_index_inside_3)) {
-        const T_wide_v top_k_keys_read = GATHER(T_wide_t, data.top_k_keys, at_lanes(&g->top_k_keys_at_2, p) + CAST(ix_v, source)
-            * g->top_k_keys_per_step, top_k_keys_inside & live_lanes(live));
-        top_k_keys_choice = SELECT(T_wide_v, top_k_keys_index_inside_3, top_k_keys_read, top_k_keys_choice);
-    }
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        const Point here = moved(p, 0, 0, plane);
-        i32_v top_k_places_choice = 0;
-        if (any_lane(top_k_keys_index_inside_3)) {
-            const i32_v top_k_places_read = GATHER(i32, data.top_k_places, at_lanes(&g->top_k_places_at_2, here) + CAST(ix_v, source)
-                * g->top_k_places_per_step, top_k_keys_inside & live_lanes(live));
-            top_k_places_choice = top_k_keys_index_inside_3 ? top_k_places_read : top_k_places_choice;
-        }
-        WRITE(T_wide_t, data.top_k_keys, across(&g->top_k_keys_at, here, 0), live, top_k_keys_choice);
-        WRITE(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, top_k_places_choice);
-    }
-}
-
-#if BUILD_nms_2_stencil_masked
-#include "frames/map_coarsened.cl"
-KERNEL(nms_2_stencil_masked)(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) top_k_keys, OUTPUT(i32) top_k_places) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_keys, top_k_places});
-}
-#elif BUILD_nms_2_general
-#include "frames/general_lanes_coarsened.cl"
-__kernel void nms_2_general(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) top_k_keys, OUTPUT(i32) top_k_places) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_keys, top_k_places});
-}
-#endif
-#endif
-
-// ======== Stage 3: top_k_values, by nms_3_map ========
-#if BUILD_nms_3_map
-typedef struct SLOT { Nest nest; Affine top_k_values_at, top_k_keys_at; Box interior, box; Reach top_k_keys_reach, top_k_values_reach;
-    ix top_k_keys_in_bounds, fault_in_bounds; } Geometry;
-typedef struct { __global const T_wide_t *top_k_keys; __global T_wide_t *top_k_values; __global u32 *status; u32 token; } Buffers;
-
-// Gives top_k_values for `live` points from p on.
-INLINE T_wide_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const T_wide_v top_k_keys_read = READ_IF(T_wide_t, data.top_k_keys, across(&g->top_k_keys_at, p, 0), live, g->top_k_keys_reach,
-        EVERY(g->top_k_keys_in_bounds != 0) & (EVERY(interior) | lanes_in_box(&g->box, p)) & EVERY(g->fault_in_bounds != 0));
-    report(data.status, data.token, interior ? 0 : g->fault_in_bounds != 0 ? 0 : 1);
-    return top_k_keys_read;
-}
-
-#define Result T_wide_t
-#include "frames/map_returns_interior_repeatable.cl"
-KERNEL(nms_3_map)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_keys, OUTPUT(T_wide_t) top_k_values, OUTPUT(u32) status, u32 token) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_keys, top_k_values, status, token}, top_k_values, &g->top_k_values_at);
-}
-#endif
-
-// ======== Stage 3: top_k_values, by nms_3_general ========
-#if BUILD_nms_3_general
-typedef struct SLOT { Nest nest; Affine top_k_values_at, n_at, top_k_keys_at; Reach top_k_keys_reach, top_k_values_reach;
-    ix top_k_keys_in_bounds, N, fault_in_bounds; } Geometry;
-typedef struct { __global const T_wide_t *top_k_keys; __global T_wide_t *top_k_values; __global u32 *status; u32 token; } Buffers;
-
-// Writes top_k_values at the point p.
-INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix n = affine_at(&g->n_at, p);
-    const T_wide_t top_k_keys_read = g->top_k_keys_in_bounds != 0 && n < g->N && g->fault_in_bounds != 0
-        ? data.top_k_keys[affine_at(&g->top_k_keys_at, p)] : (T_wide_t)0.0f;
-    report(data.status, data.token, g->fault_in_bounds != 0 ? 0 : 1);
-    data.top_k_values[affine_at(&g->top_k_values_at, p)] = top_k_keys_read;
-}
-
-#include "frames/general.cl"
-__kernel void nms_3_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_keys, OUTPUT(T_wide_t) top_k_values, OUTPUT(u32) status,
-    u32 token) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_keys, top_k_values, status, token});
-}
-#endif
-
-// ======== Stage 4: corners, by nms_4_map_masked ========
-#if BUILD_nms_4_map_masked
-typedef struct SLOT {
-    Nest nest; Affine corners_at, d_at, n_at, top_k_places_at, boxes_at, boxes_at_2; Box interior, box;
-    Reach top_k_places_reach, boxes_reach, corners_reach;
-    ix K, top_k_places_in_bounds, fault_in_bounds, N, boxes_per_step, boxes_per_step_2;
-} Geometry;
-typedef struct { __global const i32 *top_k_places; __global const T_t *boxes; __global T_wide_t *corners; __global u32 *status; u32 token;
-    } Buffers;
+// ======== Stage 2: corners, by nms_2_map_masked ========
+#if BUILD_nms_2_map_masked
+typedef struct SLOT { Nest nest; Affine corners_at, d_at, top_k_indices_at, boxes_at, boxes_at_2; Box interior; Reach top_k_indices_reach,
+    boxes_reach, corners_reach; ix N, boxes_per_step, boxes_per_step_2; } Geometry;
+typedef struct { __global const i64 *top_k_indices; __global const T_t *boxes; __global T_wide_t *corners; } Buffers;
 
 // Writes corners for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v d = at_lanes(&g->d_at, p);
-    const ix_v n = at_lanes(&g->n_at, p);
     const ix_v boxes_index = MOD(ix_v, d, (ix_v)2);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        const i32_v top_k_places_read = READ_IF(i32, data.top_k_places, across(&g->top_k_places_at, here, 0), live, g->top_k_places_reach,
-            EVERY(g->top_k_places_in_bounds != 0) & (EVERY(interior) | lanes_in_box(&g->box, here)) & EVERY(g->fault_in_bounds != 0));
-        const i32_v box = CAST(i32_v, SELECT(i64_v, MASK(n < g->K), CAST(i64_v, top_k_places_read), (i64_v)(-1L)));
+        const truth_v top_k_indices_inside = EVERY(interior) | lanes_in_box(&g->interior, here);
+        const i64_v top_k_indices_read = READ_IF(i64, data.top_k_indices, across(&g->top_k_indices_at, here, 0), live,
+            g->top_k_indices_reach, top_k_indices_inside);
+        const i32_v box = CAST(i32_v, SELECT(i64_v, top_k_indices_inside, top_k_indices_read, (i64_v)(-1L)));
         const truth_v boxes_index_inside = MASK(0 <= CAST(ix_v, box)) & MASK(CAST(ix_v, box) < g->N);
         T_wide_v p2 = (T_wide_v)0.0f;
         if (any_lane(boxes_index_inside)) {
@@ -252,38 +96,29 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 & MASK(boxes_place < 4)) & live_lanes(live)));
             q = SELECT(T_wide_v, boxes_index_inside, boxes_value, q);
         }
-        report_lanes(data.status, data.token, interior ? (i32_v)0 : MASK(n < g->K) ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1) : (i32_v)0,
-            live);
         WRITE(T_wide_t, data.corners, across(&g->corners_at, here, 0), live, SELECT(T_wide_v, MASK(d < 2), MIN(T_wide_v, p2, q),
             MAX(T_wide_v, p2, q)));
     }
 }
 
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(nms_4_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) top_k_places, INPUT(T_t) boxes, OUTPUT(T_wide_t) corners, OUTPUT(u32) status,
-    u32 token) {
+KERNEL(nms_2_map_masked)(GIVEN_GEOMETRY given, INPUT(i64) top_k_indices, INPUT(T_t) boxes, OUTPUT(T_wide_t) corners) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_places, boxes, corners, status, token});
+    run(g, (Buffers){top_k_indices, boxes, corners});
 }
 #endif
 
-// ======== Stage 4: corners, by nms_4_general ========
-#if BUILD_nms_4_general
-typedef struct SLOT { Nest nest; Affine corners_at, d_at, n_at, top_k_places_at, boxes_at, boxes_at_2; Reach top_k_places_reach,
-    boxes_reach, corners_reach; ix K, top_k_places_in_bounds, N, fault_in_bounds, boxes_per_step, boxes_per_step_2; } Geometry;
-typedef struct { __global const i32 *top_k_places; __global const T_t *boxes; __global T_wide_t *corners; __global u32 *status; u32 token;
-    } Buffers;
+// ======== Stage 2: corners, by nms_2_general ========
+#if BUILD_nms_2_general
+typedef struct SLOT { Nest nest; Affine corners_at, d_at, n_at, top_k_indices_at, boxes_at, boxes_at_2; Reach top_k_indices_reach,
+    boxes_reach, corners_reach; ix K, N, boxes_per_step, boxes_per_step_2; } Geometry;
+typedef struct { __global const i64 *top_k_indices; __global const T_t *boxes; __global T_wide_t *corners; } Buffers;
 
 // Writes corners at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix d = affine_at(&g->d_at, p);
     const ix n = affine_at(&g->n_at, p);
-    i64 box_choice = -1L;
-    if (n < g->K) {
-        const i32 top_k_places_read = g->top_k_places_in_bounds != 0 && n < g->N && g->fault_in_bounds != 0
-            ? data.top_k_places[affine_at(&g->top_k_places_at, p)] : 0;
-        box_choice = (i64)top_k_places_read;
-    }
+    const i64 box_choice = n < g->K ? (n < g->K ? data.top_k_indices[affine_at(&g->top_k_indices_at, p)] : 0L) : -1L;
     const i32 box = (i32)box_choice;
     const truth boxes_index_inside = 0 <= (ix)box && (ix)box < g->N;
     const ix boxes_index = MOD(ix, d, 2);
@@ -296,20 +131,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         q = WIDEN(T_t, boxes_index_inside && (0 <= boxes_place && boxes_place < 4) ? data.boxes[affine_at(&g->boxes_at_2, p) + (ix)box
             * g->boxes_per_step + boxes_index * g->boxes_per_step_2] : (T_t)0);
     }
-    report(data.status, data.token, n < g->K ? (g->fault_in_bounds != 0 ? 0 : 1) : 0);
     data.corners[affine_at(&g->corners_at, p)] = d < 2 ? MIN(T_wide_t, p2, q) : MAX(T_wide_t, p2, q);
 }
 
 #include "frames/general.cl"
-__kernel void nms_4_general(GIVEN_GEOMETRY given, INPUT(i32) top_k_places, INPUT(T_t) boxes, OUTPUT(T_wide_t) corners, OUTPUT(u32) status,
-    u32 token) {
+__kernel void nms_2_general(GIVEN_GEOMETRY given, INPUT(i64) top_k_indices, INPUT(T_t) boxes, OUTPUT(T_wide_t) corners) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){top_k_places, boxes, corners, status, token});
+    run(g, (Buffers){top_k_indices, boxes, corners});
 }
 #endif
 
-// ======== Stage 5: rivals ========
-#if BUILD_nms_5_stencil || BUILD_nms_5_general
+// ======== Stage 3: rivals ========
+#if BUILD_nms_3_stencil || BUILD_nms_3_general
 typedef struct SLOT { SLOT T_wide_t threshold; SLOT Nest nest; Affine rivals_at, corners_at, corners_at_2, corners_at_3, corners_at_4,
     corners_at_5, corners_at_6, corners_at_7, corners_at_8; Reach corners_reach, rivals_reach; ix corners_per_e; } Geometry;
 typedef struct { __global const T_wide_t *corners; __global u64 *rivals; } Buffers;
@@ -380,23 +213,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
     write_u64(data.rivals, across(&g->rivals_at, p, 0), live, rivals_sum);
 }
 
-#if BUILD_nms_5_stencil
+#if BUILD_nms_3_stencil
 #include "frames/map_repeatable.cl"
-KERNEL(nms_5_stencil)(GIVEN_GEOMETRY given, INPUT(T_wide_t) corners, OUTPUT(u64) rivals) {
+KERNEL(nms_3_stencil)(GIVEN_GEOMETRY given, INPUT(T_wide_t) corners, OUTPUT(u64) rivals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){corners, rivals});
 }
-#elif BUILD_nms_5_general
+#elif BUILD_nms_3_general
 #include "frames/general_lanes.cl"
-__kernel void nms_5_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) corners, OUTPUT(u64) rivals) {
+__kernel void nms_3_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) corners, OUTPUT(u64) rivals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){corners, rivals});
 }
 #endif
 #endif
 
-// ======== Stage 6: kept, kept_corners ========
-#if BUILD_nms_6_map || BUILD_nms_6_general
+// ======== Stage 4: kept, kept_corners ========
+#if BUILD_nms_4_map || BUILD_nms_4_general
 typedef struct SLOT { Nest nest; Affine kept_at, kept_corners_at, kept_corners_at_2, kept_corners_at_3, kept_corners_at_4; Reach kept_reach,
     kept_corners_reach; } Geometry;
 typedef struct { __global i32 *kept; __global T_wide_t *kept_corners; } Buffers;
@@ -410,23 +243,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
     WRITE(T_wide_t, data.kept_corners, across(&g->kept_corners_at_4, p, 0), live, (T_wide_v)0.0f);
 }
 
-#if BUILD_nms_6_map
+#if BUILD_nms_4_map
 #include "frames/map_repeatable.cl"
-KERNEL(nms_6_map)(GIVEN_GEOMETRY given, OUTPUT(i32) kept, OUTPUT(T_wide_t) kept_corners) {
+KERNEL(nms_4_map)(GIVEN_GEOMETRY given, OUTPUT(i32) kept, OUTPUT(T_wide_t) kept_corners) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){kept, kept_corners});
 }
-#elif BUILD_nms_6_general
+#elif BUILD_nms_4_general
 #include "frames/general_lanes.cl"
-__kernel void nms_6_general(GIVEN_GEOMETRY given, OUTPUT(i32) kept, OUTPUT(T_wide_t) kept_corners) {
+__kernel void nms_4_general(GIVEN_GEOMETRY given, OUTPUT(i32) kept, OUTPUT(T_wide_t) kept_corners) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){kept, kept_corners});
 }
 #endif
 #endif
 
-// ======== Stage 7: open, by the fast kernels ========
-#if BUILD_nms_7_row || BUILD_nms_7_column
+// ======== Stage 5: open, by the fast kernels ========
+#if BUILD_nms_5_row || BUILD_nms_5_column
 typedef struct SLOT {
     SLOT T_wide_t score_threshold, threshold; SLOT Nest nest;
     Affine open_at, top_k_values_at, kept_corners_at, kept_corners_at_2, kept_corners_at_3, kept_corners_at_4, corners_at, corners_at_2,
@@ -435,7 +268,7 @@ typedef struct SLOT {
 } Geometry;
 typedef struct { __global const T_wide_t *top_k_values, *kept_corners, *corners; __global b8 *open; } Buffers;
 
-#if BUILD_nms_7_row
+#if BUILD_nms_5_row
 // Writes open at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
     const ix skew = skew_of(&g->kept_corners_at, p);
@@ -515,7 +348,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 }
 
 #include "frames/teams_interior.cl"
-KERNEL(nms_7_row)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values, INPUT(T_wide_t) kept_corners, INPUT(T_wide_t) corners,
+KERNEL(nms_5_row)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values, INPUT(T_wide_t) kept_corners, INPUT(T_wide_t) corners,
     OUTPUT(b8) open) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
@@ -523,7 +356,7 @@ KERNEL(nms_7_row)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values, INPUT(T_wi
 }
 #endif
 
-#if BUILD_nms_7_column
+#if BUILD_nms_5_column
 // Writes open for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
     const T_wide_v corners_read = READ(T_wide_t, data.corners, across(&g->corners_at, p, 0), live, g->corners_reach);
@@ -600,7 +433,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 }
 
 #include "frames/teams_columns_interior.cl"
-KERNEL(nms_7_column)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values, INPUT(T_wide_t) kept_corners, INPUT(T_wide_t) corners,
+KERNEL(nms_5_column)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values, INPUT(T_wide_t) kept_corners, INPUT(T_wide_t) corners,
     OUTPUT(b8) open) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
@@ -609,8 +442,8 @@ KERNEL(nms_7_column)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values, INPUT(T
 #endif
 #endif
 
-// ======== Stage 7: open, by nms_7_general ========
-#if BUILD_nms_7_general
+// ======== Stage 5: open, by nms_5_general ========
+#if BUILD_nms_5_general
 typedef struct SLOT {
     SLOT T_wide_t score_threshold, threshold; SLOT Nest nest;
     Affine open_at, c_at, top_k_values_at, kept_corners_at, kept_corners_at_2, kept_corners_at_3, kept_corners_at_4, corners_at,
@@ -682,59 +515,44 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
 }
 
 #include "frames/general.cl"
-__kernel void nms_7_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values, INPUT(T_wide_t) kept_corners, INPUT(T_wide_t) corners,
+__kernel void nms_5_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values, INPUT(T_wide_t) kept_corners, INPUT(T_wide_t) corners,
     OUTPUT(b8) open) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){top_k_values, kept_corners, corners, open});
 }
 #endif
 
-// ======== Stage 8: totals ========
-#if BUILD_nms_8_stencil_masked || BUILD_nms_8_general
-typedef struct SLOT { Nest nest; Affine totals_at, totals_at_2, c_at, open_at, rivals_at; Box interior; Reach open_reach, rivals_reach,
-    totals_reach; ix zero_up_to_t_minus_one, totals_in_bounds, winners_size, open_per_e, rivals_per_e; } Geometry;
+// ======== Stage 6: totals ========
+#if BUILD_nms_6_general
+typedef struct SLOT { Nest nest; Affine totals_at, totals_at_2, c_at, open_at, rivals_at; Reach open_reach, rivals_reach, totals_reach;
+    ix zero_up_to_t_minus_one, totals_in_bounds, winners_size, open_per_e, rivals_per_e; } Geometry;
 typedef struct { __global const b8 *open; __global const u64 *rivals; __global i32 *totals; } Buffers;
 
-// Writes totals for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
-    const ix_v c = at_lanes(&g->c_at, p);
-    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
-        const Point here = moved(p, 0, 0, plane);
-        const i32_v totals_read = READ_WHEN(i32, data.totals, across(&g->totals_at_2, here, 0), live, g->totals_reach, g->totals_in_bounds
-            != 0);
-        u64_v word = (u64_v)0uL;
-        for (ix e = 0; e < g->winners_size; e++) {
-            const truth_v open_value = widen_b8_v(READ(b8, data.open, across(&g->open_at, here, e * g->open_per_e), live, g->open_reach));
-            const u64_v rivals_read = read_u64(data.rivals, across(&g->rivals_at, here, e * g->rivals_per_e), live, g->rivals_reach);
-            const u64_v winners_choice = SELECT(u64_v, MASK(e <= c) & open_value & MASK((rivals_read & word) == 0uL),
-                word | shl_u64(1uL, (u64)e), word);
-            word = winners_choice;
-        }
-        i32_v totals_sum = 0;
-        UNROLL_8 for (ix e = 0; e < 64; e++)
-            totals_sum = add_i32_v(totals_sum, CAST(i32_v, shr_u64_v(word, (u64_v)((u64)e)) & 1uL));
-        WRITE(i32, data.totals, across(&g->totals_at, here, 0), live, add_i32_v(g->zero_up_to_t_minus_one != 0 ? totals_read : (i32_v)0,
-            totals_sum));
+// Writes totals at the point p.
+INLINE void compute(const Geometry *g, Buffers data, Point p) {
+    const i32 totals_choice = g->zero_up_to_t_minus_one != 0 ? (g->totals_in_bounds != 0 ? data.totals[affine_at(&g->totals_at_2, p)] : 0)
+        : 0;
+    const ix c = affine_at(&g->c_at, p);
+    u64 word = 0uL;
+    for (ix e = 0; e < MAX(ix, MIN(ix, c + 1, g->winners_size), 0); e++) {
+        const truth open_value = widen_b8(data.open[affine_at(&g->open_at, p) + e * g->open_per_e]);
+        const u64 rivals_read = data.rivals[affine_at(&g->rivals_at, p) + e * g->rivals_per_e];
+        word = open_value && (rivals_read & word) == 0uL ? word | shl_u64(1uL, (u64)e) : word;
     }
+    i32 totals_sum = 0;
+    UNROLL_8 for (ix e = 0; e < 64; e++) totals_sum = add_i32(totals_sum, (i32)(shr_u64(word, (u64)e) & 1uL));
+    data.totals[affine_at(&g->totals_at, p)] = add_i32(totals_choice, totals_sum);
 }
 
-#if BUILD_nms_8_stencil_masked
-#include "frames/map_coarsened_interior.cl"
-KERNEL(nms_8_stencil_masked)(GIVEN_GEOMETRY given, INPUT(b8) open, INPUT(u64) rivals, OUTPUT(i32) totals) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){open, rivals, totals});
-}
-#elif BUILD_nms_8_general
-#include "frames/general_lanes_coarsened_interior.cl"
-__kernel void nms_8_general(GIVEN_GEOMETRY given, INPUT(b8) open, INPUT(u64) rivals, OUTPUT(i32) totals) {
+#include "frames/general.cl"
+__kernel void nms_6_general(GIVEN_GEOMETRY given, INPUT(b8) open, INPUT(u64) rivals, OUTPUT(i32) totals) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){open, rivals, totals});
 }
 #endif
-#endif
 
-// ======== Stage 9: kept, kept_corners ========
-#if BUILD_nms_9_stencil_masked || BUILD_nms_9_general
+// ======== Stage 7: kept, kept_corners ========
+#if BUILD_nms_7_stencil_masked || BUILD_nms_7_general
 typedef struct SLOT {
     SLOT i64 n_constant; SLOT Nest nest;
     Affine kept_at, s_at, totals_at, totals_at_2, kept_corners_at, corners_at, kept_corners_at_2, corners_at_2, kept_corners_at_3,
@@ -816,16 +634,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     }
 }
 
-#if BUILD_nms_9_stencil_masked
+#if BUILD_nms_7_stencil_masked
 #include "frames/map_coarsened.cl"
-KERNEL(nms_9_stencil_masked)(GIVEN_GEOMETRY given, INPUT(i32) totals, INPUT(T_wide_t) corners, OUTPUT(i32) kept,
+KERNEL(nms_7_stencil_masked)(GIVEN_GEOMETRY given, INPUT(i32) totals, INPUT(T_wide_t) corners, OUTPUT(i32) kept,
     OUTPUT(T_wide_t) kept_corners) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){totals, corners, kept, kept_corners});
 }
-#elif BUILD_nms_9_general
+#elif BUILD_nms_7_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void nms_9_general(GIVEN_GEOMETRY given, INPUT(i32) totals, INPUT(T_wide_t) corners, OUTPUT(i32) kept,
+__kernel void nms_7_general(GIVEN_GEOMETRY given, INPUT(i32) totals, INPUT(T_wide_t) corners, OUTPUT(i32) kept,
     OUTPUT(T_wide_t) kept_corners) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){totals, corners, kept, kept_corners});
@@ -833,71 +651,59 @@ __kernel void nms_9_general(GIVEN_GEOMETRY given, INPUT(i32) totals, INPUT(T_wid
 #endif
 #endif
 
-// ======== Stage 10: indices, by nms_10_map_masked ========
-#if BUILD_nms_10_map_masked
-typedef struct SLOT { Nest nest; Affine indices_at, kept_at, top_k_places_at; Box interior, box; Reach kept_reach, top_k_places_reach,
-    indices_reach; ix K, top_k_places_per_step, top_k_places_in_bounds, N, fault_in_bounds; } Geometry;
-typedef struct { __global const i32 *kept, *top_k_places; __global i64 *indices; __global u32 *status; u32 token; } Buffers;
+// ======== Stage 8: indices, by nms_8_map_masked ========
+#if BUILD_nms_8_map_masked
+typedef struct SLOT { Nest nest; Affine indices_at, kept_at, top_k_indices_at; Box interior; Reach kept_reach, top_k_indices_reach,
+    indices_reach; ix K, top_k_indices_per_step; } Geometry;
+typedef struct { __global const i32 *kept; __global const i64 *top_k_indices; __global i64 *indices; } Buffers;
 
 // Writes indices for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const truth_v kept_inside = EVERY(interior) | lanes_in_box(&g->box, p);
+    const truth_v kept_inside = EVERY(interior) | lanes_in_box(&g->interior, p);
     const i32_v kept_read = READ_IF(i32, data.kept, across(&g->kept_at, p, 0), live, g->kept_reach, kept_inside);
-    const ix_v top_k_places_index = CAST(ix_v, kept_inside ? kept_read : (i32_v)(-1));
-    const truth_v top_k_places_index_inside = MASK(0 <= top_k_places_index) & MASK(top_k_places_index < g->K);
+    const ix_v top_k_indices_index = CAST(ix_v, kept_inside ? kept_read : (i32_v)(-1));
+    const truth_v top_k_indices_inside = MASK(0 <= top_k_indices_index) & MASK(top_k_indices_index < g->K);
     i64_v indices_choice = (i64_v)(-1L);
-    if (any_lane(top_k_places_index_inside)) {
-        const truth_v top_k_places_inside = EVERY(g->top_k_places_in_bounds != 0) & (MASK(0 <= top_k_places_index) & MASK(top_k_places_index
-            < g->N)) & EVERY(g->fault_in_bounds != 0);
-        const i32_v top_k_places_read = GATHER(i32, data.top_k_places, at_lanes(&g->top_k_places_at, p) + top_k_places_index
-            * g->top_k_places_per_step, top_k_places_inside & live_lanes(live));
-        indices_choice = SELECT(i64_v, top_k_places_index_inside, CAST(i64_v, top_k_places_read), indices_choice);
+    if (any_lane(top_k_indices_inside)) {
+        const i64_v top_k_indices_read = GATHER(i64, data.top_k_indices, at_lanes(&g->top_k_indices_at, p) + top_k_indices_index
+            * g->top_k_indices_per_step, top_k_indices_inside & live_lanes(live));
+        indices_choice = SELECT(i64_v, top_k_indices_inside, top_k_indices_read, indices_choice);
     }
-    report_lanes(data.status, data.token, interior ? (i32_v)0 : top_k_places_index_inside ? (i32_v)(g->fault_in_bounds != 0 ? 0 : 1)
-        : (i32_v)0, live);
     WRITE(i64, data.indices, across(&g->indices_at, p, 0), live, indices_choice);
 }
 
 #include "frames/map_interior_repeatable.cl"
-KERNEL(nms_10_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) kept, INPUT(i32) top_k_places, OUTPUT(i64) indices, OUTPUT(u32) status,
-    u32 token) {
+KERNEL(nms_8_map_masked)(GIVEN_GEOMETRY given, INPUT(i32) kept, INPUT(i64) top_k_indices, OUTPUT(i64) indices) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){kept, top_k_places, indices, status, token});
+    run(g, (Buffers){kept, top_k_indices, indices});
 }
 #endif
 
-// ======== Stage 10: indices, by nms_10_general ========
-#if BUILD_nms_10_general
-typedef struct SLOT { Nest nest; Affine indices_at, s_at, kept_at, top_k_places_at; Reach kept_reach, top_k_places_reach, indices_reach;
-    ix Slots, K, top_k_places_per_step, top_k_places_in_bounds, N, fault_in_bounds; } Geometry;
-typedef struct { __global const i32 *kept, *top_k_places; __global i64 *indices; __global u32 *status; u32 token; } Buffers;
+// ======== Stage 8: indices, by nms_8_general ========
+#if BUILD_nms_8_general
+typedef struct SLOT { Nest nest; Affine indices_at, s_at, kept_at, top_k_indices_at; Reach kept_reach, top_k_indices_reach, indices_reach;
+    ix Slots, K, top_k_indices_per_step; } Geometry;
+typedef struct { __global const i32 *kept; __global const i64 *top_k_indices; __global i64 *indices; } Buffers;
 
 // Writes indices at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix s = affine_at(&g->s_at, p);
-    const i32 top_k_places_choice = s < g->Slots ? (s < g->Slots ? data.kept[affine_at(&g->kept_at, p)] : 0) : -1;
-    const truth top_k_places_index_inside = 0 <= (ix)top_k_places_choice && (ix)top_k_places_choice < g->K;
-    i64 indices_choice = -1L;
-    if (top_k_places_index_inside) {
-        const i32 top_k_places_read = g->top_k_places_in_bounds != 0 && (0 <= (ix)top_k_places_choice && (ix)top_k_places_choice < g->N)
-            && g->fault_in_bounds != 0 ? data.top_k_places[affine_at(&g->top_k_places_at, p) + (ix)top_k_places_choice
-            * g->top_k_places_per_step] : 0;
-        indices_choice = (i64)top_k_places_read;
-    }
-    report(data.status, data.token, top_k_places_index_inside ? (g->fault_in_bounds != 0 ? 0 : 1) : 0);
+    const i32 top_k_indices_choice = s < g->Slots ? (s < g->Slots ? data.kept[affine_at(&g->kept_at, p)] : 0) : -1;
+    const truth top_k_indices_inside = 0 <= (ix)top_k_indices_choice && (ix)top_k_indices_choice < g->K;
+    const i64 indices_choice = top_k_indices_inside ? (top_k_indices_inside ? data.top_k_indices[affine_at(&g->top_k_indices_at, p)
+        + (ix)top_k_indices_choice * g->top_k_indices_per_step] : 0L) : -1L;
     data.indices[affine_at(&g->indices_at, p)] = indices_choice;
 }
 
 #include "frames/general.cl"
-__kernel void nms_10_general(GIVEN_GEOMETRY given, INPUT(i32) kept, INPUT(i32) top_k_places, OUTPUT(i64) indices, OUTPUT(u32) status,
-    u32 token) {
+__kernel void nms_8_general(GIVEN_GEOMETRY given, INPUT(i32) kept, INPUT(i64) top_k_indices, OUTPUT(i64) indices) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){kept, top_k_places, indices, status, token});
+    run(g, (Buffers){kept, top_k_indices, indices});
 }
 #endif
 
-// ======== Stage 11: count ========
-#if BUILD_nms_11_map || BUILD_nms_11_general
+// ======== Stage 9: count ========
+#if BUILD_nms_9_map || BUILD_nms_9_general
 typedef struct SLOT { SLOT i32 Slots_as_integer; SLOT Nest nest; Affine count_at, totals_at; Box interior; Reach totals_reach, count_reach;
     ix zero_up_to_Words_minus_one, totals_in_bounds; } Geometry;
 typedef struct { __global const i32 *totals; __global i64 *count; } Buffers;
@@ -909,15 +715,15 @@ INLINE i64_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth i
 }
 
 #define Result i64
-#if BUILD_nms_11_map
+#if BUILD_nms_9_map
 #include "frames/map_returns_interior_repeatable.cl"
-KERNEL(nms_11_map)(GIVEN_GEOMETRY given, INPUT(i32) totals, OUTPUT(i64) count) {
+KERNEL(nms_9_map)(GIVEN_GEOMETRY given, INPUT(i32) totals, OUTPUT(i64) count) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){totals, count}, count, &g->count_at);
 }
-#elif BUILD_nms_11_general
+#elif BUILD_nms_9_general
 #include "frames/general_lanes_returns_interior.cl"
-__kernel void nms_11_general(GIVEN_GEOMETRY given, INPUT(i32) totals, OUTPUT(i64) count) {
+__kernel void nms_9_general(GIVEN_GEOMETRY given, INPUT(i32) totals, OUTPUT(i64) count) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){totals, count}, count, &g->count_at);
 }

@@ -146,10 +146,6 @@ def align(position: Ints, shape: Ints) -> Ints:
     return tuple(0 if size == 1 else at(position, skipped + d) for d, size in enumerate(shape))
 
 
-def ravel(position: Ints, shape: Ints) -> int:
-    return dot(position, row_major(shape))
-
-
 def inside(position: Ints, shape: Ints) -> bool:
     return all(each(lambda index, size: 0 <= index < size, position, shape))
 
@@ -221,10 +217,6 @@ def compute(operation: str, type_: str, *operands: Any) -> Any:
 
 def shl(a: int, b: int) -> Any:
     return compute("shl", "int", a, b)
-
-
-def shr(a: int, b: int) -> Any:
-    return compute("shr", "int", a, b)
 
 
 def power(a: int, b: int) -> Any:

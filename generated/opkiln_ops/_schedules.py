@@ -15,25 +15,27 @@ from typing import Any
 
 from opkiln_runtime.abi import WORKSPACE, Call, Launch, Layout, Target
 
-from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor, divisors, fits_32_bits, flag, geometry, is_steady,
+from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor, divisors, embed, fits_32_bits, flag, geometry, is_steady,
     lead_with, ones, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "218f098d", "frames/contraction.cl": "e700a1df", "frames/factors_m_by_m.cl": "3d16efae",
+DIGESTS = {"prelude.cl": "5e23725d", "frames/contraction.cl": "e700a1df", "frames/factors_m_by_m.cl": "3d16efae",
     "frames/factors_mm_by_mmmmm.cl": "6ffd97c0", "frames/factors_mmm_by_mm.cl": "20dd2a08", "frames/factors_mmmm_by_m.cl": "fd919da0",
     "frames/factors_mmmm_by_mm.cl": "9885d833", "frames/factors_mmmmm_by_mm.cl": "f2835835", "frames/factors_mmms_by_m.cl": "ee56918b",
     "frames/general.cl": "ee4a7e4d", "frames/general_lanes.cl": "d1a88c0c", "frames/general_lanes_coarsened.cl": "f9618e97",
     "frames/general_lanes_coarsened_interior.cl": "02718429", "frames/general_lanes_interior_team.cl": "4a43c6d5",
     "frames/general_lanes_returns.cl": "0db10b3d", "frames/general_lanes_returns_interior.cl": "26f83aa6",
-    "frames/general_lanes_team.cl": "fddb2805", "frames/lookup.cl": "33dcd30d", "frames/map_coarsened.cl": "df1b4b35",
-    "frames/map_coarsened_interior.cl": "3589d270", "frames/map_coarsened_interior_repeatable.cl": "aefd2c30",
+    "frames/general_lanes_team.cl": "fddb2805", "frames/histogram.cl": "ee3e6e25", "frames/lookup.cl": "33dcd30d",
+    "frames/map_coarsened.cl": "df1b4b35", "frames/map_coarsened_interior_repeatable.cl": "aefd2c30",
     "frames/map_coarsened_repeatable.cl": "cadad0d9", "frames/map_coarsened_runs.cl": "ec3de65a",
     "frames/map_coarsened_runs_interior_repeatable.cl": "2802f23b", "frames/map_coarsened_runs_repeatable.cl": "ab8ab18e",
     "frames/map_interior.cl": "b656b72f", "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5",
     "frames/map_returns.cl": "44674d1e", "frames/map_returns_interior.cl": "8305e2e5",
     "frames/map_returns_interior_repeatable.cl": "d5ca65b6", "frames/map_returns_repeatable.cl": "b0674172",
     "frames/one_pass.cl": "b54652f1", "frames/recurrence.cl": "07edf3ce", "frames/recurrence_local.cl": "7f116a05",
-    "frames/short_rows.cl": "316f86bd", "frames/short_rows_interior.cl": "90387857", "frames/teams.cl": "09f8caad",
+    "frames/scan_columns_float_sum.cl": "a086c4df", "frames/scan_columns_float_sum_split.cl": "736acfbe",
+    "frames/scan_rows_float_sum.cl": "4b7d9137", "frames/scan_rows_float_sum_split.cl": "64e4f714", "frames/short_rows.cl": "316f86bd",
+    "frames/short_rows_interior.cl": "90387857", "frames/sort.cl": "4b033f6f", "frames/teams.cl": "09f8caad",
     "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_interior.cl": "326eaa1d", "frames/teams_columns_split.cl": "9b702773",
     "frames/teams_columns_split_interior.cl": "70580b6c", "frames/teams_interior.cl": "4d11fe3c", "frames/teams_split.cl": "6fe427a3",
     "frames/teams_split_interior.cl": "487670ab", "frames/transpose.cl": "32805ea0", "frames/transpose_interior.cl": "1f5c1926"}
@@ -1209,6 +1211,81 @@ def split_column(block: Block, lanes: Lanes, cut: Split, partials_at: int, share
     return True
 
 
+# A GPU's group has so many work-items in a scan, a sort or a histogram.
+COLLECTIVE_GROUP = 256
+
+
+def offer_along(block: Block, suffix: str, schedule: str, axis: int) -> Kernel:
+    """A kernel whose axis 0 is this one of the block's, merged with no other."""
+    marker = (0, *embed((1,), axis, len(block.extent)))
+    block.axes = collapse(block.extent, (*block.affines, *marker), ())
+    block.count = math.prod(block.extent)
+    kernel = offer(block, suffix, schedule)
+    found = AXES - 1
+    for d in range(AXES):
+        if block.axes[AXES + d] == axis:
+            found = d
+    if block.axes[found] != block.extent[axis]:
+        block.stage.refuse("an intermediate has more than 8 axes that do not merge")
+    kernel.axes = lead_with(block.axes, found)
+    return kernel
+
+
+def choose_group(kernel: Kernel, wanted: int) -> None:
+    """For a kernel that takes every block, a pinned GROUP is only a wish."""
+    largest = power_of_two(kernel.block.stage.target.largest_group)
+    kernel.group = min(kernel.knob("GROUP", wanted), largest) if kernel.gpu else 1
+
+
+def may_loop(block: Block, rounds: int) -> bool:
+    """Whether the driver lets a work-item run so many rounds of loops."""
+    return not ("INDEX" in PINNED and 0 < block.stage.target.loop_rounds < rounds)
+
+
+def require_rounds(block: Block, rounds: int) -> None:
+    if not may_loop(block, rounds):
+        block.stage.refuse("a work-item would loop more often than the driver allows")
+
+
+def use_workspace(block: Block, cut: Split, byte_offset: int) -> None:
+    """Its kernel takes the workspace, and counts through it in words."""
+    block.parts = 2
+    block.spans = (*block.spans, (byte_offset + cut.workspace_bytes) // 4)
+
+
+# The most bins of which a group has a copy of its own: on a GPU, and on a CPU.
+GPU_BINS = 4096
+CPU_BINS = 65536
+
+# The fewest elements of a group, and the most of one on a GPU.
+LEAST_HISTOGRAM_TILE = 4096
+MOST_HISTOGRAM_TILE = 1 << 16
+
+
+def histogram(block: Block, bins: int, rounds: int = 0) -> bool:
+    """Adds to tables of so many `bins`, which the first affine finds. It takes every block."""
+    kernel = offer(block, "histogram", "histogram")
+    axes = kernel.axes
+    vec = kernel.knob("VEC", 4 if kernel.gpu or axes[0] <= 4 else 16)
+    if "RAGGED" in PINNED:
+        vec = 1
+    choose_group(kernel, COLLECTIVE_GROUP)
+    team = min(kernel.knob("TEAM", power_of_two(2 * ceildiv(axes[0], vec) - 1)), kernel.group)
+    size = max(points_per_item(block), LEAST_HISTOGRAM_TILE)
+    if kernel.gpu:
+        size = min(size, MOST_HISTOGRAM_TILE)
+    most = GPU_BINS if kernel.gpu else CPU_BINS
+    run = min(ceildiv(size, 16) * 16, axes[0])
+    apart = step(axes, block.affines, 1)
+    rows = max(min(size // run, axes[1], max(most // apart, kernel.group // team) if apart > 0 else axes[1]), 1)
+    # A copy costs its length, so it is only for bins that are likely to be used.
+    reached = (run - 1) * step(axes, block.affines, 0) + (rows - 1) * apart + bins
+    copied = min(reached, most) if reached <= 8 * run * rows else 0
+    require_rounds(block, ceildiv(rows * team, kernel.group) * (run // team + 2) * (rounds + 3) + 2 * copied // kernel.group)
+    launch(kernel, tile_count(axes, run, rows), {"VEC": vec, "TEAM": team}, tiles(axes, run, rows, (copied, 0, 0)))
+    return True
+
+
 # The terms of a score. A longer sum would put a term through too many additions.
 MOST_SCORE_TERMS = 128 * 160
 
@@ -1483,4 +1560,207 @@ def recurrence(
         options = {**options, "STATE": power_of_two(2 * slots - 1)}
     run = held * kernel.vec
     launch(kernel, ceildiv(tile_count(kernel.axes, run, 1), teams), options, tiles(kernel.axes, run, 1, (pitch, 0, 0)))
+    return True
+
+
+# From so many neighbouring columns on, a scan takes them side by side: on a GPU, and on a CPU.
+GPU_SCAN_COLUMNS = 8
+CPU_SCAN_COLUMNS = 4
+
+# The fewest rows in a part of a GPU's columns.
+SCAN_COLUMN_PART = 64
+
+# The most vectors in a CPU's band of columns, and the most loop rounds that a team takes to scan its members.
+SCAN_BAND = 32
+TEAM_SCAN_ROUNDS = 48
+
+
+def has_columns(gpu: bool, width: int) -> bool:
+    return width >= (GPU_SCAN_COLUMNS if gpu else CPU_SCAN_COLUMNS)
+
+
+def scan_split(stage: Stage, length: int, points: int, width: int, slots: int) -> Split:
+    """For `points` scans of a `length`, of which `width` are neighbours in a row-major tensor."""
+    gpu = stage.target.gpu
+    wide = has_columns(gpu, width)
+    # So many scans keep the device busy.
+    enough = stage.target.compute_units * ((GPU_UNIT_ITEMS if wide else 2) if gpu else 16 if wide else 1)
+    part = (SCAN_COLUMN_PART if wide else ROW_PART) if gpu else ROW_PART if wide else LONG_ROW
+    few = points < enough and length >= 8 * part
+    parts = min(length // part, ceildiv(ITEMS_PER_CORE * enough, max(points, 1)), MOST_PARTS)
+    if "INDEX" in PINNED and stage.target.loop_rounds > 0 and length > 4 * ROW_PART:
+        # Only short parts end before this driver stops them.
+        few = True
+        wide = False
+        parts = max(parts, ceildiv(length, 4 * ROW_PART))
+    wanted = stage.wants("scan_split_row", few and not wide) or stage.wants("scan_split_column", few and wide)
+    parts = max(parts, LEAST_PARTS) if wanted else 0
+    return Split((), few and not wide, few and wide, parts, parts * points * slots * SLOT_BYTES)
+
+
+def offer_scan_rows(block: Block, suffix: str, axis: int, alone: bool) -> Kernel:
+    """A team may be `alone` in its group."""
+    kernel = offer_along(block, suffix, "scan", axis)
+    length = kernel.axes[0]
+    kernel.vec = kernel.knob("VEC", 4 if kernel.gpu or length <= 4 else 8 if length <= 8 else 16)
+    if "RAGGED" in PINNED:
+        kernel.vec = 1
+    choose_group(kernel, COLLECTIVE_GROUP)
+    # Fewer members pass fewer totals around, so a team is only as large as it takes to fill the device.
+    spare = 4 * GPU_UNIT_ITEMS * block.stage.target.compute_units * length // block.count
+    team = min(power_of_two(2 * ceildiv(length, kernel.vec) - 1), max(power_of_two(spare), 16))
+    kernel.team = kernel.group if alone else min(kernel.knob("TEAM", team), kernel.group)
+    return kernel
+
+
+def scan_options(kernel: Kernel, ahead: int) -> Options:
+    whole_lines = kernel.vec == 16 and kernel.axes[0] >= STREAMED_ROW
+    return {"VEC": kernel.vec, "TEAM": kernel.team, **cache_options(kernel, ahead, kernel.block.count, whole_lines)}
+
+
+def launch_scan_parts(kernel: Kernel, run: int, rows: int, parts: int, partials_at: int, ahead: int) -> None:
+    """Once for the parts' totals, and once for the results."""
+    groups = ceildiv(tile_count(kernel.axes, run, rows), kernel.group // kernel.team)
+    for phase in range(2):
+        nest = tiles(kernel.axes, run, rows, (parts, phase, partials_at // SLOT_BYTES))
+        launch(kernel, groups, scan_options(kernel, ahead), nest)
+
+
+def scan_row(block: Block, axis: int, rounds: int = 0) -> bool:
+    """A team for each row. It takes every block. An element takes so many `rounds` of loops of its own."""
+    kernel = offer_scan_rows(block, "scan_row", axis, False)
+    length = kernel.axes[0]
+    require_rounds(block, (length // kernel.team + 2) * (TEAM_SCAN_ROUNDS + 1) * (rounds + 1))
+    rows = 1 if kernel.gpu else max(min(ROW_TILE, points_per_item(block)) // length, 1)
+    groups = ceildiv(tile_count(kernel.axes, length, rows), kernel.group // kernel.team)
+    launch(kernel, groups, scan_options(kernel, FAR_AHEAD), tiles(kernel.axes, length, rows, UNSPLIT))
+    return True
+
+
+def scan_split_row(block: Block, axis: int, cut: Split, partials_at: int, rounds: int = 0) -> bool:
+    """Few long rows, each cut into parts."""
+    kernel = offer_scan_rows(block, "scan_split_row", axis, True)
+    offer_parts(kernel, cut, cut.few_rows or cut.few_columns)
+    if not kernel.is_taken():
+        return False
+    # One work-item adds up the totals of a CPU's parts, and a long chain of additions would lose accuracy.
+    parts = cut.most_parts if kernel.gpu else min(cut.most_parts, MOST_BANDS)
+    run = ceildiv(kernel.axes[0], 16 * parts) * 16
+    require_rounds(block, (run // kernel.team + 3) * (TEAM_SCAN_ROUNDS + 1) * (rounds + 1) + parts)
+    use_workspace(block, cut, partials_at)
+    launch_scan_parts(kernel, run, 1, ceildiv(kernel.axes[0], run), partials_at, FAR_AHEAD)
+    return True
+
+
+def offer_scan_columns(block: Block, suffix: str, axis: int) -> Kernel:
+    kernel = offer_along(block, suffix, "scan", axis)
+    kernel.axes = lead_with(kernel.axes, 1)
+    is_dense = block.axes[AXES] != axis
+    kernel.vec = 1 if kernel.gpu else kernel.knob("VEC", 16 if is_dense and kernel.axes[0] > 8 else 4)
+    choose_group(kernel, COLLECTIVE_GROUP // 2)
+    return kernel
+
+
+def prefer_columns(kernel: Kernel, axis: int) -> None:
+    is_wide = kernel.block.axes[AXES] != axis and has_columns(kernel.gpu, kernel.axes[0])
+    kernel.prefer(is_wide, "it scans along its innermost axis, or across few columns")
+
+
+def scan_band(kernel: Kernel, axis: int, parts: int) -> int:
+    """How many columns a work-item takes. Where they lie far apart, each would take up a cache line."""
+    vectors = parts * kernel.block.count // (kernel.axes[1] * kernel.vec * kernel.block.stage.target.compute_units)
+    is_narrow = kernel.gpu or kernel.block.axes[AXES] == axis
+    return kernel.vec * (1 if is_narrow else min(max(vectors // 2, 1), SCAN_BAND))
+
+
+def scan_column(block: Block, axis: int, is_only: bool = False, rounds: int = 0) -> bool:
+    """A work-item for each band of columns. If it `is_only` kernel, it takes every block."""
+    kernel = offer_scan_columns(block, "scan_column", axis)
+    length = kernel.axes[1]
+    prefer_columns(kernel, axis)
+    kernel.require(may_loop(block, length * (rounds + 3)), "a work-item would loop too often")
+    if not (is_only or kernel.is_taken()):
+        return False
+    require_rounds(block, length * (rounds + 3))
+    run = scan_band(kernel, axis, 1)
+    groups = ceildiv(tile_count(kernel.axes, run, length), kernel.group)
+    launch(kernel, groups, scan_options(kernel, 0), tiles(kernel.axes, run, length, UNSPLIT))
+    return True
+
+
+def scan_split_column(block: Block, axis: int, cut: Split, partials_at: int, rounds: int = 0) -> bool:
+    """Few long columns, each cut into parts."""
+    kernel = offer_scan_columns(block, "scan_split_column", axis)
+    rows = ceildiv(kernel.axes[1], max(min(cut.most_parts, MOST_BANDS), 1))
+    offer_parts(kernel, cut, cut.few_columns)
+    prefer_columns(kernel, axis)
+    kernel.require(may_loop(block, (rows + MOST_BANDS) * (rounds + 3)), "a work-item would loop too often")
+    if not kernel.is_taken():
+        return False
+    parts = ceildiv(kernel.axes[1], rows)
+    use_workspace(block, cut, partials_at)
+    launch_scan_parts(kernel, scan_band(kernel, axis, parts), rows, parts, partials_at, 0)
+    return True
+
+
+# How many entries of its group's local memory a GPU's work-item sorts.
+SORT_HELD = 4
+
+# A CPU's work-item has room for at least so many candidates, and for one more of the widest vectors.
+SORT_ROOM = 256
+SORT_LANES = 16
+
+
+def sort_tile(kernel: Kernel) -> int:
+    """How many keys a GPU's group sorts in local memory."""
+    choose_group(kernel, COLLECTIVE_GROUP)
+    return kernel.group * kernel.knob("HELD", SORT_HELD)
+
+
+def survivors(count: int, run: int, wanted: int) -> int:
+    """How many keys a row has left when each run keeps only the `wanted` best; 0 if one run is all of it."""
+    return 0 if count <= run else count // run * min(run, wanted) + min(count % run, wanted)
+
+
+def sort_room(kernel: Kernel, length: int, wanted: int) -> int:
+    """How many keys each side of a stretch of the workspace holds."""
+    if kernel.gpu:
+        return survivors(max(length, wanted), sort_tile(kernel), wanted)
+    return min(length, max(2 * wanted, SORT_ROOM)) + SORT_LANES
+
+
+def sort_split(stage: Stage, length: int, wanted: int, points: int, key_bytes: int) -> Split:
+    """For the `wanted` best of `length` keys in so many rows. Its parts are stretches: one for each work-item or row."""
+    gpu = stage.target.gpu
+    room = sort_room(Kernel(Block(stage, (), (), ()), "sort", "sort", gpu, ()), length, wanted)
+    stretches = points if gpu else min(points, ITEMS_PER_CORE * stage.target.compute_units)
+    return Split((), False, False, stretches, max(stretches * 2 * room * (key_bytes + 4), SLOT_BYTES))
+
+
+def sort_rows(block: Block, axis: int, length: int, last: int, cut: Split, workspace_at: int) -> bool:
+    """Finds the `last` best of each row's `length` keys. It takes every block."""
+    kernel = offer_along(block, "sort", "sort", axis)
+    room = sort_room(kernel, length, last)
+    count = kernel.axes[0]
+    use_workspace(block, cut, workspace_at)
+    block.spans = (*block.spans, 2 * count)
+    if not kernel.gpu:
+        nest = tiles(kernel.axes, count, 1, (room, 0, workspace_at // SLOT_BYTES))
+        launch(kernel, min(block.count // count, cut.most_parts), {"VEC": kernel.knob("VEC", SORT_LANES)}, nest)
+        return True
+    tile = sort_tile(kernel)
+    kept = 0
+    phase = 0
+    while count > 0:
+        # What is kept goes through local memory again, for as long as that halves it.
+        merging = 2 * kept > tile
+        run = 2 * kept if merging else min(power_of_two(2 * count - 1), tile)
+        kernel.axes = (count, *kernel.axes[1:])
+        runs = tile_count(kernel.axes, run, 1)
+        groups = runs * ceildiv(run, kernel.group) if merging else ceildiv(runs, tile // run)
+        nest = tiles(kernel.axes, run, 1, (room, phase, workspace_at // SLOT_BYTES))
+        launch(kernel, groups, {"HELD": tile // kernel.group, "MERGING": int(merging)}, nest)
+        kept = min(run, last)
+        count = survivors(count, run, last)
+        phase = phase + 1
     return True

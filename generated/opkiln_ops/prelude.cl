@@ -105,6 +105,10 @@
 #ifndef SWAP
 #define SWAP 0
 #endif
+// Whether a GPU's sort merges two runs that are too long for its local memory.
+#ifndef MERGING
+#define MERGING 0
+#endif
 // An NVIDIA device's compute capability, as 90 for 9.0. It is optional, and goes with -cl-nv-maxrregcount=64.
 #ifndef NVIDIA
 #define NVIDIA 0
@@ -1615,8 +1619,12 @@ INLINE i32_v quantize_f64_v(f64_v v, float scale, int zero_point, int low, int h
 
 // A wide value as any type. A float becomes an integer toward zero, and an integer wraps.
 #define CONVERT(u, t, value) CAT(convert_, CAT(SCALAR_OF(t), CAT(_, u)))(value)
+#define convert_i32_i8(v) ((i8)(v))
+#define convert_i32_i16(v) ((i16)(v))
 #define convert_i32_i32(v) ((v))
 #define convert_i32_i64(v) ((i64)(v))
+#define convert_i32_u8(v) ((u8)(v))
+#define convert_i32_u16(v) ((u16)(v))
 #define convert_i32_u32(v) ((u32)(v))
 #define convert_i32_u64(v) ((u64)(v))
 #define convert_i32_f32(v) ((f32)(v))
@@ -1784,6 +1792,7 @@ INLINE i32_v quantize_f64_v(f64_v v, float scale, int zero_point, int low, int h
 #define convert_scaled_i32_i8_v(v, scale, zero_point) (CAST(i8_v, v))
 #define convert_scaled_i32_i16_v(v, scale, zero_point) (CAST(i16_v, v))
 #define convert_scaled_i32_i32_v(v, scale, zero_point) ((v))
+#define convert_scaled_i32_i64_v(v, scale, zero_point) (CAST(i64_v, v))
 #define convert_scaled_i32_u8_v(v, scale, zero_point) (CAST(u8_v, v))
 #define convert_scaled_i32_u16_v(v, scale, zero_point) (CAST(u16_v, v))
 #define convert_scaled_i64_i8_v(v, scale, zero_point) (CAST(i8_v, v))
@@ -2661,6 +2670,10 @@ INLINE void copy_4_f64(f64 *to, int at, __local const f64 *tile, int start) {
 #endif
 
 INLINE void raise_to(__global int *buffer, ix at, int value) { atomic_max(buffer + at, value); }
+
+INLINE void add_to(__global int *buffer, ix at, int value) { atomic_add(buffer + at, value); }
+
+INLINE void add_to_local(__local int *shared, ix at, int value) { atomic_add(shared + at, value); }
 
 INLINE void set_once(__global uint *word, uint value) { atomic_cmpxchg(word, 0, value); }
 
@@ -4166,6 +4179,64 @@ INLINE void report_lanes(__global u32 *status, u32 token, i32_v faults, i32 live
         report(status, token, FIRST_LANE(i32, worst));
     }
 }
+
+// ---- Scans ----
+
+// Each lane's own term and total start alike. It gets the sum of the lanes up to itself, or in reverse from itself on.
+#define SCAN_LANES_SUM(t, reverse, own_value, total_value) do { \
+    if (VEC > 1) { \
+        const truth_v follows_ = (lane_numbers() & 1) == (reverse ? 0 : 1); \
+        const LANES(t) others_value_ = SWAP_1(t, total_value); \
+        own_value = ADD(LANES(t), own_value, SELECT(LANES(t), follows_, others_value_, (LANES(t))0)); \
+        total_value = ADD(LANES(t), total_value, others_value_); \
+    } \
+    if (VEC > 2) { \
+        const truth_v follows_ = (lane_numbers() & 2) == (reverse ? 0 : 2); \
+        const LANES(t) others_value_ = SWAP_2(t, total_value); \
+        own_value = ADD(LANES(t), own_value, SELECT(LANES(t), follows_, others_value_, (LANES(t))0)); \
+        total_value = ADD(LANES(t), total_value, others_value_); \
+    } \
+    if (VEC > 4) { \
+        const truth_v follows_ = (lane_numbers() & 4) == (reverse ? 0 : 4); \
+        const LANES(t) others_value_ = SWAP_4(t, total_value); \
+        own_value = ADD(LANES(t), own_value, SELECT(LANES(t), follows_, others_value_, (LANES(t))0)); \
+        total_value = ADD(LANES(t), total_value, others_value_); \
+    } \
+    if (VEC > 8) { \
+        const truth_v follows_ = (lane_numbers() & 8) == (reverse ? 0 : 8); \
+        const LANES(t) others_value_ = SWAP_8(t, total_value); \
+        own_value = ADD(LANES(t), own_value, SELECT(LANES(t), follows_, others_value_, (LANES(t))0)); \
+        total_value = ADD(LANES(t), total_value, others_value_); \
+    } \
+} while (0)
+
+// Merges the totals of the earlier members into `before`, and makes each total the team's: first within runs of 16.
+#define SCAN_TEAM_SUM(t, team, before_value, total_value) do { \
+    if (TEAM > 1) { \
+        barrier(CLK_LOCAL_MEM_FENCE); \
+        ((__local t *)team.scratch)[team.first + team.member] = total_value; \
+        total_value = (t)0; \
+        barrier(CLK_LOCAL_MEM_FENCE); \
+        const i32 digit_ = team.member % 16; \
+        for (i32 m_ = 0; m_ < min_i32(TEAM, 16); m_++) { \
+            const t others_value_ = ((__local t *)team.scratch)[team.first + team.member + (m_ - digit_)]; \
+            if (m_ < digit_) before_value = ADD(t, before_value, others_value_); \
+            total_value = ADD(t, total_value, others_value_); \
+        } \
+    } \
+    if (TEAM > 16) { \
+        barrier(CLK_LOCAL_MEM_FENCE); \
+        ((__local t *)team.scratch)[team.first + team.member] = total_value; \
+        total_value = (t)0; \
+        barrier(CLK_LOCAL_MEM_FENCE); \
+        const i32 digit_ = team.member / 16 % 16; \
+        for (i32 m_ = 0; m_ < min_i32(TEAM / 16, 16); m_++) { \
+            const t others_value_ = ((__local t *)team.scratch)[team.first + team.member + (m_ - digit_) * 16]; \
+            if (m_ < digit_) before_value = ADD(t, before_value, others_value_); \
+            total_value = ADD(t, total_value, others_value_); \
+        } \
+    } \
+} while (0)
 
 // ---- Sums of products ----
 

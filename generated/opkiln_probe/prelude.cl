@@ -105,6 +105,10 @@
 #ifndef SWAP
 #define SWAP 0
 #endif
+// Whether a GPU's sort merges two runs that are too long for its local memory.
+#ifndef MERGING
+#define MERGING 0
+#endif
 // An NVIDIA device's compute capability, as 90 for 9.0. It is optional, and goes with -cl-nv-maxrregcount=64.
 #ifndef NVIDIA
 #define NVIDIA 0

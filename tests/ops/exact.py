@@ -230,7 +230,25 @@ def extreme(name, type_, x, v):
     yield Call((x,), getattr(np, name.removeprefix("reduce_"))(v, 1))
 
 
-@of("top_k", long=True)
+@of("sort", "argsort")
+def in_order(name, type_, x, v):
+    order = np.argsort(v, 1, kind="stable")
+    yield Call((x,), order if name == "argsort" else np.take_along_axis(v, order, 1))
+
+
+@of("bincount")
+def bincount(name, type_, x, v):
+    values = np.clip(v, 0, 100)
+    yield Call((values.astype(x.dtype), 101), np.bincount(values.astype(int).ravel(), minlength=101))
+
+
+@of("scatter_add")
+def scatter_add(name, type_, x, v):
+    size = unless_it_overflows(sizes(v).sum(1)[:, None], type_)
+    yield Call((x[:, :1], np.zeros(v.shape[1] - 1, int), x[:, 1:], 1), narrowed(v.sum(1)[:, None], type_), size=size)
+
+
+@of("top_k")
 def top_k(name, type_, x, v):
     order = np.argsort(-v, 1, kind="stable")[:, :3]
     yield Call((x, 3), (np.take_along_axis(v, order, 1), order))

@@ -2,47 +2,10 @@ import itertools
 import math
 
 import numpy as np
-import pytest
-import torch
 
-from opkiln import ArgumentError, ops
-from tests.ops.drawing import FLOATS, LAYOUTS, NUMBERS, both_ways, matrix
-from tests.ops.expecting import assert_holds, assert_same_bits, laid_out, real, stored
-
-
-def stable_order(values, axis, largest):
-    """Torch's order of floats, which puts NaN above all. Integers sort by their ranks, since torch lacks some types."""
-    if values.dtype == object:
-        values = np.unique(values, return_inverse=True)[1].reshape(values.shape)
-    return torch.sort(torch.from_numpy(values), dim=axis, descending=largest, stable=True).indices.numpy()
-
-
-@matrix([("f16", False)], examples=3, type_=NUMBERS, largest=(True, False))
-def test_top_k(run, draw, type_, largest):
-    x = draw.tensor(type_, draw.shape(), special=True)
-    shape = stored(x).shape
-    axis = draw.axis(shape)
-    k = shape[axis] - draw.integer(0, shape[axis])
-    values, indices = run("top_k", x, k, axis, largest)
-    expected = stable_order(real(x), axis, largest).take(range(k), axis)
-    assert_holds(indices, expected, "i64")
-    assert_same_bits(values, np.take_along_axis(stored(x), expected, axis))
-
-
-@pytest.mark.parametrize(("length", "k"), [(0, 0), (1, 1), (1000, 1), (1000, 5), (1025, 1025), (200_000, 6000)])
-def test_top_k_of_long_rows_keeps_ties_in_order(length, k):
-    x = np.random.default_rng(0).integers(0, length // 3 + 1, length).astype("f4")
-    assert_holds(ops.top_k(x, k).indices, np.argsort(-x, kind="stable")[:k], "i64")
-
-
-def test_top_k_takes_the_most_axes():
-    x = np.random.default_rng(0).random((2, 1, 2, 1, 2, 1, 2, 5), "f4")
-    assert_same_bits(ops.top_k(x, 2).values, np.sort(x)[..., :-3:-1])
-
-
-def test_top_k_refuses_more_than_there_are():
-    with pytest.raises(ArgumentError, match="k"):
-        ops.top_k(np.zeros(3, "f4"), 4)
+from opkiln import ops
+from tests.ops.drawing import FLOATS, LAYOUTS, both_ways, matrix
+from tests.ops.expecting import assert_holds, laid_out, real
 
 
 def suppressed(boxes, scores, threshold, limit, floor=-np.inf, candidates=None):

@@ -31,11 +31,13 @@ from opkiln.passes.moves import expose_moves
 from opkiln.passes.outputs import draft_outputs
 from opkiln.passes.pieces import join_pieces
 from opkiln.passes.pruning import drop_dead_definitions, drop_dead_stores
+from opkiln.passes.ranks import count_by_sorting
 from opkiln.passes.recurrences import carry_state
 from opkiln.passes.regions import form_regions
-from opkiln.passes.scans import linearise_scans
-from opkiln.passes.scatters import scatter_searches
+from opkiln.passes.scans import expose_scans, isolate_scans
+from opkiln.passes.scatters import scatter_reductions
 from opkiln.passes.sharing import share_reductions
+from opkiln.passes.sorts import select_by_rank
 from opkiln.passes.specialising import specialise_broadcasts
 from opkiln.passes.splitting import split_blocks
 from opkiln.passes.subscripts import simplify_subscripts
@@ -61,8 +63,7 @@ PIPELINE = (
     simplify_subscripts,
     share_reductions,
     shorten_wrapped_sums,
-    linearise_scans,
-    scatter_searches,
+    expose_scans,
     split_blocks,
     draft_outputs,
     join_pieces,
@@ -75,6 +76,11 @@ PIPELINE = (
     share_reductions,
     # Inlining a broadcast can take an index out of a reduction.
     hoist_reductions,
+    select_by_rank,
+    drop_dead_stores,
+    count_by_sorting,
+    isolate_scans,
+    scatter_reductions,
     group_indices,
     alternate_buffers,
     remove_hazards,

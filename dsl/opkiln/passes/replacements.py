@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from opkiln.ir.expressions import Expr, Reduce
-from opkiln.ir.program import Block
+from opkiln.ir.build import ZERO, apply, convert
+from opkiln.ir.expressions import TRUE, Expr, Fold, Index, Reduce, integer
+from opkiln.ir.program import Block, Require
+from opkiln.ir.types import INT, Scalar
 from opkiln.passes.analysis.access import can_raise, roots
-from opkiln.passes.analysis.conditions import both, needed
+from opkiln.passes.analysis.conditions import both, needed, negate
 from opkiln.passes.analysis.cost import reductions
-from opkiln.passes.editing import replacing, rewrite
+from opkiln.passes.analysis.filters import Loop
+from opkiln.passes.analysis.shapes import domain
+from opkiln.passes.editing import by_serial, replacing, rewrite
 
 
 @dataclass(frozen=True)
@@ -22,15 +26,18 @@ class Replacement:
 
 
 # Takes a reduction, its block, and the host condition under which the block needs it.
-Finder = Callable[[Reduce, Block, Expr], Replacement | None]
+Finder = Callable[[Loop, Block, Expr], Replacement | None]
 
 
 def with_replacements(block: Block, find: Finder) -> list[Block]:
+    """It tries each reduction whose free variables are indices that a temp could have axes for."""
     before: list[Block] = []
     tried: set[Expr] = set()
     while node := next((each for each in reductions(*roots(block)) if each not in tried), None):
         tried.add(node)
-        if not isinstance(node, Reduce) or not node.loads or not node.free <= set(block.indices):
+        if not isinstance(node, Reduce | Fold) or not node.loads or not node.free:
+            continue
+        if not all(isinstance(each, Index) and each.extent.on_host for each in node.free):
             continue
         when = _when_needed(node, block)
         replacement = None if when is None else find(node, block, when)
@@ -41,8 +48,32 @@ def with_replacements(block: Block, find: Finder) -> list[Block]:
     return [*before, block]
 
 
+def axes(indices: Iterable[Expr], block: Block) -> list[Index]:
+    """The indices in the order for a temp's axes: the block's own, and then those of its loops."""
+    wanted = set(indices)
+    return [*(index for index in block.indices if index in wanted), *by_serial(wanted - set(block.indices))]
+
+
 def _when_needed(node: Expr, block: Block) -> Expr | None:
     """None if computing all of the reduction's terms ahead could raise where the block would not."""
     raises = can_raise(node)
     need = needed(roots(block), lambda each: each is node, known=lambda test: raises or test.on_host)
     return both(block.when, need) if need.on_host else None
+
+
+def unless_empty(when: Expr, block: Block, *values: Expr) -> Expr:
+    """When to compute values ahead, for a block that may have nothing to store and so must not raise."""
+    return both(when, apply("lt", ZERO, apply("size", domain(block)))) if can_raise(*values) else when
+
+
+def at_most_i32(count: Expr, what: str, when: Expr) -> list[Require]:
+    """Refuses a call in which 32 bits cannot count some things."""
+    most = Scalar.I32.limits[1]
+    fits = apply("or", negate(when), apply("le", count, integer(most)))
+    before, after = what.split("{}")
+    return [Require(fits, (before, count, f"{after} exceeds the limit of {most}"))] * (fits is not TRUE)
+
+
+def clamped(value: Expr, most: Expr) -> Expr:
+    """A number that lies from 0 to `most` anyway, in a form that shows a planner how many bits it needs."""
+    return apply("min", apply("max", convert(value, INT), ZERO), most)

@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
 
-from opkiln.ir.expressions import walk
+from opkiln.ir.expressions import Tensor, walk
 from opkiln.ir.types import Scalar, Type, derive, fixed
 from opkiln.passes.analysis.one_pass import OnePass
 from opkiln.schedules import stage as planned
-from opkiln.schedules.lowering.nodes import Access, Affine, Position
+from opkiln.schedules.collectives.hooks import Framed
+from opkiln.schedules.lowering.nodes import Access, Affine, Field, Position
 from opkiln.schedules.recurrences.lowering import RecurrenceLowering
 from opkiln.schedules.recurrences.routine import RecurrenceBuilder
 from opkiln.schedules.routines.functions import Fns, RoutineBuilder
@@ -56,6 +57,8 @@ class _Builder:
         if routine not in self._routines:
             self._routines[routine] = self._routine(routine, self._records[lowering])
         entry = _Entry(kernel, routine, self._records[lowering], self._routines[routine], self._library)
+        if isinstance(kernel, Framed):
+            return entry.framed(kernel)
         match kernel.schedule:
             case "general":
                 return entry.general()
@@ -266,6 +269,19 @@ class _Entry:
         state = Variable("state", Array(_SLOT.at("many"), frame.value("STATE"), "local"), mutable=True)
         self._opening.append(Let(state))
         return self._calling(frame, state)
+
+    def framed(self, kernel: Framed) -> Kernel:
+        self._name = kernel.frame
+        frame = self._library.frame(kernel.frame, kernel.template, **kernel.variant)
+        self._types = {name: of_spec(type_) for name, type_ in kernel.types.items()}
+        local = [self._local(name, of_spec(type_), frame.value(length)) for name, type_, length in kernel.local]
+        workspace = [Variable("workspace", Buffer(_SLOT))] * kernel.has_workspace
+        return self._calling(frame, *map(self._operand, kernel.operands), *local, *workspace)
+
+    def _operand(self, operand: Field | Affine | Tensor) -> Expr:
+        if isinstance(operand, Tensor):
+            return self._buffers[self._records.geometry.buffers[operand]]
+        return self._records.field(operand) if isinstance(operand, Field) else self._records.affine(operand)
 
     def _frame(self, template: str, **flags: bool) -> Module:
         self._name = "_".join([template, *(name for name, holds in flags.items() if holds)])

@@ -74,6 +74,11 @@ def product_fits(product: Product, slab: int) -> Expr:
     return _allows(label("product_rounds", build.add(build.mul(slabs, each_slab), finishing)))
 
 
+def rounds_per_point(lowered: Lowered, extent: Expr) -> Expr:
+    """For a block whose loops no team shares."""
+    return _Rounds(extent, lowered).total()
+
+
 def has_looping_operation(lowered: Lowered) -> Expr:
     """Whether a build has an operation that loops. Each lane of a vector would add its rounds."""
     tests = [(need, _loops(node)) for node, need in needs(*lowered.roots).items()]

@@ -16,8 +16,9 @@ from opkiln.ir.build import ONE, ZERO
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Expr, Load, Symbol, Tensor, integer, walk
 from opkiln.ir.program import Block, Define, Op, Repeat, Require, Statement, TensorParameter, blocks
 from opkiln.ir.types import INT, TRUTH
-from opkiln.schedules import contractions, one_pass
+from opkiln.schedules import collectives, contractions, one_pass
 from opkiln.schedules.abilities import Abilities
+from opkiln.schedules.collectives.hooks import Collective
 from opkiln.schedules.description import BLOCK, Description, truth
 from opkiln.schedules.limits import require_within
 from opkiln.schedules.lowering.accumulators import choose_accumulators
@@ -64,7 +65,7 @@ class _Planner:
         self._recurrences = Recurrences(op, self._name, reserved, abilities)
         lifetimes = _lifetimes(op.body).items()
         self._lifetimes = {temp: span for temp, span in lifetimes if self._recurrences.in_memory(temp) is not FALSE}
-        self._stages = [self._stage(block, number) for number, block in enumerate(self._blocks)]
+        self._stages = [collectives.refined(self._stage(block, number)) for number, block in enumerate(self._blocks)]
 
     def run(self) -> Scheduled:
         op = self._op
@@ -104,7 +105,8 @@ class _Planner:
             sizes.append(build.select(build.all_of([in_use, self._recurrences.in_memory(tensor)]), size, ZERO))
         splits = {number: split for number, stage in enumerate(self._stages) if (split := _split(stage))}
         for number, split in splits.items():
-            sizes.append(build.select(self._blocks[number].when, Member(INT, split, "workspace_bytes"), ZERO))
+            when = TRUE if self._depends_on_counter(self._blocks[number].when) else self._blocks[number].when
+            sizes.append(build.select(when, Member(INT, split, "workspace_bytes"), ZERO))
         if not sizes:
             return []
         spans = [*self._lifetimes.values(), *((number, number) for number in splits)]
@@ -134,11 +136,15 @@ class _Planner:
 
 
 def _split(stage: Stage) -> Expr | None:
+    if isinstance(stage, Collective):
+        return stage.workspace()
     return one_pass.split(stage, stage.region) if stage.region else teams.split(stage)
 
 
-def _plan(stage: Stage) -> host_ir.Statement:
-    """Offers a block to its kernels, fastest first. The general one is always there, and always last."""
+def _offers(stage: Stage) -> list[Description]:
+    """Offers a block to its kernels, fastest first. The last takes every block."""
+    if isinstance(stage, Collective):
+        return [stage.described()]
     product = one_pass.schedule(stage, stage.region) if stage.region else contractions.schedule(stage)
     fast = Description(stage, stage.fast)
     if not stage.region:
@@ -147,11 +153,14 @@ def _plan(stage: Stage) -> host_ir.Statement:
         row.schedule(fast)
         column.schedule(fast)
     general = _offer_general(fast)
+    return [each for each in dict.fromkeys((product, fast, general)) if each and each.offers]
 
+
+def _plan(stage: Stage) -> host_ir.Statement:
     extents = stage.window[1] if stage.window else build.join(*(index.extent for index in stage.block.indices))
     has_work = build.apply("lt", ZERO, build.apply("size", build.join(ONE, extents)))
     purpose = ", ".join(dict.fromkeys(store.tensor.name for store in stage.block.stores))
-    body = _in_turn([each for each in dict.fromkeys((product, fast, general)) if each and each.offers], {})
+    body = _in_turn(_offers(stage), {})
     return host_ir.Stage(purpose, build.apply("and", stage.block.when, has_work), body)
 
 

@@ -60,9 +60,9 @@ def test_tensors_views_and_overlap(gles):
 
 def test_a_plan_runs_in_the_callers_workspace(gles):
     x = np.arange(3000, dtype=np.int32).reshape(3, 1000)
-    plan = ops.cumsum.plan(gles.tensor(x), axis=1)
+    plan = ops.argsort.plan(gles.tensor(-x.ravel()))
     assert plan.workspace_bytes > 0
-    assert_array_equal(plan.run(x, workspace=gles.workspace(plan.workspace_bytes)), x.cumsum(1))
+    assert_array_equal(plan.run(-x.ravel(), workspace=gles.workspace(plan.workspace_bytes)), x.ravel()[::-1])
 
 
 def test_a_checked_read_raises_once(gles, mine):

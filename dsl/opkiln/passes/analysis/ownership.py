@@ -9,11 +9,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opkiln.ir.build import items, join
+from opkiln.ir.collectives import Sorted
 from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import Apply, Expr, Index, Named, Tensor, new_index, walk
 from opkiln.ir.program import Block, Repeat, blocks
 from opkiln.passes.analysis.access import counters, loads, mentions, roots, stored
 from opkiln.passes.analysis.cost import contractions, is_heavy, reductions
+from opkiln.passes.analysis.prefixes import as_scan
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.editing import replacing, rewrite
 
@@ -105,6 +107,8 @@ def owned_in_one_launch(loop: Repeat, shapes: Shapes) -> list[tuple[Index, ...]]
 def is_plain(block: Block, varying: frozenset[Expr]) -> bool:
     """Whether a work-item can run a block as well as a schedule of its own would, given the `varying` counters."""
     if any(store.scatter or store.indirect for store in block.stores) or contractions(*roots(block)):
+        return False
+    if as_scan(block) or any(isinstance(node, Sorted) for node in walk(*roots(block))):
         return False
     # A kernel can put scalars side by side, but only the host can work out other vectors.
     vectors = (node for node in walk(block.when, *roots(block)) if node.vector and node.on_host)

@@ -45,6 +45,8 @@ _PRIMITIVES = {
     "from_code": "narrow({to}(0), {}, true, 1.0, 0)",
     "bitcast": "from_words({to}(0), words_of({}))",
     "raise_to": "atomicMax({}[{}], {})",
+    "add_to": "atomicAdd({}[{}], {})",
+    "add_to_local": "atomicAdd({}[{}], {})",
     "set_once": "atomicCompSwap({}[0], 0, int({}))",
     "load": "LOAD({t}, {}, {}, {})",
     "store": "STORE({t}, {}, {}, {})",

@@ -26,6 +26,7 @@ _TITLES = {
     "nest": "Where a work-item is",
     "memory": "Reads and writes",
     "reductions": "Reductions",
+    "scans": "Scans",
     "products": "Sums of products",
     "recurrences": "Recurrences",
 }
