@@ -1,0 +1,1 @@
+"""How well `opkiln check --against` tells faulty kernels from right ones."""
