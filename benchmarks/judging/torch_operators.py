@@ -77,9 +77,6 @@ def main(words: list[str] | None = None) -> None:
     parser.add_argument("--device", default="cpu", help="torch's name for it")
     parser.add_argument("--examples", type=int, default=200)
     arguments = parser.parse_args(words)
-    # A failure of one run is not to be the first case of the next.
-    settings.register_profile("forgetful", database=None)
-    settings.load_profile("forgetful")
     print(f"torch {torch.__version__} on {arguments.device}, in {arguments.type}\n")
     options = {
         "tensors": "torch",
@@ -99,4 +96,7 @@ def main(words: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    # A failure of one run is not to be the first case of the next.
+    settings.register_profile("forgetful", database=None)
+    settings.load_profile("forgetful")
     main()

@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace, modules: list[Module], settings: Settings
         if tally.failures
         else f"{names[0]}: ok ({report.summary()})"
     )
-    for text in (*(f"note: {note}" for note in tally.notes), *tally.failures):
+    for text in (*(f"note: {note}" for note in tally.unreached + tally.notes), *tally.failures):
         print(indent(text, "  "))
     return int(bool(tally.failures))
 

@@ -45,6 +45,8 @@ class Precision:
     factors: Narrowing | None = None
     # The type in which f32 sums are added up.
     accumulator: Scalar = Scalar.F32
+    # Whether arithmetic may be grouped in another way than the spec's: see `regrouping`.
+    regroups: bool = False
 
 
 OPENCL = Precision({name: operation.ulp for name, operation in ELEMENTWISE.items()})
@@ -105,8 +107,8 @@ def _truncating_depth(terms: Array) -> Array:
     return 2 * any_order_depth(terms) + 2
 
 
-# For kernels that opkiln has not written.
-FOREIGN = replace(OPENCL, sum_depth=any_order_depth)
+# For kernels that opkiln has not written. They may scale each term of a sum, where the spec scales the total.
+FOREIGN = replace(OPENCL, sum_depth=any_order_depth, allowance=lambda _: 1.0, regroups=True)
 _HALF, _BRAIN = Narrowing(FORMATS[Scalar.F16]), Narrowing(FORMATS[Scalar.BF16])
 # The ways of summing products that such a kernel may declare, of which it has one.
 _SUMS = {

@@ -19,10 +19,11 @@ from opkiln.ir.types import Scalar
 from opkiln.reference.conversions import held_as
 from opkiln.reference.expressions import Evaluator
 from opkiln.reference.hazards import FailedCheck
-from opkiln.reference.host import Arguments, Host, Quantization, Types
+from opkiln.reference.host import Arguments, Host, Quantization, Shaped, Types
 from opkiln.reference.memory import Contents
 from opkiln.reference.outputs import Output
 from opkiln.reference.precision import Precision, Rules
+from opkiln.reference.regrouping import most_terms
 from opkiln.reference.scopes import Scope
 from opkiln.reference.statements import Machine
 from opkiln.reference.values import Array, Floats, Integers, Number, Vector, known, mapped, spread
@@ -93,8 +94,7 @@ class _Metered(Evaluator):
 
     def _computed(self, node: Expr, scope: Scope) -> Any:
         if isinstance(node, Reduce):
-            lengths = (self.length(loop, scope) for loop in node.indices if loop.extent.free.isdisjoint(node.indices))
-            self._pay(math.prod(lengths) * math.prod(scope.shape_over(node)))
+            self._pay(most_terms(node, self, scope) * math.prod(scope.shape_over(node)))
         elif isinstance(node, Fold):
             self._pay(self.length(node.index, scope) * max(math.prod(scope.shape_over(node)), _TURN))
         return super()._computed(node, scope)
@@ -138,7 +138,7 @@ class Sampler(Machine):
         """Raises `TooCostlyError`, or `IndexError` if a read that the window needs may be out of range."""
         with np.errstate(all="ignore"):
             held = self._of_whole(tensor, window) if self.whole else self._held(tensor, len(self._blocks), window)
-            shaped = self.host.outputs[tensor.name]._replace(shape=held.shape)
+            shaped = (self.host.tensors[tensor.name] or Shaped(()))._replace(shape=held.shape)
             return Output(tensor.name, self._scalar(tensor), shaped, held.elements)
 
     def corners(self, tensor: Tensor) -> list[tuple[int, ...]]:
@@ -218,8 +218,9 @@ class Sampler(Machine):
             box = tuple(map(len, points))[::-1]
             self._room_for(box)
             scope = self._scope(block, points)
-            for message in dict.fromkeys(node.message for node in walk(store.value) if isinstance(node, Checked)):
-                if FailedCheck(evaluator, message).met(store.value, scope).high.any():
+            parts = store.subscript, store.value
+            for message in dict.fromkeys(node.message for node in walk(*parts) if isinstance(node, Checked)):
+                if any(FailedCheck(evaluator, message).met(part, scope).high.any() for part in parts):
                     raise IndexError(message)
             places = tuple(map(_place_in, window, evaluator.value(store.subscript, scope)))
             held.write(places, self._narrowed(evaluator.value(store.value, scope), tensor), box)
@@ -275,7 +276,7 @@ class Sampler(Machine):
         others = [last, *np.random.default_rng(0).integers(0, last + 1, (16, count))]
         probes = np.vstack([np.zeros(count, np.int64), np.eye(count, dtype=np.int64), *others])
         unknown = _Metered(self, lambda tensor: _Unknown((), self._scalar(tensor)))
-        subscript: Vector = unknown.value(store.subscript, self._scope(block, probes.T, crossed=False))
+        subscript: Vector = unknown.value(store.subscript, self._scope(block, list(probes.T), crossed=False))
         lines: list[tuple[int, list[int]] | None] = []
         for element in subscript:
             found = np.broadcast_to(element.nominal, len(probes))

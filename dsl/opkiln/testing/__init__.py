@@ -86,15 +86,13 @@ def check(
     settings = replace(PROFILES[profile], seed=seed, device=device, types=among or PROFILES[profile].types)
     settings = settings.simulated() if device == "oclgrind" else settings
     settings = settings.counted(examples)
+    origin, report = origin_of(op, device), None
     if implementation is not None:
         declared = (precision,) if isinstance(precision, str) else tuple(precision)
         sized = (shapes,) if isinstance(shapes, Mapping) else tuple(shapes)
         report = Judge(Trial(op, settings, among, tensors, declared, sized), implementation, where).run()
-        if report.tally.failures:
-            raise AssertionError(f"{subject.name}: {report.tally.failures[0]}")
-        return report
-    origin = origin_of(op, device)
-    if device == "oclgrind":
+        tally = report.tally
+    elif device == "oclgrind":
         *_, last = campaign.run_in_children([campaign.Job(op, origin, settings)], 1, quiet=True)
         tally = last.tally
     else:
@@ -103,4 +101,4 @@ def check(
         raise AssertionError(f"{subject.name}: {tally.failures[0]}")
     for note in tally.unreached:
         warnings.warn(f"{subject.name}: {note}", stacklevel=2)
-    return None
+    return report

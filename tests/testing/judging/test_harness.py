@@ -3,6 +3,7 @@
 import textwrap
 import threading
 import time
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -145,7 +146,7 @@ def test_ignored_strides(tensors):
         return (beyond(x, 0) * 2).reshape(x.shape)
 
     text = failure(flat, tensors)
-    assert "mishandles strides" in text
+    assert "look at how it takes strides" in text
     replayed(text, lambda x: x + x)
 
 
@@ -166,6 +167,42 @@ def test_work_that_goes_on_after_the_call():
         return y
 
     assert "still being written after the call had returned" in failure(early)
+
+
+def test_a_result_that_varies_from_run_to_run():
+    seen = Counter()
+
+    def flaky(x):
+        seen[x.tobytes()] += 1
+        return x + x + (x.size > 2000 and seen[x.tobytes()] == 7)
+
+    assert "it has a race or keeps some state" in failure(flaky)
+
+
+@libraries
+def test_an_inout_tensor_may_change_where_the_spec_says(tensors):
+    append = compiled(
+        """op append(inout cache: f32[B, S, D], key: f32[B, D], at: i64[B] in 0..S) -> () {
+            for b in B, d in D { cache[b, at[b], d] = key[b, d] }
+        }"""
+    )
+
+    def right(cache, key, at):
+        cache[np.arange(len(at)), at] = key
+
+    def one_early(cache, key, at):
+        right(cache, key, (at - 1).clip(0))
+
+    def one_more(cache, key, at):
+        right(cache, key, at)
+        cache[len(at) // 2, cache.shape[1] // 3, cache.shape[2] // 3] = 12345
+
+    large = {"examples": 0, "shapes": [{"cache": (3, 50_001, 70), "key": (3, 70), "at": (3,)}]}
+    for calls in ({"examples": 15}, large):
+        assert check(append, implementation=right, tensors=tensors, **calls).cases
+        for wrong in (one_early, one_more, lambda cache, key, at: None):
+            with pytest.raises(AssertionError, match=r"cache\[.* expected"):
+                check(append, implementation=wrong, tensors=tensors, where=filled, **calls)
 
 
 def test_a_compiled_function_runs_compiled():

@@ -18,6 +18,7 @@ from opkiln.testing.drawing.arrangement import GUARD, POISONS
 from opkiln.testing.drawing.cases import Case
 from opkiln.testing.drawing.memory import Memory
 from opkiln.testing.drawing.subject import Subject
+from opkiln.testing.drawing.values import Array
 from opkiln.testing.judging.libraries import Library, Native
 from opkiln.testing.running.findings import Finding
 
@@ -56,12 +57,15 @@ class Call:
     def expected(self) -> list[Expected]:
         return [Expected(None, output) for output in self.evaluation.outputs.values()]
 
+    @cached_property
+    def _before(self) -> dict[str, Array]:
+        return self.memory.initial()
+
     def suspects(self, library: Library, results: Natives) -> list[Expected]:
         """Further windows, which the results themselves point to."""
         return []
 
     def load(self, library: Library, buffers: Natives) -> None:
-        self._before = self.memory.initial()
         for name, buffer in buffers.items():
             buffer[:] = library.upload(self._before[name])
 

@@ -44,6 +44,8 @@ class Verdict:
     made: list[Case] = field(default_factory=list)
     # Whether the finding is known to come from the call before.
     follows: bool = False
+    # Whether the last call has been made, and has passed, before.
+    repeated: bool = False
     # Whether no call has said much, and how many elements all have judged.
     inconclusive: bool = True
     elements: int = 0
@@ -100,11 +102,11 @@ class Harness:
     def __init__(self, subject: Subject, function: Callable[..., Any], library: Library, listener: Listener) -> None:
         self._function, self._library, self._listener = function, library, listener
         self.signature = Signature(subject, function)
-        self._inout = [name for name, each in subject.unknowns.tensors.items() if each.tensor.role == "inout"]
+        self._inout = [tensor.name for tensor in subject.checked.inout]
         self._patience = _PATIENCE
 
     def run(self, sequence: Iterable[Call], *, guarding: bool = True) -> Verdict:
-        """Makes calls that differ only in their values, on the very same tensors, until one fails.
+        """Makes calls that differ in their values at most, on the very same tensors, until one fails.
 
         Unless it is `guarding`, the implementation's own tensors get their usual memory.
         """
@@ -118,7 +120,8 @@ class Harness:
                 host.announce_write(tensor.array if isinstance(tensor, HostTensor) else tensor)
             # A result may be a view of an input, and then it has just changed.
             earlier = {name: each._replace(held=self._library.read(each.result)) for name, each in earlier.items()}
-            verdict.made.append(call.case)
+            verdict.repeated = bool(verdict.made) and verdict.made[-1] is call.case
+            verdict.made += [call.case] * (not verdict.repeated)
             self._listener(call)
             answer = self._answer(call, buffers, tensors, guarding)
             self._listener(None)
@@ -126,7 +129,7 @@ class Harness:
             if verdict.finding:
                 verdict.inconclusive = False
                 break
-            verdict.inconclusive &= _inconclusive(expected)
+            verdict.inconclusive = verdict.inconclusive and _inconclusive(expected)
             # A large result must not be held while the next is made.
             del answer
         return verdict
@@ -169,8 +172,10 @@ class Harness:
         more = call.suspects(library, results)
         seen += [library.read(results[output.name], window) for window, output in more]
         for (window, output), found in zip([*call.expected, *more], seen, strict=True):
-            name, mismatch = output.name, output.compare(_by_value(found, output))
-            before = earlier.get(name)
+            name, before = output.name, earlier.get(output.name)
+            if verdict.repeated and before and _same(before.seen, found):
+                continue
+            mismatch = output.compare(_by_value(found, output))
             if self._changes(results[name], window, found, patiently=mismatch is not None):
                 return Finding("stray", f"{name} was still being written after the call had returned")
             if mismatch:
@@ -250,7 +255,8 @@ def _shares(found: Array, output: Output) -> Array:
     with np.errstate(all="ignore"):
         nominal = decode(output.array, output.type)
         error = decode(found.astype(output.array.dtype), output.type) - nominal
-        return np.nan_to_num(error / (np.where(error > 0, output.high, output.low) - nominal), posinf=0, neginf=0)
+        room = np.where(error > 0, output.high, output.low) - nominal
+        return np.asarray(np.nan_to_num(error / room, posinf=0, neginf=0))
 
 
 def _inconclusive(expected: list[Expected]) -> bool:

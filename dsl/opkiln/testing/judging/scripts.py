@@ -55,20 +55,28 @@ class Script:
         laid_out = [
             name
             for name in self.given
-            if device or len(self.made) > 1 or name not in first.data or first.arrangement.view(name) != View()
+            if len(self.made) > 1
+            or name not in first.data
+            or first.arrangement.view(name) != View()
+            or (device and first.inputs[name].dtype == "bf16")
         ]
         lines += [_tensor(memory, name, first.arrangement.poison, device) for name in laid_out]
         results = ", ".join(map(literals.variable, self.returned))
         for case in self.made:
             for name, array in case.data.items():
-                lines += files.assignment("values" if name in laid_out else literals.variable(name), array)
-                lines += [_filled(memory, name, device)] * (name in laid_out)
+                variable = literals.variable(name)
+                lines += files.assignment("values" if name in laid_out else variable, array)
+                if name in laid_out:
+                    lines.append(_filled(memory, name, device))
+                elif device:
+                    lines.append(f"{variable} = torch.from_numpy({variable}).to({device!r})")
             lines.append(f"{results}{' = ' * bool(results)}implementation({self.arguments})")
         if mismatch:
             result = literals.variable(mismatch.output)
-            lines.append(
-                literals.assertion(result if device else f"np.asarray({result})", replace(mismatch, bits=None), first)
-            )
+            # NumPy takes no bf16 from torch.
+            widened = ".float()" * (first.written[mismatch.output].dtype == "bf16")
+            found = f"{result}{widened}.numpy(force=True)" if device else f"np.asarray({result})"
+            lines.append(literals.assertion(found, replace(mismatch, bits=None), first))
         return "\n\n" + textwrap.indent(files.script(lines), "    ")
 
 

@@ -32,10 +32,10 @@ Shapes = Mapping[str, Any]
 PERIOD = 1_048_573
 # The reference's work, in elements and terms: for a window that must be judged, and for all others of one `Shapes`.
 _NEEDED_WORK, _SPARE_WORK = 1 << 25, 1 << 24
-_LARGEST_WINDOW = 1 << 18
+_LARGEST_WINDOW, _MOST_SUSPECTS = 1 << 18, 32
 # A `Shapes` gets the first two kinds of values, and more of them while they come to so many elements.
 _KINDS = ("ordinary", "offset", "spike", "wide", "negative", "masked", "special", "ties", "faint", "extreme")
-_ELEMENTS = 1 << 27
+_ELEMENTS = 1 << 25
 # The side of a tile is one of these, and a grid may end at the last.
 _TILES = (4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 65536)
 # Where a count of elements no longer fits a float, an int or an unsigned int. Bytes stop fitting the last two too.
@@ -58,7 +58,8 @@ def outlines(
         sized = isinstance(shape, Sequence) and all(isinstance(n, int | np.integer) and n >= 0 for n in shape)
         if name in unknowns.tensors and not sized:
             raise ValueError(f"the shape of {name} must be whole numbers, such as (4096, 1024), not {shape!r}")
-    found, refusals = {}, []
+    found: dict[tuple[str, ...], Case] = {}
+    refusals = []
     for types in choices:
         try:
             case = _outline(subject, shapes, types)
@@ -116,6 +117,8 @@ def sequence(subject: Subject, outline: Case, precision: reference.Precision, se
 
 def _period(subject: Subject, case: Case, name: str, kind: str, rng: np.random.Generator) -> values.Array:
     layout, range_ = case.inputs[name], subject.unknowns.tensors[name].range
+    low: Any
+    high: Any
     low, high = (None if end is None else _value(subject, case, end) for end in (range_.low, range_.high))
     type_ = BY_NAME[layout.dtype]
     if layout.dtype in CODES:
@@ -157,8 +160,7 @@ class SampledCall(Call):
         super().__init__(subject, case, precision)
         self.kind, self._rng, self._spare = kind, rng, spare
         self._sampler = Sampler(subject.checked, case.types, _arguments(case), case.data, case.quantization, precision)
-        inout = [each.tensor for each in subject.unknowns.tensors.values() if each.tensor.role == "inout"]
-        self._results = {tensor.name: tensor for tensor in (*subject.checked.outputs, *inout)}
+        self._results = {tensor.name: tensor for tensor in (*subject.checked.outputs, *subject.checked.inout)}
 
     def stand_ins(self) -> dict[str, values.Array]:
         """Arrays of the inputs' shapes and values, for `where=` to look at. A large one has them in another order."""
@@ -181,7 +183,7 @@ class SampledCall(Call):
     def _shape(self, name: str) -> tuple[int, ...]:
         return self.memory.places[name].layout.shape
 
-    def _needed(self, tensor: Tensor, place: Sequence[int]) -> Expected:
+    def _needed(self, tensor: Tensor, place: Sequence[Any]) -> Expected:
         window = tuple((int(position),) for position in place)
         self._sampler.budget = _NEEDED_WORK
         try:
@@ -206,7 +208,11 @@ class SampledCall(Call):
             except TooCostlyError:
                 pass
         offsets = sorted({*_LIMITS, *(limit // item for limit in _LIMITS[1:])})
-        places = [last, (0,) * len(shape), *(np.unravel_index(offset, shape) for offset in offsets if offset < size)]
+        places: list[Any] = [
+            last,
+            (0,) * len(shape),
+            *(np.unravel_index(offset, shape) for offset in offsets if offset < size),
+        ]
         self._sampler.budget = _NEEDED_WORK
         try:
             corners = self._sampler.corners(tensor)
@@ -247,7 +253,7 @@ class SampledCall(Call):
         return tuple(np.unique(self._rng.integers(length, size=count)).tolist())
 
     def suspects(self, library: Library, results: Natives) -> list[Expected]:
-        """An output's first element that still holds poison, and the first and last that changed in an `inout`."""
+        """An output's first element that still holds poison, and the ends of the stretches that changed in an `inout`."""
         found = []
         for name, result in results.items():
             if 0 in result.shape:
@@ -255,13 +261,17 @@ class SampledCall(Call):
             flat = library.bits(result).reshape(-1)
             if name in self.case.data:
                 run = library.view(self._runs[name], f"i{8 * flat.itemsize}", (self.case.data[name].size,), (1,))
-                places = [_first(library, flat, run, backward=backward) for backward in (False, True)]
+                ends = [self._few(start + _ends(marks)) for start, marks in _marked(library, flat, run)]
+                places: Sequence[int | None] = self._few(np.concatenate(ends)).tolist() if ends else []
             else:
                 poison = int.from_bytes(bytes([self.poison]) * flat.itemsize, signed=True)
                 places = [_first(library, flat, poison, equal=True)]
             shape = self._shape(name)
             found += [self._needed(self._results[name], np.unravel_index(at, shape)) for at in places if at is not None]
         return found
+
+    def _few(self, places: values.Array) -> values.Array:
+        return self._rng.permutation(places)[:_MOST_SUSPECTS]
 
     def _parts(self, name: str, buffer: Native) -> tuple[Native, Native, Native]:
         """The bytes before a tensor, its own, and those after it."""
@@ -304,13 +314,22 @@ def _edges(length: int) -> tuple[int, ...]:
     return tuple(sorted({at for mark in marks for at in (mark - 1, mark) if 0 <= at < length}))
 
 
-def _first(library: Library, flat: Native, run: Any, *, equal: bool = False, backward: bool = False) -> int | None:
-    """Where some elements first differ from a number or from a run that repeats; or first `equal` it."""
+def _marked(library: Library, flat: Native, run: Any, *, equal: bool = False) -> Iterator[tuple[int, values.Array]]:
+    """Where elements differ from a number or from a run that repeats, or else `equal` it: parts, with their starts."""
     step = PERIOD if isinstance(run, int) else len(run)
-    for start in range(0, len(flat), step)[:: -1 if backward else 1]:
+    for start in range(0, len(flat), step):
         part = flat[start : start + step]
         other = run if isinstance(run, int) else run[: len(part)]
         marks = part == other if equal else part != other
         if marks.any():
-            return start + int(np.flatnonzero(library.read(marks))[-backward])
-    return None
+            yield start, library.read(marks)
+
+
+def _first(library: Library, flat: Native, run: Any, *, equal: bool = False) -> int | None:
+    return next((start + int(marks.argmax()) for start, marks in _marked(library, flat, run, equal=equal)), None)
+
+
+def _ends(marks: values.Array) -> values.Array:
+    """The first and the last of each stretch of marks."""
+    padded = np.pad(marks, 1)
+    return np.flatnonzero(marks & ~(padded[:-2] & padded[2:]))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from random import Random
@@ -33,6 +34,8 @@ Witness = Callable[["Unfinished | None"], None]
 
 _STATICS = 40
 _SHORT_SEQUENCE = 3
+# A race seldom shows. A call that is large enough for several threads is made so many more times.
+_REPEATS, _THREADED = 8, 2048
 _STYLES = (*["plain"] * 6, *arrangement.STYLES)
 
 
@@ -67,7 +70,7 @@ class Report:
         return self.tally.summary() + f"; worst error as a share of its bound: {worst}" * bool(worst)
 
     def __str__(self) -> str:
-        return "\n".join([self.summary(), *(f"note: {note}" for note in self.tally.notes)])
+        return "\n".join([self.summary(), *(f"note: {note}" for note in self.tally.unreached + self.tally.notes)])
 
 
 @dataclass(frozen=True)
@@ -114,7 +117,7 @@ class Judge:
 
     def _hear(self, call: Call | None) -> None:
         if self._witness:
-            self._witness(call and Unfinished(self._description(call), self._report.cases, self._unshrunk))
+            self._witness(Unfinished(self._description(call), self._report.cases, self._unshrunk) if call else None)
 
     def _description(self, call: Call) -> Callable[[], str]:
         if isinstance(call, shapes.SampledCall):
@@ -130,7 +133,8 @@ class Judge:
         return self._signature.suits(case) and (not self._where or self._where(self._signature.keywords(case, inputs)))
 
     def _tried(self, statics: Statics, case: Case) -> Verdict | None:
-        if verdict := self._tested(case):
+        largest = max(math.prod(each.shape) for each in (*case.inputs.values(), *case.outputs.values()))
+        if verdict := self._tested(case, _REPEATS * (largest >= _THREADED)):
             self._count(verdict)
             self._report.tally.failures += [self._failure(statics, case, verdict)] if verdict.finding else []
         return verdict
@@ -164,23 +168,24 @@ class Judge:
         }
         return case.arranged(replace(case.arrangement, views=views))
 
-    def _calls(self, cases: Iterable[Case]) -> Iterator[Call]:
+    def _calls(self, cases: Sequence[Case], repeats: int = 0) -> Iterator[Call]:
         for case in cases:
             call = Call(self._subject, case, self._precision)
             if not self._wanted(case) or call.evaluation.faults:
                 return
             yield call
+        yield from [call] * repeats
 
-    def _tested(self, case: Case) -> Verdict | None:
+    def _tested(self, case: Case, repeats: int = 0) -> Verdict | None:
         """A case, and then other values in the same memory. None if it is left out.
 
         It may refuse a layout by raising, and a compiler that it calls may refuse the stand-ins for `empty`.
         """
-        verdict = self._harness.run(self._calls((case, calls.follower(case))))
+        verdict = self._harness.run(self._calls((case, calls.follower(case)), repeats))
         if verdict.finding and verdict.finding.kind == "error":
             plain = _contiguous(case)
             for guarding in (True, False):
-                again = self._harness.run(self._calls((plain, calls.follower(plain))), guarding=guarding)
+                again = self._harness.run(self._calls((plain, calls.follower(plain)), repeats), guarding=guarding)
                 if again.made and not (again.finding and again.finding.kind == "error"):
                     self._refusals[verdict.finding.text.removeprefix("a valid call raised ").partition("\n")[0]] += 1
                     return again
@@ -189,6 +194,9 @@ class Judge:
 
     def _failure(self, statics: Statics, case: Case, verdict: Verdict) -> str:
         assert verdict.finding
+        if verdict.repeated:
+            cause = "It had just passed this very call, so it has a race or keeps some state."
+            return self._written(replace(verdict, made=verdict.made[-1:]), cause)
         self._unshrunk = self._written(verdict) if self._witness else None
         verdicts = {id(verdict.finding): verdict}
 
@@ -217,7 +225,7 @@ class Judge:
         if any(view != View() for view in case.arrangement.views.values()):
             again, plain = (self._harness.run(self._calls([each])) for each in (case, _contiguous(case)))
             if again.finding and plain.made and not plain.finding:
-                return verdict, "It passes on contiguous, aligned tensors, so it mishandles strides or offsets."
+                return verdict, "It passes on contiguous, aligned tensors: look at how it takes strides and offsets."
         return verdict, ""
 
     def _written(self, verdict: Verdict, cause: str = "") -> str:
@@ -250,18 +258,18 @@ class Judge:
                 verdict = self._harness.run(sequence(), guarding=False)
         except IndexError as error:
             raise ValueError(f"{subject.name}: shapes= needs a range for each tensor of subscripts: {error}") from None
-        notes, text = self._report.tally.notes, shapes.described(outline)
+        tally, text = self._report.tally, shapes.described(outline)
         if not verdict.made:
-            notes.append(f"where= left out {text}")
+            tally.unreached.append(f"where= left out {text}")
             return
         self._count(verdict)
         if verdict.finding:
             failure = f"the implementation: {verdict.finding.text}{self._description(latest[0])()}"
-            self._report.tally.failures.append(failure)
+            tally.failures.append(failure)
         elif verdict.inconclusive:
-            notes.append(f"{text}: the bounds are too wide to tell a right result from a wrong one")
+            tally.unreached.append(f"{text}: the bounds are too wide to tell a right result from a wrong one")
         else:
-            notes.append(f"{text}: {verdict.elements:,} elements were judged, in {len(verdict.made)} calls")
+            tally.notes.append(f"{text}: {verdict.elements:,} elements were judged, in {len(verdict.made)} calls")
 
 
 def _contiguous(case: Case) -> Case:
