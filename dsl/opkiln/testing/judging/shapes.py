@@ -253,7 +253,7 @@ class SampledCall(Call):
         return tuple(np.unique(self._rng.integers(length, size=count)).tolist())
 
     def suspects(self, library: Library, results: Natives) -> list[Expected]:
-        """An output's first element that still holds poison, and the ends of the stretches that changed in an `inout`."""
+        """An output's first element that still holds poison, and both ends of what has changed in an `inout`."""
         found = []
         for name, result in results.items():
             if 0 in result.shape:
