@@ -30,7 +30,7 @@ from opkiln.ir.expressions import (
     walk,
 )
 from opkiln.ir.types import Instantiation, Scalar
-from opkiln.reference import conversions, floats, integers, narrowing, reductions, vectors
+from opkiln.reference import conversions, floats, integers, narrowing, reductions, regrouping, vectors
 from opkiln.reference.memory import Contents
 from opkiln.reference.precision import Rules
 from opkiln.reference.scopes import Scope
@@ -70,6 +70,7 @@ class Evaluator:
         self.environment = environment
         self.rules = rules
         self._contents = contents
+        self._regroups = rules.precision is not None and rules.precision.regroups
 
     def scalar_type(self, node: Expr) -> Scalar:
         return node.type.at(self.environment.types)
@@ -131,6 +132,8 @@ class Evaluator:
                 return self.value(node.operands[1 if verdict else 2], scope)
             if verdict is (operation == "or"):
                 return known(np.bool_(verdict))
+        if self._regroups and (regrouped := regrouping.chain(node, self, scope)):
+            return regrouped
         operands = [self.value(operand, scope) for operand in node.operands]
         if operation == "code":
             return operands[0]
@@ -158,6 +161,8 @@ class Evaluator:
     def _reduced(self, node: Reduce, scope: Scope) -> Any:
         loop = node.indices[0]
         scalar, term = narrowing.terms(node, self.scalar_type(node.term), self.rules, self.value)
+        if self._regroups and (node.kind, scalar.kind) == ("sum", "float"):
+            term = partial(regrouping.term, node, self, term)
         if _is_scan(node):
             extent, length = self.value(loop.extent, scope), self.length(loop, scope)
             if extent.certain and 0 < length <= 2 * extent.nominal.size:

@@ -70,6 +70,14 @@ def reduced(node: Reduce, scalar: Scalar, rules: Rules, chunks: Chunks, prefixes
     return combined(combine, identity, parts) if prefixes is None else _scanned(combine, identity, parts, prefixes)
 
 
+def in_any_order(kind: str, operands: list[Floats], scalar: Scalar, precision: Precision, allowance: float) -> Floats:
+    """The "sum" or "prod" of a few values. A sum has a further `allowance` of units in the last place for each."""
+    shape = shape_of(*operands)
+    parts = [mapped(lambda array: array[None], spread(each, shape)) for each in operands]
+    total = partial(_total, prefixes=None)
+    return _sum(parts, total, scalar, precision, allowance) if kind == "sum" else _product(parts, scalar, precision)
+
+
 def _identity(kind: str, scalar: Scalar) -> float:
     if kind in ("max", "min"):
         least, most = (
