@@ -143,6 +143,17 @@ class Prover:
         """(step, rest), such that the value is `rest` plus a multiple of `step`."""
         return self._congruences.of(self._polynomials.of(expr), self._polynomials)
 
+    def divided(self, a: Expr, b: Expr) -> tuple[Expr, Expr] | None:
+        """`a // b` and `a % b` without a division, if `a` is a multiple of `b` and a rest that stays below it."""
+        of, whole = self._polynomials.of, dict[Term, int]()
+        for term, factor in of(a).items():
+            if not term and isinstance(b, Const) and b.value:
+                whole = combine(whole, {(): factor // int(b.value)})
+            else:
+                whole = combine(whole, quotient(term, factor, of(b)) or {})
+        times, rest = map(self._polynomials.spelled, (whole, combine(of(a), multiply(whole, of(b)), -1)))
+        return (times, rest) if times and rest and self.natural(rest) and self.below(rest, b) else None
+
     def definition(self, expr: Expr) -> Expr:
         """What a `dim` stands for."""
         return self._congruences.definitions.get(expr, expr)

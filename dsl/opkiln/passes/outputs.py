@@ -1,14 +1,16 @@
-"""Makes every output write-only and written in one go, so that any window of it can be computed alone."""
+"""Makes every output write-only, so that any window of it can be computed alone."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
-from opkiln.ir.build import join
-from opkiln.ir.expressions import Tensor
+from opkiln.ir.build import items, join
+from opkiln.ir.expressions import TRUE, Index, Load, Tensor
 from opkiln.ir.program import Block, Op, blocks
-from opkiln.passes.analysis.access import has_repeat, loaded, stored, writers
+from opkiln.passes.analysis.access import has_repeat, loaded, roots, stored, writers
 from opkiln.passes.analysis.conditions import exclusive
+from opkiln.passes.analysis.cost import is_heavy, reductions
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.editing import Draft, Temps, copying, each_block, redirect_loads, redirect_stores
 
@@ -40,3 +42,45 @@ def _written_once(output: Tensor, writing: list[Block], shapes: Shapes) -> bool:
     if not all(store.subscript is join(*block.indices) and shapes.whole(block, store) for block, store in stores):
         return False
     return exclusive(*(block.when for block, _ in stores))
+
+
+def store_directly(op: Op) -> Op:
+    """Drops each draft that fusion has left, if only its copy reads it: its pieces go straight to the output."""
+    shapes = Shapes(op)
+    for draft in [tensor for tensor in writers(op.body) if isinstance(tensor, Draft)]:
+        if copy := final_copy(draft, op, shapes):
+            op = replace(op, body=each_block(op.body, partial(_directly, draft, copy)))
+    return op
+
+
+def _directly(draft: Tensor, copy: Block, block: Block) -> list[Block]:
+    if draft not in stored(block):
+        return [] if block == copy else [block]
+    own = replace(block, stores=tuple(store for store in block.stores if store.tensor is draft))
+    others = replace(block, stores=tuple(store for store in block.stores if store.tensor is not draft))
+    return [redirect_stores(own, {draft: copy.stores[0].tensor}), *[others] * bool(others.stores)]
+
+
+def final_copy(draft: Tensor, op: Op, shapes: Shapes) -> Block | None:
+    """The block that copies a draft to its output, if the draft's stores could as well go there."""
+    readers = [block for block in blocks(op.body) if draft in loaded(block)]
+    if not isinstance(draft, Draft) or len(readers) != 1 or len(readers[0].stores) != 1 or readers[0].when is not TRUE:
+        return None
+    (copy,) = readers[0].stores
+    if copy.tensor.role != "output" or copy.value is not Load(draft.type, draft, copy.subscript, True):
+        return None
+    writing = [block for block in blocks(op.body) if draft in stored(block)]
+    return readers[0] if all(_takes_a_window(block, draft, shapes) for block in writing) else None
+
+
+def _takes_a_window(block: Block, draft: Tensor, shapes: Shapes) -> bool:
+    """Whether a block is a map whose stores all have the same groups of axes, each of which is one whole index."""
+    stores = [store for store in block.stores if store.tensor is draft]
+    layouts = {tuple(item if item.vector else None for item in items(store.subscript)) for store in stores}
+    if len(layouts) > 1 or any(map(is_heavy, reductions(*roots(block)))) or any(store.scatter for store in stores):
+        return False
+    parts = items(stores[0].subscript)
+    groups = [(part, size) for part, size in zip(parts, shapes.cut(draft.shape, parts), strict=True) if part.vector]
+    return len(dict(groups)) == len(groups) and all(
+        isinstance(part, Index) and shapes.same(part.extent, size) for part, size in groups
+    )
