@@ -12,6 +12,7 @@ from opkiln.ir.program import blocks
 from opkiln.passes import optimize
 from opkiln.passes.analysis.access import has_repeat, loaded, roots, writers
 from opkiln.passes.analysis.conditions import exclusive
+from opkiln.passes.analysis.cost import is_heavy, reductions
 from opkiln.passes.analysis.one_pass import one_pass
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.analysis.sweeps import misplaced_nested, misplaced_outermost
@@ -40,12 +41,15 @@ def assert_guarantees(op):
         return
     for output in op.outputs:
         writing = writers(op.body)[output]
-        assert exclusive(*(block.when for block in writing))
         assert not any(output in loaded(block) for block in op.body)
-        for block in writing:
-            assert all(store.tensor.role == "output" for store in block.stores)
-            assert all(store.subscript is join(*block.indices) for store in block.stores)
-            assert all(Shapes(op).whole(block, store) for store in block.stores)
+        assert all(store.tensor.role == "output" for block in writing for store in block.stores)
+        is_whole = all(
+            store.subscript is join(*block.indices) and Shapes(op).whole(block, store)
+            for block in writing
+            for store in block.stores
+        )
+        if not (is_whole and exclusive(*(block.when for block in writing))):
+            assert not any(is_heavy(node) for block in writing for node in reductions(*roots(block)))
 
 
 class Optimized:

@@ -146,7 +146,7 @@ def test_a_cast_is_rounded():
     assert spec.agrees(x=np.array([2049], np.float32))[0].tolist() == [4096]
 
 
-@pytest.mark.parametrize(("read", "count"), [("t[n] * 2", 1), ("t[n] if n == 0 else 0", 2), ("t[n // 2]", 2)])
+@pytest.mark.parametrize(("read", "count"), [("t[n] * 2", 1), ("t[n] if n == 0 else 0", 2), ("t[n // 5]", 2)])
 def test_a_checked_read_raises_even_if_its_reader_skips_it(read, count):
     spec = Optimized(f"""{GATHER}
         op f(x: f32[V], ids: i32[N]) -> (y: f32[N]) {{

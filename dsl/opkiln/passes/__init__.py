@@ -4,7 +4,8 @@ Each pass is a pure function from `Op` to `Op`. After `optimize`:
 
 - A block loads a tensor that it stores only at the subscript that it stores, or in another row.
 - In an op without `repeat` or `inout`, no output is loaded. A block that stores outputs stores nothing else, and all of
-  each, at `join(*block.indices)`. Blocks that store the same output have `when`s that exclude each other.
+  each, at `join(*block.indices)`. Blocks that store the same output have `when`s that exclude each other. Only after
+  `unroll_cases` may a block without heavy reductions store *pieces* of outputs, at other subscripts.
 - A block with an indirect store has no reductions.
 - A block's heavy reductions depend on all of its parallel indices, or on all but its `sweep_index`; unless it
   is a region, which `analysis.one_pass` takes apart.
@@ -28,7 +29,7 @@ from opkiln.passes.inlining import inline_temps
 from opkiln.passes.low_bits import shorten_wrapped_sums
 from opkiln.passes.merging import merge_blocks
 from opkiln.passes.moves import expose_moves
-from opkiln.passes.outputs import draft_outputs
+from opkiln.passes.outputs import draft_outputs, store_directly
 from opkiln.passes.pieces import join_pieces
 from opkiln.passes.pruning import drop_dead_definitions, drop_dead_stores
 from opkiln.passes.ranks import count_by_sorting
@@ -41,6 +42,8 @@ from opkiln.passes.sorts import select_by_rank
 from opkiln.passes.specialising import specialise_broadcasts
 from opkiln.passes.splitting import split_blocks
 from opkiln.passes.subscripts import simplify_subscripts
+from opkiln.passes.tables import tabulate
+from opkiln.passes.unrolling import unroll_cases
 from opkiln.passes.versions import number_versions
 
 __all__ = ["is_heavy", "optimize", "sweep_index"]
@@ -83,7 +86,10 @@ PIPELINE = (
     scatter_reductions,
     group_indices,
     alternate_buffers,
+    unroll_cases,
+    tabulate,
     remove_hazards,
+    store_directly,
     compare_codes,
     expose_moves,
     drop_dead_stores,

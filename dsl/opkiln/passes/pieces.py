@@ -14,6 +14,7 @@ from opkiln.passes.analysis.conditions import exclusive
 from opkiln.passes.analysis.cost import fits, is_heavy, reductions
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.editing import Draft, unproved
+from opkiln.passes.outputs import final_copy
 
 # Every element pays for a test of each piece.
 _MOST_PIECES = 16
@@ -23,6 +24,8 @@ def join_pieces(op: Op) -> Op:
     shapes, body = Shapes(op), list(op.body)
     for tensor, writing in writers(op.body).items():
         if tensor.role != "temp" or not _joinable(tensor, writing) or not all(b in body for b in writing):
+            continue
+        if len(writing) == 1 and len(writing[0].stores) > 1 and final_copy(tensor, op, shapes):
             continue
         whens = list(dict.fromkeys(block.when for block in writing))
         cases = [[block for block in writing if block.when is when] for when in whens]

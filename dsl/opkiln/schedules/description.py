@@ -119,6 +119,8 @@ class Description:
         for limits, box in self._boxes.items():
             if limits in tested:
                 self.guards.append(Guard(intrinsic("is_exact", box), "a subscript mixes several axes"))
+        if stage.pieces:
+            self.guards.append(Guard(stage.pieces.are_whole, "the window cuts an axis that is stored in pieces"))
         if stage.sweep and stage.window:
             ours, whole = stage.boxes[stage.sweep][1], stage.sweep.extent
             is_whole = build.apply("same" if whole.vector else "eq", ours, whole)

@@ -158,6 +158,7 @@ def _offers(stage: Stage) -> list[Description]:
 
 def _plan(stage: Stage) -> host_ir.Statement:
     extents = stage.window[1] if stage.window else build.join(*(index.extent for index in stage.block.indices))
+    extents = stage.box[1] if stage.pieces else extents
     has_work = build.apply("lt", ZERO, build.apply("size", build.join(ONE, extents)))
     purpose = ", ".join(dict.fromkeys(store.tensor.name for store in stage.block.stores))
     body = _in_turn(_offers(stage), {})

@@ -23,6 +23,7 @@ from opkiln.schedules.lowering.products import Product, lower_product
 from opkiln.schedules.lowering.rarity import deferred
 from opkiln.schedules.lowering.static import is_function, needs, to_host
 from opkiln.schedules.lowering.widening import widened
+from opkiln.schedules.pieces import Pieces, pieces_of
 from opkiln.schedules.routines.body import Body
 from opkiln.schedules.routines.geometry import Geometry, lay_out
 from opkiln.schedules.routines.hooks import Hook
@@ -163,8 +164,16 @@ class Stage:
         return tuple(index for index in self.block.indices if index is not self.sweep)
 
     @cached_property
+    def pieces(self) -> Pieces | None:
+        """How the window bears on the block, if that stores an output at other subscripts than its indices."""
+        is_whole = all(store.subscript is build.join(*self.block.indices) for store in self.block.stores)
+        return None if self.window is None or is_whole else pieces_of(self.block, *self.window)
+
+    @cached_property
     def boxes(self) -> dict[Index, tuple[Expr, Expr]]:
         """The start and extent of each parallel index."""
+        if self.pieces:
+            return self.pieces.boxes
         found: dict[Index, tuple[Expr, Expr]] = {}
         before: list[Expr] = []
         for index in self.block.indices:
@@ -183,7 +192,7 @@ class Stage:
     @cached_property
     def box(self) -> tuple[Expr, Expr]:
         """The start and extent of the outer indices."""
-        if self.window and not self.sweep:
+        if self.window and not self.sweep and not self.pieces:
             return self.window
         start, extent = (build.join(*(self.boxes[index][part] for index in self.outer)) for part in (0, 1))
         return label("start", start, always=False), label("extent", extent, always=False)
@@ -195,12 +204,12 @@ class Stage:
     @cached_property
     def exact(self) -> Lowering:
         window = self.boxes[self.sweep] if self.sweep and self.window else None
-        return self._lowering(lower_exactly(self.block, self.sweep, window))
+        return self._lowering(lower_exactly(self.block, self.sweep, window, self.pieces.masks if self.pieces else ()))
 
     @cached_property
     def product(self) -> Product | None:
         """The block as a sum of products, if the contraction schedule can take it."""
-        product = None if self.sweep else lower_product(self.block)
+        product = None if self.sweep or self.pieces else lower_product(self.block)
         if product is None or self.abilities.pinned.get("INDEX") != 32:
             return product
         left, right = map(widened, product.factors)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 
 from opkiln.host import intrinsics
@@ -44,6 +45,7 @@ from opkiln.schedules.lowering import vectors
 from opkiln.schedules.lowering.affine import Linear
 from opkiln.schedules.lowering.faults import NO_FAULT, Faults
 from opkiln.schedules.lowering.folds import joining
+from opkiln.schedules.lowering.interleaving import interleaved, spacing
 from opkiln.schedules.lowering.nodes import (
     Access,
     Affine,
@@ -73,11 +75,16 @@ NO_INT_WRAPS = TypeTest(TRUTH, INT, frozenset({Scalar.I32}))
 AXIS = Symbol(INT, "axis ")
 
 
-def lower_exactly(block: Block, sweep: Index | None, window: tuple[Expr, Expr] | None) -> Lowered:
-    """For the general kernel: right for any strides, and for any `window` (start, extent) on the sweep index."""
+def lower_exactly(
+    block: Block, sweep: Index | None, window: tuple[Expr, Expr] | None, masks: Sequence[Expr] = ()
+) -> Lowered:
+    """For the general kernel: right for any strides, and for any `window` (start, extent) on the sweep index.
+
+    Without one, there may be `masks`: for each store, the condition under which it is made.
+    """
     lowering = BlockLowering(block, sweep, fast=False)
     if sweep is None:
-        return lowering.run(None, {})
+        return lowering.run(None, {}, masks)
     start, extent = window or (None, sweep.extent)
     loop, value = _flattened(sweep.name, extent)
     return lowering.run(loop, {sweep: value if start is None else build.add(start, value)})
@@ -117,8 +124,9 @@ class BlockLowering:
         self._guards: dict[Guard, None] = {}
         self._rescalings: dict[Expr, int] = {}
         self._broadcast: set[Affine] = set()
+        self._spacings: dict[Affine, int] = {}
 
-    def run(self, sweep: Index | None, values: Mapping[Expr, Expr]) -> Lowered:
+    def run(self, sweep: Index | None, values: Mapping[Expr, Expr], masks: Sequence[Expr] = ()) -> Lowered:
         stores = [
             (store, build.substitute(store.subscript, values), build.substitute(store.value, values))
             for store in self._block.stores
@@ -137,6 +145,10 @@ class BlockLowering:
             )
             for store, subscript, value in stores
         )
+        for number, mask in enumerate(map(self.lower, masks)):
+            place = writes[number].place
+            masked = replace(writes[number], place=replace(place, mask=apply("and", place.mask, mask)))
+            writes = (*writes[:number], masked, *writes[number + 1 :])
         fault = self.lower(faults.fault)
         safe = all(self._holds_inside(test) for test in faults.unproved)
         if safe and self._limits and fault is not NO_FAULT:
@@ -152,6 +164,8 @@ class BlockLowering:
             tuple(self._guards),
             self._names,
             frozenset(self._broadcast),
+            self._spacings,
+            interleaved([store for store, _, _ in stores]),
         )
 
     def shared_loop(self, index: Index) -> tuple[Index, Expr]:
@@ -304,6 +318,8 @@ class BlockLowering:
         self._names.setdefault(address.affine, f"{tensor.name}_at")
         if self._outer and self._outer[-1] not in subscript.free:
             self._broadcast.add(address.affine)
+        elif self._outer and (apart := spacing(tensor, subscript, self._outer[-1])):
+            self._spacings[address.affine] = apart
         terms, factors = self._each(tuple(address.terms)), self._each(tuple(address.terms.values()))
         for term, factor in zip(terms, factors, strict=True):
             along = term.name if isinstance(term, Index) else self._names.get(term, "step")

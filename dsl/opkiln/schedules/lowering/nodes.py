@@ -8,7 +8,7 @@ then reorder and merge their axes as the strides allow.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from opkiln.host.statements import Guard
 from opkiln.ir.expressions import Expr, Index, State, Symbol, Tensor
@@ -168,6 +168,10 @@ class Lowered:
     names: Mapping[object, str]
     # The affines of the reads that do not depend on the last outer index, as one of a channel's scale does not.
     broadcast: frozenset[Affine] = frozenset()
+    # How far some affines move with the last outer index, if their tensors are contiguous.
+    spacings: Mapping[Affine, int] = field(default_factory=dict)
+    # The numbers of some writes whose elements take turns in a contiguous tensor, in the order of their addresses.
+    interleaved: tuple[tuple[int, ...], ...] = ()
 
     @property
     def roots(self) -> tuple[Expr, ...]:

@@ -245,7 +245,7 @@ class RoutineBuilder:
         if result:
             return returning(body, build.coerce(self._value(lowered.writes[0].value, scope), result))
         team = self.team if self._stages_rows else None
-        writes = [line for write in lowered.writes for line in self._memory(scope).write(write, team)]
+        writes = self._memory(scope).writes(lowered.writes, lowered.interleaved, team)
         if not lowered.shared:
             return [replace(loop, body=(*body, *writes))] if loop else [*body, *writes]
         last = self._runs(len(self._placement.passes))
@@ -526,6 +526,7 @@ class RoutineBuilder:
             self._live(scope),
             lambda node: self._value(node, scope),
             lambda index: self._bound[index, scope.home(index)],
+            self._lowered.spacings,
         )
 
     def _variable(self, node: ir.Expr, mutable: bool = False) -> Variable:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -13,7 +13,7 @@ from opkiln.schedules.routines.records import Records
 from opkiln.schedules.routines.strides import is_strided
 from opkiln.schedules.routines.values import zero
 from opkiln.tile import build
-from opkiln.tile.nodes import Assign, Block, Do, Expr
+from opkiln.tile.nodes import Assign, Block, Do, Expr, Statement
 from opkiln.tile.reading import Module
 from opkiln.tile.types import Value
 
@@ -30,6 +30,7 @@ class Memory:
     live: Expr
     value: Callable[[ir.Expr], Expr]
     counter: Callable[[ir.Index], Expr]
+    spacings: Mapping[Affine, int]
 
     def position(self, affine: Affine, varying: bool) -> Expr:
         if isinstance(self.point, dict):
@@ -47,8 +48,23 @@ class Memory:
         if isinstance(place.type, Value):
             return call("gather", buffer, place, build.all_of(mask, self._live_lanes()))
         if mask == build.TRUE:
-            return call("read", buffer, place, self.live, reach)
+            spacing = self.spacings.get(access.affine) if self.lanes.along == "outer" else None
+            return call(f"read_every_{spacing}" if spacing else "read", buffer, place, self.live, reach)
         return call("read_if" if build.varies(mask) else "read_when", buffer, place, self.live, reach, mask)
+
+    def writes(self, writes: Sequence[Write], interleaved: Sequence[Sequence[int]], team: Expr | None) -> Block:
+        """Those that are `interleaved`, by their numbers, go together."""
+        statements: list[Statement] = []
+        left = dict(enumerate(writes))
+        for numbers in interleaved if self.lanes.along == "outer" else ():
+            places = [writes[number].place for number in numbers]
+            if all(place.mask is ir.TRUE and is_strided(place, self.lanes) for place in places):
+                operands = [
+                    part for n in numbers for part in (self._place(writes[n].place), self.value(left.pop(n).value))
+                ]
+                buffer = self.records.buffer(places[0].tensor)
+                statements.append(Do(self.library.call(f"write_{len(numbers)}_in_turn", buffer, self.live, *operands)))
+        return (*statements, *(line for write in left.values() for line in self.write(write, team)))
 
     def write(self, write: Write, team: Expr | None) -> Block:
         """With a `team`, the kernel may gather the results of its rows."""
