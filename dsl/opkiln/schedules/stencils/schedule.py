@@ -1,0 +1,42 @@
+"""The taps schedule: a stencil whose rows are dense.
+
+In its interior every subscript is affine, so a tap is one load at a literal offset. The few points outside go one at a
+time.
+"""
+
+from __future__ import annotations
+
+from opkiln.host.intrinsics import item_size
+from opkiln.host.statements import Guard
+from opkiln.ir.build import apply
+from opkiln.passes.analysis.shapes import Shapes
+from opkiln.schedules.abilities import Knobs
+from opkiln.schedules.description import Description, truth
+from opkiln.schedules.routines.body import Body
+from opkiln.schedules.stage import Kernel, Routine, Stage
+from opkiln.schedules.stencils.lowering import Spaced, lower_stencil
+
+
+def schedule(stage: Stage) -> Description | None:
+    block = stage.block
+    is_plain = not any(store.scatter or store.indirect for store in block.stores)
+    # A language with few widths has no vectors of bytes. A row's last vector steps back, and writes some points again.
+    if stage.abilities.widths or stage.sweep or not is_plain or not stage.repeatable:
+        return None
+    if (lowering := lower_stencil(block, Shapes(stage.op), stage.reserved)) is None:
+        return None
+    description = Description(stage, lowering, stage.box, "taps_")
+    description.guards += lowering.lowered.guards
+    if lowering.is_joined:
+        channel = block.indices[-1]
+        is_whole = apply("eq", stage.boxes[channel][1], channel.extent)
+        description.guards.append(Guard(is_whole, f"the window cuts axis {channel.name}"))
+    description.facts["item"] = item_size(lowering.writes[0].type)
+    routine = Routine(stage.name("taps_at"), lowering, lowering.lanes, Body(lowering.inside, lowering.lanes), False)
+    knobs: Knobs = {"cpu": {"VEC": (4, 8, 16)}, **({} if lowering.is_joined else {"gpu": {"VEC": (2, 4, 8)}})}
+    purpose = "Dense vectors in the interior, and one point at a time at the border."
+    kernel = Kernel(stage.name("taps"), "taps", purpose, routine, knobs)
+    halves = any(isinstance(each, Spaced) and each.step == 2 for each in lowering.reads)
+    false = ["joined"] * (not lowering.is_joined)
+    description.offer(kernel, "taps", false=false, joined=truth(lowering.is_joined), halves=truth(halves))
+    return description

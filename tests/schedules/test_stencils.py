@@ -1,0 +1,77 @@
+"""The taps kernel gives what the reference does, at the border, in the interior, and where the two meet."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import opkiln
+from opkiln_runtime.steering import Steering, steer
+
+specs = opkiln.load(Path(__file__).parent / "specs" / "stencils.op")
+
+
+def pixels(*shape, dtype=np.uint8):
+    """Runs of each extreme, so that every sum reaches the ends of its range."""
+    random, limits = np.random.default_rng(shape), np.iinfo(dtype)
+    values = random.integers(limits.min, limits.max, shape, dtype, endpoint=True)
+    columns = values.reshape(-1, shape[-1])
+    columns[:, 2:9], columns[:, 9:15] = limits.max, limits.min
+    return values
+
+
+CALLS = {
+    "binomial": (pixels(9, 53),),
+    "edges": (pixels(2, 7, 41, dtype=np.int8),),
+    "darkest": (pixels(13, 75, dtype=np.uint16).reshape(13, 25, 3),),
+    "life": (pixels(6, 50),),
+    "smoothed": (pixels(2, 3, 70).astype(np.float32), 4),
+    "halved": (pixels(6, 101), np.arange(1021, dtype=np.float32) / 4),
+}
+
+
+def assert_as_reference(op, *arguments):
+    np.testing.assert_equal(op(*arguments), op.reference(*arguments))
+
+
+def schedules(op, *arguments, **options):
+    return [each.schedule for each in op.plan(*arguments, **options).kernels]
+
+
+@pytest.mark.parametrize(("name", "gpu"), [*((name, False) for name in CALLS), ("binomial", True), ("halved", True)])
+def test_each_kind_of_border(name, gpu):
+    op = steer(getattr(specs, name), Steering(gpu))
+    assert schedules(op, *CALLS[name]) == ["taps"]
+    assert_as_reference(op, *CALLS[name])
+
+
+@pytest.mark.parametrize("width", [1, 4, 19, 20, 21, 36, 37])
+def test_a_row_may_have_no_interior_or_a_ragged_one(width):
+    kernel = "binomial_taps_cpu"
+    op = steer(specs.binomial, Steering(False, frozenset({kernel}), {(kernel, "VEC"): 16}))
+    x = pixels(3, 40)[::-1, :width]
+    assert schedules(op, x) == ["taps"]
+    assert_as_reference(op, x)
+
+
+def test_a_window_has_the_border_of_the_whole():
+    x, y = pixels(9, 90), np.zeros((9, 90), np.uint8)
+    window = (slice(1, 8), slice(33, 90))
+    assert schedules(specs.binomial, x, out=y, window=window) == ["taps"]
+    specs.binomial(x, out=y, window=window)
+    expected = np.zeros_like(y)
+    expected[window] = specs.binomial.reference(x)[window]
+    np.testing.assert_array_equal(y, expected)
+
+
+def test_rows_that_are_not_dense_go_to_another_kernel():
+    x = opkiln.device().tensor(pixels(9, 80))[:, ::2]
+    assert schedules(specs.binomial, x) == ["stencil"]
+    np.testing.assert_array_equal(specs.binomial(x).numpy(), specs.binomial.reference(x.numpy()))
+
+
+def test_sums_of_bytes_are_taken_in_16_bits_with_literal_weights():
+    text = specs.binomial.files("_binomial.cl")
+    inside = text[text.index("void compute_inside") : text.index("void compute(")]
+    assert "(i16_v)36 * " in inside
+    assert not any(word in inside for word in ("i32_v", "i64_v", "gather", "table"))
