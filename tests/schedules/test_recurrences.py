@@ -107,3 +107,10 @@ def test_launches_for_each_turn_keep_only_the_latest_state():
 @pytest.mark.parametrize("length", [0, 3])
 def test_a_block_without_elements_reads_nothing(length):
     assert_as_reference(specs.leading, numbers(5, length), 4)
+
+
+@either_form
+def test_each_turn_rounds_if_the_loop_runs(gpu):
+    op, x = steer(specs.counted, Steering(gpu)), np.float32([-1.5454458])
+    np.testing.assert_array_equal(op(x, 0, 4), np.cumsum([*x, *[1] * 70], dtype=np.float32)[-1:])
+    np.testing.assert_array_equal(op(x, 0, 3), x)

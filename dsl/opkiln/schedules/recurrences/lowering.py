@@ -185,6 +185,7 @@ class _StepLowering(BlockLowering):
         # A read may be inside its tensor only because the block has elements, and yet stand before their loop.
         has_work = apply("lt", ZERO, sweep.extent) if sweep else TRUE
         when = self.lower(apply("and", build.substitute(block.when, turns), has_work))
+        self._names.setdefault(when, "applies")
         # A loop over the turns will do, if each of them has one element, and the work-item one vector.
         along = lowered.sweep or (
             self.index(self._counters[0]) if self._is_elementwise and turns and when is TRUE else None

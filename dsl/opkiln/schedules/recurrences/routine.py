@@ -78,13 +78,10 @@ class RecurrenceBuilder:
     def _turns(self, turns: Turns) -> Block:
         before, count = self._scalar(turns.index.extent)
         self._counters[turns.index] = counter = Variable(turns.index.name, INDEX, named=True)
-        # A GPU then has the reads of several turns in flight.
-        is_light = self._lowering.state_bytes is None and all(
-            isinstance(n, Step) and not n.lowered.sweep for n in turns.body
-        )
         body = self._program(turns.body)
         del self._counters[turns.index]
-        return *before, Loop(counter, build.index(0), count, build.index(1), body, "UNROLL_4" if is_light else "")
+        # Asked to unroll it, Intel's driver regroups the turns' float additions.
+        return *before, Loop(counter, build.index(0), count, build.index(1), body)
 
     def _scalar(self, node: ir.Expr) -> tuple[Block, Expr]:
         """A value that all points agree on, after the statements that it needs."""
