@@ -17,6 +17,8 @@ from opkiln.schedules.recurrences.routine import RecurrenceBuilder
 from opkiln.schedules.routines.functions import Fns, RoutineBuilder
 from opkiln.schedules.routines.records import Records
 from opkiln.schedules.stage import Lowering, Routine, Stage
+from opkiln.schedules.stencils.lowering import StencilLowering
+from opkiln.schedules.stencils.routine import stencil_hooks
 from opkiln.tile import build, types
 from opkiln.tile.library import Library
 from opkiln.tile.nodes import Array, Do, Expr, Function, Kernel, Let, Literal, Record, Variable
@@ -74,6 +76,8 @@ class _Builder:
                 return entry.one_pass(self._stage.region)
             case "contraction":
                 return entry.contraction()
+            case "taps":
+                return entry.taps()
             case "recurrence":
                 return entry.recurrence()
         return entry.teams()
@@ -82,6 +86,8 @@ class _Builder:
         if routine.hooks:
             builders = ((each, RoutineBuilder(self._shared, records, each.body, self._fns)) for each in routine.hooks)
             return _Built({each.name: builder.hook(each) for each, builder in builders}, [])
+        if isinstance(routine.lowering, StencilLowering):
+            return _Built(stencil_hooks(self._shared, records, routine.lowering, self._fns), [])
         if isinstance(routine.lowering, RecurrenceLowering):
             return _Built(
                 {"compute": RecurrenceBuilder(self._shared, records, routine.lowering, self._fns).function()}, []
@@ -184,6 +190,9 @@ class _Entry:
             repeatable=repeatable,
         )
         return self._calling(frame, *self._output * routine.returns)
+
+    def taps(self) -> Kernel:
+        return self._calling(self._frame("taps"))
 
     def transpose(self) -> Kernel:
         frame = self._frame("transpose", interior=self._interior)

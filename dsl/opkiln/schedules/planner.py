@@ -31,6 +31,7 @@ from opkiln.schedules.reductions import column, row, teams
 from opkiln.schedules.routines.lanes import NO_LANES
 from opkiln.schedules.routines.names import spelled
 from opkiln.schedules.stage import Kernel, Stage
+from opkiln.schedules.stencils import schedule as taps
 
 _LONGEST_STEM = 48
 
@@ -146,6 +147,7 @@ def _offers(stage: Stage) -> list[Description]:
     if isinstance(stage, Collective):
         return [stage.described()]
     product = one_pass.schedule(stage, stage.region) if stage.region else contractions.schedule(stage)
+    product = product or taps.schedule(stage)
     fast = Description(stage, stage.fast)
     if not stage.region:
         fast.assume_fast()

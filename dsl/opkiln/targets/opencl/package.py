@@ -28,6 +28,7 @@ from opkiln.tile.types import Binding, Buffer, Value
 
 # The prelude's and the frames' own types, and what every kernel file defines.
 _TAKEN = "ix Offset Result Element Factor Sum Geometry Buffers run compute left_factor right_factor Dot Real"
+_TAKEN += " compute_inside"
 
 
 class Packager:
