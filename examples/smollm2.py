@@ -19,6 +19,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401  # Teaches NumPy the weights' type.
 import numpy as np
 from huggingface_hub import snapshot_download
+from jinja2.sandbox import SandboxedEnvironment
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
@@ -31,7 +32,6 @@ Weights = Mapping[str, NDArray[Any]]
 Layer = Callable[[Tensor], Tensor]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 BITS = {"f32": 32, "8": 8, "4": 4}
 # So many 4-bit weights share a scale.
 BLOCK = 32
@@ -176,12 +176,19 @@ def stream(name: str, tokens: Iterable[int], tokenizer: Tokenizer) -> list[int]:
     return found
 
 
+def as_chat(folder: Path, prompt: str) -> str:
+    """The prompt in the form that the model was trained on."""
+    template = json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"]
+    messages = [{"role": "user", "content": prompt}]
+    return SandboxedEnvironment().from_string(template).render(messages=messages, add_generation_prompt=True)
+
+
 def answer(folder: Path, options: argparse.Namespace) -> bool:
     """False if transformers should have given the same tokens, and did not."""
     device, tokenizer = opkiln.device(), Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
     config = json.loads((folder / "config.json").read_bytes())
     model = Model(device, config, load_file(folder / "model.safetensors"), BITS[options.bits])
-    prompt = tokenizer.encode(CHAT.format(options.prompt)).ids
+    prompt = tokenizer.encode(as_chat(folder, options.prompt)).ids
     tokens = model.generate(prompt, options.tokens, options.temperature, options.seed)
     ours = stream(f"opkiln on {device.name}", tokens, tokenizer)
     if not options.compare:
@@ -208,6 +215,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         folder = options.folder or Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]))
         return 0 if answer(folder, options) else 1
+    except KeyError as error:
+        print(f"error: the model's files lack {error}", file=sys.stderr)
+        return 1
     except (OSError, ValueError, opkiln.Error) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

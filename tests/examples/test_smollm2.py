@@ -92,6 +92,8 @@ def test_the_program_streams_an_answer_from_a_folder(peer, tmp_path, capsys):
     )
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": "<{{ messages[0].content }}>"}))
+    assert smollm2.as_chat(tmp_path, "{{ 1 }}") == "<{{ 1 }}>"
     assert smollm2.main(["Hi", "--folder", str(tmp_path), "--bits", "f32", "--tokens", "9", "--compare"]) == 0
     printed = capsys.readouterr().out
     assert printed.count("tokens a second") == 2
