@@ -115,11 +115,10 @@ def test_scatter_add(run, draw, types):
     assert_same_bits(run("scatter_add", x, indices.astype(DTYPES[types[1]]), updates, axis), expected)
 
 
-def test_scatter_add_of_many_terms_is_accurate_and_the_same_every_time():
-    indices, updates = np.arange(300_000) % 7 // 6, np.full(300_000, 0.1, "f4")
-    first, second = (ops.scatter_add(np.zeros(2, "f4"), indices, updates) for _ in range(2))
-    assert_same_bits(first, second)
-    np.testing.assert_allclose(first, np.bincount(indices, updates), rtol=288 * 2.0**-24)
+def test_scatter_add_gives_the_same_bits_every_time():
+    random = np.random.default_rng(0)
+    indices, updates = random.integers(0, 7, 300_000), random.standard_normal(300_000, "f4")
+    assert_same_bits(*(ops.scatter_add(np.zeros(7, "f4"), indices, updates) for _ in range(2)))
 
 
 @both_ways

@@ -3,21 +3,25 @@
 from dataclasses import replace
 
 from opkiln.ir.build import ONE, all_of, any_of, apply, join, rewriter, select, substitute
-from opkiln.ir.collectives import Addition, Sorted
-from opkiln.ir.expressions import Load, Reduce, new_index, walk
+from opkiln.ir.collectives import ON_CPU, Accumulation, Addition, Sorted
+from opkiln.ir.expressions import FALSE, TRUE, Load, Reduce, new_index, walk
 from opkiln.ir.program import Block, Store
 from opkiln.ir.types import I32, INT
 from opkiln.passes.analysis.access import roots
 from opkiln.passes.analysis.cost import reductions
 from opkiln.passes.analysis.prefixes import as_scan
 from opkiln.passes.editing import each_block, rewrite
+from opkiln.passes.pruning import drop_dead_stores
 from opkiln.passes.sorts import as_sort
 from tests.passes.specs import Optimized
 
 
 class Collected(Optimized):
-    def __init__(self, text):
+    def __init__(self, text, on_cpu=False):
         super().__init__(text)
+        form = {ON_CPU: TRUE if on_cpu else FALSE}
+        body = each_block(self.op.body, lambda block: [replace(block, when=substitute(block.when, form))])
+        self.op = drop_dead_stores(replace(self.op, body=body))
         self.kinds = [kind for block in self.blocks if (kind := _kind(block))]
         self.op = replace(self.op, body=each_block(self.op.body, _plain))
 
@@ -26,6 +30,8 @@ def _kind(block):
     """What is special about a block. One that loops over a whole axis for each element is `quadratic`."""
     if isinstance(block.stores[0], Addition):
         return "histogram"
+    if isinstance(block.stores[0], Accumulation):
+        return "tables"
     if block.stores[0].scatter:
         return "scatter"
     if any(isinstance(node, Sorted) for node in walk(*roots(block))):
@@ -57,6 +63,9 @@ def _searched(node):
 
 def _gathered(block, store):
     place = new_index("place", store.tensor.shape)
+    if isinstance(store, Accumulation):
+        found = Reduce(store.value.type, store.kind, block.indices, store.value, apply("same", store.subscript, place))
+        return Block((place,), (Store(store.tensor, place, found),), block.when)
     kind, operation = ("sum", "add") if isinstance(store, Addition) else ("max", "max")
     found = Reduce(I32, kind, block.indices, store.value, apply("same", store.subscript, join(place)))
     value = apply(operation, Load(I32, store.tensor, place, True), found)

@@ -39,16 +39,17 @@ GROUPS = [
     "i64(max(f32(x[r, k]) if keys[r, k] == j else -inf for k in K))",
     "argmax(x[r, k] % 3 for k in K if keys[0, k] == j)",
     "fold(3 * acc + x[r, k] for k in K if keys[0, k] == j with acc = i64(j))",
+    "fold((b + x[r, k], a - b) for k in K if keys[0, k] == j with a = i64(j), b = i64(1))[0]",
     "sum(x[r, k] for k in K if keys[0, k] == j) - max(x[r, k] for k in K if keys[0, k] == j)",
 ]
 
 
-def spec_of(value):
+def spec_of(value, on_cpu=False):
     return Collected(f"""
         op f(keys: i64[R, K], x: i64[R, K], size: int in 0..) -> (y: i64[R, size]) {{
             require R >= 2, "too few rows"
             for r in R, j in size {{ y[r, j] = {value} }}
-        }}""")
+        }}""", on_cpu)
 
 
 @pytest.mark.parametrize(
@@ -63,6 +64,17 @@ def test_spellings(value, kinds, monkeypatch):
     monkeypatch.setattr(scatters, "_PIECE", integer(3))
     spec = spec_of(value)
     assert spec.kinds == kinds
+    assert_agrees(spec)
+
+
+@pytest.mark.parametrize("value", [value for value in GROUPS if not any(word in value for word in ("* j", "arg", "fold"))])
+def test_a_cpu_takes_plain_terms_into_tables(value):
+    spec = spec_of(value, on_cpu=True)
+    assert "tables" in spec.kinds
+    assert_agrees(spec)
+
+
+def assert_agrees(spec):
     for length, size in ((0, 2), (3, 0), (29, 6)):
         keys = np.random.default_rng(3).choice([-2, -1, 0, 1, 1, 1, 1, 1, 2, 3, 3, 3, 8, 2**32 + 1], (3, length))
         spec.agrees(keys=keys, x=data(3, length, dtype=np.int64), size=size)

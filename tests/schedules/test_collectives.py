@@ -27,6 +27,14 @@ op decayed(a: f32[L, D], ids: i32[L]) -> (h: f32[L, D]) {
     for t in L, d in D { h[t, d] = fold(a[ids[k], d] - acc for k in 0..t + 1 with acc = 0.5) }
 }
 
+op rotated(x: i32[M, N]) -> (p: i32[M, N], q: f32[M, N]) {
+    for m in M, n in N {
+        let a, b = fold((x[m, k] - i32(b), f32(a)) for k in n with a = i32(1), b = f32(2))
+        p[m, n] = a + i32(b)
+        q[m, n] = b - a
+    }
+}
+
 op tallies(x: i32[M, N], bins: int in 0..) -> (y: i32[M, bins]) {
     for m in M, b in bins { y[m, b] = sum(x[m, n] - n for n in N if x[m, n] == b) }
 }
@@ -88,6 +96,24 @@ def test_a_fold_is_one_walk_that_reports_a_failed_read(gpu):
     ids[20] = 50
     with pytest.raises(IndexError, match="outside"):
         op(a, ids)
+
+
+@either_form
+def test_the_states_of_a_fold_walk_together(gpu):
+    op, x = steered(specs.rotated, gpu), integers(-9, 9, 7, 30)
+    assert len(op.plan(x).kernels) == 1
+    assert_array_equal(op(x), specs.rotated.reference(x))
+
+
+@either_form
+@pytest.mark.parametrize("columns", [1, 3, 20])
+def test_crowded_bins_keep_their_error_bound_and_their_infinities(gpu, columns):
+    op, count = steered(ops.scatter_add, gpu), 200_000 // columns
+    indices, updates = np.arange(count) % 64 // 31, np.full((count, columns), 0.1, "f4")
+    updates[62] = np.inf
+    assert ("tables" in {each.schedule for each in op.plan(updates[:4], indices, updates).kernels}) == (not gpu and columns < 20)
+    exact = np.bincount(indices, updates[:, 0], 4)[:, None].repeat(columns, 1)
+    np.testing.assert_allclose(op(np.zeros((4, columns), "f4"), indices, updates), exact, rtol=288 * 2.0**-24)
 
 
 @either_form

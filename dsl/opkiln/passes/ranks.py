@@ -26,6 +26,7 @@ from opkiln.ir.types import I32, INT
 from opkiln.passes.analysis.access import counters, mentions
 from opkiln.passes.analysis.cost import is_heavy, reductions
 from opkiln.passes.analysis.equivalence import pattern
+from opkiln.passes.analysis.filters import is_long
 from opkiln.passes.analysis.filters import Loop
 from opkiln.passes.analysis.ranks import Rank, Weights, as_rank
 from opkiln.passes.analysis.shapes import Shapes
@@ -50,7 +51,7 @@ class _Finder:
         return with_replacements(block, self._find)
 
     def _find(self, node: Loop, block: Block, when: Expr) -> Replacement | None:
-        rank = as_rank(node, self._shapes) if is_heavy(node) else None
+        rank = as_rank(node, self._shapes) if is_long(node) else None
         if rank is None or mentions(join(when, *node.free), self._counters):
             return None
         key, element, blocks = rank.key, rank.element, []

@@ -16,13 +16,11 @@ from opkiln.ir.prover import Prover
 from opkiln.ir.types import INT
 from opkiln.passes.analysis.access import can_raise, counters, mentions
 from opkiln.passes.analysis.cost import is_heavy, loop_indices, reductions
-from opkiln.passes.analysis.filters import COMBINATIONS, Loop, filtered, inside, of_no_terms, over, unfiltered
+from opkiln.passes.analysis.filters import COMBINATIONS, SHORT, Loop, filtered, inside, of_no_terms, over, unfiltered
 from opkiln.passes.analysis.prefixes import Prefix, as_prefix, as_scan, suits_lanes
 from opkiln.passes.editing import Temps, each_block, name_of, recall, replacing, rewrite, unproved, zero
 from opkiln.passes.replacements import Replacement, axes, unless_empty, with_replacements
 
-# So few terms are not worth a launch.
-_SHORT = integer(64)
 
 
 def expose_scans(op: Op) -> Op:
@@ -87,7 +85,7 @@ class _Scans:
         prefix = self._prefix(loop)
         if prefix is None or not suits_lanes(*inside(prefix.whole)):
             return None
-        if Prover().at_most(prefix.index.extent, _SHORT):
+        if Prover().at_most(prefix.index.extent, integer(SHORT)):
             return None
         name, when = name_of(loop, block, "running"), unless_empty(when, block, loop)
         if prefix.slope:

@@ -2,7 +2,8 @@
 
 Instead of every `j` looking through all `k`, every `k` goes to its own `j`. A count, or a sum or an extreme in 32-bit
 integers, is the same in any order, so those terms go there at once. The others are sorted by their keys, stably, and
-each `j` then reduces its own stretch. Either way, a call gives the same bits every time.
+each `j` then reduces its own stretch; or a CPU takes them in their order into a table. In any case,
+ a call gives the same bits every time.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from opkiln.ir.build import ONE, ZERO, add, all_of, apply, convert, join, mul, select, sub, substitute
-from opkiln.ir.collectives import Addition, Sorted
+from opkiln.ir.collectives import ON_CPU, Accumulation, Addition, Sorted
 from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import (
     FALSE,
@@ -29,10 +30,13 @@ from opkiln.ir.expressions import (
 )
 from opkiln.ir.polynomials import collected
 from opkiln.ir.program import Block, Op, Require, Store
-from opkiln.ir.types import I32, I64, INT, Scalar
+from opkiln.ir.types import I32, I64, INT, TRUTH, Scalar, derive
 from opkiln.passes.analysis.access import can_raise, counters, mentions
+from opkiln.passes.analysis.conditions import negate
+from opkiln.passes.analysis.prefixes import suits_lanes
 from opkiln.passes.analysis.cost import is_heavy, loop_indices
 from opkiln.passes.analysis.equivalence import pattern
+from opkiln.passes.analysis.filters import is_long
 from opkiln.passes.analysis.filters import COMBINATIONS, Loop, filtered, is_one, of_no_terms, over, unfiltered
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.editing import Temps, each_block, recall
@@ -41,6 +45,8 @@ from opkiln.passes.replacements import Replacement, at_most_i32, axes, clamped, 
 _NOTHING = Const(I32, Scalar.I32.limits[0])
 # For so few bins, it is faster to look through all terms for each.
 _FEW_BINS = 4
+# For so few columns that share their keys, it is faster to go through the keys for each than to sort them.
+_FEW_COLUMNS = 8
 # The terms of a bin that has many are reduced in pieces of this length, side by side.
 _PIECE = integer(256)
 
@@ -126,14 +132,26 @@ class _Finder:
     def __init__(self, op: Op) -> None:
         self._temps, self._shapes, self._counters = Temps(op), Shapes(op), counters(op.body)
         self._groups: dict[object, _Groups] = {}
+        # While it tries tables: the host conditions under which each one pays.
+        self._narrow: list[Expr] | None = None
         self.limits: list[Require] = []
 
     def replaced(self, block: Block) -> list[Block]:
-        self._groups = {}
-        return with_replacements(block, self._find)
+        """A CPU is faster with a table of all bins than with a sort, unless many columns share the keys."""
+        self._groups, self._narrow = {}, None
+        by_sorting = with_replacements(block, self._find)
+        if not self._groups:
+            return by_sorting
+        self._groups, self._narrow = {}, []
+        by_tables = with_replacements(block, self._find)
+        if not self._narrow:
+            return by_sorting
+        suits = all_of((ON_CPU, *dict.fromkeys(self._narrow)))
+        ways = (suits, by_tables), (negate(suits), by_sorting)
+        return [replace(each, when=all_of((each.when, test))) for test, blocks in ways for each in blocks]
 
     def _find(self, node: Loop, block: Block, when: Expr) -> Replacement | None:
-        scatter = self._scatter(node, block, when) if is_heavy(node) else None
+        scatter = self._scatter(node, block, when) if is_long(node) else None
         if scatter is None:
             return None
         loop, searched = scatter.loop, set(scatter.searched)
@@ -143,9 +161,19 @@ class _Finder:
                 return found
             is_small = loop.kind == "sum" and loop.type.table in ((Scalar.I32,), (Scalar.U32,))
             in_rows = loop.term.free <= scatter.bin(ZERO).free | searched
-            if (_is_count(loop) or is_small) and in_rows and not (scatter.late and can_raise(loop)):
+            is_plain = in_rows and suits_lanes(loop.term)
+            if (_is_count(loop) or is_small) and is_plain and not (scatter.late and can_raise(loop)):
                 return self._histogram(scatter, loop, outer)
-        return self._grouped(scatter)
+        each_term = [test for test in scatter.late if test.free & searched]
+        shared = filtered(loop, each_term)
+        if not isinstance(shared, Reduce) or shared.kind not in COMBINATIONS or shared.free & scatter.targets:
+            return self._grouped(scatter, None)
+        if each_term != scatter.late and can_raise(shared):
+            return self._grouped(scatter, None)
+        is_tabled = self._narrow is not None and shared.type != TRUTH and suits_lanes(shared.term, shared.condition)
+        found = self._tabled(scatter, shared) if is_tabled else self._grouped(scatter, shared)
+        outer = all_of(test for test in scatter.late if test not in each_term)
+        return replace(found, value=select(outer, found.value, of_no_terms(loop)))
 
     def _scatter(self, node: Loop, block: Block, when: Expr) -> _Scatter | None:
         searched = set(loop_indices(node))
@@ -165,7 +193,7 @@ class _Finder:
         # A test that has indices which the keys lack would multiply the work of sorting.
         known = (node.free | searched) - targets if can_raise(*tests) or _is_count(loop) else keys | searched
         late = [test for test in tests if test not in matches and not test.free <= known]
-        if late and can_raise(*tests):
+        if (late and can_raise(*tests)) or not suits_lanes(*(test for test in tests if test not in late)):
             return None
         early = [(test, matches.get(test)) for test in tests if test not in late]
         scatter = _Scatter(loop, early, late, block, when)
@@ -225,7 +253,27 @@ class _Finder:
         )
         return Replacement([fill, adding], select(outer, result, of_no_terms(node)))
 
-    def _grouped(self, scatter: _Scatter) -> Replacement:
+    def _tabled(self, scatter: _Scatter, loop: Reduce) -> Replacement:
+        self._limit(scatter)
+        none, bin_ = convert(scatter.bins, I32), scatter.bin(scatter.bins)
+        rows, own = scatter.rows(bin_, loop), scatter.rows(bin_)
+        columns = apply("size", join(ONE, *(each.extent for each in rows if each not in own)))
+        assert self._narrow is not None
+        assert loop.kind in ("sum", "prod", "max", "min")
+        self._narrow.append(apply("le", columns, integer(_FEW_COLUMNS)))
+        nothing, ordinal = of_no_terms(loop), new_index("ordinal", scatter.count)
+        table, _ = self._temps.compute("totals", [*rows, new_index("bin", scatter.bins)], nothing)
+        term = select(apply("lt", bin_, none), loop.term, nothing) if can_raise(loop.term) else loop.term
+        subscript = join(*rows, convert(select(loop.condition, bin_, none), INT))
+        subscript, term = (substitute(each, _positions(scatter.searched, ordinal)) for each in (subscript, term))
+        store = Accumulation(table, subscript, convert(term, table.type), scatter=True, kind=loop.kind)
+        block = Block((*rows, ordinal), (store,), unless_empty(scatter.when, scatter.block, subscript, term))
+        # With no terms it does not run.
+        total = recall(table, join(*rows, scatter.target), loop.type, True)
+        return Replacement([block], select(apply("lt", ZERO, scatter.count), total, nothing))
+
+    def _grouped(self, scatter: _Scatter, shared: Reduce | None) -> Replacement:
+        """`shared` is the loop with its filter, if its terms are the same for all bins and can be taken in any order."""
         self._limit(scatter)
         loop, count, bin_ = scatter.loop, scatter.count, scatter.bin(scatter.bins)
         rows = scatter.rows(bin_)
@@ -238,18 +286,15 @@ class _Finder:
         def ordinal(place: Expr) -> Expr:
             return clamped(Load(I32, groups.order, join(*rows, place), True), sub(count, ONE))
 
-        def terms(tests: list[Expr], index: Index, place: Expr) -> Loop:
-            return over(filtered(loop, tests), index, _positions(scatter.searched, ordinal(place)))
+        def terms(index: Index, place: Expr) -> Loop:
+            return over(shared or filtered(loop, scatter.late), index, _positions(scatter.searched, ordinal(place)))
 
         start, end = (
             clamped(Load(I32, groups.ends, join(*rows, scatter.target, side), True), count) for side in (ZERO, ONE)
         )
-        each_term = [test for test in scatter.late if test.free.intersection(scatter.searched)]
-        shared = filtered(loop, each_term)
-        is_plain = isinstance(loop, Reduce) and loop.kind in COMBINATIONS and not shared.free & scatter.targets
-        if not (isinstance(loop, Reduce) and is_plain) or (each_term != scatter.late and can_raise(shared)):
+        if shared is None:
             member = new_index("member", apply("max", sub(end, start), ZERO))
-            result: Expr = terms(scatter.late, member, add(start, member))
+            result: Expr = terms(member, add(start, member))
             if isinstance(loop, Reduce) and loop.kind not in COMBINATIONS:
                 result = select(apply("lt", result, ZERO), result, ordinal(add(start, apply("max", result, ZERO))))
             return Replacement(blocks, result)
@@ -260,7 +305,7 @@ class _Finder:
         low, high = (Load(I32, groups.bins, join(*rows, add(opening, at)), True) for at in (ZERO, sub(_PIECE, ONE)))
         is_whole = all_of((apply("eq", low, high), apply("lt", low, convert(scatter.bins, I32))))
         member = new_index("member", select(is_whole, _PIECE, ZERO))
-        value = terms(each_term, member, add(opening, member))
+        value = terms(member, add(opening, member))
         order = [*rows, piece, *axes(value.free - {*rows, piece}, scatter.block)]
         pieces, producer = self._temps.compute("pieces", order, value, scatter.when)
 
@@ -271,11 +316,8 @@ class _Finder:
         loose = new_index("member", clamped(sub(sub(end, start), skipped), mul(_PIECE, integer(2))))
         place = add(start, loose)
         place = add(place, select(apply("lt", place, mul(first, _PIECE)), ZERO, skipped))
-        parts = terms(each_term, loose, place), Reduce(loop.type, loop.kind, (taken,), read, TRUE)
-        outer = all_of(test for test in scatter.late if test not in each_term)
-        return Replacement(
-            [*blocks, producer], select(outer, apply(COMBINATIONS[loop.kind], *parts), of_no_terms(loop))
-        )
+        parts = terms(loose, place), Reduce(shared.type, shared.kind, (taken,), read, TRUE)
+        return Replacement([*blocks, producer], apply(COMBINATIONS[shared.kind], *parts))
 
     def _sort(self, scatter: _Scatter, bin_: Expr, rows: list[Index]) -> tuple[_Groups, list[Block]]:
         """A term without a bin goes after all others."""
@@ -358,7 +400,7 @@ def _as_number(match: _Match) -> Expr:
     if isinstance(key, Convert) and key.type == INT and key.value.type.always("integer"):
         saturates, key = key.saturate, key.value
     if match.offset is ZERO:
-        return key if key.type in (I32, INT) else convert(key, I64, saturates)
+        return convert(key, derive(lambda own: own if own in (Scalar.I32, Scalar.INT) else Scalar.I64, key.type), saturates)
     return sub(convert(key, I64, saturates), convert(match.offset, I64))
 
 

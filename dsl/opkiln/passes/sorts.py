@@ -28,6 +28,7 @@ from opkiln.ir.types import I32, INT, Scalar
 from opkiln.passes.analysis.access import can_raise, counters, loaded, mentions, roots, stored, writers
 from opkiln.passes.analysis.conditions import both, needed
 from opkiln.passes.analysis.cost import is_heavy, reductions
+from opkiln.passes.analysis.filters import is_long
 from opkiln.passes.analysis.filters import COMBINATIONS, Loop, of_no_terms, unfiltered
 from opkiln.passes.analysis.ranks import Rank, Weights, as_rank
 from opkiln.passes.analysis.shapes import Shapes
@@ -83,7 +84,7 @@ class _Finder:
     def _find(self, original: Block, node: Loop, _: Block, when: Expr) -> Replacement | None:
         """One element has each rank, so the loop has that one term."""
         loop, tests = unfiltered(node)
-        if not isinstance(loop, Reduce) or len(loop.indices) > 1 or not is_heavy(node) or can_raise(*tests):
+        if not isinstance(loop, Reduce) or len(loop.indices) > 1 or not is_long(node) or can_raise(*tests):
             return None
         (index,) = loop.indices
         for test in tests:

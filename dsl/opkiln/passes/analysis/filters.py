@@ -7,17 +7,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from opkiln.ir import conditions
-from opkiln.ir.build import all_of, apply, convert, select, substitute
+from opkiln.ir.build import all_of, apply, convert, items, select, substitute
 from opkiln.ir.conditions import bare
-from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Convert, Expr, Fold, Index, Reduce
+from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Convert, Expr, Fold, Index, Reduce, State, fold_of
 from opkiln.ir.types import F32, TRUTH, Type
 from opkiln.passes.analysis.access import can_raise
+from opkiln.passes.analysis.cost import is_heavy, loop_indices
 
 Loop = Reduce | Fold
 
 # The operation that joins the results for two stretches of terms, in either order.
 COMBINATIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "any": "or", "all": "and"}
 _NEUTRAL = {"sum": 0, "prod": 1, "max": -math.inf, "min": math.inf}
+# So few terms are not worth a launch.
+SHORT = 64
 _OPPOSITES = {"eq": "ne", "ne": "eq"}
 
 
@@ -40,11 +43,10 @@ def of_no_terms(loop: Loop) -> Expr:
 def unfiltered(loop: Loop) -> tuple[Loop, list[Expr]]:
     """The loop over all its terms, and the tests that a term must pass, in the order of evaluation."""
     if isinstance(loop, Fold):
-        match bare(loop.step):
-            case Apply(operation="select", operands=(test, a, b)) if loop.accumulator in (bare(a), bare(b)):
-                holds = bare(b) is loop.accumulator
-                return replace(loop, step=a if holds else b), _tests(test, holds)
-        return loop, []
+        choices = [_choice(state) for state in loop.states]
+        if len({tests for _, tests in choices}) > 1:
+            return loop, []
+        return fold_of(loop.index, [state for state, _ in choices]), list(choices[0][1])
     tests, term = _tests(loop.condition), loop.term
     if loop.kind in ("any", "all"):
         decides = loop.kind == "any"
@@ -56,26 +58,43 @@ def unfiltered(loop: Loop) -> tuple[Loop, list[Expr]]:
 
 def filtered(loop: Loop, tests: Sequence[Expr]) -> Loop:
     if isinstance(loop, Fold):
-        return replace(loop, step=select(all_of(tests), loop.step, loop.accumulator))
+        states = [replace(each, step=select(all_of(tests), each.step, each.accumulator)) for each in loop.states]
+        return fold_of(loop.index, states)
     return replace(loop, condition=all_of((*tests, loop.condition)))
 
 
 def over(loop: Loop, index: Index, values: Mapping[Expr, Expr]) -> Loop:
     """The loop over another index, with these `values` for its own."""
     if isinstance(loop, Fold):
-        return replace(loop, index=index, step=substitute(loop.step, values))
+        return fold_of(index, [replace(each, step=substitute(each.step, values)) for each in loop.states])
     term, condition = (substitute(part, values) for part in (loop.term, loop.condition))
     return Reduce(loop.type, loop.kind, (index,), term, condition)
 
 
 def inside(loop: Loop) -> tuple[Expr, ...]:
     """What a loop evaluates for each value of its indices."""
-    return (loop.step,) if isinstance(loop, Fold) else (loop.term, loop.condition)
+    return tuple(each.step for each in loop.states) if isinstance(loop, Fold) else (loop.term, loop.condition)
 
 
 def is_one(term: Expr) -> bool:
     term = bare(term)
     return is_one(term.value) if isinstance(term, Convert) else isinstance(term, Const) and term.value == 1
+
+
+def is_long(loop: Expr) -> bool:
+    """Whether it is heavy, or has a literal length that is no stencil's."""
+    sizes = [size for index in loop_indices(loop) for size in items(index.extent)]
+    length = math.prod(int(size.value) for size in sizes if isinstance(size, Const))
+    return is_heavy(loop) or (loop.loads and length > SHORT)
+
+
+def _choice(state: State) -> tuple[State, tuple[Expr, ...]]:
+    """A state that a step leaves as it is unless some tests hold, as what it becomes where they do."""
+    match bare(state.step):
+        case Apply(operation="select", operands=(test, a, b)) if state.accumulator in (bare(a), bare(b)):
+            holds = bare(b) is state.accumulator
+            return replace(state, step=a if holds else b), tuple(_tests(test, holds))
+    return state, ()
 
 
 def _tests(condition: Expr, holds: bool = True) -> list[Expr]:

@@ -71,8 +71,6 @@ def as_prefix(loop: Loop) -> Prefix | None:
     (along,) = count.free
     assert isinstance(along, Index)
     position = new_index(index.name, length)
-    if isinstance(loop, Fold) and along in loop.start.free:
-        return None
     for backwards in (False, True)[: 1 + isinstance(loop, Reduce)]:
         whole = _tidied(over(loop, position, {index: sub(sub(count, ONE), position) if backwards else position}), along)
         if along not in whole.free:

@@ -1,16 +1,36 @@
-"""Schedules for work that a whole row does together: scans, sorts and histograms."""
+"""Schedules for work that a whole row does together: scans, sorts and scatters."""
 
 from __future__ import annotations
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
-from opkiln.ir.collectives import Addition
+from opkiln.ir.collectives import ON_CPU, Accumulation, Addition
 from opkiln.passes.analysis.prefixes import as_scan
 from opkiln.passes.sorts import as_sort
 from opkiln.schedules.collectives.histogram import HistogramStage
 from opkiln.schedules.collectives.scan import ScanStage
 from opkiln.schedules.collectives.sort import SortStage
+from opkiln.host.intrinsics import TargetFact
+from opkiln.ir.build import apply, substitute
+from opkiln.ir.expressions import FALSE, TRUE
+from opkiln.ir.program import Op, blocks
+from opkiln.ir.types import TRUTH
+from opkiln.passes.analysis.access import mentions
+from opkiln.passes.editing import each_block
+from opkiln.passes.pruning import drop_dead_stores
+from opkiln.schedules.abilities import Abilities
+from opkiln.schedules.collectives.tables import TablesStage
 from opkiln.schedules.stage import Stage
+
+
+def for_forms(op: Op, abilities: Abilities) -> Op:
+    """Blocks ask the planner which kind of device runs them. Those for a kind that the package lacks are left out."""
+    if not any(mentions(block.when, frozenset({ON_CPU})) for block in blocks(op.body)):
+        return op
+    form = abilities.only_form if abilities.cpu_forms else "gpu"
+    on_cpu = apply("not", TargetFact(TRUTH, "gpu")) if form is None else TRUE if form == "cpu" else FALSE
+    body = each_block(op.body, lambda block: [replace(block, when=substitute(block.when, {ON_CPU: on_cpu}))])
+    return drop_dead_stores(replace(op, body=body))
 
 
 def refined(stage: Stage) -> Stage:
@@ -18,6 +38,8 @@ def refined(stage: Stage) -> Stage:
     block, own = stage.block, {each.name: getattr(stage, each.name) for each in fields(stage)}
     if isinstance(block.stores[0], Addition):
         return HistogramStage(**own)
+    if isinstance(block.stores[0], Accumulation):
+        return TablesStage(**own)
     if as_sort(block):
         return SortStage(**own)
     return ScanStage(**own) if as_scan(block) else stage

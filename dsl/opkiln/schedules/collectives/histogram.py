@@ -5,11 +5,11 @@ Each group adds to a copy of its own, and only its totals go to the table, by at
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import cached_property
 
 from opkiln.ir.build import ZERO, convert, items, join
 from opkiln.ir.expressions import Const, Convert
+from opkiln.ir.program import Store
 from opkiln.ir.types import I32
 from opkiln.schedules.abilities import Knobs
 from opkiln.schedules.collectives.hooks import Callback, Collective, Framed, Parts
@@ -19,21 +19,21 @@ from opkiln.schedules.vectors import CPU_WIDTHS, TILE_GROUP
 _KNOBS: Knobs = {"cpu": {"VEC": CPU_WIDTHS}, "gpu": {"VEC": (1, 4), **TILE_GROUP, "TEAM": (1, 4, 16, 64, 256)}}
 
 
+def binned(store: Store) -> tuple[tuple[Store], tuple[Callback, ...]]:
+    """A store that finds the first bin of a scatter's row, and the hooks for each point's bin and value."""
+    *rows, bin_ = items(store.subscript)
+    assert isinstance(bin_, Convert)
+    hooks = (
+        Callback("bin_of", "The bin of each point from p on.", bin_.value),
+        Callback("amount_of", "What each brings to its bin.", store.value),
+    )
+    return (Store(store.tensor, join(*rows, ZERO), Const(store.value.type, 0)),), hooks
+
+
 class HistogramStage(Collective):
     @cached_property
     def parts(self) -> Parts:
-        (store,) = self.block.stores
-        *rows, bin_ = items(store.subscript)
-        hooks = (
-            Callback(
-                "bin_of",
-                "The bin of each point from p on, or -1.",
-                convert(bin_.value if isinstance(bin_, Convert) else bin_, I32),
-            ),
-            Callback("amount_of", "What each adds to its bin.", store.value),
-        )
-        table = replace(store, subscript=join(*rows, ZERO), value=Const(I32, 0), scatter=False)
-        return Parts(self.block.indices, self.box, (table,), hooks)
+        return Parts(self.block.indices, self.box, *binned(self.block.stores[0]))
 
     def offer(self, block: Description) -> None:
         table = self.fast.writes[0]

@@ -6,10 +6,12 @@ and take two launches. A fold can only go one step at a time, so it has columns 
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 
 from opkiln.host.descriptions import invoke, label
+from opkiln.host.intrinsics import intrinsic
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO, add, all_of, apply, convert, select, sub, substitute
 from opkiln.ir.expressions import TRUE, Const, Expr, Fold, Index, integer, new_index
@@ -25,6 +27,7 @@ from opkiln.schedules.abilities import Knobs
 from opkiln.schedules.collectives.hooks import Callback, Collective, Framed, Parts
 from opkiln.schedules.description import Description, stage_record, truth
 from opkiln.schedules.lowering.nodes import Given
+from opkiln.schedules.lowering.spans import Spans
 from opkiln.schedules.vectors import CPU_WIDTHS, STREAM, TILE_GROUP
 from opkiln.tile.rules import RULES, Rule
 
@@ -43,8 +46,8 @@ class _State:
     parts: tuple[int, ...]
     hooks: tuple[Callback, ...]
     results: tuple[Given, ...]
-    # What the loop gives, made of those.
-    value: Expr
+    # What the loop gives, made of those; a fold gives one for each state.
+    values: tuple[Expr, ...]
 
     @property
     def name(self) -> str:
@@ -66,11 +69,18 @@ class ScanStage(Collective):
         return step, sub(step, lead) if self._scan.slope > 0 else step
 
     @cached_property
-    def _states(self) -> dict[Loop, _State]:
-        states: dict[Loop, _State] = {}
-        for loop, prefix in self._scan.prefixes.items():
-            states[loop] = self._state(prefix, 1 + sum(len(each.parts) for each in states.values()), loop)
-        return states
+    def _walked(self) -> tuple[list[_State], dict[Expr, Expr]]:
+        """The states, and each loop's value in terms of their results."""
+        states: list[_State] = []
+        values: dict[object, Expr] = {}
+        # The folds that give the states of one tuple walk together.
+        for loop in sorted(self._scan.prefixes, key=lambda each: -len(each.binds)):
+            keys = [(loop.index, each) for each in loop.states] if isinstance(loop, Fold) else [loop]
+            if keys[0] not in values:
+                states.append(self._state(self._scan.prefixes[loop], 1 + sum(len(each.parts) for each in states), loop))
+                values |= zip(keys, states[-1].values, strict=True)
+            values[loop] = values[keys[0]]
+        return states, {loop: values[loop] for loop in self._scan.prefixes}
 
     def _state(self, prefix: Prefix, number: int, loop: Loop) -> _State:
         (step, position), whole, name = self._walk, prefix.whole, name_of(loop, self.block, "running")
@@ -83,19 +93,7 @@ class ScanStage(Collective):
             return cancelled(substitute(part, {prefix.index: collected(sub(count, ONE))}), step)
 
         if isinstance(whole, Fold):
-            type_ = _held(whole.type)
-            state, result = Given(type_, whole.accumulator.name), Given(type_, f"{name}_{number}")
-            following = substitute(newest(whole.step), {whole.accumulator: convert(state, whole.type)})
-            hooks = (
-                Callback(f"start_{number}", "The state before any step.", convert(whole.start, type_)),
-                Callback(
-                    f"step_{number}",
-                    "The state after a step.",
-                    select(taken, convert(following, type_), state),
-                    (state,),
-                ),
-            )
-            return _State(None, False, (number,), hooks, (result,), convert(result, whole.type))
+            return _folded(whole, number, taken, newest)
         kind = {"any": "max", "all": "min"}.get(whole.kind, whole.kind)
         type_, counts = _held(whole.term.type), all_of((taken, newest(whole.condition)))
         term = select(counts, convert(newest(whole.term), type_), neutral(kind, type_))
@@ -103,22 +101,22 @@ class ScanStage(Collective):
         first = Callback(f"term_{number}", "The term that each point adds.", term)
         if RULES[kind].operation:
             value = apply("lt", Const(I32, 0), result) if whole.type == TRUTH else convert(result, whole.type)
-            return _State(RULES[kind], kind == "sum" and type_.ever("float"), (number,), (first,), (result,), value)
+            return _State(RULES[kind], kind == "sum" and type_.ever("float"), (number,), (first,), (result,), (value,))
         # Of equal terms, the one with the least label wins.
         labels = sub(prefix.index.extent, count) if prefix.backwards else sub(count, ONE)
         second = Callback(
             f"term_{number + 1}", "That term's label, or -1.", select(counts, collected(labels), integer(-1))
         )
         found = Given(INT, f"{name}_label")
-        place = convert(convert(found, I64), INT)
+        place: Expr = found
         if prefix.backwards:
             before = sub(prefix.index.extent, substitute(prefix.count, {prefix.along: position}))
             place = select(apply("lt", place, ZERO), place, sub(place, before))
-        return _State(RULES[kind], False, (number, number + 1), (first, second), (result, found), place)
+        return _State(RULES[kind], False, (number, number + 1), (first, second), (result, found), (place,))
 
     @cached_property
     def parts(self) -> Parts:
-        scan, states, (step, position) = self._scan, self._states, self._walk
+        scan, (states, values), (step, position) = self._scan, self._walked, self._walk
         start, extent = self.boxes[scan.along]
         if scan.slope > 0:
             skipped = add(scan.lead, start)
@@ -127,19 +125,18 @@ class ScanStage(Collective):
             skipped = collected(sub(sub(step.extent, start), extent))
             box = self.box_with(scan.along, start, sub(step.extent, start))
         indices = tuple(step if each is scan.along else each for each in self.block.indices)
-        values: dict[Expr, Expr] = {loop: state.value for loop, state in states.items()}
         block = rewrite(self.block, replacing(values | {scan.along: position}), indices)
         written = ", ".join(dict.fromkeys(store.tensor.name for store in block.stores))
-        results = tuple(each for state in states.values() for each in state.results)
+        results = tuple(each for state in states for each in state.results)
         last = Callback(
             "compute", f"Writes {written} for `live` points from p on, given the scan's results there.", None, results
         )
-        hooks = [*(hook for state in states.values() for hook in state.hooks), last]
+        hooks = [*(hook for state in states for hook in state.hooks), last]
         return Parts(indices, box, block.stores, hooks, {"skipped": skipped})
 
     def workspace(self) -> Expr | None:
         """It is sized before any `repeat` runs."""
-        states, indices, along = self._states.values(), self.block.indices, self._scan.along
+        states, indices, along = self._walked[0], self.block.indices, self._scan.along
         length = self._walk[0].extent
         if not all(each.rule for each in states) or mentions(
             build.join(domain(self.block), length), counters(self.op.body)
@@ -150,7 +147,11 @@ class ScanStage(Collective):
         return label(f"{self.prefix}_split", invoke("scan_split", stage_record(self), *sizes, slots))
 
     def offer(self, block: Description) -> None:
-        is_serial = not all(each.rule for each in self._states.values())
+        is_serial = not all(each.rule for each in self._walked[0])
+        if labels := {each for state in self._walked[0] for each in state.results if each.type == INT}:
+            lengths = build.join(*(prefix.index.extent for prefix in self._scan.prefixes.values()))
+            spans = _LabelledSpans(block.extent, labels, intrinsic("span", build.join(integer(-1), lengths)))
+            block.spans = spans.computed_in(*self.fast.lowered.roots)
         axis, rounds = self.place(self._scan.along), self.rounds
         if self.split:
             kernel = self._kernel("column", "Few long columns, each scanned in parts.", split=True)
@@ -164,7 +165,7 @@ class ScanStage(Collective):
             block.offer(self._kernel("row", "A team scans each row."), "scan_row", axis, rounds=rounds)
 
     def _kernel(self, shape: str, purpose: str, split: bool = False) -> Framed:
-        states, reverse = list(self._states.values()), self._scan.slope < 0
+        states, reverse = self._walked[0], self._scan.slope < 0
         knobs = _COLUMN_KNOBS if shape == "column" else _ROW_KNOBS
         if shape == "row" and not split:
             knobs = {**knobs, "gpu": {**knobs["gpu"], "TEAM": _TEAMS}}
@@ -178,11 +179,34 @@ class ScanStage(Collective):
             frame="_".join(words),
             template=words[0],
             variant={"scans": states, "split": split, "reverse": reverse},
-            types={f"STATE_{each.parts[0]}": each.results[0].type for each in states},
+            types={f"STATE_{n}": part.type for each in states for n, part in zip(each.parts, each.results, strict=True) if part.type != INT},
             operands=self.passed,
             local=(("scratch", fixed(Scalar.U64), "SCRATCH_LENGTH"),) * (shape == "row"),
             has_workspace=split,
         )
+
+
+class _LabelledSpans(Spans):
+    def __init__(self, extent: Expr, labels: Collection[Expr], span: Expr) -> None:
+        super().__init__(extent)
+        self._labels, self._span = labels, span
+
+    def of(self, node: Expr) -> Expr:
+        return self._span if node in self._labels else super().of(node)
+
+
+def _folded(fold: Fold, first: int, taken: Expr, newest: Callable[[Expr], Expr]) -> _State:
+    """`newest` gives a step as it is at a point of the walk, where it is `taken`."""
+    parts = tuple(range(first, first + len(fold.states)))
+    held = tuple(Given(_held(each.type), f"{each.accumulator.name}_{n}") for n, each in zip(parts, fold.states, strict=True))
+    values = tuple(convert(given, each.type) for given, each in zip(held, fold.states, strict=True))
+    before: dict[Expr, Expr] = {each.accumulator: value for each, value in zip(fold.states, values, strict=True)}
+    hooks = []
+    for number, given, state in zip(parts, held, fold.states, strict=True):
+        following = select(taken, convert(substitute(newest(state.step), before), given.type), given)
+        hooks.append(Callback(f"start_{number}", f"{given.name} before any step.", convert(state.start, given.type)))
+        hooks.append(Callback(f"step_{number}", f"{given.name} after a step.", following, held))
+    return _State(None, False, parts, tuple(hooks), held, values)
 
 
 def _held(type_: Type) -> Type:
