@@ -39,17 +39,20 @@ GROUPS = [
     "i64(max(f32(x[r, k]) if keys[r, k] == j else -inf for k in K))",
     "argmax(x[r, k] % 3 for k in K if keys[0, k] == j)",
     "fold(3 * acc + x[r, k] for k in K if keys[0, k] == j with acc = i64(j))",
-    "fold((b + x[r, k], a - b) for k in K if keys[0, k] == j with a = i64(j), b = i64(1))[0]",
+    "fold((b + x[r, k], a - b) for k in K if keys[0, k] == j with a, b = (i64(j), i64(1)))[0]",
     "sum(x[r, k] for k in K if keys[0, k] == j) - max(x[r, k] for k in K if keys[0, k] == j)",
 ]
 
 
 def spec_of(value, on_cpu=False):
-    return Collected(f"""
+    return Collected(
+        f"""
         op f(keys: i64[R, K], x: i64[R, K], size: int in 0..) -> (y: i64[R, size]) {{
             require R >= 2, "too few rows"
             for r in R, j in size {{ y[r, j] = {value} }}
-        }}""", on_cpu)
+        }}""",
+        on_cpu,
+    )
 
 
 @pytest.mark.parametrize(
@@ -67,7 +70,9 @@ def test_spellings(value, kinds, monkeypatch):
     assert_agrees(spec)
 
 
-@pytest.mark.parametrize("value", [value for value in GROUPS if not any(word in value for word in ("* j", "arg", "fold"))])
+@pytest.mark.parametrize(
+    "value", [value for value in GROUPS if not any(word in value for word in ("* j", "arg", "fold"))]
+)
 def test_a_cpu_takes_plain_terms_into_tables(value):
     spec = spec_of(value, on_cpu=True)
     assert "tables" in spec.kinds

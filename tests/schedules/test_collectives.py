@@ -29,7 +29,7 @@ op decayed(a: f32[L, D], ids: i32[L]) -> (h: f32[L, D]) {
 
 op rotated(x: i32[M, N]) -> (p: i32[M, N], q: f32[M, N]) {
     for m in M, n in N {
-        let a, b = fold((x[m, k] - i32(b), f32(a)) for k in n with a = i32(1), b = f32(2))
+        let a, b = fold((x[m, k] - i32(b), f32(a)) for k in n with a, b = (i32(1), f32(2)))
         p[m, n] = a + i32(b)
         q[m, n] = b - a
     }
@@ -111,7 +111,9 @@ def test_crowded_bins_keep_their_error_bound_and_their_infinities(gpu, columns):
     op, count = steered(ops.scatter_add, gpu), 200_000 // columns
     indices, updates = np.arange(count) % 64 // 31, np.full((count, columns), 0.1, "f4")
     updates[62] = np.inf
-    assert ("tables" in {each.schedule for each in op.plan(updates[:4], indices, updates).kernels}) == (not gpu and columns < 20)
+    assert ("tables" in {each.schedule for each in op.plan(updates[:4], indices, updates).kernels}) == (
+        not gpu and columns < 20
+    )
     exact = np.bincount(indices, updates[:, 0], 4)[:, None].repeat(columns, 1)
     np.testing.assert_allclose(op(np.zeros((4, columns), "f4"), indices, updates), exact, rtol=288 * 2.0**-24)
 

@@ -18,13 +18,15 @@ def hoist_invariants(op: Op) -> Op:
     temps, varying = Temps(op), counters(op.body)
 
     def hoisted(block: Block) -> list[Block]:
-        for node in reductions(*roots(block)):
+        for node in filter(is_long, reductions(*roots(block))):
+            if not node.free <= set(block.indices) or can_raise(node) or any(map(is_heavy, reductions(node))):
+                continue
             repeats = any(index not in node.free and not is_static(index.extent) for index in block.indices)
-            is_plain = node.free <= set(block.indices) and not can_raise(node) and not any(map(is_heavy, reductions(node)))
-            if repeats and is_plain and is_long(node) and not mentions(join(*node.free), varying):
+            if repeats and not mentions(join(*node.free), varying):
                 order = axes(node.free, block)
                 temp, producer = temps.compute(name_of(node, block, "reduced"), order, node, block.when)
-                return [producer, *hoisted(rewrite(block, replacing({node: recall(temp, join(*order), node.type, True)})))]
+                value = recall(temp, join(*order), node.type, True)
+                return [producer, *hoisted(rewrite(block, replacing({node: value})))]
         return [block]
 
     return replace(op, body=each_block(op.body, hoisted))

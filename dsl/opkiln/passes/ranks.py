@@ -24,10 +24,9 @@ from opkiln.ir.expressions import (
 from opkiln.ir.program import Block, Op, Require
 from opkiln.ir.types import I32, INT
 from opkiln.passes.analysis.access import counters, mentions
-from opkiln.passes.analysis.cost import is_heavy, reductions
+from opkiln.passes.analysis.cost import reductions
 from opkiln.passes.analysis.equivalence import pattern
-from opkiln.passes.analysis.filters import is_long
-from opkiln.passes.analysis.filters import Loop
+from opkiln.passes.analysis.filters import Loop, is_long
 from opkiln.passes.analysis.ranks import Rank, Weights, as_rank
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.editing import Temps, each_block, recall

@@ -22,7 +22,6 @@ from opkiln.passes.editing import Temps, each_block, name_of, recall, replacing,
 from opkiln.passes.replacements import Replacement, axes, unless_empty, with_replacements
 
 
-
 def expose_scans(op: Op) -> Op:
     """Gives each prefix its range, and stores terms that have long loops. Hoisting would do so for each end."""
     scans = _Scans(op)

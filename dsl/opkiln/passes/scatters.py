@@ -32,12 +32,11 @@ from opkiln.ir.polynomials import collected
 from opkiln.ir.program import Block, Op, Require, Store
 from opkiln.ir.types import I32, I64, INT, TRUTH, Scalar, derive
 from opkiln.passes.analysis.access import can_raise, counters, mentions
-from opkiln.passes.analysis.conditions import negate
-from opkiln.passes.analysis.prefixes import suits_lanes
-from opkiln.passes.analysis.cost import is_heavy, loop_indices
+from opkiln.passes.analysis.conditions import both, negate
+from opkiln.passes.analysis.cost import loop_indices
 from opkiln.passes.analysis.equivalence import pattern
-from opkiln.passes.analysis.filters import is_long
-from opkiln.passes.analysis.filters import COMBINATIONS, Loop, filtered, is_one, of_no_terms, over, unfiltered
+from opkiln.passes.analysis.filters import COMBINATIONS, Loop, filtered, is_long, is_one, of_no_terms, over, unfiltered
+from opkiln.passes.analysis.prefixes import suits_lanes
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.editing import Temps, each_block, recall
 from opkiln.passes.replacements import Replacement, at_most_i32, axes, clamped, unless_empty, with_replacements
@@ -267,13 +266,14 @@ class _Finder:
         subscript = join(*rows, convert(select(loop.condition, bin_, none), INT))
         subscript, term = (substitute(each, _positions(scatter.searched, ordinal)) for each in (subscript, term))
         store = Accumulation(table, subscript, convert(term, table.type), scatter=True, kind=loop.kind)
-        block = Block((*rows, ordinal), (store,), unless_empty(scatter.when, scatter.block, subscript, term))
+        when = both(unless_empty(scatter.when, scatter.block, subscript, term), apply("lt", ZERO, scatter.bins))
+        block = Block((*rows, ordinal), (store,), when)
         # With no terms it does not run.
         total = recall(table, join(*rows, scatter.target), loop.type, True)
         return Replacement([block], select(apply("lt", ZERO, scatter.count), total, nothing))
 
     def _grouped(self, scatter: _Scatter, shared: Reduce | None) -> Replacement:
-        """`shared` is the loop with its filter, if its terms are the same for all bins and can be taken in any order."""
+        """`shared` is the loop with its filter, if its terms are the same for all bins, and go in any order."""
         self._limit(scatter)
         loop, count, bin_ = scatter.loop, scatter.count, scatter.bin(scatter.bins)
         rows = scatter.rows(bin_)
@@ -400,7 +400,9 @@ def _as_number(match: _Match) -> Expr:
     if isinstance(key, Convert) and key.type == INT and key.value.type.always("integer"):
         saturates, key = key.saturate, key.value
     if match.offset is ZERO:
-        return convert(key, derive(lambda own: own if own in (Scalar.I32, Scalar.INT) else Scalar.I64, key.type), saturates)
+        return convert(
+            key, derive(lambda own: own if own in (Scalar.I32, Scalar.INT) else Scalar.I64, key.type), saturates
+        )
     return sub(convert(key, I64, saturates), convert(match.offset, I64))
 
 

@@ -27,9 +27,8 @@ from opkiln.ir.prover import Prover, largest
 from opkiln.ir.types import I32, INT, Scalar
 from opkiln.passes.analysis.access import can_raise, counters, loaded, mentions, roots, stored, writers
 from opkiln.passes.analysis.conditions import both, needed
-from opkiln.passes.analysis.cost import is_heavy, reductions
-from opkiln.passes.analysis.filters import is_long
-from opkiln.passes.analysis.filters import COMBINATIONS, Loop, of_no_terms, unfiltered
+from opkiln.passes.analysis.cost import reductions
+from opkiln.passes.analysis.filters import COMBINATIONS, Loop, is_long, of_no_terms, unfiltered
 from opkiln.passes.analysis.ranks import Rank, Weights, as_rank
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.editing import Temps, each_block, replacing, rewrite

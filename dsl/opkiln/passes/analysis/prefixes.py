@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from opkiln.ir.build import ONE, ZERO, add, apply, mul, rewriter, sub, substitute
 from opkiln.ir.conditions import bare
-from opkiln.ir.expressions import TRUE, Apply, Expr, Fold, Index, Reduce, new_index, walk
+from opkiln.ir.expressions import TRUE, Apply, Expr, Fold, Index, Reduce, new_index
 from opkiln.ir.polynomials import collected
 from opkiln.ir.program import Block
 from opkiln.ir.prover import Prover, largest
@@ -182,6 +182,5 @@ def as_scan(block: Block) -> Scan | None:
 
 
 def suits_lanes(*exprs: Expr) -> bool:
-    """Whether neighbours can compute these side by side: any loop in them is a reduction of the same length for all."""
-    loops = [node for node in walk(*exprs) if isinstance(node, Reduce | Fold) and not node.on_host]
-    return all(isinstance(loop, Reduce) and all(index.extent.on_host for index in loop.indices) for loop in loops)
+    """Whether neighbours can compute these side by side: any loop in them has the same length for all."""
+    return all(index.extent.on_host for loop in reductions(*exprs) for index in loop_indices(loop))

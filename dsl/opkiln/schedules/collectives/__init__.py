@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from dataclasses import fields, replace
 
-from opkiln.ir.collectives import ON_CPU, Accumulation, Addition
-from opkiln.passes.analysis.prefixes import as_scan
-from opkiln.passes.sorts import as_sort
-from opkiln.schedules.collectives.histogram import HistogramStage
-from opkiln.schedules.collectives.scan import ScanStage
-from opkiln.schedules.collectives.sort import SortStage
 from opkiln.host.intrinsics import TargetFact
 from opkiln.ir.build import apply, substitute
+from opkiln.ir.collectives import ON_CPU, Accumulation, Addition
 from opkiln.ir.expressions import FALSE, TRUE
 from opkiln.ir.program import Op, blocks
 from opkiln.ir.types import TRUTH
 from opkiln.passes.analysis.access import mentions
+from opkiln.passes.analysis.prefixes import as_scan
 from opkiln.passes.editing import each_block
 from opkiln.passes.pruning import drop_dead_stores
+from opkiln.passes.sorts import as_sort
 from opkiln.schedules.abilities import Abilities
+from opkiln.schedules.collectives.histogram import HistogramStage
+from opkiln.schedules.collectives.scan import ScanStage
+from opkiln.schedules.collectives.sort import SortStage
 from opkiln.schedules.collectives.tables import TablesStage
 from opkiln.schedules.stage import Stage
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from opkiln.ir.build import ZERO, convert, items, join
+from opkiln.ir.build import ZERO, items, join
 from opkiln.ir.expressions import Const, Convert
 from opkiln.ir.program import Store
 from opkiln.ir.types import I32

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 
 from opkiln.ir import build
-from opkiln.ir.expressions import TRUE, Const, Expr, Index, Tensor, walk
+from opkiln.ir.expressions import TRUE, Const, Expr, Fold, Index, Tensor, walk
 from opkiln.ir.program import Block, Store
 from opkiln.ir.types import I32, INT, Type
 from opkiln.schedules.description import Description
 from opkiln.schedules.limits import rounds_per_point
 from opkiln.schedules.lowering.blocks import lower_exactly
 from opkiln.schedules.lowering.faults import NO_FAULT
-from opkiln.schedules.lowering.nodes import Access, Affine, Field, Given, Host, Lowered, Position, Write
+from opkiln.schedules.lowering.nodes import Access, Affine, Field, Given, Host, Lowered, Position, Watch, Write
 from opkiln.schedules.routines.body import Body
 from opkiln.schedules.routines.hooks import Hook
 from opkiln.schedules.routines.lanes import NO_LANES, Lanes
@@ -148,7 +148,11 @@ class Collective(Stage):
     def _hook(self, hook: Callback, lowered: Lowered) -> Hook:
         lowered = self._lowering(lowered).lowered
         nodes = list(walk(*lowered.roots))
-        sources = {Position(INT, node.affine) for node in nodes if isinstance(node, Access | Position)}
-        lanes = Lanes("outer", frozenset({*sources, *hook.given})) if hook.has_lanes else NO_LANES
+        sources: set[Expr] = {Position(INT, node.affine) for node in nodes if isinstance(node, Access | Position)}
+        sources.update(hook.given)
+        for node in reversed(nodes):
+            if isinstance(node, Fold | Watch) and not node.free.isdisjoint(sources):
+                sources.update(node.binds[1:])
+        lanes = Lanes("outer", frozenset(sources)) if hook.has_lanes else NO_LANES
         body = Body(lowered, lanes, returns=hook.value is not None)
         return Hook(hook.name, hook.purpose, body, ("p", "live", *hook.given) if hook.has_lanes else ("p", *hook.given))

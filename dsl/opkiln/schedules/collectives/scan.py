@@ -51,7 +51,7 @@ class _State:
 
     @property
     def name(self) -> str:
-        return "fold" if self.rule is None else f"float_{self.rule.name}" if self.blocked else self.rule.name
+        return "float_" * self.blocked + self.rule.name if self.rule else f"fold{len(self.parts)}"
 
 
 class ScanStage(Collective):
@@ -179,7 +179,12 @@ class ScanStage(Collective):
             frame="_".join(words),
             template=words[0],
             variant={"scans": states, "split": split, "reverse": reverse},
-            types={f"STATE_{n}": part.type for each in states for n, part in zip(each.parts, each.results, strict=True) if part.type != INT},
+            types={
+                f"STATE_{n}": part.type
+                for each in states
+                for n, part in zip(each.parts, each.results, strict=True)
+                if part.type != INT
+            },
             operands=self.passed,
             local=(("scratch", fixed(Scalar.U64), "SCRATCH_LENGTH"),) * (shape == "row"),
             has_workspace=split,
@@ -198,7 +203,9 @@ class _LabelledSpans(Spans):
 def _folded(fold: Fold, first: int, taken: Expr, newest: Callable[[Expr], Expr]) -> _State:
     """`newest` gives a step as it is at a point of the walk, where it is `taken`."""
     parts = tuple(range(first, first + len(fold.states)))
-    held = tuple(Given(_held(each.type), f"{each.accumulator.name}_{n}") for n, each in zip(parts, fold.states, strict=True))
+    held = tuple(
+        Given(_held(each.type), f"{each.accumulator.name}_{n}") for n, each in zip(parts, fold.states, strict=True)
+    )
     values = tuple(convert(given, each.type) for given, each in zip(held, fold.states, strict=True))
     before: dict[Expr, Expr] = {each.accumulator: value for each, value in zip(fold.states, values, strict=True)}
     hooks = []
