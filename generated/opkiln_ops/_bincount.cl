@@ -7,15 +7,6 @@
 // Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_I               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64
 
-#if defined(TYPE_I)
-#if IS(TYPE_I, u64)
-#define I_integer_t TYPE_I
-#else
-#define I_integer_t i64
-#endif
-#define I_integer_v LANES(I_integer_t)
-#endif
-
 // ======== Stage 1: counts ========
 #if BUILD_bincount_1_map || BUILD_bincount_1_general
 typedef struct SLOT { Nest nest; Affine counts_at; Reach counts_reach; } Geometry;
@@ -43,21 +34,19 @@ __kernel void bincount_1_general(GIVEN_GEOMETRY given, OUTPUT(i32) counts) {
 
 // ======== Stage 2: counts ========
 #if BUILD_bincount_2_histogram
-typedef struct SLOT { SLOT i64 bins_as_integer; SLOT I_integer_t bins_as_integer_2; SLOT Nest nest; Affine counts_at, x_at; Reach x_reach,
-    counts_reach; ix fault_in_bounds; } Geometry;
+typedef struct SLOT { SLOT i32 bins_as_integer; SLOT Nest nest; Affine counts_at, x_at; Reach x_reach, counts_reach; } Geometry;
 typedef struct { __global const I_t *x; __global i32 *counts; __global u32 *status; u32 token; } Buffers;
 
-// The bin of each point from p on, or -1.
+// The bin of each point from p on.
 INLINE i32_v bin_of(const Geometry *g, Buffers data, Point p, i32 live) {
     const I_wide_v x_value = WIDEN(I_v, READ(I_t, data.x, across(&g->x_at, p, 0), live, g->x_reach));
-    const i64_v bin_of_converted = SATURATE(i64_v, I_wide_v, x_value);
-    const i32_v fault_choice = MASK((I_wide_t)0 <= x_value) & EVERY(g->fault_in_bounds != 0) & MASK(CAST(I_integer_v, x_value)
-        < g->bins_as_integer_2) ? (i32_v)0 : (i32_v)1;
-    report_lanes(data.status, data.token, fault_choice, live);
-    return MASK(0L <= bin_of_converted) & MASK(bin_of_converted < g->bins_as_integer) ? CAST(i32_v, bin_of_converted) : (i32_v)(-1);
+    const i32_v position = SATURATE(i32_v, I_wide_v, x_value);
+    const truth_v fault_test = (0 <= position) & (position < g->bins_as_integer);
+    report_lanes(data.status, data.token, fault_test ? (i32_v)0 : (i32_v)1, live);
+    return fault_test ? position : (i32_v)(-1);
 }
 
-// What each adds to its bin.
+// What each brings to its bin.
 INLINE i32_v amount_of(const Geometry *g, Buffers data, Point p, i32 live) { return (i32_v)1; }
 
 #include "frames/histogram.cl"

@@ -10,39 +10,105 @@
 //   TYPE_T               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64 | f16 | bf16 | f32 | f64
 //   TYPE_I               i8 | i16 | i32 | i64 | u8 | u16 | u32 | u64
 
-// ======== Stage 1: order, bins ========
-#if BUILD_scatter_add_1_sort
-typedef struct SLOT { SLOT i64 my_N_as_integer; SLOT i32 my_N_as_integer_2; SLOT Nest nest; Affine order_at, bins_at, indices_at,
-    indices_at_2; Reach indices_reach, order_reach, bins_reach; ix M_minus_one, indices_per_step, N, M, first, descending; } Geometry;
+// ======== Stage 1: totals ========
+#if BUILD_scatter_add_1_tables
+typedef struct SLOT { SLOT i32 my_N_as_integer; SLOT Nest nest; Affine totals_at, indices_at, updates_at; Reach indices_reach,
+    updates_reach, totals_reach; ix N; } Geometry;
+typedef struct { __global const I_t *indices; __global const T_t *updates; __global T_wide_t *totals; __global u32 *status; u32 token;
+    } Buffers;
+
+// The bin of each point from p on.
+INLINE i32_v bin_of(const Geometry *g, Buffers data, Point p, i32 live) {
+    const I_wide_v indices_value = WIDEN(I_v, READ(I_t, data.indices, across(&g->indices_at, p, 0), live, g->indices_reach));
+    const i32_v given = SATURATE(i32_v, I_wide_v, indices_value);
+    const i32_v position = given < 0 ? add_i32_v(given, (i32_v)(g->my_N_as_integer)) : given;
+    const truth_v fault_test = (0 <= position) & (position < g->my_N_as_integer);
+    report_lanes(data.status, data.token, fault_test ? (i32_v)0 : (i32_v)1, live);
+    return fault_test ? position : (i32_v)(g->my_N_as_integer);
+}
+
+// What each brings to its bin.
+INLINE T_wide_v amount_of(const Geometry *g, Buffers data, Point p, i32 live) {
+    return WIDEN(T_v, READ(T_t, data.updates, across(&g->updates_at, p, 0), live, g->updates_reach));
+}
+
+#define STATE_1 T_wide_t
+#include "frames/tables_float_sum.cl"
+KERNEL(scatter_add_1_tables)(GIVEN_GEOMETRY given, INPUT(I_t) indices, INPUT(T_t) updates, OUTPUT(T_wide_t) totals, OUTPUT(u64) workspace,
+    OUTPUT(u32) status, u32 token) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){indices, updates, totals, status, token}, totals, &g->totals_at, g->N, workspace);
+}
+#endif
+
+// ======== Stage 2: y ========
+#if BUILD_scatter_add_2_transpose || BUILD_scatter_add_2_map || BUILD_scatter_add_2_general
+typedef struct SLOT { Nest nest; Affine y_at, x_at, totals_at; Reach x_reach, totals_reach, y_reach; ix zero_below_M; } Geometry;
+typedef struct { __global const T_t *x; __global const T_wide_t *totals; __global T_t *y; } Buffers;
+
+// Gives y for `live` points from p on.
+INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
+    const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach));
+    const T_wide_v totals_read = READ(T_wide_t, data.totals, across(&g->totals_at, p, 0), live, g->totals_reach);
+    return CONVERT(T_v, T_wide_v, ADD(T_wide_v, x_value, g->zero_below_M != 0 ? totals_read : (T_wide_v)0));
+}
+
+#define Result T_t
+#if BUILD_scatter_add_2_transpose
+#include "frames/transpose.cl"
+KERNEL(scatter_add_2_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_wide_t) totals, OUTPUT(T_t) y) {
+    OPEN_GEOMETRY(g, given);
+    __local T_t tile[TILE_LENGTH] ALIGNED(32);
+    run(g, (Buffers){x, totals, y}, y, &g->y_at, tile);
+}
+#elif BUILD_scatter_add_2_map
+#include "frames/map_returns_repeatable.cl"
+KERNEL(scatter_add_2_map)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_wide_t) totals, OUTPUT(T_t) y) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){x, totals, y}, y, &g->y_at);
+}
+#elif BUILD_scatter_add_2_general
+#include "frames/general_lanes_returns.cl"
+__kernel void scatter_add_2_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_wide_t) totals, OUTPUT(T_t) y) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){x, totals, y}, y, &g->y_at);
+}
+#endif
+#endif
+
+// ======== Stage 3: order, bins ========
+#if BUILD_scatter_add_3_sort
+typedef struct SLOT { SLOT i32 my_N_as_integer; SLOT Nest nest; Affine order_at, bins_at, indices_at, indices_at_2; Reach indices_reach,
+    order_reach, bins_reach; ix M_minus_one, indices_per_step, M, first, descending; } Geometry;
 typedef struct { __global const I_t *indices; __global i32 *order, *bins; __global u32 *status; u32 token; } Buffers;
 
 // What the elements from p on are sorted by.
 INLINE i32_v sort_key(const Geometry *g, Buffers data, Point p, i32 live) {
     const I_wide_v indices_value = WIDEN(I_v, READ(I_t, data.indices, across(&g->indices_at_2, p, 0), live, g->indices_reach));
-    const i64_v fault_converted = CAST(i64_v, indices_value);
-    const i64_v position = add_i64_v(fault_converted, CAST(i64_v, SELECT(ix_v, MASK(indices_value < (I_wide_t)0), (ix_v)(g->N), (ix_v)0)));
-    const truth_v fault_test = MASK(0L <= position) & MASK(position < g->my_N_as_integer);
-    const i32_v fault_choice = fault_test & (EVERY(!IS(I_t, u64)) | MASK(0L <= fault_converted)) ? (i32_v)0 : (i32_v)1;
+    const i32_v given = SATURATE(i32_v, I_wide_v, indices_value);
+    const i32_v position = given < 0 ? add_i32_v(given, (i32_v)(g->my_N_as_integer)) : given;
+    const truth_v fault_test = (0 <= position) & (position < g->my_N_as_integer);
+    const i32_v fault_choice = fault_test ? (i32_v)0 : (i32_v)1;
     report_lanes(data.status, data.token, fault_choice == 0 ? (i32_v)0 : add_i32_v(fault_choice, (i32_v)1), live);
-    return fault_test ? CAST(i32_v, position) : (i32_v)(g->my_N_as_integer_2);
+    return fault_test ? position : (i32_v)(g->my_N_as_integer);
 }
 
 // Writes order, bins for the rank p, which the element at `source` has.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source) {
     const ix indices_index = MIN(ix, MAX(ix, (ix)source, 0), g->M_minus_one);
     const I_wide_t indices_value = WIDEN(I_t, data.indices[affine_at(&g->indices_at, p) + indices_index * g->indices_per_step]);
-    const i64 fault_converted = (i64)indices_value;
-    const i64 position = add_i64(fault_converted, (i64)(indices_value < (I_wide_t)0 ? g->N : 0));
-    const truth fault_test = 0L <= position && position < g->my_N_as_integer;
-    report(data.status, data.token, fault_test && (!IS(I_t, u64) || 0L <= fault_converted) ? 0 : 1);
+    const i32 given = SATURATE(i32, I_wide_t, indices_value);
+    const i32 position = given < 0 ? add_i32(given, g->my_N_as_integer) : given;
+    const truth fault_test = 0 <= position && position < g->my_N_as_integer;
+    report(data.status, data.token, fault_test ? 0 : 1);
     data.order[affine_at(&g->order_at, p)] = (i32)indices_index;
-    data.bins[affine_at(&g->bins_at, p)] = fault_test ? (i32)position : g->my_N_as_integer_2;
+    data.bins[affine_at(&g->bins_at, p)] = fault_test ? position : g->my_N_as_integer;
 }
 
 #define VALUE i32
 #define KEY u32
 #include "frames/sort.cl"
-KERNEL(scatter_add_1_sort)(GIVEN_GEOMETRY given, INPUT(I_t) indices, OUTPUT(i32) order, OUTPUT(i32) bins, OUTPUT(u64) workspace,
+KERNEL(scatter_add_3_sort)(GIVEN_GEOMETRY given, INPUT(I_t) indices, OUTPUT(i32) order, OUTPUT(i32) bins, OUTPUT(u64) workspace,
     OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
     __local u32 keys[LOCAL_LENGTH] ALIGNED(32);
@@ -51,8 +117,8 @@ KERNEL(scatter_add_1_sort)(GIVEN_GEOMETRY given, INPUT(I_t) indices, OUTPUT(i32)
 }
 #endif
 
-// ======== Stage 2: ends ========
-#if BUILD_scatter_add_2_map || BUILD_scatter_add_2_general
+// ======== Stage 4: ends ========
+#if BUILD_scatter_add_4_map || BUILD_scatter_add_4_general
 typedef struct SLOT { Nest nest; Affine ends_at; Reach ends_reach; } Geometry;
 typedef struct { __global i32 *ends; } Buffers;
 
@@ -61,23 +127,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
     WRITE(i32, data.ends, across(&g->ends_at, p, 0), live, (i32_v)0);
 }
 
-#if BUILD_scatter_add_2_map
+#if BUILD_scatter_add_4_map
 #include "frames/map_repeatable.cl"
-KERNEL(scatter_add_2_map)(GIVEN_GEOMETRY given, OUTPUT(i32) ends) {
+KERNEL(scatter_add_4_map)(GIVEN_GEOMETRY given, OUTPUT(i32) ends) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){ends});
 }
-#elif BUILD_scatter_add_2_general
+#elif BUILD_scatter_add_4_general
 #include "frames/general_lanes.cl"
-__kernel void scatter_add_2_general(GIVEN_GEOMETRY given, OUTPUT(i32) ends) {
+__kernel void scatter_add_4_general(GIVEN_GEOMETRY given, OUTPUT(i32) ends) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){ends});
 }
 #endif
 #endif
 
-// ======== Stage 3: ends ========
-#if BUILD_scatter_add_3_general
+// ======== Stage 5: ends ========
+#if BUILD_scatter_add_5_general
 typedef struct SLOT { Nest nest; Affine ends_at, place_at, bins_at, bins_at_2, bins_at_3, ends_at_2; Reach bins_reach, ends_reach; ix M,
     ends_per_step, N; } Geometry;
 typedef struct { __global const i32 *bins; __global i32 *ends; } Buffers;
@@ -101,14 +167,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
 }
 
 #include "frames/general.cl"
-__kernel void scatter_add_3_general(GIVEN_GEOMETRY given, INPUT(i32) bins, OUTPUT(i32) ends) {
+__kernel void scatter_add_5_general(GIVEN_GEOMETRY given, INPUT(i32) bins, OUTPUT(i32) ends) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){bins, ends});
 }
 #endif
 
-// ======== Stage 4: pieces, by scatter_add_4_stencil ========
-#if BUILD_scatter_add_4_stencil
+// ======== Stage 6: pieces, by scatter_add_6_stencil ========
+#if BUILD_scatter_add_6_stencil
 typedef struct SLOT { SLOT i32 my_N_as_integer; SLOT Nest nest; Affine pieces_at, bins_at, bins_at_2, order_at, updates_at;
     Reach bins_reach, order_reach, updates_reach, pieces_reach; ix order_per_member, M_minus_one, updates_per_step; } Geometry;
 typedef struct { __global const i32 *bins, *order; __global const T_t *updates; __global T_wide_t *pieces; } Buffers;
@@ -135,14 +201,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
 }
 
 #include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(scatter_add_4_stencil)(GIVEN_GEOMETRY given, INPUT(i32) bins, INPUT(i32) order, INPUT(T_t) updates, OUTPUT(T_wide_t) pieces) {
+KERNEL(scatter_add_6_stencil)(GIVEN_GEOMETRY given, INPUT(i32) bins, INPUT(i32) order, INPUT(T_t) updates, OUTPUT(T_wide_t) pieces) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){bins, order, updates, pieces});
 }
 #endif
 
-// ======== Stage 4: pieces, by scatter_add_4_general ========
-#if BUILD_scatter_add_4_general
+// ======== Stage 6: pieces, by scatter_add_6_general ========
+#if BUILD_scatter_add_6_general
 typedef struct SLOT { SLOT i32 my_N_as_integer; SLOT Nest nest; Affine pieces_at, bins_at, bins_at_2, order_at, updates_at;
     Reach bins_reach, order_reach, updates_reach, pieces_reach; ix order_per_member, M_minus_one, updates_per_step; } Geometry;
 typedef struct { __global const i32 *bins, *order; __global const T_t *updates; __global T_wide_t *pieces; } Buffers;
@@ -164,14 +230,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
 }
 
 #include "frames/general.cl"
-__kernel void scatter_add_4_general(GIVEN_GEOMETRY given, INPUT(i32) bins, INPUT(i32) order, INPUT(T_t) updates, OUTPUT(T_wide_t) pieces) {
+__kernel void scatter_add_6_general(GIVEN_GEOMETRY given, INPUT(i32) bins, INPUT(i32) order, INPUT(T_t) updates, OUTPUT(T_wide_t) pieces) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){bins, order, updates, pieces});
 }
 #endif
 
-// ======== Stage 5: y, by scatter_add_5_stencil ========
-#if BUILD_scatter_add_5_stencil
+// ======== Stage 7: y, by scatter_add_7_stencil ========
+#if BUILD_scatter_add_7_stencil
 typedef struct SLOT {
     Nest nest; Affine y_at, x_at, ends_at, ends_at_2, order_at, updates_at, pieces_at;
     Reach x_reach, ends_reach, order_reach, updates_reach, pieces_reach, y_reach;
@@ -225,15 +291,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
 }
 
 #include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(scatter_add_5_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(i32) ends, INPUT(i32) order, INPUT(T_t) updates,
+KERNEL(scatter_add_7_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(i32) ends, INPUT(i32) order, INPUT(T_t) updates,
     INPUT(T_wide_t) pieces, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, ends, order, updates, pieces, y});
 }
 #endif
 
-// ======== Stage 5: y, by scatter_add_5_general ========
-#if BUILD_scatter_add_5_general
+// ======== Stage 7: y, by scatter_add_7_general ========
+#if BUILD_scatter_add_7_general
 typedef struct SLOT {
     Nest nest; Affine y_at, x_at, ends_at, ends_at_2, order_at, updates_at, pieces_at;
     Reach x_reach, ends_reach, order_reach, updates_reach, pieces_reach, y_reach;
@@ -279,7 +345,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
 }
 
 #include "frames/general.cl"
-__kernel void scatter_add_5_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(i32) ends, INPUT(i32) order, INPUT(T_t) updates,
+__kernel void scatter_add_7_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(i32) ends, INPUT(i32) order, INPUT(T_t) updates,
     INPUT(T_wide_t) pieces, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){x, ends, order, updates, pieces, y});

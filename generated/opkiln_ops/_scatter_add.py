@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any, Unpack
 from ._planning import (BYTES, Call, FLOAT, INTEGER, Op, Parameter, RunOptions, WIDE, affine, arguments, at, define, ints, optional, place,
     prod, reach, require, reserve, span_join, span_max, span_min, temp, typed, zeros)
-from ._schedules import Access, Block, Lanes, Stage, changed, general, sort_rows, sort_split, unchanged, vectors
+from ._schedules import (Access, Block, Lanes, Stage, changed, general, sort_rows, sort_split, tables, tables_split, transpose, unchanged,
+    vectors)
 
 
 def plan(call: Call) -> None:
@@ -26,44 +27,68 @@ def plan(call: Call) -> None:
     require(call, N <= 2147483647, "a scatter into {} bins exceeds the limit of 2147483647", N)
     if (target := call.target) is None:
         return
-    A_holds, scatter_add_1_split = prod(A) * N * prod(B) > 0, sort_split(Stage(call, target, "scatter_add_1"), M, M, 1, 4)
-    offsets = reserve(call, (max(M, 0) * 4 if A_holds else 0, max(M, 0) * 4 if A_holds else 0, max(N * 2, 0) * 4 if A_holds else 0,
-            max(M // 256 * prod(A) * prod(B), 0) * BYTES[T_wide], scatter_add_1_split.workspace_bytes if A_holds else 0), (0, 0, 1, 3, 0),
-        (4, 3, 4, 4, 0))
-    order, bins, ends = temp("i32", (M,), offsets[0]), temp("i32", (M,), offsets[1]), temp("i32", (N, 2), offsets[2])
-    pieces = temp(T_wide, (M // 256, *A, *B), offsets[3])
+    A_holds = prod(A) * N * prod(B) > 0 and N > 0 and (not target.gpu and prod(A) * prod(B) <= 8)
+    second_A_holds = prod(A) * N * prod(B) > 0 and not (not target.gpu and prod(A) * prod(B) <= 8)
+    scatter_add_1_split = tables_split(Stage(call, target, "scatter_add_1"), M, prod(A) * prod(B), N, BYTES[T_wide] * 2)
+    scatter_add_3_split = sort_split(Stage(call, target, "scatter_add_3"), M, M, 1, 4)
+    offsets = reserve(call, (max(prod(A) * prod(B) * N, 0) * BYTES[T_wide] if A_holds else 0, max(M, 0) * 4 if second_A_holds else 0,
+            max(M, 0) * 4 if second_A_holds else 0, max(N * 2, 0) * 4 if second_A_holds else 0,
+            max(M // 256 * prod(A) * prod(B), 0) * BYTES[T_wide] if not (not target.gpu and prod(A) * prod(B) <= 8) else 0,
+            scatter_add_1_split.workspace_bytes if A_holds else 0, scatter_add_3_split.workspace_bytes if second_A_holds else 0),
+        (0, 2, 2, 3, 5, 0, 2), (1, 6, 5, 6, 6, 0, 2))
+    totals, order, bins = temp(T_wide, (*A, *B, N), offsets[0]), temp("i32", (M,), offsets[1]), temp("i32", (M,), offsets[2])
+    ends, pieces = temp("i32", (N, 2), offsets[3]), temp(T_wide, (M // 256, *A, *B), offsets[4])
     y_start, y_extent = call.window(y.shape)
-    if A_holds and M > 0:  # Computes order, bins.
-        block = Block(Stage(call, target, "scatter_add_1"), (M,),
-            (order.offset, order.strides[0], bins.offset, bins.strides[0], indices.offset, 0, indices.offset, indices.strides[0]),
-            (unchanged(indices, "indices"), changed(order), changed(bins)), options={"TYPE_I": I_},
-            scalars=(typed("i64", N), typed("i32", N)), values=(M - 1, indices.strides[0], N, M, 0, False),
-            spans=(*span_min(span_max((-2147483648, 2147483647), 0), M - 1), *span_join(N, 0)),
-            faults=("movement.op:123: an index is out of range", "movement.op:123: an index is out of range"), may_fault=True, item=4)
-        sort_rows(block, 0, M, M, scatter_add_1_split, offsets[4])
+    if A_holds and prod(A) * prod(B) * M > 0:  # Computes totals.
+        start = ints(*zeros(len(A)), *zeros(len(B)), 0)
+        block = Block(Stage(call, target, "scatter_add_1"), (*A, *B, M),
+            (*affine(totals.offset, (*totals.strides[:len(B) + len(A)], 0), start),
+                *affine(indices.offset, (*zeros(len(A)), *zeros(len(B)), indices.strides[0]), start),
+                *affine(updates.offset, (*updates.strides[:len(A)], *updates.strides[len(A) + 1:], updates.strides[len(A)]), start)),
+            (unchanged(indices, "indices"), unchanged(updates, "updates"), changed(totals)), options={"TYPE_I": I_, "TYPE_T": T},
+            scalars=(typed("i32", N),), values=(N,), faults=("movement.op:124: an index is out of range",), may_fault=True,
+            item=BYTES[T_wide])
+        tables(block, len(A) + len(B), N, scatter_add_1_split, offsets[5])
 
-    if A_holds and N * 2 > 0:  # Computes ends.
+    if not target.gpu and prod(A) * prod(B) <= 8 and prod(y_extent) > 0:  # Computes y.
+        y_at, x_at = place(y, y_start), place(x, y_start)
+        totals_at = affine(totals.offset, (*totals.strides[:len(A)], at(totals.strides, len(B) + len(A)),
+                *totals.strides[len(A):len(B) + len(A)]), y_start)
+        block = Block(Stage(call, target, "scatter_add_2"), y_extent, (*y_at, *x_at, *totals_at),
+            (unchanged(x, "x"), unchanged(totals), changed(y, "y")), options={"TYPE_T": T}, values=(M > 0,), item=BYTES[T])
+        lanes = Lanes((Access(x_at), Access(totals_at)), (Access(y_at),), BYTES[T_wide])
+        transpose(block, lanes) or vectors(block, lanes, "map", coarsens=True) or general(block)
+
+    if second_A_holds and M > 0:  # Computes order, bins.
+        block = Block(Stage(call, target, "scatter_add_3"), (M,),
+            (order.offset, order.strides[0], bins.offset, bins.strides[0], indices.offset, 0, indices.offset, indices.strides[0]),
+            (unchanged(indices, "indices"), changed(order), changed(bins)), options={"TYPE_I": I_}, scalars=(typed("i32", N),),
+            values=(M - 1, indices.strides[0], M, 0, False), spans=span_min(span_max((-2147483648, 2147483647), 0), M - 1),
+            faults=("movement.op:124: an index is out of range", "movement.op:124: an index is out of range"), may_fault=True, item=4)
+        sort_rows(block, 0, M, M, scatter_add_3_split, offsets[6])
+
+    if second_A_holds and N * 2 > 0:  # Computes ends.
         ends_at = ints(ends.offset, *ends.strides)
-        block = Block(Stage(call, target, "scatter_add_2"), (N, 2), ends_at, (changed(ends),), item=4)
+        block = Block(Stage(call, target, "scatter_add_4"), (N, 2), ends_at, (changed(ends),), item=4)
         lanes = Lanes((), (Access(ends_at),), 4)
         vectors(block, lanes, "map") or general(block)
 
-    if A_holds and M > 0:  # Computes ends.
+    if second_A_holds and M > 0:  # Computes ends.
         extent = (M,)
         place_span = reach(extent, (1,))
-        block = Block(Stage(call, target, "scatter_add_3"), extent, (ends.offset, 0, 0, 1, bins.offset - bins.strides[0], bins.strides[0],
+        block = Block(Stage(call, target, "scatter_add_5"), extent, (ends.offset, 0, 0, 1, bins.offset - bins.strides[0], bins.strides[0],
                 bins.offset, bins.strides[0], bins.offset + bins.strides[0], bins.strides[0], ends.offset + ends.strides[1], 0),
             (unchanged(bins), changed(ends)), values=(M, ends.strides[0], N),
             spans=(*(place_span - 1), *span_join(-1, (-2147483648, 2147483647)), *(place_span + 1)))
         general(block, anew=True)
 
-    if M // 256 * prod(A) * prod(B) > 0:  # Computes pieces.
-        start = (0, *zeros(len(A)), *zeros(len(B)))
+    if not (not target.gpu and prod(A) * prod(B) <= 8) and M // 256 * prod(A) * prod(B) > 0:  # Computes pieces.
+        start = ints(0, *zeros(len(A)), *zeros(len(B)))
         pieces_at, bins_steps = place(pieces, start), (bins.strides[0] * 256, *zeros(len(A)), *zeros(len(B)))
         bins_at, second_bins_at = affine(bins.offset, bins_steps, start), affine(bins.offset + 255 * bins.strides[0], bins_steps, start)
         order_at = affine(order.offset, (order.strides[0] * 256, *zeros(len(A)), *zeros(len(B))), start)
         updates_at = affine(updates.offset, (0, *updates.strides[:len(A)], *updates.strides[len(A) + 1:]), start)
-        block = Block(Stage(call, target, "scatter_add_4"), (M // 256, *A, *B),
+        block = Block(Stage(call, target, "scatter_add_6"), (M // 256, *A, *B),
             (*pieces_at, *bins_at, *second_bins_at, *order_at, *updates_at),
             (unchanged(bins), unchanged(order), unchanged(updates, "updates"), changed(pieces)), options={"TYPE_T": T},
             scalars=(typed("i32", N),), values=(order.strides[0], M - 1, updates.strides[len(A)]),
@@ -72,7 +97,7 @@ def plan(call: Call) -> None:
         lanes = Lanes((Access(updates_at, factors=(updates.strides[len(A)],)),), (Access(pieces_at),), BYTES[T_wide])
         vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True) or general(block, anew=True)
 
-    if prod(y_extent) > 0:  # Computes y.
+    if not (not target.gpu and prod(A) * prod(B) <= 8) and prod(y_extent) > 0:  # Computes y.
         y_at, x_at, ends_steps = place(y, y_start), place(x, y_start), (*zeros(len(A)), ends.strides[0], *zeros(len(B)))
         ends_at, second_ends_at = affine(ends.offset + ends.strides[1], ends_steps, y_start), affine(ends.offset, ends_steps, y_start)
         order_at = affine(order.offset, (*zeros(len(A)), 0, *zeros(len(B))), y_start)
@@ -82,7 +107,7 @@ def plan(call: Call) -> None:
         second_M_span = (M_span + 255) // 256
         third_M_span = span_max(M_span // 256 - second_M_span, 0)
         fourth_M_span = span_min(span_max(M_span - M_span - third_M_span * 256, 0), 512)
-        block = Block(Stage(call, target, "scatter_add_5"), y_extent, (*y_at, *x_at, *ends_at, *second_ends_at, *order_at, *updates_at,
+        block = Block(Stage(call, target, "scatter_add_7"), y_extent, (*y_at, *x_at, *ends_at, *second_ends_at, *order_at, *updates_at,
                 *pieces_at), (unchanged(x, "x"), unchanged(ends), unchanged(order), unchanged(updates, "updates"), unchanged(pieces),
                 changed(y, "y")), options={"TYPE_T": T}, values=(M, order.strides[0], M - 1, updates.strides[len(A)], pieces.strides[0],
                 M // 256), spans=(*fourth_M_span, *(M_span + span_join(0, fourth_M_span)), *(second_M_span * 256),
@@ -106,7 +131,7 @@ class ScatterAddOp(Op):
     definition = define(plan, "movement", "scatter_add<T: float | integer, I: integer>(x: T[*A, N @ axis, *B], indices: I[M] in -N..N, "
         "updates: T[*A, M @ axis, *B], axis: int = 0) -> (y: T[*A, N, *B])", ("y",), Parameter("x", "tensor", "T"),
         Parameter("indices", "tensor", "I"), Parameter("updates", "tensor", "T"), optional("axis", "int", "0"),
-        types={"T": INTEGER + FLOAT, "I": INTEGER}, digests={"_scatter_add.cl": "bfb6601c", "specs/movement.op": "710708b6",
+        types={"T": INTEGER + FLOAT, "I": INTEGER}, digests={"_scatter_add.cl": "35d93c9f", "specs/movement.op": "1b32095f",
             "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, indices: Any, updates: Any, axis: int = 0, **options: Unpack[RunOptions]) -> Any: ...

@@ -19,7 +19,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "5e23725d", "frames/contraction.cl": "e700a1df", "frames/factors_m_by_m.cl": "3d16efae",
+DIGESTS = {"prelude.cl": "6ee824df", "frames/contraction.cl": "e700a1df", "frames/factors_m_by_m.cl": "3d16efae",
     "frames/factors_mm_by_mmmmm.cl": "6ffd97c0", "frames/factors_mmm_by_mm.cl": "20dd2a08", "frames/factors_mmmm_by_m.cl": "fd919da0",
     "frames/factors_mmmm_by_mm.cl": "9885d833", "frames/factors_mmmmm_by_mm.cl": "f2835835", "frames/factors_mmms_by_m.cl": "ee56918b",
     "frames/general.cl": "ee4a7e4d", "frames/general_lanes.cl": "d1a88c0c", "frames/general_lanes_coarsened.cl": "f9618e97",
@@ -35,10 +35,11 @@ DIGESTS = {"prelude.cl": "5e23725d", "frames/contraction.cl": "e700a1df", "frame
     "frames/one_pass.cl": "b54652f1", "frames/recurrence.cl": "07edf3ce", "frames/recurrence_local.cl": "7f116a05",
     "frames/scan_columns_float_sum.cl": "a086c4df", "frames/scan_columns_float_sum_split.cl": "736acfbe",
     "frames/scan_rows_float_sum.cl": "4b7d9137", "frames/scan_rows_float_sum_split.cl": "64e4f714", "frames/short_rows.cl": "316f86bd",
-    "frames/short_rows_interior.cl": "90387857", "frames/sort.cl": "4b033f6f", "frames/teams.cl": "09f8caad",
-    "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_interior.cl": "326eaa1d", "frames/teams_columns_split.cl": "9b702773",
-    "frames/teams_columns_split_interior.cl": "70580b6c", "frames/teams_interior.cl": "4d11fe3c", "frames/teams_split.cl": "6fe427a3",
-    "frames/teams_split_interior.cl": "487670ab", "frames/transpose.cl": "32805ea0", "frames/transpose_interior.cl": "1f5c1926"}
+    "frames/short_rows_interior.cl": "90387857", "frames/sort.cl": "4b033f6f", "frames/tables_float_sum.cl": "46231a49",
+    "frames/teams.cl": "09f8caad", "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_interior.cl": "326eaa1d",
+    "frames/teams_columns_split.cl": "9b702773", "frames/teams_columns_split_interior.cl": "70580b6c",
+    "frames/teams_interior.cl": "4d11fe3c", "frames/teams_split.cl": "6fe427a3", "frames/teams_split_interior.cl": "487670ab",
+    "frames/transpose.cl": "32805ea0", "frames/transpose_interior.cl": "1f5c1926"}
 
 # The knobs that have one value in this package's kernel language.
 PINNED: dict[str, int] = {}
@@ -1283,6 +1284,28 @@ def histogram(block: Block, bins: int, rounds: int = 0) -> bool:
     copied = min(reached, most) if reached <= 8 * run * rows else 0
     require_rounds(block, ceildiv(rows * team, kernel.group) * (run // team + 2) * (rounds + 3) + 2 * copied // kernel.group)
     launch(kernel, tile_count(axes, run, rows), {"VEC": vec, "TEAM": team}, tiles(axes, run, rows, (copied, 0, 0)))
+    return True
+
+
+def tables_split(stage: Stage, length: int, points: int, bins: int, bin_bytes: int) -> Split:
+    """For `points` rows of a `length`. A part has a table of its own, and so at least a few terms for each bin."""
+    enough = ceildiv(ITEMS_PER_CORE * stage.target.compute_units, max(points, 1))
+    parts = max(min(length // max(4 * bins, CPU_PART), enough, MOST_BANDS), 1)
+    return Split((), False, False, parts, points * parts * (bins + 1) * bin_bytes)
+
+
+def tables(block: Block, axis: int, bins: int, cut: Split, workspace_at: int) -> bool:
+    """A CPU reduces the terms along an axis into so many `bins`. It takes every block."""
+    kernel = offer_along(block, "tables", "tables", axis)
+    use_workspace(block, cut, workspace_at)
+    options: Options = {"VEC": kernel.knob("VEC", 16 if kernel.axes[0] > 8 else 4)}
+    run = ceildiv(kernel.axes[0], cut.most_parts)
+    parts = ceildiv(kernel.axes[0], run)
+    for phase in range(2):
+        groups = min(tile_count(kernel.axes, run, 1), ITEMS_PER_CORE * block.stage.target.compute_units)
+        launch(kernel, groups, options, tiles(kernel.axes, run, 1, (parts, phase, workspace_at // SLOT_BYTES)))
+        kernel.axes = (bins, *kernel.axes[1:])
+        run = CPU_PART
     return True
 
 

@@ -412,6 +412,7 @@ INLINE f64_v add_f64_v(f64_v a, f64_v b) { return a + b; }
 #define SUB(t, a, b) CAT(sub_, t)(a, b)
 INLINE i32 sub_i32(i32 a, i32 b) { return as_int(as_uint(a) - as_uint(b)); }
 INLINE i64 sub_i64(i64 a, i64 b) { return as_long(as_ulong(a) - as_ulong(b)); }
+INLINE u32 sub_u32(u32 a, u32 b) { return a - b; }
 INLINE u64 sub_u64(u64 a, u64 b) { return a - b; }
 INLINE f32 sub_f32(f32 a, f32 b) { return a - b; }
 INLINE i32_v sub_i32_v(i32_v a, i32_v b) { return VECTOR(as_int)(VECTOR(as_uint)(a) - VECTOR(as_uint)(b)); }

@@ -26,6 +26,7 @@ from opkiln.passes.grouping import group_indices
 from opkiln.passes.hazards import remove_hazards
 from opkiln.passes.hoisting import hoist_reductions
 from opkiln.passes.inlining import inline_temps
+from opkiln.passes.invariants import hoist_invariants
 from opkiln.passes.low_bits import shorten_wrapped_sums
 from opkiln.passes.merging import merge_blocks
 from opkiln.passes.moves import expose_moves
@@ -84,6 +85,7 @@ PIPELINE = (
     count_by_sorting,
     isolate_scans,
     scatter_reductions,
+    hoist_invariants,
     group_indices,
     alternate_buffers,
     unroll_cases,

@@ -47,6 +47,7 @@ class Scheduled:
 
 def schedule(op: Op, reserved: frozenset[str], abilities: Abilities) -> Scheduled:
     """`op` has been through the passes. Kernels avoid the `reserved` identifiers."""
+    op = collectives.for_forms(op, abilities)
     op = settle_products(choose_accumulators(_with_static_dimensions_inlined(op)))
     # A driver that counts a work-item's rounds would stop a long recurrence.
     return _Planner(op if abilities.counts_rounds else gather_recurrences(op), reserved, abilities).run()
