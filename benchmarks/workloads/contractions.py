@@ -99,8 +99,7 @@ def _quantized(side: int) -> Job:
     x, w, step = _codes(np.uint8, side, side), _codes(np.int8, side, side) >> 1, np.float32(1 / 64)
     scales = {"x_scale": step, "x_zero_point": np.uint8(120), "w": w.T, "w_scale": step, "w_zero_point": np.int8(0)}
     peer = _onnx("QLinearMatMul", x, scales | {"y_scale": np.float32(1), "y_zero_point": np.uint8(128)}, np.uint8)
-    types = {"x": ("qu8", 120), "w": ("qi8", 0)}
-    quantization = {name: {"dtype": t, "scale": float(step), "zero_point": zero} for name, (t, zero) in types.items()}
+    quantization = {name: {"scale": float(step), "zero_point": zero} for name, zero in (("x", 120), ("w", 0))}
     arguments = {"x": x, "w": w, "out_scale": 1.0, "out_zero_point": 128}
     return Job(ops.dense, arguments, {"ONNX Runtime": peer}, 1 / 200, quantization=quantization)
 
@@ -144,7 +143,7 @@ def _depthwise_codes() -> Job:
     constants |= {"y_scale": np.float32(256), "y_zero_point": np.uint8(128), "bias": bias}
     options = {"domain": "com.microsoft", "channels_last": 1, "group": 128, "pads": [1] * 4}
     peer = _onnx("QLinearConv", x.view(np.uint8) ^ 128, constants, np.uint8, **options)
-    quantization = {"x": {"dtype": "qi8", "scale": 1.0, "zero_point": 0}}
+    quantization = {"x": {"scale": 1.0, "zero_point": 0}}
     return Job(specs("vision").depthwise, arguments, {"ONNX Runtime": peer}, 0.01, lambda: peer() - 128.0, quantization)
 
 

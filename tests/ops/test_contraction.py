@@ -55,6 +55,21 @@ def test_matmul_takes_vectors_and_empty_axes(run, shapes):
     np.testing.assert_array_equal(run("matmul", a, b), a @ b, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [
+        ("matmul", [(2, 64, 64), (64, 64)]),
+        ("dense", [(64, 64), (64, 64)]),
+        ("conv1d", [(2, 16, 64), (64, 16, 3)]),
+        ("conv2d", [(2, 16, 9, 9), (64, 16, 3, 3)]),
+        ("conv3d", [(2, 16, 9, 9, 9), (64, 16, 3, 3, 3)]),
+    ],
+)
+def test_layers_are_contractions(name, shapes):
+    plan = getattr(ops, name).plan(*(np.zeros(shape, "f4") for shape in shapes), w_scale=np.ones(64, "f4"))
+    assert [kernel.schedule for kernel in plan.kernels] == ["contraction"]
+
+
 def test_matmul_is_proved_to_stay_inside_its_operands():
     plan = ops.matmul.plan(np.zeros((2, 1, 8, 16), "f4"), np.zeros((3, 16, 32), "f4"))
     assert [kernel.may_fault for kernel in plan.kernels] == [False]

@@ -43,6 +43,11 @@ op gathered(a: f32[L, K], rows: i32[M], b: f32[K, N], table: f32[E], picks: i32[
     for i in M, j in N { y[i, j] = sum((a[rows[i], k] ?? 1) * b[k, j] for k in K) + table[picks[j]] }
 }
 
+op scaled(a: f32[M, K], b: f32[K, *B], SUMS: f32[*C]) -> (y: f32[M, *B]) {
+    require rank(B) == rank(C), "the scales must have the columns' axes"
+    for i in M, *j in B { y[i, *j] = sum(a[i, k] * b[k, *j] for k in K) * (SUMS[*j] ?? 1) }
+}
+
 op ramp(a: f32[M, K], b: f32[K, N], slope: int) -> (y: f32[M, N]) {
     for i in M, j in N { y[i, j] = sum(a[i, k] * b[k, j] for k in K) + f32(i * j * slope) }
 }
@@ -62,7 +67,7 @@ def whole(*shape, dtype=np.float32):
 
 def forced(op, form="cpu", **knobs):
     name = f"{op.definition.name}_contraction_{form}"
-    knobs = {"SWAP": 0, **(SMALL_TILE if form == "gpu" else {}), **knobs}
+    knobs = {"SWAP": 0, **(SMALL_TILE if form == "gpu" else {"METHOD": 0}), **knobs}
     pinned = {(name, knob): value for knob, value in knobs.items()}
     return steer(op, Steering(gpu=form == "gpu", kernels=frozenset([name]), knobs=pinned))
 
@@ -187,6 +192,12 @@ def test_nested_sums_and_groups_of_axes(ops):
     np.testing.assert_array_equal(run(forced(ops.tensordot), a, b), np.tensordot(a, b))
 
 
+def test_the_epilogue_may_test_the_bounds_of_a_group_of_axes(ops):
+    a, b, scales = whole(9, 7), whole(7, 3, 20), whole(2, 20)
+    expected = np.tensordot(a, b, 1) * np.pad(scales, ((0, 1), (0, 0)), constant_values=1)
+    np.testing.assert_array_equal(run(forced(ops.scaled), a, b, scales), expected)
+
+
 def test_a_read_that_may_fail_is_left_to_a_kernel_that_checks(ops):
     a, b = whole(20, 12), whole(10, 20)
     np.testing.assert_array_equal(run(forced(ops.shifted), a, b, 2), a[:, 2:] @ b)
@@ -219,16 +230,22 @@ def test_only_matrices_of_some_size_are_taken(ops, gpu, m, k, n, taken):
     one = opkiln.device().tensor(np.zeros(1 << 20, np.float32))
     a, b = one.strided((1, m, k), (0, 1, 1), 0), one.strided((1, k, n), (0, 1, 1), 0)
     launches = steer(ops.product, Steering(gpu=gpu)).plan(a, b).kernels
-    assert (launches[0].schedule == "contraction") == taken
+    # A CPU takes a few rows with vectors along the sum.
+    assert (launches[0].schedule == "contraction") == (taken or (not gpu and k > 0 and 1 in (m, n)))
 
 
 @pytest.mark.parametrize(
     ("value", "found"),
     [
         ("tanh(sum(exp(a[i, k]) * (b[k, j] - 1) for k in N))", True),
-        ("sum(a[i, k] + b[k, j] for k in N)", False),
+        ("sum(a[i, k] + b[k, j] for k in N)", True),
+        ("sum(a[i, k] * b[k, j] for k in N) * sum(a[i, k] * b[j, k] for k in N)", True),
+        ("sum(max(a[i, k], b[k, j], a[i, j]) for k in N)", False),
+        ("sum(f32(a[i, k] < b[k, j]) for k in N)", True),
+        ("f32(count(a[i, k] < b[k, j] for k in N))", False),
         ("max(a[i, k] * b[k, j] for k in N)", False),
-        ("sum(a[i, k] * b[k, j] for k in N if k != j)", False),
+        ("sum(a[i, k] * b[k, j] for k in N if k != j)", True),
+        ("sum(a[i, k] * b[k, j] for k in N if i + k != j)", False),
         ("sum(a[i, k] * b[k, j] for k in 0..j)", False),
         ("sum(a[i, k] * b[i, k] for k in N) + a[i, j]", False),
     ],

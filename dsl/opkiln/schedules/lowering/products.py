@@ -1,4 +1,4 @@
-"""Finds the sum of products in a block, and lowers its two factors and what follows it, each on its own.
+"""Finds the sums of products in a block, and lowers their factors, their steps and what follows them, each on its own.
 
 The sum's indices count as outer axes of the factors, after the block's. So every affine subscript and bound in
 a factor becomes one `Affine`, and the host can tell from the affines' steps which axes are a matrix's rows,
@@ -7,22 +7,29 @@ its columns, or a batch.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 
 from opkiln.host.intrinsics import intrinsic
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
-from opkiln.ir.expressions import TRUE, Apply, Convert, Expr, Fold, Index, Named, Reduce, new_index, walk
+from opkiln.ir.conditions import bare
+from opkiln.ir.expressions import FALSE, TRUE, Apply, Expr, Fold, Index, Reduce, integer, new_index, walk
 from opkiln.ir.program import Block
-from opkiln.ir.types import INT, Scalar, derive
+from opkiln.ir.types import INT, Scalar, Type
+from opkiln.passes.editing import zero
 from opkiln.schedules.lowering.accumulators import Ranges
 from opkiln.schedules.lowering.affine import Linear
-from opkiln.schedules.lowering.blocks import BlockLowering, lower_exactly
+from opkiln.schedules.lowering.blocks import INTERIOR, BlockLowering, lower_exactly
+from opkiln.schedules.lowering.digits import Sums, in_digits, written_out
+from opkiln.schedules.lowering.factors import Factored, factored
 from opkiln.schedules.lowering.faults import NO_FAULT, Faults
-from opkiln.schedules.lowering.multiply_adds import RoundedProduct
-from opkiln.schedules.lowering.nodes import Given, Limit, Lowered, Watch, Write
+from opkiln.schedules.lowering.nodes import Access, Affine, Given, Limit, Lowered, Position, Watch, Write
 from opkiln.schedules.lowering.static import is_index
+
+# The registers of a CPU hold a tile of no more sums.
+_MOST_SUMS = 4
 
 
 @dataclass(frozen=True)
@@ -35,109 +42,165 @@ class Halves:
 
 @dataclass(frozen=True)
 class Product:
-    """A block of the form `epilogue(sum(left * right))`."""
+    """A block of the form `epilogue(sum(left * right))`; or with several sums, whose terms are other functions."""
 
     # The block's indices, each in `halves` replaced by its two.
     outer: tuple[Index, ...]
     halves: dict[Index, Halves]
     summed: tuple[Index, ...]
-    # Each has one write, for its value.
-    factors: tuple[Lowered, Lowered]
-    # The block, with the sum given to it.
+    # Each factor of the two sides, and each sum's step, has one write for its value. A plain product has no steps.
+    factors: tuple[tuple[Lowered, ...], ...]
+    steps: tuple[Lowered, ...]
+    # How many terms a step adds.
+    terms: int
+    # The block, with the sums given to it.
     epilogue: Lowered
     # Where these hold, none of the factors' checked reads fails.
     limits: tuple[Limit, ...]
-    # The factors multiply in the sum's type. If the spec's product has a shorter one, this says that it cannot wrap.
+    # Host conditions: that no product wraps, that the sum's indices fall into their digits, and that it is a plain
+    # product of factors that fit 16 bits, with a sum of 32.
     exact: Expr
+    divides: Expr
+    is_short: Expr
+
+    @property
+    def type(self) -> Type:
+        return self.factors[0][0].writes[0].value.type
+
+    @property
+    def sums(self) -> int:
+        return len(self.steps) or 1
 
     @property
     def whole(self) -> Lowered:
-        """All three parts, to lay out the one geometry that they share."""
-        parts = (*self.factors, self.epilogue)
-        writes = (*self.epilogue.writes, *(factor.writes[0] for factor in self.factors))
-        names = {key: name for part in parts for key, name in part.names.items()}
+        """All its parts, to lay out the one geometry that they share."""
+        parts = (*self.factors[0], *self.factors[1], *self.steps)
+        writes = (*self.epilogue.writes, *(part.writes[0] for part in parts))
+        names = {key: name for part in (*parts, self.epilogue) for key, name in part.names.items()}
         return replace(self.epilogue, writes=writes, names=names)
 
+    def nodes(self, side: int) -> Iterator[Expr]:
+        return walk(*(each.writes[0].value for each in self.factors[side]))
 
-def lower_product(block: Block) -> Product | None:
-    """None unless the block's only loop over memory is a sum of products whose factors follow different indices."""
-    found = _sum_of_products(block)
+    def affines(self, side: int) -> dict[Affine, bool]:
+        """A side's, with whether each may change from one sum to another. Those come first."""
+        affines = dict.fromkeys(node.affine for node in self.nodes(side) if isinstance(node, Access | Position))
+        moves = {each: any(step is not ZERO for step in build.items(each.steps)[: len(self.outer)]) for each in affines}
+        return dict(sorted(moves.items(), key=lambda each: not each[1]))
+
+    def bounds(self, side: int) -> list[Apply]:
+        """The tests of a side that a CPU makes once for a whole vector. If all hold, the vector is in the interior."""
+        return [node for node in self.nodes(side) if isinstance(node, Apply) and _is_bound(node)]
+
+    def with_parts(self, change: Callable[[Lowered], Lowered]) -> Product:
+        factors = tuple(tuple(map(change, side)) for side in self.factors)
+        return replace(self, factors=factors, steps=tuple(map(change, self.steps)), epilogue=change(self.epilogue))
+
+
+def given_sum(type_: Type, number: int) -> Given:
+    """What stands for a sum in the epilogue."""
+    return Given(type_, f"sum_{number}")
+
+
+def lower_products(block: Block) -> tuple[Product, ...]:
+    """The ways to compute a block whose only loops over memory are sums of factors that follow different indices.
+
+    If the sum's last index is divided, the first has it cut into digits. That serves the calls in which they are whole.
+    """
+    found = _sums(block)
+    parts = found and factored(found[1], found[0][0].type)
+    if parts:
+        halves = _halves(block, *parts.factors)
+        block = _with_halves(block, halves)
+        found = _sums(block)
     if found is None:
+        return ()
+    totals, sums = found
+    ways = (written_out(each) for each in (in_digits(sums), sums) if each)
+    return tuple(filter(None, (_lowered(block, halves if parts else {}, totals, each) for each in ways)))
+
+
+def _lowered(block: Block, halves: dict[Index, Halves], totals: list[Reduce], sums: Sums) -> Product | None:
+    type_, divides = totals[0].type, build.all_of(dict.fromkeys(sums.conditions))
+    parts = factored(sums, type_)
+    if parts is None or divides is FALSE:
         return None
-    halves = _halves(block, *found[2].children)
-    block = _with_halves(block, halves)
-    found = _sum_of_products(block)
-    if found is None:
+    # Vectors along the last index serve such terms better than tiles, which would have to gather their factors.
+    if (
+        not parts.is_plain
+        and block.indices
+        and all(any(block.indices[-1] in each.free for each in side) for side in parts.factors)
+    ):
         return None
-    total, summed, term = found
-    factors = [build.convert(each, total.type) for each in term.children]
-    followed = [factor.free & set(block.indices) for factor in factors]
-    if not all(followed) or followed[0] == followed[1]:
-        return None
-    given = {total: Given(total.type, "sum_")}
+    given: dict[Expr, Expr] = {total: given_sum(type_, number) for number, total in enumerate(totals)}
     stores = tuple(replace(store, value=build.substitute(store.value, given)) for store in block.stores)
     epilogue = lower_exactly(replace(block, stores=stores), None, None)
-    lowering = _FactorLowering(Block((*block.indices, *summed), ()))
-    limits = lowering.assume(Faults(*factors).unproved)
+    lowering = _FactorLowering(Block((*block.indices, *sums.indices), ()))
+    limits = lowering.assume(Faults(*sums.all_terms).unproved)
     if limits is None:
         return None
-    left, right = (
-        Lowered((Write(epilogue.writes[0].place, value, False),), None, NO_FAULT, (), True, (), (), (), lowering.names)
-        for value in map(lowering.lower, factors)
+
+    def part(value: Expr) -> Lowered:
+        return Lowered(
+            (Write(epilogue.writes[0].place, value, False),), None, NO_FAULT, (), True, (), (), (), lowering.names
+        )
+
+    left, right = (list(map(lowering.lower, side)) for side in parts.factors)
+    factors = tuple(map(part, left)), tuple(map(part, lowering.apart(right, left)))
+    steps = () if parts.is_plain else tuple(part(lowering.lower(each)) for each in parts.steps)
+    facts = parts.exact, divides, _is_short(parts)
+    product = Product(block.indices, halves, sums.indices, factors, steps, len(sums.terms[0]), epilogue, limits, *facts)
+    # The epilogue may loop over the axes of a group, as a test of its bounds does.
+    harmless = {
+        node
+        for node in walk(*epilogue.roots)
+        if isinstance(node, Reduce) and not node.loads and node.indices[0].extent.on_host
+    }
+    has_loops = any(
+        isinstance(node, Reduce | Fold | Watch) and node not in harmless for node in walk(*product.whole.roots)
     )
-    product = Product(block.indices, halves, summed, (left, right), epilogue, limits, _is_exact(term, total))
-    has_loops = any(isinstance(node, Reduce | Fold | Watch) for node in walk(*product.whole.roots))
-    return None if has_loops else product
+    reads = all(any(isinstance(node, Access) for node in product.nodes(side)) for side in (0, 1))
+    return product if reads and not has_loops else None
 
 
-def _longer(total: Scalar, term: Scalar) -> Scalar:
-    return Scalar.I64 if total.bits > term.bits else Scalar.I32
+def _is_short(parts: Factored) -> Expr:
+    has_32_bits = build.type_test(parts.steps[0].type, [Scalar.I32])
+    if not parts.is_plain or has_32_bits is FALSE:
+        return FALSE
+    both = intrinsic("span_join", *(Ranges().of(side[0]) for side in parts.factors))
+    return build.all_of(
+        [has_32_bits, intrinsic("fits_32_bits", intrinsic("span_mul", both, build.pack(*[integer(1 << 16)] * 2)))]
+    )
 
 
-def _is_exact(term: Expr, total: Expr) -> Expr:
-    same = build.type_test(derive(_longer, total.type, term.type), [Scalar.I32])
-    fits = build.all_of([build.type_test(term.type, [Scalar.I32]), intrinsic("fits_32_bits", Ranges().of(term))])
-    return build.any_of([same, fits])
+def _is_sum(node: Expr) -> bool:
+    return isinstance(node, Reduce) and node.kind == "sum"
 
 
-def _keeps_kind(target: Scalar, source: Scalar) -> Scalar:
-    kept = target is source or target.kind == source.kind == "integer"
-    return Scalar.TRUTH if kept else Scalar.STRING
-
-
-def _bare(value: Expr) -> Expr:
-    while isinstance(value, Named):
-        value = value.value
-    return value
-
-
-def _is_plain_sum(node: Expr) -> bool:
-    return isinstance(node, Reduce) and node.kind == "sum" and node.condition is TRUE
-
-
-def _sum_of_products(block: Block) -> tuple[Expr, tuple[Index, ...], Expr] | None:
-    """The sum, its indices and its product. Sums directly inside one another count as one."""
-    if any(store.scatter for store in block.stores):
-        return None
+def _sums(block: Block) -> tuple[list[Reduce], Sums] | None:
+    """The block's sums, if they are alike but for their terms. Sums directly inside one another count as one."""
     nodes = walk(*(store.value for store in block.stores))
-    sums = [node for node in nodes if _is_plain_sum(node) and node.loads and node.free <= set(block.indices)]
-    if len(sums) != 1 or sums[0].type == INT:
+    totals = [node for node in nodes if isinstance(node, Reduce) and _is_sum(node)]
+    totals = [each for each in totals if each.loads and each.free <= set(block.indices)]
+    if any(store.scatter for store in block.stores) or not 0 < len(totals) <= _MOST_SUMS or totals[0].type == INT:
         return None
-    term, summed = sums[0], tuple[Index, ...]()
-    while isinstance(term, Reduce) and _is_plain_sum(term):
-        summed, term = (*summed, *term.indices), _bare(term.term)
-    lengthens = isinstance(term, Convert) and not term.saturate and term.value.type != term.type
-    if lengthens and derive(_keeps_kind, term.type, term.children[0].type).always("bool"):
-        term = _bare(term.children[0])
-    multiplies = isinstance(term, RoundedProduct) or (isinstance(term, Apply) and term.operation == "mul")
-    if not (multiplies and all(each.extent.on_host for each in summed)):
-        return None
-    return (sums[0], summed, term) if all(factor.loads for factor in term.children) else None
+    shared, terms = tuple[Index, ...](), []
+    for total in totals:
+        term: Expr = total
+        own = tuple[Index, ...]()
+        while isinstance(term, Reduce) and _is_sum(term):
+            own, term = (*own, *term.indices), build.select(term.condition, bare(term.term), zero(term.type))
+        shared = shared or own
+        is_alike = total.type == totals[0].type and [each.extent for each in own] == [each.extent for each in shared]
+        if not (is_alike and total.free == totals[0].free and all(each.extent.on_host for each in own)):
+            return None
+        terms.append((build.substitute(term, dict[Expr, Expr](zip(own, shared, strict=True))),))
+    return totals, Sums(shared, tuple(terms))
 
 
 def _choices(value: Expr, condition: Expr = TRUE) -> Iterator[tuple[Expr, Expr]]:
     """What a value may be, as the host chooses, each with the condition for it."""
-    value = _bare(value)
+    value = bare(value)
     if isinstance(value, Apply) and value.operation == "select" and value.operands[0].on_host:
         test, a, b = value.operands
         yield from _choices(a, build.apply("and", condition, test))
@@ -160,11 +223,13 @@ def _divided(division: Apply) -> dict[Expr, Expr]:
     return found if len(found) == len(choices) else {}
 
 
-def _halves(block: Block, left: Expr, right: Expr) -> dict[Index, Halves]:
-    """Cuts the indices that both factors follow, one of them through a quotient, as that of a group of channels is."""
-    shared = [index for index in block.indices if index in left.free and index in right.free]
+def _halves(block: Block, left: tuple[Expr, ...], right: tuple[Expr, ...]) -> dict[Index, Halves]:
+    """Cuts the indices that both sides follow, one of them through a quotient, as that of a group of channels is."""
+    shared = [
+        index for index in block.indices if all(any(index in each.free for each in side) for side in (left, right))
+    ]
     found: dict[Index, Halves] = {}
-    for divided in map(_divided, _divisions(left, right)):
+    for divided in map(_divided, _divisions(*left, *right)):
         indices = [index for index in shared if index in divided and index not in found]
         for index in indices if len(indices) == len(divided) else ():
             high = new_index(f"{index.name}_high", build.apply("floordiv", index.extent, divided[index]))
@@ -204,9 +269,27 @@ class _FactorLowering(BlockLowering):
 
     def assume(self, tests: list[Expr]) -> tuple[Limit, ...] | None:
         """Takes bounds tests for granted, and gives the limits that say when they hold; None if there are none."""
+        self._checks.update(tests)
         limits = [() if test.loads else self._limits_of(test) for test in tests]
         self._assumed.update(tests)
         return tuple(dict.fromkeys(limit for each in limits for limit in each)) if all(limits) else None
+
+    def apart(self, values: list[Expr], others: list[Expr]) -> list[Expr]:
+        """Lowered values with twins of the affines that the `others` have too, since each side has its own axes."""
+        taken = {node.affine for node in walk(*others) if isinstance(node, Access | Position)}
+
+        def twin(node: Expr) -> Expr:
+            if not (isinstance(node, Access | Position) and node.affine in taken):
+                return node
+            affine = Affine(Apply(INT, "add", (node.affine.base, ZERO)), node.affine.steps)
+            self._names[affine] = f"right_{self._names[node.affine]}"
+            return replace(node, affine=affine)
+
+        @cache
+        def visit(node: Expr) -> Expr:
+            return twin(node.rebuilt(visit))
+
+        return list(map(visit, values))
 
     def _lower(self, node: Expr) -> Expr:
         if node in self._assumed:
@@ -216,9 +299,13 @@ class _FactorLowering(BlockLowering):
         is_arithmetic = isinstance(node, Apply) and is_index(node) and not node.vector and not node.on_host
         if is_arithmetic and not node.loads and not Linear(self._outer).add(node).terms:
             return self._position(node, "subscript")
-        return super()._lower(node)
+        lowered = super()._lower(node)
+        return build.apply("or", INTERIOR, lowered) if _is_bound(lowered) else lowered
 
 
-def follows_outer_axes(product: Product, steps: Expr) -> bool:
-    """Whether a factor's affine may depend on more than the sum's indices."""
-    return any(item is not ZERO for item in build.items(steps)[: len(product.outer)])
+def _is_bound(test: Expr) -> bool:
+    """Whether it compares an affine with a host value."""
+    if not (isinstance(test, Apply) and test.operation in ("lt", "le")):
+        return False
+    moving = [each for each in test.operands if not each.on_host]
+    return len(moving) == 1 and isinstance(moving[0], Position)

@@ -1,0 +1,106 @@
+"""What the contraction frame calls in an op: a function for each factor, and one for each sum's step."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from opkiln.ir import expressions as ir
+from opkiln.ir.build import all_of, apply
+from opkiln.schedules.lowering.factors import SIDES, factor, so_far
+from opkiln.schedules.lowering.nodes import Given, Position
+from opkiln.schedules.lowering.products import Product, given_sum
+from opkiln.schedules.routines.body import Body
+from opkiln.schedules.routines.functions import Fns, RoutineBuilder
+from opkiln.schedules.routines.lanes import NO_LANES, Lanes
+from opkiln.schedules.routines.records import Records
+from opkiln.tile.build import member
+from opkiln.tile.library import Library
+from opkiln.tile.nodes import Expr, Function, Variable
+from opkiln.tile.reading import Module
+from opkiln.tile.types import Value, of_spec
+
+
+def share(product: Product) -> int:
+    """How many times shorter a run of the blocked sum is than a plain product's, to add as often and copy as much."""
+    return max(product.terms, *map(len, product.factors))
+
+
+def factors_frame(library: Library, product: Product) -> str:
+    """The name of the variant of `frames/factors` that the product needs."""
+    sides = {
+        name: {
+            "affines": list(product.affines(side).values()),
+            "hooks": _names(f"{name}_factor", len(factors)),
+            "is_bounded": bool(product.bounds(side)),
+        }
+        for side, (name, factors) in enumerate(zip(SIDES, product.factors, strict=True))
+    }
+    moving = (
+        "".join("m" if moves else "s" for moves in product.affines(side).values())
+        + "_bounded" * bool(product.bounds(side))
+        for side in (0, 1)
+    )
+    variant = "factors_" + "_by_".join(moving)
+    if product.steps:
+        variant += "_{}_by_{}_in_{}_share_{}".format(*map(len, product.factors), product.sums, share(product))
+    steps = _names("add_terms", len(product.steps))
+    library.frame(variant, "factors", sides=sides, steps=steps, share=share(product))
+    return variant
+
+
+def sums_given(builder: RoutineBuilder, product: Product) -> list[Variable]:
+    """The parameters by which the epilogue gets its sums."""
+    sums = [Variable(name, _lanes(product)) for name in _names("sum", product.sums)]
+    builder.given |= {given_sum(product.type, number).name: each for number, each in enumerate(sums)}
+    return sums
+
+
+def hooks(library: Module, records: Records, product: Product, lanes: Lanes, fns: Fns) -> dict[str, Function]:
+    found, lanes = {}, Lanes("listed", lanes.sources)
+    for side, factors in enumerate(product.factors):
+        names, bounds = records.geometry.affines, product.bounds(side)
+        for name, lowered in zip(_names(f"{SIDES[side]}_factor", len(factors)), factors, strict=True):
+            builder = RoutineBuilder(library, records, Body(lowered, lanes, returns=True), fns)
+            listed = {each: Variable(names[each], library.record("Listed")) for each in product.affines(side)}
+            builder.listed.update(listed)
+            purpose = f"{'A' if factors[1:] else 'The'} {SIDES[side]} factor of the sum's terms."
+            found[name] = builder.function(name, [*listed.values(), *[builder.interior] * bool(bounds)], purpose)
+        if bounds:
+            found[f"{SIDES[side]}_is_interior"] = _interior_test(library, records, product, side)
+    for name, lowered in zip(_names("add_terms", len(product.steps)), product.steps, strict=True):
+        builder = RoutineBuilder(library, records, Body(lowered, lanes, returns=True), fns)
+        given = {so_far(product.type).name: Variable("sum", _lanes(product))}
+        for side, factors in enumerate(product.factors):
+            for number, own in enumerate(_names(SIDES[side], len(factors))):
+                given[factor(product.type, side, number).name] = Variable(own, _lanes(product))
+        builder.given |= given
+        found[name] = builder.function(name, list(given.values()), "A sum, after one more step.")
+    return found
+
+
+def _interior_test(library: Module, records: Records, product: Product, side: int) -> Function:
+    """Holds each affine's highest value in a vector to its upper bounds, and the lowest to its lower ones."""
+    names = records.geometry.affines
+    listed = {each: Variable(names[each], library.record("Listed")) for each in product.affines(side)}
+    ends: dict[str, Expr] = {}
+
+    def at_end(operand: ir.Expr, end: str) -> ir.Expr:
+        if not isinstance(operand, Position):
+            return operand
+        ends[name := f"{names[operand.affine]}_{end}"] = member(listed[operand.affine], end)
+        return Given(operand.type, name)
+
+    test = all_of(apply(each.operation, *map(at_end, each.operands, ("high", "low"))) for each in product.bounds(side))
+    lowered = product.factors[side][0]
+    lowered = replace(lowered, writes=(replace(lowered.writes[0], value=test),))
+    builder = RoutineBuilder(library, records, Body(lowered, NO_LANES, returns=True), {})
+    builder.given |= ends
+    return builder.function(f"{SIDES[side]}_is_interior", list(listed.values()), "Whether no lane is out of bounds.")
+
+
+def _lanes(product: Product) -> Value:
+    return Value(of_spec(product.type), "many")
+
+
+def _names(stem: str, count: int) -> list[str]:
+    return [stem] if count == 1 else [f"{stem}_{number + 1}" for number in range(count)]
