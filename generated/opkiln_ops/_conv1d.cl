@@ -133,14 +133,14 @@ typedef struct SLOT {
     Affine y_at, p_high_at, p_low_at, q_high_at, q_low_at, w_scale_at, bias_at, subscript_at, subscript_at_2, x_at, subscript_at_3, w_at;
     Reach w_scale_reach, bias_reach, x_reach, w_reach, y_reach; ix o_size, o_size_2, O, P, Q;
 } Geometry;
-typedef struct { __global const f32 *w_scale; __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; __global u32 *status;
-    u32 token; } Buffers;
+typedef struct { __global const f32 *w_scale; __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; } Buffers;
 
 // The left factor of the sum's terms.
-INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed x_at) {
+INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed x_at, truth interior) {
     const ix_v subscript = subscript_at.all;
     const ix_v subscript_2 = subscript_at_2.all;
-    const truth_v x_inside = MASK(0 <= subscript) & MASK(subscript < g->P) & (MASK(0 <= subscript_2) & MASK(subscript_2 < g->Q));
+    const truth_v x_inside = (EVERY(interior) | MASK(0 <= subscript)) & (EVERY(interior) | MASK(subscript < g->P))
+        & ((EVERY(interior) | MASK(0 <= subscript_2)) & (EVERY(interior) | MASK(subscript_2 < g->Q)));
     const T_v x_read = FETCH(T_t, data.x, x_at, g->x_reach, x_inside);
     T_sum_2_v y_choice;
     if (IS_QUANTIZED(T_t)) {
@@ -153,19 +153,30 @@ INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at,
     return CONVERT(T_sum_v, T_sum_2_v, y_choice);
 }
 
+// Whether no lane is out of bounds.
+INLINE truth left_is_interior(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed x_at) {
+    return 0 <= subscript_at.low && subscript_at.high < g->P && 0 <= subscript_at_2.low && subscript_at_2.high < g->Q;
+}
+
 // The right factor of the sum's terms.
-INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed subscript_at_3, Listed w_at) {
+INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed subscript_at_3, Listed w_at, truth interior) {
     const ix_v subscript = subscript_at_3.all;
-    const T_v w_read = FETCH(T_t, data.w, w_at, g->w_reach, MASK(0 <= subscript));
+    const truth_v subscript_inside = EVERY(interior) | MASK(subscript < g->O);
+    const T_v w_read = FETCH(T_t, data.w, w_at, g->w_reach, (EVERY(interior) | MASK(0 <= subscript)) & subscript_inside);
     T_sum_2_v y_choice;
     if (IS_QUANTIZED(T_t)) {
-        const i32_v y_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+        const i32_v y_difference = sub_i32_v(subscript_inside ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point), (i32_v)(g->w_zero_point));
         y_choice = CONVERT(T_sum_2_v, i32_v, y_difference);
     } else {
         const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-        y_choice = CONVERT(T_sum_2_v, T_wide_v, w_value);
+        y_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, subscript_inside, w_value, (T_wide_v)0.0f));
     }
     return CONVERT(T_sum_v, T_sum_2_v, y_choice);
+}
+
+// Whether no lane is out of bounds.
+INLINE truth right_is_interior(const Geometry *g, Buffers data, Listed subscript_at_3, Listed w_at) {
+    return subscript_at_3.high < g->O && 0 <= subscript_at_3.low;
 }
 
 // Writes y, given the sums for `live` points from p on.
@@ -186,50 +197,39 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
     const truth_v o_inside = MASK(0 <= o) & MASK(o < g->O);
     const f32_v w_scale_read = READ_IF(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, EVERY(OPT_has_w_scale)
         & o_inside);
-    const T_wide_v y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, w_scale_read)) : value;
-    T_wide_v y_choice_2 = y_choice;
+    const f32_v y_choice = EVERY(OPT_has_w_scale) & MASK(o < g->O) ? w_scale_read : (f32_v)1.0f;
+    const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+    T_wide_v y_choice_3 = y_choice_2;
     if (OPT_has_bias) {
         const B_wide_v bias_value = DEQUANTIZE(B_v, READ_IF(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
             EVERY(OPT_has_bias) & o_inside), g->bias_scale, g->bias_zero_point);
+        const B_wide_v y_choice_4 = SELECT(B_wide_v, EVERY(OPT_has_bias) & MASK(o < g->O), bias_value, (B_wide_v)0);
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
             const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, sum)), CONVERT(B_mixed_v, B_wide_v,
-                bias_value));
+                y_choice_4));
             const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
                 (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
             const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-            y_choice_2 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, w_scale_read))
+            y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                 : y_converted);
         } else {
-            y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
+            y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
         }
     }
-    const i32_v fault_choice = MASK(o < g->O) ? (i32_v)0 : (i32_v)1;
-    const i32_v fault_choice_2 = OPT_has_w_scale ? fault_choice : (i32_v)0;
-    i32_v fault_choice_3 = fault_choice_2;
-    if (OPT_has_bias) {
-        if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const i32_v fault_choice_4 = MASK(o < g->O) ? (i32_v)0 : (i32_v)2;
-            fault_choice_3 = OPT_has_w_scale ? max_i32_v(fault_choice_4, fault_choice) : fault_choice_4;
-        } else {
-            fault_choice_3 = max_i32_v(fault_choice_2, MASK(o < g->O) ? (i32_v)0 : (i32_v)3);
-        }
-    }
-    report_lanes(data.status, data.token, fault_choice_3, live);
-    WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
+    WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
         g->y_scale, g->y_zero_point));
 }
 
 #define Factor T_sum_t
 #define Sum T_sum_3_t
-#include "frames/factors_mmm_by_mm.cl"
+#include "frames/factors_mmm_bounded_by_mm_bounded.cl"
 #include "frames/contraction.cl"
-KERNEL(conv1d_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y,
-    OUTPUT(u32) status, u32 token) {
+KERNEL(conv1d_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->subscript_at, g->subscript_at_2, g->x_at, g->subscript_at_3, g->w_at};
     __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){w_scale, bias, x, w, y, status, token}, &affines, left_tile, right_tile);
+    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, left_tile, right_tile);
 }
 #endif
 
@@ -240,10 +240,9 @@ typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale, bias_scale; SLOT i32 bias_zero_point;
     SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Affine y_at, p_at, q_at, x_at, w_at, w_scale_at, bias_at; Box interior; Reach x_reach, w_reach, w_scale_reach, bias_reach, y_reach;
-    Divisor by_O_over_groups; ix K, C, stride_0, pad_0, dilation_0, P, Q, x_per_step, x_per_c, x_per_u, w_per_c, w_per_u, O;
+    Divisor by_O_over_groups; ix K, C, stride_0, pad_0, dilation_0, P, Q, x_per_step, x_per_c, x_per_u, O, w_per_c, w_per_u;
 } Geometry;
-typedef struct { __global const T_t *x, *w; __global const f32 *w_scale; __global const B_t *bias; __global T_t *y; __global u32 *status;
-    u32 token; } Buffers;
+typedef struct { __global const T_t *x, *w; __global const f32 *w_scale; __global const B_t *bias; __global T_t *y; } Buffers;
 
 #if BUILD_conv1d_split_row || BUILD_conv1d_row
 // Writes y at the point p, with vectors along its long loops.
@@ -283,11 +282,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             const T_v w_read = READ_WHEN(T_t, data.w, along_row(&g->w_at, p, u, g->w_per_u, c * g->w_per_c), live, g->w_reach, w_inside);
             T_sum_2_v total_choice_4;
             if (IS_QUANTIZED(T_t)) {
-                const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+                const i32_v total_difference = sub_i32_v(o_inside ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point), (i32_v)(g->w_zero_point));
                 total_choice_4 = CONVERT(T_sum_2_v, i32_v, total_difference);
             } else {
-                const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                total_choice_4 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+                const T_wide_v total_choice_5 = o_inside ? DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point) : (T_wide_v)0.0f;
+                total_choice_4 = CONVERT(T_sum_2_v, T_wide_v, total_choice_5);
             }
             c_sum = ADD(T_sum_v, c_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice_3, total_choice_4)));
             CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
@@ -303,47 +302,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     if (runs(team, 1) && leads(team)) {
         const f32 value_product = g->x_scale * g->w_scale;
         const T_wide_t value = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, value_product) : (T_wide_t)total;
-        const f32 w_scale_read = OPT_has_w_scale && w_inside ? data.w_scale[affine_at(&g->w_scale_at, p)] : 0.0f;
-        const T_wide_t y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_t, value, (T_wide_t)w_scale_read) : value;
-        T_wide_t y_choice_2 = y_choice;
+        const f32 y_choice = OPT_has_w_scale && o_inside ? (w_inside ? data.w_scale[affine_at(&g->w_scale_at, p)] : 0.0f) : 1.0f;
+        const T_wide_t y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_t, value, (T_wide_t)y_choice) : value;
+        T_wide_t y_choice_3 = y_choice_2;
         if (OPT_has_bias) {
-            const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias && w_inside ? data.bias[affine_at(&g->bias_at, p)] : (B_t)0,
-                g->bias_scale, g->bias_zero_point);
+            const B_wide_t y_choice_4 = OPT_has_bias && o_inside ? DEQUANTIZE(B_t, w_inside ? data.bias[affine_at(&g->bias_at, p)] : (B_t)0,
+                g->bias_scale, g->bias_zero_point) : (B_wide_t)0;
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_t value_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_t, total)),
-                    CONVERT(B_mixed_t, B_wide_t, bias_value));
+                    CONVERT(B_mixed_t, B_wide_t, y_choice_4));
                 const B_T_mixed_t value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)value_sum,
                     value_product)) : CONVERT(B_T_mixed_t, B_mixed_t, value_sum);
                 const B_T_float_t y_converted = (B_T_float_t)value_2;
-                y_choice_2 = (T_wide_t)(OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_t, y_converted, (B_T_float_t)w_scale_read)
-                    : y_converted);
+                y_choice_3 = (T_wide_t)(OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_t, y_converted, (B_T_float_t)y_choice) : y_converted);
             } else {
-                y_choice_2 = y_choice + (T_wide_t)bias_value;
+                y_choice_3 = y_choice_2 + (T_wide_t)y_choice_4;
             }
         }
-        i32 fault_choice = 0;
-        if (!interior) {
-            const i32 fault_choice_2 = o_inside ? 0 : 1;
-            i32 fault_max = INT_MIN;
-            for (ix u = 0; u < g->K; u++) fault_max = max_i32(fault_max, fault_choice_2);
-            const i32 fault_max_2 = max_i32(fault_max, 0);
-            i32 fault_max_3 = INT_MIN;
-            for (ix c = 0; c < g->C; c++) fault_max_3 = max_i32(fault_max_3, fault_max_2);
-            const i32 fault_max_4 = max_i32(fault_max_3, 0);
-            const i32 fault_choice_3 = o_inside ? 0 : 2;
-            const i32 fault_choice_4 = OPT_has_w_scale ? max_i32(fault_max_4, fault_choice_3) : fault_max_4;
-            fault_choice = fault_choice_4;
-            if (OPT_has_bias) {
-                if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                    const i32 fault_max_5 = max_i32(fault_max_4, o_inside ? 0 : 3);
-                    fault_choice = OPT_has_w_scale ? max_i32(fault_max_5, fault_choice_3) : fault_max_5;
-                } else {
-                    fault_choice = max_i32(fault_choice_4, o_inside ? 0 : 4);
-                }
-            }
-        }
-        report(data.status, data.token, fault_choice);
-        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale,
+        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_3, g->alpha, g->beta), g->y_scale,
             g->y_zero_point);
     }
 }
@@ -351,18 +327,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 #if BUILD_conv1d_split_row
 #include "frames/teams_split_interior.cl"
 KERNEL(conv1d_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
-    OUTPUT(u64) workspace, OUTPUT(u32) status, u32 token) {
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){x, w, w_scale, bias, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
+    run(g, (Buffers){x, w, w_scale, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv1d_row
 #include "frames/teams_interior.cl"
-KERNEL(conv1d_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y, OUTPUT(u32) status,
-    u32 token) {
+KERNEL(conv1d_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){x, w, w_scale, bias, y, status, token}, scratch);
+    run(g, (Buffers){x, w, w_scale, bias, y}, scratch);
 }
 #endif
 #endif
@@ -403,11 +378,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const T_v w_read = READ_WHEN(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + u * g->w_per_u), live, g->w_reach, w_inside);
             T_sum_2_v total_choice_4;
             if (IS_QUANTIZED(T_t)) {
-                const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+                const i32_v total_difference = sub_i32_v(o_inside ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point), (i32_v)(g->w_zero_point));
                 total_choice_4 = CONVERT(T_sum_2_v, i32_v, total_difference);
             } else {
-                const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                total_choice_4 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+                const T_wide_v total_choice_5 = o_inside ? DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point) : (T_wide_v)0.0f;
+                total_choice_4 = CONVERT(T_sum_2_v, T_wide_v, total_choice_5);
             }
             c_sum = ADD(T_sum_v, c_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice_3, total_choice_4)));
             CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
@@ -422,48 +397,26 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const f32 value_product = g->x_scale * g->w_scale;
         const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)value_product))
             : CAST(T_wide_v, total);
-        const f32_v w_scale_read = READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, OPT_has_w_scale
-            && w_inside);
-        const T_wide_v y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, w_scale_read)) : value;
-        T_wide_v y_choice_2 = y_choice;
+        const f32_v y_choice = OPT_has_w_scale && o_inside ? READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, p, 0), live,
+            g->w_scale_reach, w_inside) : (f32_v)1.0f;
+        const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+        T_wide_v y_choice_3 = y_choice_2;
         if (OPT_has_bias) {
-            const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
-                OPT_has_bias && w_inside), g->bias_scale, g->bias_zero_point);
+            const B_wide_v y_choice_4 = OPT_has_bias && o_inside ? DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0),
+                live, g->bias_reach, w_inside), g->bias_scale, g->bias_zero_point) : (B_wide_v)0;
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
-                    CONVERT(B_mixed_v, B_wide_v, bias_value));
+                    CONVERT(B_mixed_v, B_wide_v, y_choice_4));
                 const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
                     (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
                 const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-                y_choice_2 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, w_scale_read))
+                y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                     : y_converted);
             } else {
-                y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
+                y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
             }
         }
-        i32 fault_choice = 0;
-        if (!interior) {
-            const i32 fault_choice_2 = o_inside ? 0 : 1;
-            i32 fault_max = INT_MIN;
-            for (ix u = 0; u < g->K; u++) fault_max = max_i32(fault_max, fault_choice_2);
-            const i32 fault_max_2 = max_i32(fault_max, 0);
-            i32 fault_max_3 = INT_MIN;
-            for (ix c = 0; c < g->C; c++) fault_max_3 = max_i32(fault_max_3, fault_max_2);
-            const i32 fault_max_4 = max_i32(fault_max_3, 0);
-            const i32 fault_choice_3 = o_inside ? 0 : 2;
-            const i32 fault_choice_4 = OPT_has_w_scale ? max_i32(fault_max_4, fault_choice_3) : fault_max_4;
-            fault_choice = fault_choice_4;
-            if (OPT_has_bias) {
-                if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                    const i32 fault_max_5 = max_i32(fault_max_4, o_inside ? 0 : 3);
-                    fault_choice = OPT_has_w_scale ? max_i32(fault_max_5, fault_choice_3) : fault_max_5;
-                } else {
-                    fault_choice = max_i32(fault_choice_4, o_inside ? 0 : 4);
-                }
-            }
-        }
-        report(data.status, data.token, fault_choice);
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
+        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
             g->y_scale, g->y_zero_point));
     }
 }
@@ -471,18 +424,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 #if BUILD_conv1d_split_column
 #include "frames/teams_columns_split_interior.cl"
 KERNEL(conv1d_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
-    OUTPUT(u64) workspace, OUTPUT(u32) status, u32 token) {
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, w, w_scale, bias, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
+    run(g, (Buffers){x, w, w_scale, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv1d_column
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv1d_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
-    OUTPUT(u32) status, u32 token) {
+KERNEL(conv1d_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, w, w_scale, bias, y, status, token}, scratch);
+    run(g, (Buffers){x, w, w_scale, bias, y}, scratch);
 }
 #endif
 #endif
@@ -524,11 +476,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const T_v w_read = READ_IF(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + u * g->w_per_u), live, g->w_reach, w_inside);
             T_sum_2_v total_choice_4;
             if (IS_QUANTIZED(T_t)) {
-                const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+                const i32_v total_difference = sub_i32_v(o_inside ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point), (i32_v)(g->w_zero_point));
                 total_choice_4 = CONVERT(T_sum_2_v, i32_v, total_difference);
             } else {
                 const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                total_choice_4 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+                total_choice_4 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, o_inside, w_value, (T_wide_v)0.0f));
             }
             c_sum = ADD(T_sum_v, c_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice_3, total_choice_4)));
             CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
@@ -545,64 +497,42 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             : CAST(T_wide_v, total);
         const f32_v w_scale_read = READ_IF(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, EVERY(OPT_has_w_scale)
             & w_inside);
-        const T_wide_v y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, w_scale_read)) : value;
-        T_wide_v y_choice_2 = y_choice;
+        const f32_v y_choice = EVERY(OPT_has_w_scale) & o_inside ? w_scale_read : (f32_v)1.0f;
+        const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+        T_wide_v y_choice_3 = y_choice_2;
         if (OPT_has_bias) {
             const B_wide_v bias_value = DEQUANTIZE(B_v, READ_IF(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
                 EVERY(OPT_has_bias) & w_inside), g->bias_scale, g->bias_zero_point);
+            const B_wide_v y_choice_4 = SELECT(B_wide_v, EVERY(OPT_has_bias) & o_inside, bias_value, (B_wide_v)0);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
-                    CONVERT(B_mixed_v, B_wide_v, bias_value));
+                    CONVERT(B_mixed_v, B_wide_v, y_choice_4));
                 const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
                     (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
                 const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-                y_choice_2 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, w_scale_read))
+                y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                     : y_converted);
             } else {
-                y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
+                y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
             }
         }
-        i32_v fault_choice = 0;
-        if (!interior) {
-            const i32_v fault_choice_2 = o_inside ? (i32_v)0 : (i32_v)1;
-            i32_v fault_max = INT_MIN;
-            for (ix u = 0; u < g->K; u++) fault_max = max_i32_v(fault_max, fault_choice_2);
-            const i32_v fault_max_2 = max_i32_v(fault_max, (i32_v)0);
-            i32_v fault_max_3 = INT_MIN;
-            for (ix c = 0; c < g->C; c++) fault_max_3 = max_i32_v(fault_max_3, fault_max_2);
-            const i32_v fault_max_4 = max_i32_v(fault_max_3, (i32_v)0);
-            const i32_v fault_choice_3 = o_inside ? (i32_v)0 : (i32_v)2;
-            const i32_v fault_choice_4 = OPT_has_w_scale ? max_i32_v(fault_max_4, fault_choice_3) : fault_max_4;
-            fault_choice = fault_choice_4;
-            if (OPT_has_bias) {
-                if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                    const i32_v fault_max_5 = max_i32_v(fault_max_4, o_inside ? (i32_v)0 : (i32_v)3);
-                    fault_choice = OPT_has_w_scale ? max_i32_v(fault_max_5, fault_choice_3) : fault_max_5;
-                } else {
-                    fault_choice = max_i32_v(fault_choice_4, o_inside ? (i32_v)0 : (i32_v)4);
-                }
-            }
-        }
-        report_lanes(data.status, data.token, fault_choice, live);
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
+        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
             g->y_scale, g->y_zero_point));
     }
 }
 
 #if BUILD_conv1d_column_masked
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv1d_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
-    OUTPUT(u32) status, u32 token) {
+KERNEL(conv1d_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, w, w_scale, bias, y, status, token}, scratch);
+    run(g, (Buffers){x, w, w_scale, bias, y}, scratch);
 }
 #elif BUILD_conv1d_general
 #include "frames/general_lanes_interior_team.cl"
-__kernel void conv1d_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
-    OUTPUT(u32) status, u32 token) {
+__kernel void conv1d_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, w, w_scale, bias, y, status, token});
+    run(g, (Buffers){x, w, w_scale, bias, y});
 }
 #endif
 #endif

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, QUANTIZED, RunOptions, Sequence, WIDE, affine, arguments, at, between,
-    covers, define, fits_32_bits, floordiv, given, inf, limit, mod, optional, place, prod, quantization, reach, replace, require,
-    require_least, require_length, reserve, row_major, span_join, typed, unbounded, whole_box)
+    define, fits_32_bits, floordiv, given, inf, limit, mod, optional, place, prod, quantization, reach, replace, require, require_least,
+    require_length, reserve, row_major, span_join, typed, unbounded, whole_box)
 from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, row, split,
     split_column, split_row, unchanged)
 
@@ -49,8 +49,8 @@ def plan(call: Call) -> None:
         else unbounded())
     short_sum1 = T_f32_or_f64_or_i64 == "i64" and fits_32_bits(
         ((span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded())
-            * (constant_choice - w.zero_point if T in QUANTIZED else unbounded()) if T_f32_or_f64_or_i32 in ("i32", "i64") else unbounded())
-        * between(0, C) * between(0, K))
+            * (span_join(constant_choice, w.zero_point) - w.zero_point if T in QUANTIZED else unbounded())
+            if T_f32_or_f64_or_i32 in ("i32", "i64") else unbounded()) * between(0, C) * between(0, K))
     if (target := call.target) is None:
         return
     short_sum1_type = "i32" if short_sum1 else "i64"
@@ -67,13 +67,8 @@ def plan(call: Call) -> None:
     y_start, y_extent = call.window(y.shape)
     if prod(y_extent) > 0:  # Computes y.
         planar_choice = floordiv(O_, groups) if not planar else 1
-        product_extent = (y_extent[0], floordiv(y_extent[1], floordiv(O_, groups) if planar else 1), floordiv(O_, groups) if planar else 1,
-            floordiv(y_extent[2], planar_choice), planar_choice, C, K)
         product_start = (y_start[0], floordiv(y_start[1], floordiv(O_, groups) if planar else 1), 0, floordiv(y_start[2], planar_choice), 0,
             0, 0)
-        product_safe = limit(whole_box(product_extent),
-            affine(O_ - 1, (0, (-1 if planar else 0) * (floordiv(O_, groups) if planar else 1), -1 if planar else 0,
-                    (0 if planar else -1) * planar_choice, 0 if planar else -1, 0, 0), product_start))
         subscript_steps = (0, ((1 if planar else 0) * C if planar else 0) + (0 if planar else (0 if planar else 1) * stride[0])
             * (floordiv(O_, groups) if planar else 1), 0 if planar else (0 if planar else 1) * stride[0],
             (0 if planar else (1 if planar else 0) * C) + ((0 if planar else 1) * stride[0] if planar else 0) * planar_choice,
@@ -108,7 +103,10 @@ def plan(call: Call) -> None:
             floordiv(V, planar_choice), planar_choice, C, K)
         second_N_packed = (N, floordiv(U, floordiv(O_, groups) if planar else 1), floordiv(O_, groups) if planar else 1,
             floordiv(V, planar_choice), planar_choice)
-        block = Block(Stage(call, target, "conv1d"), product_extent,
+        x_zero_point_constant_choice = span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded()
+        w_zero_point_constant_choice = span_join(constant_choice, w.zero_point) - w.zero_point if T in QUANTIZED else unbounded()
+        block = Block(Stage(call, target, "conv1d"), (y_extent[0], floordiv(y_extent[1], floordiv(O_, groups) if planar else 1),
+                floordiv(O_, groups) if planar else 1, floordiv(y_extent[2], planar_choice), planar_choice, C, K),
             (*affine(y.offset, (y.strides[0], y.strides[1] * (floordiv(O_, groups) if planar else 1), y.strides[1],
                         y.strides[2] * planar_choice, y.strides[2]), product_start), *affine(0, (0, 1, 0, 0, 0), product_start),
                 *affine(0, (0, 0, 1, 0, 0), product_start), *affine(0, (0, 0, 0, 1, 0), product_start),
@@ -130,23 +128,21 @@ def plan(call: Call) -> None:
                 *span_join(reach(second_N_packed, (0, 1, 0, 0, 0)) * (floordiv(O_, groups) if planar else 1)
                     + reach(second_N_packed, (0, 0, 1, 0, 0)), reach(second_N_packed, (0, 0, 0, 1, 0)) * planar_choice
                     + reach(second_N_packed, (0, 0, 0, 0, 1)))),
-            faults=("contraction.op:17: w_scale[o] is outside w_scale", "contraction.op:25: bias[o] is outside bias",
-                "contraction.op:26: bias[o] is outside bias"), may_fault=True,
             assumes=(((floordiv(O_, groups) if planar else 1) > 0 and mod(y_start[1], floordiv(O_, groups) if planar else 1) == 0
                     and mod(y_extent[1], floordiv(O_, groups) if planar else 1) == 0, "axis p does not fall into whole groups"),
                 (planar_choice > 0 and mod(y_start[2], planar_choice) == 0 and mod(y_extent[2], planar_choice) == 0,
                     "axis q does not fall into whole groups"),
                 (short_sum1_i32_or_i64 == "i32"
                     or (short_sum1_f32_or_f64_or_i32 == "i32"
-                        and fits_32_bits((span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded())
-                            * (constant_choice - w.zero_point if T in QUANTIZED else unbounded()))), "its products may wrap"),
-                (covers(product_safe, product_extent), "a read may leave its tensor")))
+                        and fits_32_bits(x_zero_point_constant_choice * w_zero_point_constant_choice)), "its products may wrap")))
         if not contraction(block, Factor((*product_subscript_at, *second_product_subscript_at, *product_x_at), product_x_at),
                 Factor((*third_product_subscript_at, *product_w_at), product_w_at),
                 owners=(OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, RIGHT, RIGHT),
-                item=BYTES[short_sum1_f32_or_f64_or_i32_], sum_rank=2):
-            interior = limit(whole_box(y_extent), affine(0, (0, 1 if planar else 0, 0 if planar else 1), y_start),
-                affine(O_ - 1, (0, -1 if planar else 0, 0 if planar else -1), y_start))
+                item=BYTES[short_sum1_f32_or_f64_or_i32_], sum_rank=2, is_short=short_sum1_f32_or_f64_or_i32_ == "i32"
+                and fits_32_bits(span_join(x_zero_point_constant_choice if short_sum1_f32_or_f64_or_i32 in ("i32", "i64") else unbounded(),
+                        w_zero_point_constant_choice if short_sum1_f32_or_f64_or_i32 in ("i32", "i64") else unbounded()) * 65536)):
+            interior = limit(whole_box(y_extent), affine(O_ - 1, (0, -1 if planar else 0, 0 if planar else -1), y_start),
+                affine(0, (0, 1 if planar else 0, 0 if planar else 1), y_start))
             y_at, p_at, q_at = place(y, y_start), affine(0, (0, 1, 0), y_start), affine(0, (0, 0, 1), y_start)
             x_at = affine(x_base, (x.strides[0], 0 if planar else stride_planar_product + second_planar_product,
                     stride_planar_product + second_planar_product if planar else 0), y_start)
@@ -171,12 +167,9 @@ def plan(call: Call) -> None:
                 scalars=(("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), *quantization(bias),
                     typed(T_wide, alpha), typed(T_wide, beta), *quantization(y)),
                 values=(K, C, stride[0], pad[0], dilation[0], P, Q, planar_product + third_planar_product, x_strides_planar_choice,
-                    x_strides_planar_sum, *w.strides[1:], O_), divisors=(floordiv(O_, groups),),
+                    x_strides_planar_sum, O_, *w.strides[1:]), divisors=(floordiv(O_, groups),),
                 spans=(*o_span, *span_join(O_o_span, stride_q_span), *span_join(stride_q_span, O_o_span),
-                    *(o_span // floordiv(O_, groups))),
-                faults=("contraction.op:5: x[*at] is outside w", "contraction.op:17: w_scale[o] is outside w_scale",
-                    "contraction.op:25: bias[o] is outside bias", "contraction.op:26: bias[o] is outside bias"),
-                may_fault=not covers(interior, y_extent), boxes=interior, lengths=(K,), assumes=(), item=BYTES[T], leader=x_at, shares=True,
+                    *(o_span // floordiv(O_, groups))), boxes=interior, lengths=(K,), assumes=(), item=BYTES[T], leader=x_at, shares=True,
                 steady=(*p_at, *q_at))
             (split_row(block, lanes, conv1d_split, offsets[0]) or row(block, lanes)
                 or split_column(block, sharing_lanes, conv1d_split, offsets[0], shares=True) or column(block, sharing_lanes, shares=True)
@@ -203,7 +196,7 @@ class Conv1dOp(Op):
         optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-        digests={"_conv1d.cl": "55b48d30", "specs/contraction.op": "098a974f", "specs/activation.op": "cb82b4d6",
+        digests={"_conv1d.cl": "d5503373", "specs/contraction.op": "4b8bd76f", "specs/activation.op": "cb82b4d6",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, stride: int | Sequence[int] = (1,), pad: int | Sequence[int] = (0, 0),

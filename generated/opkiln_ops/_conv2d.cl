@@ -13,6 +13,7 @@
 //   TYPE_T               f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_B               i32 | f16 | bf16 | f32 | f64 | qu8 | qi8 | qi16
 //   TYPE_short_sum1      i32 | i64
+//   TYPE_short_sum2      i32 | i64
 //   OPT_activation       is_identity | is_relu | is_leaky_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu |
 //                        is_gelu | is_gelu_tanh | is_hard_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
 //   OPT_has_bias         0 | 1
@@ -68,6 +69,30 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #define B_T_float_t f32
 #endif
 #define B_T_float_v LANES(B_T_float_t)
+#endif
+#if defined(TYPE_T) && defined(TYPE_short_sum2)
+#if (IS_QUANTIZED(TYPE_T) && IS_INTEGER(TYPE_short_sum2))
+#define T_sum_4_t TYPE_short_sum2
+#else
+#define T_sum_4_t WIDE(TYPE_T)
+#endif
+#define T_sum_4_v LANES(T_sum_4_t)
+#if (IS(TYPE_T, qi16) && IS(TYPE_short_sum2, i64))
+#define T_sum_5_t TYPE_short_sum2
+#elif ((IS(TYPE_T, qu8) || IS(TYPE_T, qi8)) && IS_INTEGER(TYPE_short_sum2)) || (IS(TYPE_T, qi16) && IS(TYPE_short_sum2, i32))
+#define T_sum_5_t i32
+#else
+#define T_sum_5_t WIDE(TYPE_T)
+#endif
+#define T_sum_5_v LANES(T_sum_5_t)
+#if (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum2, i64))
+#define T_sum_6_t u64
+#elif (IS_QUANTIZED(TYPE_T) && IS(TYPE_short_sum2, i32))
+#define T_sum_6_t u32
+#else
+#define T_sum_6_t WIDE(TYPE_T)
+#endif
+#define T_sum_6_v LANES(T_sum_6_t)
 #endif
 
 #if BUILD_conv2d_1_contraction || BUILD_conv2d_1_split_column || BUILD_conv2d_1_column || BUILD_conv2d_1_column_masked \
@@ -140,12 +165,14 @@ typedef struct SLOT {
 typedef struct { __global const f32 *w_scale; __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; } Buffers;
 
 // The left factor of the sum's terms.
-INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed x_at, Listed c_at) {
+INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed x_at, Listed c_at,
+    truth interior) {
     const ix_v c = c_at.all;
     const ix_v subscript = subscript_at.all;
+    const truth_v subscript_inside = (EVERY(interior) | MASK(c < g->P)) & ((EVERY(interior) | MASK(0 <= subscript))
+        & (EVERY(interior) | MASK(subscript < g->Q)));
     const ix_v subscript_2 = subscript_at_2.all;
-    const truth_v x_inside = MASK(c < g->P) & (MASK(0 <= subscript) & MASK(subscript < g->Q)) & (MASK(0 <= subscript_2)
-        & MASK(subscript_2 < g->R));
+    const truth_v x_inside = subscript_inside & ((EVERY(interior) | MASK(0 <= subscript_2)) & (EVERY(interior) | MASK(subscript_2 < g->R)));
     const T_v x_read = FETCH(T_t, data.x, x_at, g->x_reach, x_inside);
     T_sum_2_v y_choice;
     if (IS_QUANTIZED(T_t)) {
@@ -156,6 +183,12 @@ INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at,
         y_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
     }
     return CONVERT(T_sum_v, T_sum_2_v, y_choice);
+}
+
+// Whether no lane is out of bounds.
+INLINE truth left_is_interior(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed x_at, Listed c_at) {
+    const truth y_test = c_at.high < g->P && 0 <= subscript_at.low && subscript_at.high < g->Q && 0 <= subscript_at_2.low;
+    return y_test && subscript_at_2.high < g->R;
 }
 
 // The right factor of the sum's terms.
@@ -177,31 +210,31 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
     const f32 value_product = g->x_scale * g->w_scale;
     const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, sum), (f32_v)value_product))
         : CAST(T_wide_v, sum);
-    const f32_v w_scale_read = READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, OPT_has_w_scale);
-    const T_wide_v y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, w_scale_read)) : value;
-    T_wide_v y_choice_2 = y_choice;
+    const f32_v y_choice = OPT_has_w_scale ? READ(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach) : (f32_v)1.0f;
+    const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+    T_wide_v y_choice_3 = y_choice_2;
     if (OPT_has_bias) {
-        const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach, OPT_has_bias),
-            g->bias_scale, g->bias_zero_point);
+        const B_wide_v y_choice_4 = OPT_has_bias ? DEQUANTIZE(B_v, READ(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach),
+            g->bias_scale, g->bias_zero_point) : (B_wide_v)0;
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
             const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, sum)), CONVERT(B_mixed_v, B_wide_v,
-                bias_value));
+                y_choice_4));
             const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
                 (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
             const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-            y_choice_2 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, w_scale_read))
+            y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                 : y_converted);
         } else {
-            y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
+            y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
         }
     }
-    WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
+    WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
         g->y_scale, g->y_zero_point));
 }
 
 #define Factor T_sum_t
 #define Sum T_sum_3_t
-#include "frames/factors_mmms_by_m.cl"
+#include "frames/factors_mmms_bounded_by_m.cl"
 #include "frames/contraction.cl"
 KERNEL(conv2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
@@ -286,25 +319,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     if (runs(team, 1) && leads(team)) {
         const f32 value_product = g->x_scale * g->w_scale;
         const T_wide_t value = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, value_product) : (T_wide_t)total;
-        const f32 w_scale_read = OPT_has_w_scale ? data.w_scale[affine_at(&g->w_scale_at, p)] : 0.0f;
-        const T_wide_t y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_t, value, (T_wide_t)w_scale_read) : value;
-        T_wide_t y_choice_2 = y_choice;
+        const f32 y_choice = OPT_has_w_scale ? data.w_scale[affine_at(&g->w_scale_at, p)] : 1.0f;
+        const T_wide_t y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_t, value, (T_wide_t)y_choice) : value;
+        T_wide_t y_choice_3 = y_choice_2;
         if (OPT_has_bias) {
-            const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias ? data.bias[affine_at(&g->bias_at, p)] : (B_t)0, g->bias_scale,
-                g->bias_zero_point);
+            const B_wide_t y_choice_4 = OPT_has_bias ? DEQUANTIZE(B_t, data.bias[affine_at(&g->bias_at, p)], g->bias_scale,
+                g->bias_zero_point) : (B_wide_t)0;
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_t value_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_t, total)),
-                    CONVERT(B_mixed_t, B_wide_t, bias_value));
+                    CONVERT(B_mixed_t, B_wide_t, y_choice_4));
                 const B_T_mixed_t value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)value_sum,
                     value_product)) : CONVERT(B_T_mixed_t, B_mixed_t, value_sum);
                 const B_T_float_t y_converted = (B_T_float_t)value_2;
-                y_choice_2 = (T_wide_t)(OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_t, y_converted, (B_T_float_t)w_scale_read)
-                    : y_converted);
+                y_choice_3 = (T_wide_t)(OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_t, y_converted, (B_T_float_t)y_choice) : y_converted);
             } else {
-                y_choice_2 = y_choice + (T_wide_t)bias_value;
+                y_choice_3 = y_choice_2 + (T_wide_t)y_choice_4;
             }
         }
-        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale,
+        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_3, g->alpha, g->beta), g->y_scale,
             g->y_zero_point);
     }
 }
@@ -387,25 +419,26 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const f32 value_product = g->x_scale * g->w_scale;
         const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)value_product))
             : CAST(T_wide_v, total);
-        const f32_v w_scale_read = READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, OPT_has_w_scale);
-        const T_wide_v y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, w_scale_read)) : value;
-        T_wide_v y_choice_2 = y_choice;
+        const f32_v y_choice = OPT_has_w_scale ? READ(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach)
+            : (f32_v)1.0f;
+        const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+        T_wide_v y_choice_3 = y_choice_2;
         if (OPT_has_bias) {
-            const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
-                OPT_has_bias), g->bias_scale, g->bias_zero_point);
+            const B_wide_v y_choice_4 = OPT_has_bias ? DEQUANTIZE(B_v, READ(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach),
+                g->bias_scale, g->bias_zero_point) : (B_wide_v)0;
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
-                    CONVERT(B_mixed_v, B_wide_v, bias_value));
+                    CONVERT(B_mixed_v, B_wide_v, y_choice_4));
                 const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
                     (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
                 const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-                y_choice_2 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, w_scale_read))
+                y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                     : y_converted);
             } else {
-                y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
+                y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
             }
         }
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
+        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
             g->y_scale, g->y_zero_point));
     }
 }
@@ -488,25 +521,26 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const f32 value_product = g->x_scale * g->w_scale;
         const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)value_product))
             : CAST(T_wide_v, total);
-        const f32_v w_scale_read = READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, OPT_has_w_scale);
-        const T_wide_v y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, w_scale_read)) : value;
-        T_wide_v y_choice_2 = y_choice;
+        const f32_v y_choice = OPT_has_w_scale ? READ(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach)
+            : (f32_v)1.0f;
+        const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+        T_wide_v y_choice_3 = y_choice_2;
         if (OPT_has_bias) {
-            const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
-                OPT_has_bias), g->bias_scale, g->bias_zero_point);
+            const B_wide_v y_choice_4 = OPT_has_bias ? DEQUANTIZE(B_v, READ(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach),
+                g->bias_scale, g->bias_zero_point) : (B_wide_v)0;
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
-                    CONVERT(B_mixed_v, B_wide_v, bias_value));
+                    CONVERT(B_mixed_v, B_wide_v, y_choice_4));
                 const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
                     (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
                 const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-                y_choice_2 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, w_scale_read))
+                y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                     : y_converted);
             } else {
-                y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
+                y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
             }
         }
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
+        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
             g->y_scale, g->y_zero_point));
     }
 }
@@ -537,46 +571,59 @@ typedef struct SLOT {
         subscript_at_4, w_at;
     Reach w_scale_reach, bias_reach, x_reach, w_reach, y_reach; ix o_size, o_size_2, O, P, Q, R;
 } Geometry;
-typedef struct { __global const f32 *w_scale; __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; __global u32 *status;
-    u32 token; } Buffers;
+typedef struct { __global const f32 *w_scale; __global const B_t *bias; __global const T_t *x, *w; __global T_t *y; } Buffers;
 
 // The left factor of the sum's terms.
-INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed subscript_at_3,
-    Listed x_at) {
+INLINE T_sum_4_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed subscript_at_3,
+    Listed x_at, truth interior) {
     const ix_v subscript = subscript_at.all;
     const ix_v subscript_2 = subscript_at_2.all;
-    const truth_v subscript_inside = MASK(0 <= subscript) & MASK(subscript < g->P) & (MASK(0 <= subscript_2) & MASK(subscript_2 < g->Q));
+    const truth_v subscript_inside = (EVERY(interior) | MASK(0 <= subscript)) & (EVERY(interior) | MASK(subscript < g->P))
+        & ((EVERY(interior) | MASK(0 <= subscript_2)) & (EVERY(interior) | MASK(subscript_2 < g->Q)));
     const ix_v subscript_3 = subscript_at_3.all;
-    const truth_v x_inside = subscript_inside & (MASK(0 <= subscript_3) & MASK(subscript_3 < g->R));
+    const truth_v x_inside = subscript_inside & ((EVERY(interior) | MASK(0 <= subscript_3)) & (EVERY(interior) | MASK(subscript_3 < g->R)));
     const T_v x_read = FETCH(T_t, data.x, x_at, g->x_reach, x_inside);
-    T_sum_2_v y_choice;
+    T_sum_5_v y_choice;
     if (IS_QUANTIZED(T_t)) {
         const i32_v y_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point), (i32_v)(g->x_zero_point));
-        y_choice = CONVERT(T_sum_2_v, i32_v, y_difference);
+        y_choice = CONVERT(T_sum_5_v, i32_v, y_difference);
     } else {
         const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-        y_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
+        y_choice = CONVERT(T_sum_5_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
     }
-    return CONVERT(T_sum_v, T_sum_2_v, y_choice);
+    return CONVERT(T_sum_4_v, T_sum_5_v, y_choice);
+}
+
+// Whether no lane is out of bounds.
+INLINE truth left_is_interior(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed subscript_at_3,
+    Listed x_at) {
+    const truth y_value_inside = 0 <= subscript_at.low && subscript_at.high < g->P && 0 <= subscript_at_2.low && subscript_at_2.high < g->Q;
+    return y_value_inside && 0 <= subscript_at_3.low && subscript_at_3.high < g->R;
 }
 
 // The right factor of the sum's terms.
-INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed subscript_at_4, Listed w_at) {
+INLINE T_sum_4_v right_factor(const Geometry *g, Buffers data, Listed subscript_at_4, Listed w_at, truth interior) {
     const ix_v subscript = subscript_at_4.all;
-    const T_v w_read = FETCH(T_t, data.w, w_at, g->w_reach, MASK(0 <= subscript));
-    T_sum_2_v y_choice;
+    const truth_v subscript_inside = EVERY(interior) | MASK(subscript < g->O);
+    const T_v w_read = FETCH(T_t, data.w, w_at, g->w_reach, (EVERY(interior) | MASK(0 <= subscript)) & subscript_inside);
+    T_sum_5_v y_choice;
     if (IS_QUANTIZED(T_t)) {
-        const i32_v y_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-        y_choice = CONVERT(T_sum_2_v, i32_v, y_difference);
+        const i32_v y_difference = sub_i32_v(subscript_inside ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point), (i32_v)(g->w_zero_point));
+        y_choice = CONVERT(T_sum_5_v, i32_v, y_difference);
     } else {
         const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-        y_choice = CONVERT(T_sum_2_v, T_wide_v, w_value);
+        y_choice = CONVERT(T_sum_5_v, T_wide_v, SELECT(T_wide_v, subscript_inside, w_value, (T_wide_v)0.0f));
     }
-    return CONVERT(T_sum_v, T_sum_2_v, y_choice);
+    return CONVERT(T_sum_4_v, T_sum_5_v, y_choice);
+}
+
+// Whether no lane is out of bounds.
+INLINE truth right_is_interior(const Geometry *g, Buffers data, Listed subscript_at_4, Listed w_at) {
+    return subscript_at_4.high < g->O && 0 <= subscript_at_4.low;
 }
 
 // Writes y, given the sums for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v sum) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_4_v sum) {
     const f32 value_product = g->x_scale * g->w_scale;
     const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, sum), (f32_v)value_product))
         : CAST(T_wide_v, sum);
@@ -593,50 +640,39 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
     const truth_v o_inside = MASK(0 <= o) & MASK(o < g->O);
     const f32_v w_scale_read = READ_IF(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, EVERY(OPT_has_w_scale)
         & o_inside);
-    const T_wide_v y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, w_scale_read)) : value;
-    T_wide_v y_choice_2 = y_choice;
+    const f32_v y_choice = EVERY(OPT_has_w_scale) & MASK(o < g->O) ? w_scale_read : (f32_v)1.0f;
+    const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+    T_wide_v y_choice_3 = y_choice_2;
     if (OPT_has_bias) {
         const B_wide_v bias_value = DEQUANTIZE(B_v, READ_IF(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
             EVERY(OPT_has_bias) & o_inside), g->bias_scale, g->bias_zero_point);
+        const B_wide_v y_choice_4 = SELECT(B_wide_v, EVERY(OPT_has_bias) & MASK(o < g->O), bias_value, (B_wide_v)0);
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, sum)), CONVERT(B_mixed_v, B_wide_v,
-                bias_value));
+            const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_4_v, sum)),
+                CONVERT(B_mixed_v, B_wide_v, y_choice_4));
             const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
                 (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
             const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-            y_choice_2 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, w_scale_read))
+            y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                 : y_converted);
         } else {
-            y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
+            y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
         }
     }
-    const i32_v fault_choice = MASK(o < g->O) ? (i32_v)0 : (i32_v)1;
-    const i32_v fault_choice_2 = OPT_has_w_scale ? fault_choice : (i32_v)0;
-    i32_v fault_choice_3 = fault_choice_2;
-    if (OPT_has_bias) {
-        if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-            const i32_v fault_choice_4 = MASK(o < g->O) ? (i32_v)0 : (i32_v)2;
-            fault_choice_3 = OPT_has_w_scale ? max_i32_v(fault_choice_4, fault_choice) : fault_choice_4;
-        } else {
-            fault_choice_3 = max_i32_v(fault_choice_2, MASK(o < g->O) ? (i32_v)0 : (i32_v)3);
-        }
-    }
-    report_lanes(data.status, data.token, fault_choice_3, live);
-    WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
+    WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
         g->y_scale, g->y_zero_point));
 }
 
-#define Factor T_sum_t
-#define Sum T_sum_3_t
-#include "frames/factors_mmmm_by_mm.cl"
+#define Factor T_sum_4_t
+#define Sum T_sum_6_t
+#include "frames/factors_mmmm_bounded_by_mm_bounded.cl"
 #include "frames/contraction.cl"
-KERNEL(conv2d_2_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y,
-    OUTPUT(u32) status, u32 token) {
+KERNEL(conv2d_2_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->x_at, g->subscript_at_4, g->w_at};
-    __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){w_scale, bias, x, w, y, status, token}, &affines, left_tile, right_tile);
+    __local T_sum_6_t left_tile[LEFT_LENGTH] ALIGNED(32);
+    __local T_sum_6_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, left_tile, right_tile);
 }
 #endif
 
@@ -648,11 +684,10 @@ typedef struct SLOT {
     SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
     Affine y_at, p_at, r_at, q_at, x_at, w_at, w_scale_at, bias_at; Box interior;
     Reach x_reach, w_reach, w_scale_reach, bias_reach, y_reach; Divisor by_O_over_groups;
-    ix KW, C, KH, stride_0, pad_0, dilation_0, P, stride_1, pad_1, dilation_1, Q, R, x_per_step, x_per_c, x_per_u, x_per_v_step, w_per_c,
-        w_per_u, w_per_v_step, O;
+    ix KW, C, KH, stride_0, pad_0, dilation_0, P, stride_1, pad_1, dilation_1, Q, R, x_per_step, x_per_c, x_per_u, x_per_v_step, O, w_per_c,
+        w_per_u, w_per_v_step;
 } Geometry;
-typedef struct { __global const T_t *x, *w; __global const f32 *w_scale; __global const B_t *bias; __global T_t *y; __global u32 *status;
-    u32 token; } Buffers;
+typedef struct { __global const T_t *x, *w; __global const f32 *w_scale; __global const B_t *bias; __global T_t *y; } Buffers;
 
 #if BUILD_conv2d_2_split_row || BUILD_conv2d_2_row
 // Writes y at the point p, with vectors along its long loops.
@@ -671,17 +706,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     const truth o_inside = interior || o < g->O;
     const truth w_inside = (interior || 0 <= o) && o_inside;
     // Pass 1: total.
-    RUNNING(T_sum_t) total_so_far = (RUNNING(T_sum_t))0, total_levels[3] = {(RUNNING(T_sum_t))0};
+    RUNNING(T_sum_4_t) total_so_far = (RUNNING(T_sum_4_t))0, total_levels[3] = {(RUNNING(T_sum_4_t))0};
     if (runs(team, 0)) EACH_VECTOR(team, g->KW, skew, v, live, slot, due, count, {
         const ix_v total_place = left + lanes_from(v) * g->dilation_1;
-        T_sum_v c_sum = (T_sum_v)0;
-        T_sum_v c_sum_levels[3] = {(T_sum_v)0};
+        T_sum_4_v c_sum = (T_sum_4_v)0;
+        T_sum_4_v c_sum_levels[3] = {(T_sum_4_v)0};
         for (ix c = 0; c < g->C; c++) {
             const ix total_place_2 = total_product + c;
             const ix_v total_choice = OPT_layout == is_NCHW ? total_place : (ix_v)total_place_2;
             const truth_v total_choice_inside = MASK(0 <= total_choice) & MASK(total_choice < g->R);
-            T_sum_v u_sum = (T_sum_v)0;
-            T_sum_v u_sum_levels[3] = {(T_sum_v)0};
+            T_sum_4_v u_sum = (T_sum_4_v)0;
+            T_sum_4_v u_sum_levels[3] = {(T_sum_4_v)0};
             for (ix u = 0; u < g->KH; u++) {
                 const ix total_place_3 = top + u * g->dilation_0;
                 const ix total_choice_2 = OPT_layout == is_NCHW ? total_place_2 : total_place_3;
@@ -691,87 +726,62 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
                 const truth_v x_inside = total_choice_inside_2 & total_choice_inside;
                 const T_v x_read = READ_IF(T_t, data.x, along_row(&g->x_at, p, v, g->x_per_v_step, x_index * g->x_per_step + c * g->x_per_c
                     + u * g->x_per_u), live, g->x_reach, x_inside);
-                T_sum_2_v total_choice_4;
+                T_sum_5_v total_choice_4;
                 if (IS_QUANTIZED(T_t)) {
                     const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
                         (i32_v)(g->x_zero_point));
-                    total_choice_4 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                    total_choice_4 = CONVERT(T_sum_5_v, i32_v, total_difference);
                 } else {
                     const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                    total_choice_4 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
+                    total_choice_4 = CONVERT(T_sum_5_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
                 }
                 const T_v w_read = READ_WHEN(T_t, data.w, along_row(&g->w_at, p, v, g->w_per_v_step, c * g->w_per_c + u * g->w_per_u), live,
                     g->w_reach, w_inside);
-                T_sum_2_v total_choice_5;
+                T_sum_5_v total_choice_5;
                 if (IS_QUANTIZED(T_t)) {
-                    const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-                    total_choice_5 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                    const i32_v total_difference = sub_i32_v(o_inside ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
+                        (i32_v)(g->w_zero_point));
+                    total_choice_5 = CONVERT(T_sum_5_v, i32_v, total_difference);
                 } else {
-                    const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                    total_choice_5 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+                    const T_wide_v total_choice_6 = o_inside ? DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point) : (T_wide_v)0.0f;
+                    total_choice_5 = CONVERT(T_sum_5_v, T_wide_v, total_choice_6);
                 }
-                u_sum = ADD(T_sum_v, u_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice_4, total_choice_5)));
-                CARRY(T_sum_v, u_sum, u_sum_levels, (u + 1));
+                u_sum = ADD(T_sum_4_v, u_sum, CONVERT(T_sum_4_v, T_sum_5_v, MUL(T_sum_5_v, total_choice_4, total_choice_5)));
+                CARRY(T_sum_4_v, u_sum, u_sum_levels, (u + 1));
             }
-            ADD_LEVELS(T_sum_v, u_sum, u_sum_levels, g->KH);
-            c_sum = ADD(T_sum_v, c_sum, u_sum);
-            CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
+            ADD_LEVELS(T_sum_4_v, u_sum, u_sum_levels, g->KH);
+            c_sum = ADD(T_sum_4_v, c_sum, u_sum);
+            CARRY(T_sum_4_v, c_sum, c_sum_levels, (c + 1));
         }
-        ADD_LEVELS(T_sum_v, c_sum, c_sum_levels, g->C);
-        TAKE_SUM(T_sum_t, total_so_far, c_sum, live, due);
-        CARRY(RUNNING(T_sum_t), total_so_far, total_levels, count);
+        ADD_LEVELS(T_sum_4_v, c_sum, c_sum_levels, g->C);
+        TAKE_SUM(T_sum_4_t, total_so_far, c_sum, live, due);
+        CARRY(RUNNING(T_sum_4_t), total_so_far, total_levels, count);
     });
-    ADD_LEVELS(RUNNING(T_sum_t), total_so_far, total_levels, most_count(g->KW, VEC));
-    T_sum_t total;
-    FINISH_SUM(T_sum_t, total, total_so_far);
-    COMBINE_ROW_SUM(T_sum_t, team, 0, 0, total);
+    ADD_LEVELS(RUNNING(T_sum_4_t), total_so_far, total_levels, most_count(g->KW, VEC));
+    T_sum_4_t total;
+    FINISH_SUM(T_sum_4_t, total, total_so_far);
+    COMBINE_ROW_SUM(T_sum_4_t, team, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
         const f32 value_product = g->x_scale * g->w_scale;
         const T_wide_t value = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, value_product) : (T_wide_t)total;
-        const f32 w_scale_read = OPT_has_w_scale && w_inside ? data.w_scale[affine_at(&g->w_scale_at, p)] : 0.0f;
-        const T_wide_t y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_t, value, (T_wide_t)w_scale_read) : value;
-        T_wide_t y_choice_2 = y_choice;
+        const f32 y_choice = OPT_has_w_scale && o_inside ? (w_inside ? data.w_scale[affine_at(&g->w_scale_at, p)] : 0.0f) : 1.0f;
+        const T_wide_t y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_t, value, (T_wide_t)y_choice) : value;
+        T_wide_t y_choice_3 = y_choice_2;
         if (OPT_has_bias) {
-            const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias && w_inside ? data.bias[affine_at(&g->bias_at, p)] : (B_t)0,
-                g->bias_scale, g->bias_zero_point);
+            const B_wide_t y_choice_4 = OPT_has_bias && o_inside ? DEQUANTIZE(B_t, w_inside ? data.bias[affine_at(&g->bias_at, p)] : (B_t)0,
+                g->bias_scale, g->bias_zero_point) : (B_wide_t)0;
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_t value_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_t, total)),
-                    CONVERT(B_mixed_t, B_wide_t, bias_value));
+                const B_mixed_t value_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_4_t, total)),
+                    CONVERT(B_mixed_t, B_wide_t, y_choice_4));
                 const B_T_mixed_t value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)value_sum,
                     value_product)) : CONVERT(B_T_mixed_t, B_mixed_t, value_sum);
                 const B_T_float_t y_converted = (B_T_float_t)value_2;
-                y_choice_2 = (T_wide_t)(OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_t, y_converted, (B_T_float_t)w_scale_read)
-                    : y_converted);
+                y_choice_3 = (T_wide_t)(OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_t, y_converted, (B_T_float_t)y_choice) : y_converted);
             } else {
-                y_choice_2 = y_choice + (T_wide_t)bias_value;
+                y_choice_3 = y_choice_2 + (T_wide_t)y_choice_4;
             }
         }
-        i32 fault_choice = 0;
-        if (!interior) {
-            const i32 fault_choice_2 = o_inside ? 0 : 1;
-            i32 fault_max = INT_MIN;
-            for (ix v = 0; v < g->KW; v++) fault_max = max_i32(fault_max, fault_choice_2);
-            const i32 fault_max_2 = max_i32(fault_max, 0);
-            i32 fault_max_3 = INT_MIN;
-            for (ix u = 0; u < g->KH; u++) fault_max_3 = max_i32(fault_max_3, fault_max_2);
-            const i32 fault_max_4 = max_i32(fault_max_3, 0);
-            i32 fault_max_5 = INT_MIN;
-            for (ix c = 0; c < g->C; c++) fault_max_5 = max_i32(fault_max_5, fault_max_4);
-            const i32 fault_max_6 = max_i32(fault_max_5, 0);
-            const i32 fault_choice_3 = o_inside ? 0 : 2;
-            const i32 fault_choice_4 = OPT_has_w_scale ? max_i32(fault_max_6, fault_choice_3) : fault_max_6;
-            fault_choice = fault_choice_4;
-            if (OPT_has_bias) {
-                if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                    const i32 fault_max_7 = max_i32(fault_max_6, o_inside ? 0 : 3);
-                    fault_choice = OPT_has_w_scale ? max_i32(fault_max_7, fault_choice_3) : fault_max_7;
-                } else {
-                    fault_choice = max_i32(fault_choice_4, o_inside ? 0 : 4);
-                }
-            }
-        }
-        report(data.status, data.token, fault_choice);
-        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale,
+        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_3, g->alpha, g->beta), g->y_scale,
             g->y_zero_point);
     }
 }
@@ -779,18 +789,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 #if BUILD_conv2d_2_split_row
 #include "frames/teams_split_interior.cl"
 KERNEL(conv2d_2_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
-    OUTPUT(u64) workspace, OUTPUT(u32) status, u32 token) {
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){x, w, w_scale, bias, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
+    run(g, (Buffers){x, w, w_scale, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv2d_2_row
 #include "frames/teams_interior.cl"
-KERNEL(conv2d_2_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
-    OUTPUT(u32) status, u32 token) {
+KERNEL(conv2d_2_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){x, w, w_scale, bias, y, status, token}, scratch);
+    run(g, (Buffers){x, w, w_scale, bias, y}, scratch);
 }
 #endif
 #endif
@@ -811,17 +820,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const truth o_inside = interior || o < g->O;
     const truth w_inside = (interior || 0 <= o) && o_inside;
     // Pass 1: total.
-    T_sum_v total = (T_sum_v)0, total_levels[3] = {(T_sum_v)0};
+    T_sum_4_v total = (T_sum_4_v)0, total_levels[3] = {(T_sum_4_v)0};
     if (runs(team, 0)) EACH_STEP(team, g->KW, v, slot, due, count, {
         const ix total_place = left + v * g->dilation_1;
-        T_sum_v c_sum = (T_sum_v)0;
-        T_sum_v c_sum_levels[3] = {(T_sum_v)0};
+        T_sum_4_v c_sum = (T_sum_4_v)0;
+        T_sum_4_v c_sum_levels[3] = {(T_sum_4_v)0};
         for (ix c = 0; c < g->C; c++) {
             const ix total_place_2 = total_product + c;
             const ix total_choice = OPT_layout == is_NCHW ? total_place : total_place_2;
             const truth total_choice_inside = 0 <= total_choice && total_choice < g->R;
-            T_sum_v u_sum = (T_sum_v)0;
-            T_sum_v u_sum_levels[3] = {(T_sum_v)0};
+            T_sum_4_v u_sum = (T_sum_4_v)0;
+            T_sum_4_v u_sum_levels[3] = {(T_sum_4_v)0};
             for (ix u = 0; u < g->KH; u++) {
                 const ix total_place_3 = top + u * g->dilation_0;
                 const ix total_choice_2 = OPT_layout == is_NCHW ? total_place_2 : total_place_3;
@@ -831,87 +840,63 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 const truth x_inside = total_choice_inside_2 && total_choice_inside;
                 const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, p, x_index * g->x_per_step + c * g->x_per_c + u * g->x_per_u + v
                     * g->x_per_v_step), live, g->x_reach, x_inside);
-                T_sum_2_v total_choice_4;
+                T_sum_5_v total_choice_4;
                 if (IS_QUANTIZED(T_t)) {
                     const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
                         (i32_v)(g->x_zero_point));
-                    total_choice_4 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                    total_choice_4 = CONVERT(T_sum_5_v, i32_v, total_difference);
                 } else {
                     const T_wide_v total_choice_5 = x_inside ? DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point) : (T_wide_v)0.0f;
-                    total_choice_4 = CONVERT(T_sum_2_v, T_wide_v, total_choice_5);
+                    total_choice_4 = CONVERT(T_sum_5_v, T_wide_v, total_choice_5);
                 }
                 const T_v w_read = READ_WHEN(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + u * g->w_per_u + v * g->w_per_v_step), live,
                     g->w_reach, w_inside);
-                T_sum_2_v total_choice_5;
+                T_sum_5_v total_choice_5;
                 if (IS_QUANTIZED(T_t)) {
-                    const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-                    total_choice_5 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                    const i32_v total_difference = sub_i32_v(o_inside ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
+                        (i32_v)(g->w_zero_point));
+                    total_choice_5 = CONVERT(T_sum_5_v, i32_v, total_difference);
                 } else {
-                    const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                    total_choice_5 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+                    const T_wide_v total_choice_6 = o_inside ? DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point) : (T_wide_v)0.0f;
+                    total_choice_5 = CONVERT(T_sum_5_v, T_wide_v, total_choice_6);
                 }
-                u_sum = ADD(T_sum_v, u_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice_4, total_choice_5)));
-                CARRY(T_sum_v, u_sum, u_sum_levels, (u + 1));
+                u_sum = ADD(T_sum_4_v, u_sum, CONVERT(T_sum_4_v, T_sum_5_v, MUL(T_sum_5_v, total_choice_4, total_choice_5)));
+                CARRY(T_sum_4_v, u_sum, u_sum_levels, (u + 1));
             }
-            ADD_LEVELS(T_sum_v, u_sum, u_sum_levels, g->KH);
-            c_sum = ADD(T_sum_v, c_sum, u_sum);
-            CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
+            ADD_LEVELS(T_sum_4_v, u_sum, u_sum_levels, g->KH);
+            c_sum = ADD(T_sum_4_v, c_sum, u_sum);
+            CARRY(T_sum_4_v, c_sum, c_sum_levels, (c + 1));
         }
-        ADD_LEVELS(T_sum_v, c_sum, c_sum_levels, g->C);
-        total = ADD(T_sum_v, total, due ? c_sum : (T_sum_v)0);
-        CARRY(T_sum_v, total, total_levels, count);
+        ADD_LEVELS(T_sum_4_v, c_sum, c_sum_levels, g->C);
+        total = ADD(T_sum_4_v, total, due ? c_sum : (T_sum_4_v)0);
+        CARRY(T_sum_4_v, total, total_levels, count);
     });
-    ADD_LEVELS(T_sum_v, total, total_levels, most_count(g->KW, 1));
-    COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, total);
+    ADD_LEVELS(T_sum_4_v, total, total_levels, most_count(g->KW, 1));
+    COMBINE_COLUMNS_SUM(T_sum_4_t, team, live, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
         const f32 value_product = g->x_scale * g->w_scale;
         const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)value_product))
             : CAST(T_wide_v, total);
-        const f32_v w_scale_read = READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, OPT_has_w_scale
-            && w_inside);
-        const T_wide_v y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, w_scale_read)) : value;
-        T_wide_v y_choice_2 = y_choice;
+        const f32_v y_choice = OPT_has_w_scale && o_inside ? READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, p, 0), live,
+            g->w_scale_reach, w_inside) : (f32_v)1.0f;
+        const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+        T_wide_v y_choice_3 = y_choice_2;
         if (OPT_has_bias) {
-            const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
-                OPT_has_bias && w_inside), g->bias_scale, g->bias_zero_point);
+            const B_wide_v y_choice_4 = OPT_has_bias && o_inside ? DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0),
+                live, g->bias_reach, w_inside), g->bias_scale, g->bias_zero_point) : (B_wide_v)0;
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
-                    CONVERT(B_mixed_v, B_wide_v, bias_value));
+                const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_4_v, total)),
+                    CONVERT(B_mixed_v, B_wide_v, y_choice_4));
                 const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
                     (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
                 const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-                y_choice_2 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, w_scale_read))
+                y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                     : y_converted);
             } else {
-                y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
+                y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
             }
         }
-        i32 fault_choice = 0;
-        if (!interior) {
-            const i32 fault_choice_2 = o_inside ? 0 : 1;
-            i32 fault_max = INT_MIN;
-            for (ix v = 0; v < g->KW; v++) fault_max = max_i32(fault_max, fault_choice_2);
-            const i32 fault_max_2 = max_i32(fault_max, 0);
-            i32 fault_max_3 = INT_MIN;
-            for (ix u = 0; u < g->KH; u++) fault_max_3 = max_i32(fault_max_3, fault_max_2);
-            const i32 fault_max_4 = max_i32(fault_max_3, 0);
-            i32 fault_max_5 = INT_MIN;
-            for (ix c = 0; c < g->C; c++) fault_max_5 = max_i32(fault_max_5, fault_max_4);
-            const i32 fault_max_6 = max_i32(fault_max_5, 0);
-            const i32 fault_choice_3 = o_inside ? 0 : 2;
-            const i32 fault_choice_4 = OPT_has_w_scale ? max_i32(fault_max_6, fault_choice_3) : fault_max_6;
-            fault_choice = fault_choice_4;
-            if (OPT_has_bias) {
-                if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                    const i32 fault_max_7 = max_i32(fault_max_6, o_inside ? 0 : 3);
-                    fault_choice = OPT_has_w_scale ? max_i32(fault_max_7, fault_choice_3) : fault_max_7;
-                } else {
-                    fault_choice = max_i32(fault_choice_4, o_inside ? 0 : 4);
-                }
-            }
-        }
-        report(data.status, data.token, fault_choice);
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
+        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
             g->y_scale, g->y_zero_point));
     }
 }
@@ -919,18 +904,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 #if BUILD_conv2d_2_split_column
 #include "frames/teams_columns_split_interior.cl"
 KERNEL(conv2d_2_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
-    OUTPUT(u64) workspace, OUTPUT(u32) status, u32 token) {
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, w, w_scale, bias, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
+    run(g, (Buffers){x, w, w_scale, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv2d_2_column
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv2d_2_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
-    OUTPUT(u32) status, u32 token) {
+KERNEL(conv2d_2_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, w, w_scale, bias, y, status, token}, scratch);
+    run(g, (Buffers){x, w, w_scale, bias, y}, scratch);
 }
 #endif
 #endif
@@ -951,17 +935,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const truth_v o_inside = EVERY(interior) | MASK(o < g->O);
     const truth_v w_inside = (EVERY(interior) | MASK(0 <= o)) & o_inside;
     // Pass 1: total.
-    T_sum_v total = (T_sum_v)0, total_levels[3] = {(T_sum_v)0};
+    T_sum_4_v total = (T_sum_4_v)0, total_levels[3] = {(T_sum_4_v)0};
     if (runs(team, 0)) EACH_STEP(team, g->KW, v, slot, due, count, {
         const ix_v total_place = left + v * g->dilation_1;
-        T_sum_v c_sum = (T_sum_v)0;
-        T_sum_v c_sum_levels[3] = {(T_sum_v)0};
+        T_sum_4_v c_sum = (T_sum_4_v)0;
+        T_sum_4_v c_sum_levels[3] = {(T_sum_4_v)0};
         for (ix c = 0; c < g->C; c++) {
             const ix_v total_place_2 = total_product + c;
             const ix_v total_choice = OPT_layout == is_NCHW ? total_place : total_place_2;
             const truth_v total_choice_inside = MASK(0 <= total_choice) & MASK(total_choice < g->R);
-            T_sum_v u_sum = (T_sum_v)0;
-            T_sum_v u_sum_levels[3] = {(T_sum_v)0};
+            T_sum_4_v u_sum = (T_sum_4_v)0;
+            T_sum_4_v u_sum_levels[3] = {(T_sum_4_v)0};
             for (ix u = 0; u < g->KH; u++) {
                 const ix_v total_place_3 = top + u * g->dilation_0;
                 const ix_v total_choice_2 = OPT_layout == is_NCHW ? total_place_2 : total_place_3;
@@ -971,105 +955,81 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 const truth_v x_inside = total_choice_inside_2 & total_choice_inside;
                 const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + x_index * g->x_per_step + c * g->x_per_c + u * g->x_per_u + v
                     * g->x_per_v_step, x_inside & live_lanes(live));
-                T_sum_2_v total_choice_4;
+                T_sum_5_v total_choice_4;
                 if (IS_QUANTIZED(T_t)) {
                     const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
                         (i32_v)(g->x_zero_point));
-                    total_choice_4 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                    total_choice_4 = CONVERT(T_sum_5_v, i32_v, total_difference);
                 } else {
                     const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                    total_choice_4 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
+                    total_choice_4 = CONVERT(T_sum_5_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
                 }
                 const T_v w_read = READ_IF(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + u * g->w_per_u + v * g->w_per_v_step), live,
                     g->w_reach, w_inside);
-                T_sum_2_v total_choice_5;
+                T_sum_5_v total_choice_5;
                 if (IS_QUANTIZED(T_t)) {
-                    const i32_v total_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
-                    total_choice_5 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                    const i32_v total_difference = sub_i32_v(o_inside ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
+                        (i32_v)(g->w_zero_point));
+                    total_choice_5 = CONVERT(T_sum_5_v, i32_v, total_difference);
                 } else {
                     const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                    total_choice_5 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+                    total_choice_5 = CONVERT(T_sum_5_v, T_wide_v, SELECT(T_wide_v, o_inside, w_value, (T_wide_v)0.0f));
                 }
-                u_sum = ADD(T_sum_v, u_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice_4, total_choice_5)));
-                CARRY(T_sum_v, u_sum, u_sum_levels, (u + 1));
+                u_sum = ADD(T_sum_4_v, u_sum, CONVERT(T_sum_4_v, T_sum_5_v, MUL(T_sum_5_v, total_choice_4, total_choice_5)));
+                CARRY(T_sum_4_v, u_sum, u_sum_levels, (u + 1));
             }
-            ADD_LEVELS(T_sum_v, u_sum, u_sum_levels, g->KH);
-            c_sum = ADD(T_sum_v, c_sum, u_sum);
-            CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
+            ADD_LEVELS(T_sum_4_v, u_sum, u_sum_levels, g->KH);
+            c_sum = ADD(T_sum_4_v, c_sum, u_sum);
+            CARRY(T_sum_4_v, c_sum, c_sum_levels, (c + 1));
         }
-        ADD_LEVELS(T_sum_v, c_sum, c_sum_levels, g->C);
-        total = ADD(T_sum_v, total, due ? c_sum : (T_sum_v)0);
-        CARRY(T_sum_v, total, total_levels, count);
+        ADD_LEVELS(T_sum_4_v, c_sum, c_sum_levels, g->C);
+        total = ADD(T_sum_4_v, total, due ? c_sum : (T_sum_4_v)0);
+        CARRY(T_sum_4_v, total, total_levels, count);
     });
-    ADD_LEVELS(T_sum_v, total, total_levels, most_count(g->KW, 1));
-    COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, total);
+    ADD_LEVELS(T_sum_4_v, total, total_levels, most_count(g->KW, 1));
+    COMBINE_COLUMNS_SUM(T_sum_4_t, team, live, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
         const f32 value_product = g->x_scale * g->w_scale;
         const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)value_product))
             : CAST(T_wide_v, total);
         const f32_v w_scale_read = READ_IF(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, EVERY(OPT_has_w_scale)
             & w_inside);
-        const T_wide_v y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, w_scale_read)) : value;
-        T_wide_v y_choice_2 = y_choice;
+        const f32_v y_choice = EVERY(OPT_has_w_scale) & o_inside ? w_scale_read : (f32_v)1.0f;
+        const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+        T_wide_v y_choice_3 = y_choice_2;
         if (OPT_has_bias) {
             const B_wide_v bias_value = DEQUANTIZE(B_v, READ_IF(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
                 EVERY(OPT_has_bias) & w_inside), g->bias_scale, g->bias_zero_point);
+            const B_wide_v y_choice_4 = SELECT(B_wide_v, EVERY(OPT_has_bias) & o_inside, bias_value, (B_wide_v)0);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
-                    CONVERT(B_mixed_v, B_wide_v, bias_value));
+                const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_4_v, total)),
+                    CONVERT(B_mixed_v, B_wide_v, y_choice_4));
                 const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
                     (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
                 const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-                y_choice_2 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, w_scale_read))
+                y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                     : y_converted);
             } else {
-                y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
+                y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
             }
         }
-        i32_v fault_choice = 0;
-        if (!interior) {
-            const i32_v fault_choice_2 = o_inside ? (i32_v)0 : (i32_v)1;
-            i32_v fault_max = INT_MIN;
-            for (ix v = 0; v < g->KW; v++) fault_max = max_i32_v(fault_max, fault_choice_2);
-            const i32_v fault_max_2 = max_i32_v(fault_max, (i32_v)0);
-            i32_v fault_max_3 = INT_MIN;
-            for (ix u = 0; u < g->KH; u++) fault_max_3 = max_i32_v(fault_max_3, fault_max_2);
-            const i32_v fault_max_4 = max_i32_v(fault_max_3, (i32_v)0);
-            i32_v fault_max_5 = INT_MIN;
-            for (ix c = 0; c < g->C; c++) fault_max_5 = max_i32_v(fault_max_5, fault_max_4);
-            const i32_v fault_max_6 = max_i32_v(fault_max_5, (i32_v)0);
-            const i32_v fault_choice_3 = o_inside ? (i32_v)0 : (i32_v)2;
-            const i32_v fault_choice_4 = OPT_has_w_scale ? max_i32_v(fault_max_6, fault_choice_3) : fault_max_6;
-            fault_choice = fault_choice_4;
-            if (OPT_has_bias) {
-                if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                    const i32_v fault_max_7 = max_i32_v(fault_max_6, o_inside ? (i32_v)0 : (i32_v)3);
-                    fault_choice = OPT_has_w_scale ? max_i32_v(fault_max_7, fault_choice_3) : fault_max_7;
-                } else {
-                    fault_choice = max_i32_v(fault_choice_4, o_inside ? (i32_v)0 : (i32_v)4);
-                }
-            }
-        }
-        report_lanes(data.status, data.token, fault_choice, live);
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
+        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
             g->y_scale, g->y_zero_point));
     }
 }
 
 #if BUILD_conv2d_2_column_masked
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv2d_2_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
-    OUTPUT(u32) status, u32 token) {
+KERNEL(conv2d_2_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, w, w_scale, bias, y, status, token}, scratch);
+    run(g, (Buffers){x, w, w_scale, bias, y}, scratch);
 }
 #elif BUILD_conv2d_2_general
 #include "frames/general_lanes_interior_team.cl"
-__kernel void conv2d_2_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
-    OUTPUT(u32) status, u32 token) {
+__kernel void conv2d_2_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, w, w_scale, bias, y, status, token});
+    run(g, (Buffers){x, w, w_scale, bias, y});
 }
 #endif
 #endif

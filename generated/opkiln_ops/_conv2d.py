@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, QUANTIZED, RunOptions, Sequence, WIDE, affine, arguments, at, between,
-    covers, define, fits_32_bits, floordiv, given, inf, ints, limit, mod, optional, place, prod, quantization, reach, replace, require,
+    define, fits_32_bits, floordiv, given, inf, ints, limit, mod, optional, place, prod, quantization, reach, replace, require,
     require_least, require_length, reserve, row_major, span_join, typed, unbounded, whole_box)
 from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, row, split,
     split_column, split_row, unchanged)
@@ -54,10 +54,13 @@ def plan(call: Call) -> None:
     y = call.output("y", T, (N, U, V, Z), x.scale, x.zero_point)
     constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255) if T == "qu8"
         else unbounded())
+    x_zero_point_constant_choice = span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded()
     short_sum1 = T_f32_or_f64_or_i64 == "i64" and fits_32_bits(
-        ((span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded())
-            * (constant_choice - w.zero_point if T in QUANTIZED else unbounded()) if T_f32_or_f64_or_i32 in ("i32", "i64") else unbounded())
-        * between(0, C) * between(0, KH) * between(0, KW))
+        (x_zero_point_constant_choice * (constant_choice - w.zero_point if T in QUANTIZED else unbounded())
+            if T_f32_or_f64_or_i32 in ("i32", "i64") else unbounded()) * between(0, C) * between(0, KH) * between(0, KW))
+    short_sum2 = T_f32_or_f64_or_i64 == "i64" and fits_32_bits(
+        (x_zero_point_constant_choice * (span_join(constant_choice, w.zero_point) - w.zero_point if T in QUANTIZED else unbounded())
+            if T_f32_or_f64_or_i32 in ("i32", "i64") else unbounded()) * between(0, C) * between(0, KH) * between(0, KW))
     if (target := call.target) is None:
         return
     short_sum1_type = "i32" if short_sum1 else "i64"
@@ -65,6 +68,12 @@ def plan(call: Call) -> None:
     short_sum1_f32_or_f64_or_i32 = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
         else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
     short_sum1_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
+        else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
+    short_sum2_type = "i32" if short_sum2 else "i64"
+    short_sum2_i32_or_i64 = "i32" if short_sum2 else {"qu8": "i64", "qi8": "i64"}.get(T, "i32")
+    short_sum2_f32_or_f64_or_i32 = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum2
+        else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
+    short_sum2_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum2
         else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
     bytes_read = N * P * Q * R * BYTES[T] + O_ * C * KH * KW * BYTES[T] + O_ * 4 + O_ * BYTES[B]
     factor_sizes = (N * P * Q * R, O_ * C * KH * KW)
@@ -100,11 +109,14 @@ def plan(call: Call) -> None:
                 *reach((N, U, V, Z, C, KH, KW), second_subscript_steps, -pad[1])),
             assumes=((short_sum1_i32_or_i64 == "i32"
                     or (short_sum1_f32_or_f64_or_i32 == "i32"
-                        and fits_32_bits((span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded())
-                            * (constant_choice - w.zero_point if T in QUANTIZED else unbounded()))), "its products may wrap"),))
-        if not contraction(block, Factor((*product_c_at, *product_subscript_at, *second_product_subscript_at, *product_x_at), product_x_at),
+                        and fits_32_bits(x_zero_point_constant_choice * (constant_choice - w.zero_point if T in QUANTIZED
+                            else unbounded()))), "its products may wrap"),))
+        if not contraction(block, Factor((*product_subscript_at, *second_product_subscript_at, *product_x_at, *product_c_at), product_x_at),
                 Factor(product_w_at, product_w_at), owners=(OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT),
-                item=BYTES[short_sum1_f32_or_f64_or_i32_], sum_rank=3):
+                item=BYTES[short_sum1_f32_or_f64_or_i32_], sum_rank=3, is_short=short_sum1_f32_or_f64_or_i32_ == "i32"
+                and fits_32_bits(span_join(x_zero_point_constant_choice if short_sum1_f32_or_f64_or_i32 in ("i32", "i64") else unbounded(),
+                        (constant_choice - w.zero_point if T in QUANTIZED else unbounded())
+                        if short_sum1_f32_or_f64_or_i32 in ("i32", "i64") else unbounded()) * 65536)):
             interior = limit(whole_box(y_extent), affine(P - 1 + min(0, -(C - 1)), (0, 0, 0, 0), y_start),
                 affine(-pad[0] + min(0, dilation[0] * (KH - 1)), (0, 0, stride[0], 0), y_start),
                 affine(Q - 1 + pad[0] + min(0, -dilation[0] * (KH - 1)), (0, 0, -stride[0], 0), y_start),
@@ -137,13 +149,8 @@ def plan(call: Call) -> None:
 
     if not (groups == 1 and planar) and prod(y_extent) > 0:  # Computes y.
         planar_choice = floordiv(O_, groups) if not planar else 1
-        product_extent = (y_extent[0], floordiv(y_extent[1], floordiv(O_, groups) if planar else 1), floordiv(O_, groups) if planar else 1,
-            y_extent[2], floordiv(y_extent[3], planar_choice), planar_choice, C, KH, KW)
         product_start = ints(y_start[0], floordiv(y_start[1], floordiv(O_, groups) if planar else 1), 0, y_start[2],
             floordiv(y_start[3], planar_choice), 0, 0, 0, 0)
-        product_safe = limit(whole_box(product_extent),
-            affine(O_ - 1, (0, (-1 if planar else 0) * (floordiv(O_, groups) if planar else 1), -1 if planar else 0, 0,
-                    (0 if planar else -1) * planar_choice, 0 if planar else -1, 0, 0, 0), product_start))
         subscript_steps = ints(0, ((1 if planar else 0) * C if planar else 0) + (0 if planar else (0 if planar else 1) * stride[0])
             * (floordiv(O_, groups) if planar else 1), 0 if planar else (0 if planar else 1) * stride[0], (0 if planar else 1) * stride[0]
             if planar else 0, 0 if planar else (1 if planar else 0) * C, 0, 1 if planar else 0, (0 if planar else 1) * dilation[0], 0)
@@ -187,7 +194,9 @@ def plan(call: Call) -> None:
             floordiv(Z, planar_choice), planar_choice, C, KH, KW)
         second_N_packed = (N, floordiv(U, floordiv(O_, groups) if planar else 1), floordiv(O_, groups) if planar else 1, V,
             floordiv(Z, planar_choice), planar_choice)
-        block = Block(Stage(call, target, "conv2d_2"), product_extent,
+        w_zero_point_constant_choice = span_join(constant_choice, w.zero_point) - w.zero_point if T in QUANTIZED else unbounded()
+        block = Block(Stage(call, target, "conv2d_2"), (y_extent[0], floordiv(y_extent[1], floordiv(O_, groups) if planar else 1),
+                floordiv(O_, groups) if planar else 1, y_extent[2], floordiv(y_extent[3], planar_choice), planar_choice, C, KH, KW),
             (*affine(y.offset, (y.strides[0], y.strides[1] * (floordiv(O_, groups) if planar else 1), *y.strides[1:3],
                         y.strides[3] * planar_choice, y.strides[3]), product_start), *affine(0, (0, 1, 0, 0, 0, 0), product_start),
                 *affine(0, (0, 0, 1, 0, 0, 0), product_start), *affine(0, (0, 0, 0, 0, 1, 0), product_start),
@@ -200,7 +209,7 @@ def plan(call: Call) -> None:
                         else at(bias.strides, 0)), product_start), *product_subscript_at, *second_product_subscript_at,
                 *third_product_subscript_at, *product_x_at, *fourth_product_subscript_at, *product_w_at),
             (unchanged(w_scale, "w_scale"), unchanged(bias, "bias"), unchanged(x, "x"), unchanged(w, "w"), changed(y, "y")),
-            options={"TYPE_B": B, "TYPE_T": T, "TYPE_short_sum1": short_sum1_type, "OPT_activation": activation,
+            options={"TYPE_B": B, "TYPE_T": T, "TYPE_short_sum2": short_sum2_type, "OPT_activation": activation,
                 "OPT_has_bias": bias is not ABSENT, "OPT_has_w_scale": w_scale is not ABSENT, "OPT_layout": layout},
             scalars=(("f32", x.scale), ("f32", w.scale), *quantization(bias), typed(T_wide, alpha), typed(T_wide, beta), *quantization(y),
                 ("i32", x.zero_point), ("i32", w.zero_point)), values=(floordiv(O_, groups) if planar else 1, planar_choice, O_, P, Q, R),
@@ -210,21 +219,19 @@ def plan(call: Call) -> None:
                 *span_join(reach(second_N_packed, (0, 1, 0, 0, 0, 0)) * (floordiv(O_, groups) if planar else 1)
                     + reach(second_N_packed, (0, 0, 1, 0, 0, 0)), reach(second_N_packed, (0, 0, 0, 0, 1, 0)) * planar_choice
                     + reach(second_N_packed, (0, 0, 0, 0, 0, 1)))),
-            faults=("contraction.op:17: w_scale[o] is outside w_scale", "contraction.op:25: bias[o] is outside bias",
-                "contraction.op:26: bias[o] is outside bias"), may_fault=True,
             assumes=(((floordiv(O_, groups) if planar else 1) > 0 and mod(y_start[1], floordiv(O_, groups) if planar else 1) == 0
                     and mod(y_extent[1], floordiv(O_, groups) if planar else 1) == 0, "axis p does not fall into whole groups"),
                 (planar_choice > 0 and mod(y_start[3], planar_choice) == 0 and mod(y_extent[3], planar_choice) == 0,
                     "axis r does not fall into whole groups"),
-                (short_sum1_i32_or_i64 == "i32"
-                    or (short_sum1_f32_or_f64_or_i32 == "i32"
-                        and fits_32_bits((span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded())
-                            * (constant_choice - w.zero_point if T in QUANTIZED else unbounded()))), "its products may wrap"),
-                (covers(product_safe, product_extent), "a read may leave its tensor")))
+                (short_sum2_i32_or_i64 == "i32"
+                    or (short_sum2_f32_or_f64_or_i32 == "i32"
+                        and fits_32_bits(x_zero_point_constant_choice * w_zero_point_constant_choice)), "its products may wrap")))
         if not contraction(block, Factor((*product_subscript_at, *second_product_subscript_at, *third_product_subscript_at, *product_x_at),
                     product_x_at), Factor((*fourth_product_subscript_at, *product_w_at), product_w_at),
                 owners=(OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT, RIGHT),
-                item=BYTES[short_sum1_f32_or_f64_or_i32_], sum_rank=3):
+                item=BYTES[short_sum2_f32_or_f64_or_i32_], sum_rank=3, is_short=short_sum2_f32_or_f64_or_i32_ == "i32"
+                and fits_32_bits(span_join(x_zero_point_constant_choice if short_sum2_f32_or_f64_or_i32 in ("i32", "i64") else unbounded(),
+                        w_zero_point_constant_choice if short_sum2_f32_or_f64_or_i32 in ("i32", "i64") else unbounded()) * 65536)):
             interior = limit(whole_box(y_extent),
                 affine(second_subscript_base + min(0, (1 if planar else 0) * dilation[0] * (KH - 1))
                     + min(0, (0 if planar else 1) * dilation[1] * (KW - 1)),
@@ -233,8 +240,8 @@ def plan(call: Call) -> None:
                     + min(0, (-1 if planar else 0) * dilation[0] * (KH - 1)) + min(0, (0 if planar else -1) * dilation[1] * (KW - 1)),
                     (0, 0 if planar else (-1 if planar else 0) * stride[0], (-1 if planar else 0) * stride[0] if planar
                         else (0 if planar else -1) * stride[1], (0 if planar else -1) * stride[1] if planar else 0), y_start),
-                affine(0, (0, 1 if planar else 0, 0, 0 if planar else 1), y_start),
-                affine(O_ - 1, (0, -1 if planar else 0, 0, 0 if planar else -1), y_start))
+                affine(O_ - 1, (0, -1 if planar else 0, 0, 0 if planar else -1), y_start),
+                affine(0, (0, 1 if planar else 0, 0, 0 if planar else 1), y_start))
             y_at, p_at, r_at = place(y, y_start), affine(0, (0, 1, 0, 0), y_start), affine(0, (0, 0, 0, 1), y_start)
             q_at = affine(0, (0, 0, 1, 0), y_start)
             x_at = affine(x_base, (x.strides[0], 0 if planar else x_strides_planar_sum, x_strides_planar_sum if planar
@@ -262,14 +269,11 @@ def plan(call: Call) -> None:
                 scalars=(("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), *quantization(bias),
                     typed(T_wide, alpha), typed(T_wide, beta), *quantization(y)),
                 values=(KW, C, KH, stride[0], pad[0], dilation[0], P, stride[1], pad[1], dilation[1], Q, R,
-                    planar_product + second_planar_product, x_strides_planar_choice, dilation_planar_sum, second_planar_sum, *w.strides[1:],
-                    O_), divisors=(floordiv(O_, groups),),
+                    planar_product + second_planar_product, x_strides_planar_choice, dilation_planar_sum, second_planar_sum, O_,
+                    *w.strides[1:]), divisors=(floordiv(O_, groups),),
                 spans=(*o_span, *span_join(O_o_span, stride_q_span), *span_join(stride_q_span, q_r_span), *span_join(q_r_span, O_o_span),
-                    *(o_span // floordiv(O_, groups))),
-                faults=("contraction.op:5: x[*at] is outside w", "contraction.op:17: w_scale[o] is outside w_scale",
-                    "contraction.op:25: bias[o] is outside bias", "contraction.op:26: bias[o] is outside bias"),
-                may_fault=not covers(interior, y_extent), boxes=interior, lengths=(KW,), assumes=(), item=BYTES[T], leader=x_at,
-                shares=True, steady=(*p_at, *r_at, *q_at))
+                    *(o_span // floordiv(O_, groups))), boxes=interior, lengths=(KW,), assumes=(), item=BYTES[T], leader=x_at, shares=True,
+                steady=(*p_at, *r_at, *q_at))
             (split_row(block, lanes, conv2d_2_split, offsets[1]) or row(block, lanes) or split_column(block, sharing_lanes, conv2d_2_split,
                     offsets[1], shares=True) or column(block, sharing_lanes, shares=True) or column(block, outer_lanes, masked=True)
                 or general(block))
@@ -298,7 +302,7 @@ class Conv2dOp(Op):
         optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-        digests={"_conv2d.cl": "99d2b1d4", "specs/contraction.op": "098a974f", "specs/activation.op": "cb82b4d6",
+        digests={"_conv2d.cl": "dd110054", "specs/contraction.op": "4b8bd76f", "specs/activation.op": "cb82b4d6",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, stride: int | Sequence[int] = (1, 1), pad: int | Sequence[int] = (0, 0, 0, 0),

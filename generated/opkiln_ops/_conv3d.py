@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, QUANTIZED, RunOptions, Sequence, WIDE, affine, arguments, at, between,
-    covers, define, fits_32_bits, floordiv, given, inf, limit, mod, optional, place, prod, quantization, reach, replace, require,
-    require_least, require_length, reserve, row_major, span_join, typed, unbounded, whole_box)
+    define, fits_32_bits, floordiv, given, inf, limit, mod, optional, place, prod, quantization, reach, replace, require, require_least,
+    require_length, reserve, row_major, span_join, typed, unbounded, whole_box)
 from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, row, split,
     split_column, split_row, unchanged)
 
@@ -61,8 +61,8 @@ def plan(call: Call) -> None:
         else unbounded())
     short_sum1 = T_f32_or_f64_or_i64 == "i64" and fits_32_bits(
         ((span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded())
-            * (constant_choice - w.zero_point if T in QUANTIZED else unbounded()) if T_f32_or_f64_or_i32 in ("i32", "i64") else unbounded())
-        * between(0, C) * between(0, KD) * between(0, KH) * between(0, KW))
+            * (span_join(constant_choice, w.zero_point) - w.zero_point if T in QUANTIZED else unbounded())
+            if T_f32_or_f64_or_i32 in ("i32", "i64") else unbounded()) * between(0, C) * between(0, KD) * between(0, KH) * between(0, KW))
     if (target := call.target) is None:
         return
     short_sum1_type = "i32" if short_sum1 else "i64"
@@ -79,13 +79,8 @@ def plan(call: Call) -> None:
     y_start, y_extent = call.window(y.shape)
     if prod(y_extent) > 0:  # Computes y.
         planar_choice = floordiv(O_, groups) if not planar else 1
-        product_extent = (y_extent[0], floordiv(y_extent[1], floordiv(O_, groups) if planar else 1), floordiv(O_, groups) if planar else 1,
-            *y_extent[2:4], floordiv(y_extent[4], planar_choice), planar_choice, C, KD, KH, KW)
         product_start = (y_start[0], floordiv(y_start[1], floordiv(O_, groups) if planar else 1), 0, *y_start[2:4],
             floordiv(y_start[4], planar_choice), 0, 0, 0, 0, 0)
-        product_safe = limit(whole_box(product_extent),
-            affine(O_ - 1, (0, (-1 if planar else 0) * (floordiv(O_, groups) if planar else 1), -1 if planar else 0, 0, 0,
-                    (0 if planar else -1) * planar_choice, 0 if planar else -1, 0, 0, 0, 0), product_start))
         subscript_steps = (0, ((1 if planar else 0) * C if planar else 0) + (0 if planar else (0 if planar else 1) * stride[0])
             * (floordiv(O_, groups) if planar else 1), 0 if planar else (0 if planar else 1) * stride[0], (0 if planar else 1) * stride[0]
             if planar else 0, 0, 0 if planar else (1 if planar else 0) * C, 0, 1 if planar else 0, (0 if planar else 1) * dilation[0], 0, 0)
@@ -139,7 +134,10 @@ def plan(call: Call) -> None:
             floordiv(Z, planar_choice), planar_choice, C, KD, KH, KW)
         second_N_packed = (N, floordiv(E, floordiv(O_, groups) if planar else 1), floordiv(O_, groups) if planar else 1, U, V,
             floordiv(Z, planar_choice), planar_choice)
-        block = Block(Stage(call, target, "conv3d"), product_extent,
+        x_zero_point_constant_choice = span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded()
+        w_zero_point_constant_choice = span_join(constant_choice, w.zero_point) - w.zero_point if T in QUANTIZED else unbounded()
+        block = Block(Stage(call, target, "conv3d"), (y_extent[0], floordiv(y_extent[1], floordiv(O_, groups) if planar else 1),
+                floordiv(O_, groups) if planar else 1, *y_extent[2:4], floordiv(y_extent[4], planar_choice), planar_choice, C, KD, KH, KW),
             (*affine(y.offset, (y.strides[0], y.strides[1] * (floordiv(O_, groups) if planar else 1), *y.strides[1:4],
                         y.strides[4] * planar_choice, y.strides[4]), product_start), *affine(0, (0, 1, 0, 0, 0, 0, 0), product_start),
                 *affine(0, (0, 0, 1, 0, 0, 0, 0), product_start), *affine(0, (0, 0, 0, 0, 0, 1, 0), product_start),
@@ -163,22 +161,20 @@ def plan(call: Call) -> None:
                 *span_join(reach(second_N_packed, (0, 1, 0, 0, 0, 0, 0)) * (floordiv(O_, groups) if planar else 1)
                     + reach(second_N_packed, (0, 0, 1, 0, 0, 0, 0)), reach(second_N_packed, (0, 0, 0, 0, 0, 1, 0)) * planar_choice
                     + reach(second_N_packed, (0, 0, 0, 0, 0, 0, 1)))),
-            faults=("contraction.op:17: w_scale[o] is outside w_scale", "contraction.op:25: bias[o] is outside bias",
-                "contraction.op:26: bias[o] is outside bias"), may_fault=True,
             assumes=(((floordiv(O_, groups) if planar else 1) > 0 and mod(y_start[1], floordiv(O_, groups) if planar else 1) == 0
                     and mod(y_extent[1], floordiv(O_, groups) if planar else 1) == 0, "axis p does not fall into whole groups"),
                 (planar_choice > 0 and mod(y_start[4], planar_choice) == 0 and mod(y_extent[4], planar_choice) == 0,
                     "axis s does not fall into whole groups"),
                 (short_sum1_i32_or_i64 == "i32"
                     or (short_sum1_f32_or_f64_or_i32 == "i32"
-                        and fits_32_bits((span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded())
-                            * (constant_choice - w.zero_point if T in QUANTIZED else unbounded()))), "its products may wrap"),
-                (covers(product_safe, product_extent), "a read may leave its tensor")))
+                        and fits_32_bits(x_zero_point_constant_choice * w_zero_point_constant_choice)), "its products may wrap")))
         if not contraction(block, Factor((*product_subscript_at, *second_product_subscript_at, *third_product_subscript_at,
                         *fourth_product_subscript_at, *product_x_at), product_x_at),
                 Factor((*fifth_product_subscript_at, *product_w_at), product_w_at),
                 owners=(OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, LEFT, RIGHT, RIGHT),
-                item=BYTES[short_sum1_f32_or_f64_or_i32_], sum_rank=4):
+                item=BYTES[short_sum1_f32_or_f64_or_i32_], sum_rank=4, is_short=short_sum1_f32_or_f64_or_i32_ == "i32"
+                and fits_32_bits(span_join(x_zero_point_constant_choice if short_sum1_f32_or_f64_or_i32 in ("i32", "i64") else unbounded(),
+                        w_zero_point_constant_choice if short_sum1_f32_or_f64_or_i32 in ("i32", "i64") else unbounded()) * 65536)):
             interior = limit(whole_box(y_extent),
                 affine(second_subscript_base + min(0, (1 if planar else 0) * dilation[0] * (KD - 1))
                     + min(0, (0 if planar else 1) * dilation[1] * (KH - 1)),
@@ -194,8 +190,8 @@ def plan(call: Call) -> None:
                     + min(0, (-1 if planar else 0) * dilation[1] * (KH - 1)) + min(0, (0 if planar else -1) * dilation[2] * (KW - 1)),
                     (0, 0, 0 if planar else (-1 if planar else 0) * stride[1], (-1 if planar else 0) * stride[1] if planar
                         else (0 if planar else -1) * stride[2], (0 if planar else -1) * stride[2] if planar else 0), y_start),
-                affine(0, (0, 1 if planar else 0, 0, 0, 0 if planar else 1), y_start),
-                affine(O_ - 1, (0, -1 if planar else 0, 0, 0, 0 if planar else -1), y_start))
+                affine(O_ - 1, (0, -1 if planar else 0, 0, 0, 0 if planar else -1), y_start),
+                affine(0, (0, 1 if planar else 0, 0, 0, 0 if planar else 1), y_start))
             y_at, p_at, s_at = place(y, y_start), affine(0, (0, 1, 0, 0, 0), y_start), affine(0, (0, 0, 0, 0, 1), y_start)
             q_at, r_at = affine(0, (0, 0, 1, 0, 0), y_start), affine(0, (0, 0, 0, 1, 0), y_start)
             x_at = affine(x_base, (x.strides[0], 0 if planar else x_strides_planar_sum, x_strides_planar_sum if planar
@@ -227,13 +223,10 @@ def plan(call: Call) -> None:
                     typed(T_wide, alpha), typed(T_wide, beta), *quantization(y)),
                 values=(KW, C, KD, KH, stride[0], pad[0], dilation[0], P, stride[1], pad[1], dilation[1], Q, stride[2], pad[2], dilation[2],
                     R, S, planar_product + second_planar_product, x_strides_planar_choice, dilation_planar_sum, third_planar_sum,
-                    fourth_planar_sum, *w.strides[1:], O_), divisors=(floordiv(O_, groups),),
+                    fourth_planar_sum, O_, *w.strides[1:]), divisors=(floordiv(O_, groups),),
                 spans=(*o_span, *span_join(O_o_span, stride_q_span), *span_join(stride_q_span, q_r_span), *span_join(q_r_span, r_s_span),
-                    *span_join(r_s_span, O_o_span), *(o_span // floordiv(O_, groups))),
-                faults=("contraction.op:5: x[*at] is outside w", "contraction.op:17: w_scale[o] is outside w_scale",
-                    "contraction.op:25: bias[o] is outside bias", "contraction.op:26: bias[o] is outside bias"),
-                may_fault=not covers(interior, y_extent), boxes=interior, lengths=(KW,), assumes=(), item=BYTES[T], leader=x_at,
-                shares=True, steady=(*p_at, *s_at, *q_at, *r_at))
+                    *span_join(r_s_span, O_o_span), *(o_span // floordiv(O_, groups))), boxes=interior, lengths=(KW,), assumes=(),
+                item=BYTES[T], leader=x_at, shares=True, steady=(*p_at, *s_at, *q_at, *r_at))
             (split_row(block, lanes, conv3d_split, offsets[0]) or row(block, lanes)
                 or split_column(block, sharing_lanes, conv3d_split, offsets[0], shares=True) or column(block, sharing_lanes, shares=True)
                 or column(block, outer_lanes, masked=True) or general(block))
@@ -261,7 +254,7 @@ class Conv3dOp(Op):
         optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-        digests={"_conv3d.cl": "99e3cdd2", "specs/contraction.op": "098a974f", "specs/activation.op": "cb82b4d6",
+        digests={"_conv3d.cl": "1e66ab14", "specs/contraction.op": "4b8bd76f", "specs/activation.op": "cb82b4d6",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, stride: int | Sequence[int] = (1, 1, 1),

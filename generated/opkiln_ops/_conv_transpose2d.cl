@@ -148,12 +148,14 @@ typedef struct SLOT { SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_p
 typedef struct { __global const T_t *x, *w; __global T_sum_t *stamps; } Buffers;
 
 // The left factor of the sum's terms.
-INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed subscript_at_3,
-    Listed x_at) {
+INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed subscript_at_3, Listed x_at,
+    truth interior) {
     const ix_v subscript = subscript_at.all;
     const ix_v subscript_2 = subscript_at_2.all;
     const ix_v subscript_3 = subscript_at_3.all;
-    const T_v x_read = FETCH(T_t, data.x, x_at, g->x_reach, MASK(0 <= subscript) & MASK(0 <= subscript_2) & MASK(0 <= subscript_3));
+    const truth_v x_inside = (EVERY(interior) | MASK(0 <= subscript)) & (EVERY(interior) | MASK(0 <= subscript_2))
+        & (EVERY(interior) | MASK(0 <= subscript_3));
+    const T_v x_read = FETCH(T_t, data.x, x_at, g->x_reach, x_inside);
     T_sum_2_v stamps_choice;
     if (IS_QUANTIZED(T_t)) {
         const i32_v stamps_difference = sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point));
@@ -163,6 +165,12 @@ INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at,
         stamps_choice = CONVERT(T_sum_2_v, T_wide_v, x_value);
     }
     return CONVERT(T_sum_v, T_sum_2_v, stamps_choice);
+}
+
+// Whether no lane is out of bounds.
+INLINE truth left_is_interior(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed subscript_at_3,
+    Listed x_at) {
+    return 0 <= subscript_at.low && 0 <= subscript_at_2.low && 0 <= subscript_at_3.low;
 }
 
 // The right factor of the sum's terms.
@@ -186,7 +194,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 
 #define Factor T_sum_t
 #define Sum T_sum_3_t
-#include "frames/factors_mmmm_by_m.cl"
+#include "frames/factors_mmmm_bounded_by_m.cl"
 #include "frames/contraction.cl"
 KERNEL(conv_transpose2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps) {
     OPEN_GEOMETRY(g, given);
@@ -450,8 +458,7 @@ typedef struct SLOT {
     ix total_size, total_size_2, groups, M_is_zero, M, pad_0, KH, pad_1, KW, H, W, stamps_per_step, stamps_per_step_2, stamps_per_step_3,
         stamps_per_step_4, stamps_per_i, stamps_per_s, stamps_per_j, stamps_per_t_step, M_times_groups;
 } Geometry;
-typedef struct { __global const T_sum_t *stamps; __global const f32 *w_scale; __global const B_t *bias; __global T_t *y;
-    __global u32 *status; u32 token; } Buffers;
+typedef struct { __global const T_sum_t *stamps; __global const f32 *w_scale; __global const B_t *bias; __global T_t *y; } Buffers;
 
 #if BUILD_conv_transpose2d_2_split_row || BUILD_conv_transpose2d_2_row
 // Writes y at the point p, with vectors along its long loops.
@@ -514,40 +521,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         const T_wide_t value = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, value_product) : (T_wide_t)total;
         const truth o_inside = interior || o < g->M_times_groups;
         const truth o_inside_2 = (interior || 0 <= o) && o_inside;
-        const f32 w_scale_read = OPT_has_w_scale && o_inside_2 ? data.w_scale[affine_at(&g->w_scale_at, p)] : 0.0f;
-        const T_wide_t y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_t, value, (T_wide_t)w_scale_read) : value;
-        T_wide_t y_choice_2 = y_choice;
+        const f32 y_choice = OPT_has_w_scale && o_inside ? (o_inside_2 ? data.w_scale[affine_at(&g->w_scale_at, p)] : 0.0f) : 1.0f;
+        const T_wide_t y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_t, value, (T_wide_t)y_choice) : value;
+        T_wide_t y_choice_3 = y_choice_2;
         if (OPT_has_bias) {
-            const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias && o_inside_2 ? data.bias[affine_at(&g->bias_at, p)] : (B_t)0,
-                g->bias_scale, g->bias_zero_point);
+            const B_wide_t y_choice_4 = OPT_has_bias && o_inside ? DEQUANTIZE(B_t, o_inside_2 ? data.bias[affine_at(&g->bias_at, p)]
+                : (B_t)0, g->bias_scale, g->bias_zero_point) : (B_wide_t)0;
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_t value_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_4_t, total)),
-                    CONVERT(B_mixed_t, B_wide_t, bias_value));
+                    CONVERT(B_mixed_t, B_wide_t, y_choice_4));
                 const B_T_mixed_t value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)value_sum,
                     value_product)) : CONVERT(B_T_mixed_t, B_mixed_t, value_sum);
                 const B_T_float_t y_converted = (B_T_float_t)value_2;
-                y_choice_2 = (T_wide_t)(OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_t, y_converted, (B_T_float_t)w_scale_read)
-                    : y_converted);
+                y_choice_3 = (T_wide_t)(OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_t, y_converted, (B_T_float_t)y_choice) : y_converted);
             } else {
-                y_choice_2 = y_choice + (T_wide_t)bias_value;
+                y_choice_3 = y_choice_2 + (T_wide_t)y_choice_4;
             }
         }
-        i32 fault_choice = 0;
-        if (!interior) {
-            const i32 fault_choice_2 = o_inside ? 0 : 1;
-            const i32 fault_choice_3 = OPT_has_w_scale ? fault_choice_2 : 0;
-            fault_choice = fault_choice_3;
-            if (OPT_has_bias) {
-                if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                    const i32 fault_choice_4 = o_inside ? 0 : 2;
-                    fault_choice = OPT_has_w_scale ? max_i32(fault_choice_4, fault_choice_2) : fault_choice_4;
-                } else {
-                    fault_choice = max_i32(fault_choice_3, o_inside ? 0 : 3);
-                }
-            }
-        }
-        report(data.status, data.token, fault_choice);
-        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale,
+        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_3, g->alpha, g->beta), g->y_scale,
             g->y_zero_point);
     }
 }
@@ -555,18 +546,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 #if BUILD_conv_transpose2d_2_split_row
 #include "frames/teams_split_interior.cl"
 KERNEL(conv_transpose2d_2_split_row)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
-    OUTPUT(u64) workspace, OUTPUT(u32) status, u32 token) {
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){stamps, w_scale, bias, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
+    run(g, (Buffers){stamps, w_scale, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv_transpose2d_2_row
 #include "frames/teams_interior.cl"
-KERNEL(conv_transpose2d_2_row)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
-    OUTPUT(u32) status, u32 token) {
+KERNEL(conv_transpose2d_2_row)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){stamps, w_scale, bias, y, status, token}, scratch);
+    run(g, (Buffers){stamps, w_scale, bias, y}, scratch);
 }
 #endif
 #endif
@@ -625,41 +615,26 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             : CAST(T_wide_v, total);
         const truth o_inside = interior || o < g->M_times_groups;
         const truth o_inside_2 = (interior || 0 <= o) && o_inside;
-        const f32_v w_scale_read = READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, OPT_has_w_scale
-            && o_inside_2);
-        const T_wide_v y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, w_scale_read)) : value;
-        T_wide_v y_choice_2 = y_choice;
+        const f32_v y_choice = OPT_has_w_scale && o_inside ? READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, p, 0), live,
+            g->w_scale_reach, o_inside_2) : (f32_v)1.0f;
+        const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+        T_wide_v y_choice_3 = y_choice_2;
         if (OPT_has_bias) {
-            const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
-                OPT_has_bias && o_inside_2), g->bias_scale, g->bias_zero_point);
+            const B_wide_v y_choice_4 = OPT_has_bias && o_inside ? DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0),
+                live, g->bias_reach, o_inside_2), g->bias_scale, g->bias_zero_point) : (B_wide_v)0;
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_4_v, total)),
-                    CONVERT(B_mixed_v, B_wide_v, bias_value));
+                    CONVERT(B_mixed_v, B_wide_v, y_choice_4));
                 const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
                     (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
                 const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-                y_choice_2 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, w_scale_read))
+                y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                     : y_converted);
             } else {
-                y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
+                y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
             }
         }
-        i32 fault_choice = 0;
-        if (!interior) {
-            const i32 fault_choice_2 = o_inside ? 0 : 1;
-            const i32 fault_choice_3 = OPT_has_w_scale ? fault_choice_2 : 0;
-            fault_choice = fault_choice_3;
-            if (OPT_has_bias) {
-                if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                    const i32 fault_choice_4 = o_inside ? 0 : 2;
-                    fault_choice = OPT_has_w_scale ? max_i32(fault_choice_4, fault_choice_2) : fault_choice_4;
-                } else {
-                    fault_choice = max_i32(fault_choice_3, o_inside ? 0 : 3);
-                }
-            }
-        }
-        report(data.status, data.token, fault_choice);
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
+        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
             g->y_scale, g->y_zero_point));
     }
 }
@@ -667,18 +642,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 #if BUILD_conv_transpose2d_2_split_column
 #include "frames/teams_columns_split_interior.cl"
 KERNEL(conv_transpose2d_2_split_column)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
-    OUTPUT(u64) workspace, OUTPUT(u32) status, u32 token) {
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){stamps, w_scale, bias, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
+    run(g, (Buffers){stamps, w_scale, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv_transpose2d_2_column
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv_transpose2d_2_column)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
-    OUTPUT(u32) status, u32 token) {
+KERNEL(conv_transpose2d_2_column)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){stamps, w_scale, bias, y, status, token}, scratch);
+    run(g, (Buffers){stamps, w_scale, bias, y}, scratch);
 }
 #endif
 #endif
@@ -746,57 +720,42 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const truth_v o_inside_2 = (EVERY(interior) | MASK(0 <= o)) & o_inside;
         const f32_v w_scale_read = READ_IF(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, EVERY(OPT_has_w_scale)
             & o_inside_2);
-        const T_wide_v y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, w_scale_read)) : value;
-        T_wide_v y_choice_2 = y_choice;
+        const f32_v y_choice = EVERY(OPT_has_w_scale) & o_inside ? w_scale_read : (f32_v)1.0f;
+        const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+        T_wide_v y_choice_3 = y_choice_2;
         if (OPT_has_bias) {
             const B_wide_v bias_value = DEQUANTIZE(B_v, READ_IF(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
                 EVERY(OPT_has_bias) & o_inside_2), g->bias_scale, g->bias_zero_point);
+            const B_wide_v y_choice_4 = SELECT(B_wide_v, EVERY(OPT_has_bias) & o_inside, bias_value, (B_wide_v)0);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_4_v, total)),
-                    CONVERT(B_mixed_v, B_wide_v, bias_value));
+                    CONVERT(B_mixed_v, B_wide_v, y_choice_4));
                 const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
                     (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
                 const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-                y_choice_2 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, w_scale_read))
+                y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                     : y_converted);
             } else {
-                y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
+                y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
             }
         }
-        i32_v fault_choice = 0;
-        if (!interior) {
-            const i32_v fault_choice_2 = o_inside ? (i32_v)0 : (i32_v)1;
-            const i32_v fault_choice_3 = OPT_has_w_scale ? fault_choice_2 : (i32_v)0;
-            fault_choice = fault_choice_3;
-            if (OPT_has_bias) {
-                if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                    const i32_v fault_choice_4 = o_inside ? (i32_v)0 : (i32_v)2;
-                    fault_choice = OPT_has_w_scale ? max_i32_v(fault_choice_4, fault_choice_2) : fault_choice_4;
-                } else {
-                    fault_choice = max_i32_v(fault_choice_3, o_inside ? (i32_v)0 : (i32_v)3);
-                }
-            }
-        }
-        report_lanes(data.status, data.token, fault_choice, live);
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
+        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
             g->y_scale, g->y_zero_point));
     }
 }
 
 #if BUILD_conv_transpose2d_2_column_masked
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv_transpose2d_2_column_masked)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
-    OUTPUT(u32) status, u32 token) {
+KERNEL(conv_transpose2d_2_column_masked)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){stamps, w_scale, bias, y, status, token}, scratch);
+    run(g, (Buffers){stamps, w_scale, bias, y}, scratch);
 }
 #elif BUILD_conv_transpose2d_2_general
 #include "frames/general_lanes_interior_team.cl"
-__kernel void conv_transpose2d_2_general(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
-    OUTPUT(u32) status, u32 token) {
+__kernel void conv_transpose2d_2_general(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){stamps, w_scale, bias, y, status, token});
+    run(g, (Buffers){stamps, w_scale, bias, y});
 }
 #endif
 #endif

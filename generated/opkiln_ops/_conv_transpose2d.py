@@ -111,7 +111,11 @@ def plan(call: Call) -> None:
                 (covers(product_safe, N_packed), "a read may leave its tensor")))
         if not contraction(block, Factor((*product_subscript_at, *second_product_subscript_at, *third_product_subscript_at, *product_x_at),
                     product_x_at), Factor(product_w_at, product_w_at), owners=(OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT),
-                item=BYTES[short_sum1_f32_or_f64_or_i32], sum_rank=1):
+                item=BYTES[short_sum1_f32_or_f64_or_i32], sum_rank=1, is_short=short_sum1_f32_or_f64_or_i32 == "i32"
+                and fits_32_bits(span_join((constant_choice - x.zero_point if T in QUANTIZED else unbounded())
+                        if short_sum1_f32_or_f64_or_i32_ in ("i32", "i64") else unbounded(),
+                        (constant_choice - w.zero_point if T in QUANTIZED else unbounded()) if short_sum1_f32_or_f64_or_i32_ in ("i32",
+                            "i64") else unbounded()) * 65536)):
             extent = (N, groups, M, KH, KW, H, W)
             interior = limit(whole_box(extent), (min(0, (1 if planar else 0) * (C - 1)), 0, (1 if planar else 0) * C, 0, 0, 0, 0 if planar
                     else 1, 0), (P - 1 + min(0, (-1 if planar else 0) * (C - 1)), 0, (-1 if planar else 0) * C, 0, 0, 0, 0 if planar
@@ -140,8 +144,8 @@ def plan(call: Call) -> None:
                 or column(block, sharing_lanes, shares=True) or column(block, sharing_lanes, masked=True) or general(block))
 
     if prod(y_extent) > 0:  # Computes y.
-        interior = limit(whole_box(y_extent), affine(0, (0, 1 if planar else 0, 0, 0 if planar else 1), y_start),
-            affine(M * groups - 1, (0, -1 if planar else 0, 0, 0 if planar else -1), y_start))
+        interior = limit(whole_box(y_extent), affine(M * groups - 1, (0, -1 if planar else 0, 0, 0 if planar else -1), y_start),
+            affine(0, (0, 1 if planar else 0, 0, 0 if planar else 1), y_start))
         y_at, p_at, r_at = place(y, y_start), affine(0, (0, 1, 0, 0), y_start), affine(0, (0, 0, 0, 1), y_start)
         q_at, stamps_at = affine(0, (0, 0, 1, 0), y_start), affine(stamps.offset, (stamps.strides[0], 0, 0, 0), y_start)
         w_scale_at = affine(w_scale.offset, (0, at(w_scale.strides, 0) if planar else 0, 0, 0 if planar else at(w_scale.strides, 0)),
@@ -167,9 +171,7 @@ def plan(call: Call) -> None:
                 *(i_span - between(0, KH_max - 1)), *(j_span - between(0, KW_max - 1)), *i_span, *j_span,
                 *((row_span % between(*stride_packed) + between(0, KH_max - 1) * between(*stride_packed)) % dilation[0]),
                 *((column_span % between(*second_stride_packed) + between(0, KW_max - 1) * between(*second_stride_packed)) % dilation[1])),
-            faults=("contraction.op:17: w_scale[o] is outside w_scale", "contraction.op:25: bias[o] is outside bias",
-                "contraction.op:26: bias[o] is outside bias"), may_fault=not covers(interior, y_extent), boxes=interior, lengths=(KW_max,),
-            item=BYTES[T], shares=True, steady=(*p_at, *r_at, *q_at))
+            boxes=interior, lengths=(KW_max,), item=BYTES[T], shares=True, steady=(*p_at, *r_at, *q_at))
         lanes = Lanes((), (), 4)
         w_scale_read = Access(w_scale_at, unused=not (w_scale is not ABSENT and ((B == "i32" and bias is not ABSENT and T in QUANTIZED)
                     or bias is ABSENT or (bias is not ABSENT and not (B == "i32" and T in QUANTIZED)))))
@@ -205,7 +207,7 @@ class ConvTranspose2dOp(Op):
         optional("groups", "int", "1"), optional("activation", "choice", '"identity"', choices=ActivationChoice),
         optional("alpha", "scalar", type="f64"), optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-        digests={"_conv_transpose2d.cl": "5a18a829", "specs/contraction.op": "098a974f", "specs/activation.op": "cb82b4d6",
+        digests={"_conv_transpose2d.cl": "4e007d9b", "specs/contraction.op": "4b8bd76f", "specs/activation.op": "cb82b4d6",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, stride: int | Sequence[int] = (1, 1), pad: int | Sequence[int] = (0, 0, 0, 0),

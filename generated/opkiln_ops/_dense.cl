@@ -219,25 +219,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
     const f32 value_product = g->x_scale * g->w_scale;
     const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, sum), (f32_v)value_product))
         : CAST(T_wide_v, sum);
-    const f32_v w_scale_read = READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, OPT_has_w_scale);
-    const T_wide_v y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, w_scale_read)) : value;
-    T_wide_v y_choice_2 = y_choice;
+    const f32_v y_choice = OPT_has_w_scale ? READ(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach) : (f32_v)1.0f;
+    const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+    T_wide_v y_choice_3 = y_choice_2;
     if (OPT_has_bias) {
-        const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach, OPT_has_bias),
-            g->bias_scale, g->bias_zero_point);
+        const B_wide_v y_choice_4 = OPT_has_bias ? DEQUANTIZE(B_v, READ(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach),
+            g->bias_scale, g->bias_zero_point) : (B_wide_v)0;
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
             const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, sum)), CONVERT(B_mixed_v, B_wide_v,
-                bias_value));
+                y_choice_4));
             const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
                 (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
             const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-            y_choice_2 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, w_scale_read))
+            y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                 : y_converted);
         } else {
-            y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
+            y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
         }
     }
-    WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
+    WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
         g->y_scale, g->y_zero_point));
 }
 
@@ -310,25 +310,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     if (runs(team, 1) && leads(team)) {
         const f32 value_product = g->x_scale * g->w_scale;
         const T_wide_t value = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, value_product) : (T_wide_t)total;
-        const f32 w_scale_read = OPT_has_w_scale ? data.w_scale[affine_at(&g->w_scale_at, p)] : 0.0f;
-        const T_wide_t y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_t, value, (T_wide_t)w_scale_read) : value;
-        T_wide_t y_choice_2 = y_choice;
+        const f32 y_choice = OPT_has_w_scale ? data.w_scale[affine_at(&g->w_scale_at, p)] : 1.0f;
+        const T_wide_t y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_t, value, (T_wide_t)y_choice) : value;
+        T_wide_t y_choice_3 = y_choice_2;
         if (OPT_has_bias) {
-            const B_wide_t bias_value = DEQUANTIZE(B_t, OPT_has_bias ? data.bias[affine_at(&g->bias_at, p)] : (B_t)0, g->bias_scale,
-                g->bias_zero_point);
+            const B_wide_t y_choice_4 = OPT_has_bias ? DEQUANTIZE(B_t, data.bias[affine_at(&g->bias_at, p)], g->bias_scale,
+                g->bias_zero_point) : (B_wide_t)0;
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_t value_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_t, total)),
-                    CONVERT(B_mixed_t, B_wide_t, bias_value));
+                    CONVERT(B_mixed_t, B_wide_t, y_choice_4));
                 const B_T_mixed_t value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)value_sum,
                     value_product)) : CONVERT(B_T_mixed_t, B_mixed_t, value_sum);
                 const B_T_float_t y_converted = (B_T_float_t)value_2;
-                y_choice_2 = (T_wide_t)(OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_t, y_converted, (B_T_float_t)w_scale_read)
-                    : y_converted);
+                y_choice_3 = (T_wide_t)(OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_t, y_converted, (B_T_float_t)y_choice) : y_converted);
             } else {
-                y_choice_2 = y_choice + (T_wide_t)bias_value;
+                y_choice_3 = y_choice_2 + (T_wide_t)y_choice_4;
             }
         }
-        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_2, g->alpha, g->beta), g->y_scale,
+        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_3, g->alpha, g->beta), g->y_scale,
             g->y_zero_point);
     }
 }
@@ -395,25 +394,26 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         const f32 value_product = g->x_scale * g->w_scale;
         const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)value_product))
             : CAST(T_wide_v, total);
-        const f32_v w_scale_read = READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, OPT_has_w_scale);
-        const T_wide_v y_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, w_scale_read)) : value;
-        T_wide_v y_choice_2 = y_choice;
+        const f32_v y_choice = OPT_has_w_scale ? READ(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach)
+            : (f32_v)1.0f;
+        const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+        T_wide_v y_choice_3 = y_choice_2;
         if (OPT_has_bias) {
-            const B_wide_v bias_value = DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
-                OPT_has_bias), g->bias_scale, g->bias_zero_point);
+            const B_wide_v y_choice_4 = OPT_has_bias ? DEQUANTIZE(B_v, READ(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach),
+                g->bias_scale, g->bias_zero_point) : (B_wide_v)0;
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
-                    CONVERT(B_mixed_v, B_wide_v, bias_value));
+                    CONVERT(B_mixed_v, B_wide_v, y_choice_4));
                 const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
                     (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
                 const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-                y_choice_2 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, w_scale_read))
+                y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                     : y_converted);
             } else {
-                y_choice_2 = y_choice + CAST(T_wide_v, bias_value);
+                y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
             }
         }
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_2, g->alpha, g->beta),
+        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
             g->y_scale, g->y_zero_point));
     }
 }

@@ -15,31 +15,64 @@
 
 // ======== y, by dense_4bit_contraction ========
 #if BUILD_dense_4bit_contraction
-typedef struct SLOT { Product nest; Affine y_at, bias_at, subscript_at, x_at, w_at, subscript_at_2, b_at, zero_points_at, scales_at;
+typedef struct SLOT { Product nest; Affine y_at, bias_at, subscript_at, x_at, subscript_at_2, x_at_2, w_at, b_at, zero_points_at, scales_at;
     Reach bias_reach, x_reach, w_reach, zero_points_reach, scales_reach, y_reach; ix I, zero_points_per_step; } Geometry;
 typedef struct { __global const T_t *bias, *x; __global const u8 *w, *zero_points; __global const S_t *scales; __global T_t *y; } Buffers;
 
-// The left factor of the sum's terms.
-INLINE f32_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed x_at) {
+// A left factor of the sum's terms.
+INLINE f32_v left_factor_1(const Geometry *g, Buffers data, Listed subscript_at, Listed x_at, Listed subscript_at_2, Listed x_at_2,
+    truth interior) {
     const ix_v subscript = subscript_at.all;
-    const f32_v x_value = WIDEN(T_v, FETCH(T_t, data.x, x_at, g->x_reach, MASK(0 <= subscript) & MASK(subscript < g->I)));
-    return MASK(subscript < g->I) ? x_value : (f32_v)0.0f;
+    const truth_v subscript_inside = EVERY(interior) | MASK(subscript < g->I);
+    const f32_v x_value = WIDEN(T_v, FETCH(T_t, data.x, x_at, g->x_reach, (EVERY(interior) | MASK(0 <= subscript)) & subscript_inside));
+    return subscript_inside ? x_value : (f32_v)0.0f;
 }
 
-// The right factor of the sum's terms.
-INLINE f32_v right_factor(const Geometry *g, Buffers data, Listed w_at, Listed subscript_at_2, Listed b_at, Listed zero_points_at,
-    Listed scales_at) {
-    const i32_v w_value = widen_u8_v(fetch_u8(data.w, w_at, g->w_reach, EVERY(true)));
+// A left factor of the sum's terms.
+INLINE f32_v left_factor_2(const Geometry *g, Buffers data, Listed subscript_at, Listed x_at, Listed subscript_at_2, Listed x_at_2,
+    truth interior) {
     const ix_v subscript = subscript_at_2.all;
+    const truth_v subscript_inside = EVERY(interior) | MASK(subscript < g->I);
+    const f32_v x_value = WIDEN(T_v, FETCH(T_t, data.x, x_at_2, g->x_reach, (EVERY(interior) | MASK(0 <= subscript)) & subscript_inside));
+    return subscript_inside ? x_value : (f32_v)0.0f;
+}
+
+// Whether no lane is out of bounds.
+INLINE truth left_is_interior(const Geometry *g, Buffers data, Listed subscript_at, Listed x_at, Listed subscript_at_2, Listed x_at_2) {
+    return subscript_at.high < g->I && 0 <= subscript_at.low && subscript_at_2.high < g->I && 0 <= subscript_at_2.low;
+}
+
+// A right factor of the sum's terms.
+INLINE f32_v right_factor_1(const Geometry *g, Buffers data, Listed w_at, Listed b_at, Listed zero_points_at, Listed scales_at) {
+    const i32_v w_value = widen_u8_v(fetch_u8(data.w, w_at, g->w_reach, EVERY(true)));
     i32_v y_choice = 8;
     if (OPT_has_zero_points) {
         const ix_v b = b_at.all;
-        const i32_v zero_points_value = widen_u8_v(gather_u8(data.zero_points, zero_points_at.all + FLOORDIV(ix_v, b, (ix_v)2)
-            * g->zero_points_per_step, EVERY(true)));
+        const i32_v zero_points_value = widen_u8_v(fetch_u8(data.zero_points, listed(zero_points_at.all + FLOORDIV(ix_v, b, (ix_v)2)
+            * g->zero_points_per_step), g->zero_points_reach, EVERY(true)));
         y_choice = shr_i32_v(zero_points_value, CAST(i32_v, 4 * MOD(ix_v, b, (ix_v)2))) & 15;
     }
     const f32_v scales_value = WIDEN(S_v, FETCH(S_t, data.scales, scales_at, g->scales_reach, EVERY(true)));
-    return CAST(f32_v, sub_i32_v(shr_i32_v(w_value, CAST(i32_v, subscript)) & 15, y_choice)) * scales_value;
+    return CAST(f32_v, sub_i32_v(shr_i32_v(w_value, (i32_v)0) & 15, y_choice)) * scales_value;
+}
+
+// A right factor of the sum's terms.
+INLINE f32_v right_factor_2(const Geometry *g, Buffers data, Listed w_at, Listed b_at, Listed zero_points_at, Listed scales_at) {
+    const i32_v w_value = widen_u8_v(fetch_u8(data.w, w_at, g->w_reach, EVERY(true)));
+    i32_v y_choice = 8;
+    if (OPT_has_zero_points) {
+        const ix_v b = b_at.all;
+        const i32_v zero_points_value = widen_u8_v(fetch_u8(data.zero_points, listed(zero_points_at.all + FLOORDIV(ix_v, b, (ix_v)2)
+            * g->zero_points_per_step), g->zero_points_reach, EVERY(true)));
+        y_choice = shr_i32_v(zero_points_value, CAST(i32_v, 4 * MOD(ix_v, b, (ix_v)2))) & 15;
+    }
+    const f32_v scales_value = WIDEN(S_v, FETCH(S_t, data.scales, scales_at, g->scales_reach, EVERY(true)));
+    return CAST(f32_v, sub_i32_v(shr_i32_v(w_value, (i32_v)4) & 15, y_choice)) * scales_value;
+}
+
+// A sum, after one more step.
+INLINE f32_v add_terms(const Geometry *g, Buffers data, f32_v sum, f32_v left_1, f32_v left_2, f32_v right_1, f32_v right_2) {
+    return multiply_add_f32_v(left_2, right_2, multiply_add_f32_v(left_1, right_1, sum));
 }
 
 // Writes y, given the sums for `live` points from p on.
@@ -50,12 +83,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, f32_v su
 
 #define Factor f32
 #define Sum f32
-#include "frames/factors_mm_by_mmmmm.cl"
+#include "frames/factors_mmmm_bounded_by_mmmm_2_by_2_in_1_share_2.cl"
 #include "frames/contraction.cl"
 KERNEL(dense_4bit_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(u8) w, INPUT(u8) zero_points, INPUT(S_t) scales,
     OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    const Affines affines = {g->subscript_at, g->x_at, g->w_at, g->subscript_at_2, g->b_at, g->zero_points_at, g->scales_at};
+    const Affines affines = {g->subscript_at, g->x_at, g->subscript_at_2, g->x_at_2, g->w_at, g->b_at, g->zero_points_at, g->scales_at};
     __local f32 left_tile[LEFT_LENGTH] ALIGNED(32);
     __local f32 right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){bias, x, w, zero_points, scales, y}, &affines, left_tile, right_tile);

@@ -29,26 +29,27 @@ def plan(call: Call) -> None:
     offsets = reserve(call, (dense_4bit_split.workspace_bytes,), (0,), (0,))
     y_start, y_extent = call.window(y.shape)
     if prod(y_extent) > 0:  # Computes y.
-        product_start, subscript_steps = (*y_start, 0, 0, 0), (*zeros(len(A)), 0, 2 * H, 2, 1)
+        product_start, subscript_steps = (*y_start, 0, 0), (*zeros(len(A)), 0, 2 * H, 2)
         product_subscript_at, x_strides_product = affine(0, subscript_steps, product_start), x.strides[len(A)] * 2 * H
-        product_x_at = affine(x.offset, (*x.strides[:len(A)], 0, x_strides_product, x.strides[len(A)] * 2, x.strides[len(A)]),
-            product_start)
-        product_w_at = affine(w.offset, (*zeros(len(A)), *w.strides, 0), product_start)
-        second_product_subscript_at = affine(0, (*zeros(len(A)), 0, 0, 0, 4), product_start)
-        product_b_at = affine(0, (*zeros(len(A)), 0, 1, 0, 0), product_start)
-        product_zero_points_at = affine(zero_points.offset, (*zeros(len(A)), at(zero_points.strides, 0), 0, 0, 0), product_start)
-        product_scales_at, A_joined = affine(scales.offset, (*zeros(len(A)), *scales.strides, 0, 0), product_start), (*A, O_, K, H, 2)
-        A_span = reach(A_joined, (*zeros(len(A)), 0, 1, 0, 0))
-        block = Block(Stage(call, target, "dense_4bit"), (*y_extent, K, H, 2),
+        x_steps = (*x.strides[:len(A)], 0, x_strides_product, x.strides[len(A)] * 2)
+        product_x_at, second_product_subscript_at = affine(x.offset, x_steps, product_start), affine(1, subscript_steps, product_start)
+        second_product_x_at = affine(x.offset + x.strides[len(A)], x_steps, product_start)
+        product_w_at = affine(w.offset, (*zeros(len(A)), *w.strides), product_start)
+        product_b_at = affine(0, (*zeros(len(A)), 0, 1, 0), product_start)
+        product_zero_points_at = affine(zero_points.offset, (*zeros(len(A)), at(zero_points.strides, 0), 0, 0), product_start)
+        product_scales_at = affine(scales.offset, (*zeros(len(A)), *scales.strides, 0), product_start)
+        A_span = reach((*A, O_, K, H), (*zeros(len(A)), 0, 1, 0))
+        block = Block(Stage(call, target, "dense_4bit"), (*y_extent, K, H),
             (*place(y, product_start), *affine(bias.offset, (*zeros(len(A)), at(bias.strides, 0)), product_start), *product_subscript_at,
-                *product_x_at, *product_w_at, *second_product_subscript_at, *product_b_at, *product_zero_points_at, *product_scales_at),
-            (unchanged(bias, "bias"), unchanged(x, "x"), unchanged(w, "w"), unchanged(zero_points, "zero_points"),
+                *product_x_at, *second_product_subscript_at, *second_product_x_at, *product_w_at, *product_b_at, *product_zero_points_at,
+                *product_scales_at), (unchanged(bias, "bias"), unchanged(x, "x"), unchanged(w, "w"), unchanged(zero_points, "zero_points"),
                 unchanged(scales, "scales"), changed(y, "y")), options={"TYPE_S": S, "TYPE_T": T, "OPT_has_bias": bias is not ABSENT,
                 "OPT_has_zero_points": zero_points is not ABSENT}, values=(I_, at(zero_points.strides, 1)),
-            spans=(*reach(A_joined, subscript_steps), *reach(A_joined, (*zeros(len(A)), 0, 0, 0, 4)), *(A_span // 2), *(A_span % 2 * 4)))
-        if not contraction(block, Factor((*product_subscript_at, *product_x_at), product_x_at),
-                Factor((*product_w_at, *second_product_subscript_at, *product_b_at, *product_zero_points_at, *product_scales_at),
-                    product_w_at), owners=(OUTPUT, OUTPUT, LEFT, LEFT, RIGHT, RIGHT, RIGHT, RIGHT, RIGHT), item=4, sum_rank=3):
+            spans=(*reach((*A, O_, K, H), subscript_steps), *reach((*A, O_, K, H), subscript_steps, 1), *(A_span // 2), *(A_span % 2 * 4)))
+        if not contraction(block, Factor((*product_subscript_at, *product_x_at, *second_product_subscript_at, *second_product_x_at),
+                    product_x_at, more=1), Factor((*product_w_at, *product_b_at, *product_zero_points_at, *product_scales_at), product_w_at,
+                    more=1), owners=(OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT, RIGHT, RIGHT, RIGHT), item=4, sum_rank=2, sums=1,
+                share=2):
             interior = limit(whole_box(y_extent), affine(I_ - 1 + min(0, -2 * H * (K - 1)) + min(0, -2 * (H - 1)) + -1, (*zeros(len(A)), 0),
                     y_start), affine(min(0, 2 * H * (K - 1)) + min(0, 2 * (H - 1)), (*zeros(len(A)), 0), y_start))
             y_at, bias_at = place(y, y_start), affine(bias.offset, (*zeros(len(A)), at(bias.strides, 0)), y_start)
@@ -83,7 +84,7 @@ class Dense4bitOp(Op):
         "zero_points: u8[O, ceildiv(K, 2)]?, bias: T[O]?) -> (y: T[*A, O])", ("y",), Parameter("x", "tensor", "T"),
         Parameter("w", "tensor", "u8"), Parameter("scales", "tensor", "S"), optional("zero_points", "tensor", "None", type="u8"),
         optional("bias", "tensor", "None", type="T"), types={"T": ("f16", "bf16", "f32"), "S": ("f16", "bf16", "f32")},
-        digests={"_dense_4bit.cl": "c4c2d6fc", "specs/contraction.op": "098a974f", "specs/activation.op": "cb82b4d6",
+        digests={"_dense_4bit.cl": "6de6ebe0", "specs/contraction.op": "4b8bd76f", "specs/activation.op": "cb82b4d6",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, scales: Any, zero_points: Any = None, bias: Any = None,

@@ -2319,7 +2319,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 * g->fft_p_4_pair_per_step, fft_p_4_pair_index_inside & o_inside_2 & live_lanes(live));
             y_choice = y_choice_test ? fft_p_4_pair_read / g->my_FW_as_float : y_choice;
         }
-        const f32_v bias_read = READ_IF(f32, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach, o_inside_2);
+        const f32_v bias_read = READ_IF(f32, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach, EVERY(OPT_has_bias)
+            & o_inside_2);
         WRITE(f32, data.y, across(&g->y_at, here, 0), live, y_choice + (EVERY(OPT_has_bias) & o_inside ? bias_read : (f32_v)0.0f));
     }
 }

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Ints, Op, Parameter, QUANTIZED, RunOptions, WIDE, affine, arguments, at, between,
     broadcast, broadcastable, covers, define, each, embed, fits_32_bits, ints, is_exact, limit, mul, neg, optional, place, prod,
-    quantization, reach, replace, require, reserve, row_major, shape_of, span, sub, table, unbounded, whole_box, zeros)
+    quantization, reach, replace, require, reserve, row_major, shape_of, span, span_join, sub, table, unbounded, whole_box, zeros)
 from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, row, split,
     split_column, split_row, unchanged)
 
@@ -17,8 +17,8 @@ def plan(call: Call) -> None:
     require(call, len(A) + 1 <= 8, "a has {} axes, but at most 8 are supported", len(A) + 1)
     B = shape_of(call, "b", b)
     B_slice = B[1:][max(len(B[1:]) - 1, 0):]
-    require(call, w_scale is ABSENT or w_scale.shape == (prod(B_slice),),
-        "w_scale has shape {}, but [size(B[1:][-1:])] must be {} to agree with b", w_scale.shape, (prod(B_slice),))
+    require(call, w_scale is ABSENT or w_scale.shape == B_slice, "w_scale has shape {}, but [*B[1:][-1:]] must be {} to agree with b",
+        w_scale.shape, B_slice)
     require(call, len(B) > 0, "b must have at least one axis")
     Rows, Columns = A[max(len(A) - 1, 0):], B_slice
     require(call, at(B, len(B) + (-1 - len(Columns))) == K, "the last axis of a must match the rows of b")
@@ -108,7 +108,6 @@ def plan(call: Call) -> None:
                 affine(at(Batch_B_slice, axis) - 1, (*zeros(len(Batch)), *zeros(len(Rows)), *neg(embed((1,), axis, len(Columns))), 0),
                     product_start))
         j_ordinal_steps = (*zeros(len(Batch)), *zeros(len(Rows)), *mul(row_major(Columns), (1,) * len(Columns)))
-        w_scale_steps = (*zeros(len(Batch)), *zeros(len(Rows)), *mul(row_major(Columns), (at(w_scale.strides, 0),) * len(Columns)))
         A_min = each(lambda a, b: min(a, b), sub(A_slice, (1,) * len(A_slice)), (1,) * len(A_slice))
         a_strides_embed = embed(mul(a.strides[:Batch_max], A_min), len(Batch) - len(A_slice), len(Batch))
         product_a_at = affine(a.offset, (*a_strides_embed, *a.strides[Batch_max:len(Rows) + Batch_max], *zeros(len(Columns)),
@@ -118,19 +117,25 @@ def plan(call: Call) -> None:
         product_b_at = affine(b.offset, (*b_strides_embed, *zeros(len(Rows)),
                 *b.strides[second_Batch_max + 1:len(Columns) + (second_Batch_max + 1)], at(b.strides, second_Batch_max)), product_start)
         block = Block(Stage(call, target, "matmul"), product_extent, (*place(y, product_start), *affine(0, j_ordinal_steps, product_start),
-                *affine(w_scale.offset, w_scale_steps, product_start), *product_a_at, *product_b_at),
-            (unchanged(w_scale, "w_scale"), unchanged(a, "a"), unchanged(b, "b"), changed(y, "y")),
+                *affine(w_scale.offset, (*zeros(len(Batch)), *zeros(len(Rows)), *w_scale.strides), product_start), *product_a_at,
+                *product_b_at), (unchanged(w_scale, "w_scale"), unchanged(a, "a"), unchanged(b, "b"), changed(y, "y")),
             options={"TYPE_T": T, "TYPE_short_sum1": short_sum1_type, "OPT_has_w_scale": w_scale is not ABSENT},
             scalars=(("f32", a.scale), ("f32", b.scale), *quantization(y), ("i32", a.zero_point), ("i32", b.zero_point)),
-            values=(prod(Columns),), spans=reach((*Batch, *Rows, *Columns), j_ordinal_steps),
-            faults=("contraction.op:17: w_scale[o] is outside w_scale",), may_fault=True,
+            values=(*table(call, row_major(Columns), 8), *table(call, Columns, 8), *table(call, Columns, 8), len(Columns)),
+            spans=(*(reach((*Batch, *Rows, *Columns), j_ordinal_steps) // between(*span((0, *row_major(Columns))))
+                    % between(*span((0, *Columns)))), *span((0, *Columns))),
             assumes=((short_sum1_i32_or_i64 == "i32"
                     or (short_sum1_f32_or_f64_or_i32 == "i32"
                         and fits_32_bits((constant_choice - a.zero_point if T in QUANTIZED else unbounded())
                             * (constant_choice - b.zero_point if T in QUANTIZED else unbounded()))), "its products may wrap"),
                 (covers(product_safe, product_extent), "a read may leave its tensor")))
         if not contraction(block, Factor(product_a_at, product_a_at), Factor(product_b_at, product_b_at),
-                owners=(OUTPUT, OUTPUT, OUTPUT, LEFT, RIGHT), item=BYTES[short_sum1_f32_or_f64_or_i32_], sum_rank=1):
+                owners=(OUTPUT, OUTPUT, OUTPUT, LEFT, RIGHT), item=BYTES[short_sum1_f32_or_f64_or_i32_], sum_rank=1,
+                is_short=short_sum1_f32_or_f64_or_i32_ == "i32"
+                and fits_32_bits(span_join((constant_choice - a.zero_point if T in QUANTIZED else unbounded())
+                        if short_sum1_f32_or_f64_or_i32 in ("i32", "i64") else unbounded(),
+                        (constant_choice - b.zero_point if T in QUANTIZED else unbounded())
+                        if short_sum1_f32_or_f64_or_i32 in ("i32", "i64") else unbounded()) * 65536)):
             interior = whole_box(y_extent)
             for axis in range(Batch_max):
                 axis_embed = embed(mul(embed((1,), axis, Batch_max), A_min), len(Batch) - len(A_slice), len(Batch))
@@ -165,11 +170,11 @@ def plan(call: Call) -> None:
                 interior = limit(interior, Batch_affine)
             for axis in range(len(Columns)):
                 Batch_B_slice = B[second_Batch_max + 1:second_Batch_max + len(Columns) + 1]
-                Batch_affine = affine(at(Batch_B_slice, axis) - 1,
-                    (*zeros(len(Batch)), *zeros(len(Rows)), *neg(embed((1,), axis, len(Columns)))), y_start)
-                interior = limit(interior, Batch_affine)
-            interior = limit(interior, affine(0, j_ordinal_steps, y_start),
-                affine(prod(Columns) - 1, (*zeros(len(Batch)), *zeros(len(Rows)), *mul(row_major(Columns), (-1,) * len(Columns))), y_start))
+                axis_Batch_joined = ints(*zeros(len(Batch)), *zeros(len(Rows)), *neg(embed((1,), axis, len(Columns))))
+                interior = limit(interior, affine(at(Batch_B_slice, axis) - 1, axis_Batch_joined, y_start))
+            for axis in range(len(Columns)):
+                axis_Batch_joined = ints(*zeros(len(Batch)), *zeros(len(Rows)), *neg(embed((1,), axis, len(Columns))))
+                interior = limit(interior, affine(at(Columns, axis) - 1, axis_Batch_joined, y_start))
             box = whole_box(y_extent)
             for axis in range(Batch_max):
                 axis_embed = embed(mul(embed((1,), axis, Batch_max), A_min), len(Batch) - len(A_slice), len(Batch))
@@ -204,32 +209,34 @@ def plan(call: Call) -> None:
                 fourth_box = limit(fourth_box, Batch_affine)
             for axis in range(len(Columns)):
                 Batch_B_slice = B[second_Batch_max + 1:second_Batch_max + len(Columns) + 1]
-                Batch_affine = affine(at(Batch_B_slice, axis) - 1,
-                    (*zeros(len(Batch)), *zeros(len(Rows)), *neg(embed((1,), axis, len(Columns)))), y_start)
-                fourth_box = limit(fourth_box, Batch_affine)
+                axis_Batch_joined = ints(*zeros(len(Batch)), *zeros(len(Rows)), *neg(embed((1,), axis, len(Columns))))
+                fourth_box = limit(fourth_box, affine(at(Batch_B_slice, axis) - 1, axis_Batch_joined, y_start))
+            fifth_box = whole_box(y_extent)
+            for axis in range(len(Columns)):
+                Batch_affine = affine(0, (*zeros(len(Batch)), *zeros(len(Rows)), *embed((1,), axis, len(Columns))), y_start)
+                fifth_box = limit(fifth_box, Batch_affine)
+            for axis in range(len(Columns)):
+                axis_Batch_joined = ints(*zeros(len(Batch)), *zeros(len(Rows)), *neg(embed((1,), axis, len(Columns))))
+                fifth_box = limit(fifth_box, affine(at(Columns, axis) - 1, axis_Batch_joined, y_start))
             y_at = place(y, y_start)
             a_at = affine(a.offset, (*a_strides_embed, *a.strides[Batch_max:len(Rows) + Batch_max], *zeros(len(Columns))), y_start)
             b_at = affine(b.offset, (*b_strides_embed, *zeros(len(Rows)),
                     *b.strides[second_Batch_max + 1:len(Columns) + (second_Batch_max + 1)]), y_start)
-            j_ordinal_at, w_scale_at = affine(0, j_ordinal_steps, y_start), affine(w_scale.offset, w_scale_steps, y_start)
-            j_ordinal_span, a_read = reach(y_extent, j_ordinal_steps), Access(a_at, factors=(at(a.strides, len(Rows) + Batch_max),))
+            w_scale_at = affine(w_scale.offset, (*zeros(len(Batch)), *zeros(len(Rows)), *w_scale.strides), y_start)
+            a_read = Access(a_at, factors=(at(a.strides, len(Rows) + Batch_max),))
             b_read = Access(b_at, factors=(at(b.strides, second_Batch_max),))
             lanes = Lanes((a_read, b_read), (), BYTES[T])
-            sharing_lanes = Lanes((a_read, b_read, Access(w_scale_at, unused=w_scale is ABSENT)), (Access(y_at),), max(BYTES[T], 4))
-            block = replace(block, extent=y_extent, affines=(*y_at, *a_at, *b_at, *j_ordinal_at, *w_scale_at),
+            outer_lanes = Lanes((a_read, b_read, Access(w_scale_at, unused=w_scale is ABSENT)), (Access(y_at),), max(BYTES[T], 4))
+            block = replace(block, extent=y_extent, affines=(*y_at, *a_at, *b_at, *w_scale_at),
                 buffers=(unchanged(a, "a"), unchanged(b, "b"), unchanged(w_scale, "w_scale"), changed(y, "y")),
                 scalars=(("i32", a.zero_point), ("f32", a.scale), ("i32", b.zero_point), ("f32", b.scale), *quantization(y)),
-                values=(K, at(a.strides, len(Rows) + Batch_max), A_element, at(b.strides, second_Batch_max), at(B, second_Batch_max),
-                    prod(Columns)), spans=j_ordinal_span,
-                faults=("contraction.op:5: x[*at] is outside a", "contraction.op:5: x[*at] is outside b",
-                    "contraction.op:17: w_scale[o] is outside w_scale"), may_fault=not covers(interior, y_extent),
-                boxes=(*interior, *box, *second_box, *third_box, *fourth_box), lengths=(K,),
-                assumes=((is_exact(box) and is_exact(second_box) and is_exact(third_box) and is_exact(fourth_box),
-                        "a subscript mixes several axes"),), item=BYTES[T], leader=a_at, shares=True, steady=j_ordinal_at
-                if w_scale is not ABSENT else ())
+                values=(K, at(a.strides, len(Rows) + Batch_max), A_element, at(b.strides, second_Batch_max), at(B, second_Batch_max)),
+                spans=(), faults=("contraction.op:5: x[*at] is outside a", "contraction.op:5: x[*at] is outside b"),
+                may_fault=not covers(interior, y_extent), boxes=(*interior, *box, *second_box, *third_box, *fourth_box, *fifth_box),
+                lengths=(K,), assumes=((is_exact(box) and is_exact(second_box) and is_exact(third_box) and is_exact(fourth_box)
+                        and is_exact(fifth_box), "a subscript mixes several axes"),), item=BYTES[T], leader=a_at)
             if not (split_row(block, lanes, matmul_split, offsets[0]) or row(block, lanes)
-                    or split_column(block, sharing_lanes, matmul_split, offsets[0], shares=True)
-                    or column(block, sharing_lanes, shares=True) or column(block, sharing_lanes, masked=True)):
+                    or split_column(block, outer_lanes, matmul_split, offsets[0]) or column(block, outer_lanes)):
                 general_p_ordinal_steps = (*mul(row_major(Batch), (1,) * len(Batch)), *zeros(len(Rows)), *zeros(len(Columns)))
                 general_i_ordinal_steps = (*zeros(len(Batch)), *mul(row_major(Rows), (1,) * len(Rows)), *zeros(len(Columns)))
                 K_A_slice, Batch_A_slice = (*A, K)[:Batch_max], (*A, K)[Batch_max:Batch_max + len(Rows)]
@@ -237,20 +244,20 @@ def plan(call: Call) -> None:
                 general_span = (reach(y_extent, general_p_ordinal_steps) // between(*span((0, *row_major(Batch))))
                     % between(*span((0, *Batch))))
                 block = replace(block, affines=(*y_at, *affine(0, general_p_ordinal_steps, y_start),
-                        *affine(0, general_i_ordinal_steps, y_start), *a_at, *j_ordinal_at, *b_at, *w_scale_at),
+                        *affine(0, general_i_ordinal_steps, y_start), *a_at, *affine(0, j_ordinal_steps, y_start), *b_at, *w_scale_at),
                     values=(*table(call, row_major(Batch), 8), *table(call, Batch, 8), *table(call, A_min, 8), *table(call, K_A_slice, 8),
                         *table(call, row_major(Rows), 8), *table(call, Rows, 8), *table(call, Batch_A_slice, 8), *table(call, B_min, 8),
                         *table(call, B[:second_Batch_max], 8), *table(call, row_major(Columns), 8), *table(call, Columns, 8),
-                        *table(call, Batch_B_slice, 8), K, at(a.strides, len(Rows) + Batch_max), Batch_max, len(Batch) - len(A_slice),
-                        len(Rows), A_element, at(b.strides, second_Batch_max), second_Batch_max, len(Batch) - len(second_B_slice),
-                        at(B, second_Batch_max), len(Columns), prod(Columns)),
+                        *table(call, Batch_B_slice, 8), *table(call, Columns, 8), K, at(a.strides, len(Rows) + Batch_max), Batch_max,
+                        len(Batch) - len(A_slice), len(Rows), A_element, at(b.strides, second_Batch_max), second_Batch_max,
+                        len(Batch) - len(second_B_slice), at(B, second_Batch_max), len(Columns)),
                     spans=(*(between(0, Batch_max - 1) + (len(Batch) - len(A_slice))), *(general_span * between(*span((0, *A_min)))),
                         *span((0, *K_A_slice)),
                         *(reach(y_extent, general_i_ordinal_steps) // between(*span((0, *row_major(Rows)))) % between(*span((0, *Rows)))),
                         *span((0, *Batch_A_slice)), *(between(0, second_Batch_max - 1) + (len(Batch) - len(second_B_slice))),
                         *(general_span * between(*span((0, *B_min)))), *span((0, *B[:second_Batch_max])),
-                        *(j_ordinal_span // between(*span((0, *row_major(Columns)))) % between(*span((0, *Columns)))),
-                        *span((0, *Batch_B_slice)), *j_ordinal_span), may_fault=True)
+                        *(reach(y_extent, j_ordinal_steps) // between(*span((0, *row_major(Columns)))) % between(*span((0, *Columns)))),
+                        *span((0, *Batch_B_slice)), *span((0, *Columns))), may_fault=True)
                 general(block, anew=True)
 
 
@@ -258,13 +265,13 @@ class MatmulOp(Op):
     """The matrix product, as `numpy.matmul`: leading axes broadcast, and a vector is a row on the left or a column on the
     right, whose added axis the result lacks. `w_scale` has a scale for each column of b, which multiplies b's own.
 
-    matmul<T: float | quantized>(a: T[*A, K], b: T[*B], w_scale: f32[size(B[1:][-1:])]?) -> (y: T[*Batch, *Rows, *Columns])
+    matmul<T: float | quantized>(a: T[*A, K], b: T[*B], w_scale: f32[*B[1:][-1:]]?) -> (y: T[*Batch, *Rows, *Columns])
     """
 
-    definition = define(plan, "contraction", "matmul<T: float | quantized>(a: T[*A, K], b: T[*B], w_scale: f32[size(B[1:][-1:])]?) "
+    definition = define(plan, "contraction", "matmul<T: float | quantized>(a: T[*A, K], b: T[*B], w_scale: f32[*B[1:][-1:]]?) "
         "-> (y: T[*Batch, *Rows, *Columns])", ("y",), Parameter("a", "tensor", "T"), Parameter("b", "tensor", "T"),
         optional("w_scale", "tensor", "None", type="f32"), types={"T": FLOAT + QUANTIZED},
-        digests={"_matmul.cl": "d3576609", "specs/contraction.op": "098a974f", "specs/activation.op": "cb82b4d6",
+        digests={"_matmul.cl": "d1923a6d", "specs/contraction.op": "4b8bd76f", "specs/activation.op": "cb82b4d6",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, w_scale: Any = None, **options: Unpack[RunOptions]) -> Any: ...

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any, Unpack
 from ._planning import (ABSENT, BYTES, Call, Op, Parameter, RunOptions, affine, arguments, at, between, broadcast, broadcastable, compute,
     convert, covers, define, exactly, fits_32_bits, floordiv, ints, is_exact, limit, optional, place, quantization, replace, require,
-    reserve, row_major, shl, span_shl, temp, typed, whole_box)
+    reserve, row_major, shl, span_join, span_shl, temp, typed, whole_box)
 from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, row, short_rows,
     split, split_column, split_row, transpose, unchanged, vectors)
 
@@ -87,7 +87,8 @@ def plan(call: Call) -> None:
             assumes=((short_sum1_type == "i32" or fits_32_bits((between(-128, 127) - x.zero_point) * (between(-128, 127) - w.zero_point)),
                     "its products may wrap"),))
         if not contraction(block, Factor(product_x_at, product_x_at), Factor(product_w_at, product_w_at),
-                owners=(OUTPUT, OUTPUT, LEFT, RIGHT), item=BYTES[short_sum1_type], sum_rank=1):
+                owners=(OUTPUT, OUTPUT, LEFT, RIGHT), item=BYTES[short_sum1_type], sum_rank=1, is_short=short_sum1_type == "i32"
+                and fits_32_bits(span_join(between(-128, 127) - x.zero_point, between(-128, 127) - w.zero_point) * 65536)):
             fed_at, x_at, w_at = ints(fed.offset, *fed.strides), (x.offset, *x.strides[:2], 0), (w.offset, 0, 0, w.strides[0])
             bias_at, x_read = ints(bias.offset, 0, 0, at(bias.strides, 0)), Access(x_at, factors=(x.strides[2],))
             w_read = Access(w_at, factors=(w.strides[1],))
@@ -134,7 +135,8 @@ def plan(call: Call) -> None:
                         or fits_32_bits((between(-128, 127) - h0.zero_point) * (between(-128, 127) - r.zero_point)),
                         "its products may wrap"),))
             if not contraction(block, Factor(product_states_at, product_states_at), Factor(product_r_at, product_r_at),
-                    owners=(OUTPUT, OUTPUT, LEFT, RIGHT), item=BYTES[short_sum2_type], sum_rank=1):
+                    owners=(OUTPUT, OUTPUT, LEFT, RIGHT), item=BYTES[short_sum2_type], sum_rank=1, is_short=short_sum2_type == "i32"
+                    and fits_32_bits(span_join(between(-128, 127) - h0.zero_point, between(-128, 127) - r.zero_point) * 65536)):
                 summed_at, fed_at = ints(summed.offset, *summed.strides), ints(fed.offset + t * fed.strides[0], *fed.strides[1:])
                 states_at, r_at = ints(states.offset + step_ * states.strides[0], states.strides[1], 0), (r.offset, 0, r.strides[0])
                 states_read, r_read = Access(states_at, factors=(states.strides[2],)), Access(r_at, factors=(r.strides[1],))
@@ -274,7 +276,9 @@ def plan(call: Call) -> None:
                         or fits_32_bits((between(-128, 127) - hidden_zero_point) * (between(-128, 127) - projection.zero_point)),
                         "its products may wrap"),))
             if not contraction(block, Factor(product_hidden_at, product_hidden_at), Factor(product_projection_at, product_projection_at),
-                    owners=(OUTPUT, OUTPUT, LEFT, RIGHT), item=BYTES[short_sum5_type], sum_rank=1):
+                    owners=(OUTPUT, OUTPUT, LEFT, RIGHT), item=BYTES[short_sum5_type], sum_rank=1, is_short=short_sum5_type == "i32"
+                    and fits_32_bits(span_join(between(-128, 127) - hidden_zero_point, between(-128, 127) - projection.zero_point)
+                        * 65536)):
                 states_at = ints(states.offset + (step_ + 1) * states.strides[0], *states.strides[1:])
                 hidden_at, projection_at = ints(hidden.offset, hidden.strides[0], 0), (projection.offset, 0, at(projection.strides, 0))
                 projection_bias_at = (projection_bias.offset, 0, at(projection_bias.strides, 0))

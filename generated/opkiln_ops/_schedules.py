@@ -16,12 +16,13 @@ from typing import Any
 from opkiln_runtime.abi import WORKSPACE, Call, Launch, Layout, Target
 
 from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor, divisors, embed, fits_32_bits, flag, geometry, is_steady,
-    lead_with, ones, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
+    lead_with, ones, padded, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "6ee824df", "frames/contraction.cl": "e700a1df", "frames/factors_m_by_m.cl": "3d16efae",
-    "frames/factors_mm_by_mmmmm.cl": "6ffd97c0", "frames/factors_mmm_by_mm.cl": "20dd2a08", "frames/factors_mmmm_by_m.cl": "fd919da0",
-    "frames/factors_mmmm_by_mm.cl": "9885d833", "frames/factors_mmmmm_by_mm.cl": "f2835835", "frames/factors_mmms_by_m.cl": "ee56918b",
+DIGESTS = {"prelude.cl": "49090929", "frames/contraction.cl": "e78bc537", "frames/factors_m_by_m.cl": "eaa6d89a",
+    "frames/factors_mmm_bounded_by_mm_bounded.cl": "eee215ac", "frames/factors_mmmm_bounded_by_m.cl": "6e0b0d60",
+    "frames/factors_mmmm_bounded_by_mm_bounded.cl": "1ded0009", "frames/factors_mmmm_bounded_by_mmmm_2_by_2_in_1_share_2.cl": "64d2bacc",
+    "frames/factors_mmmmm_bounded_by_mm_bounded.cl": "b59b9345", "frames/factors_mmms_bounded_by_m.cl": "0ea85d72",
     "frames/general.cl": "ee4a7e4d", "frames/general_lanes.cl": "d1a88c0c", "frames/general_lanes_coarsened.cl": "f9618e97",
     "frames/general_lanes_coarsened_interior.cl": "02718429", "frames/general_lanes_interior_team.cl": "4a43c6d5",
     "frames/general_lanes_returns.cl": "0db10b3d", "frames/general_lanes_returns_interior.cl": "26f83aa6",
@@ -32,7 +33,7 @@ DIGESTS = {"prelude.cl": "6ee824df", "frames/contraction.cl": "e700a1df", "frame
     "frames/map_interior.cl": "b656b72f", "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5",
     "frames/map_returns.cl": "44674d1e", "frames/map_returns_interior.cl": "8305e2e5",
     "frames/map_returns_interior_repeatable.cl": "d5ca65b6", "frames/map_returns_repeatable.cl": "b0674172",
-    "frames/one_pass.cl": "b54652f1", "frames/recurrence.cl": "07edf3ce", "frames/recurrence_local.cl": "7f116a05",
+    "frames/one_pass.cl": "758e5c7b", "frames/recurrence.cl": "07edf3ce", "frames/recurrence_local.cl": "7f116a05",
     "frames/scan_columns_float_sum.cl": "a086c4df", "frames/scan_columns_float_sum_split.cl": "736acfbe",
     "frames/scan_rows_float_sum.cl": "4b7d9137", "frames/scan_rows_float_sum_split.cl": "64e4f714", "frames/short_rows.cl": "316f86bd",
     "frames/short_rows_interior.cl": "90387857", "frames/sort.cl": "4b033f6f", "frames/tables_float_sum.cl": "46231a49",
@@ -650,9 +651,7 @@ def transpose(block: Block, lanes: Lanes) -> bool:
 
 # The terms of a blocked sum with three levels. A longer sum would put a term through too many additions.
 MOST_TERMS = 192 * 48 * 48
-
-# How many vectors wide the tile of a CPU's work-item can be.
-MOST_VECTORS = 16
+RUN = 192
 
 # The fewest rows and columns that are worth a tile.
 LEAST_GPU_SIDE = 12
@@ -662,41 +661,14 @@ LEAST_CPU_SIDE = 4
 SHORT_SUM = 512
 LEAST_LONG_SUMS = 16384
 
-# A GPU's tiles, by their rows, their columns, the terms of a slab of f32, and the work-items of a group.
-TILE_ROWS = (128, 64, 128, 64, 32)
-TILE_COLUMNS = (128, 128, 64, 64, 32)
-TILE_SLABS = (8, 16, 16, 16, 32)
-TILE_GROUPS = (128, 256, 256, 128, 256)
-LEAST_SLAB = 8
-
-# The group in a kernel language that pins the tile.
-PINNED_TILE_GROUP = 128
-
-# How many of each a compute unit needs to be busy, and how long they take it, in proportions measured on an H200.
-TILES_TOGETHER = (2, 1, 1, 1, 1)
-TILE_TIMES = (415, 122, 123, 65, 28)
-
-# A work-item's registers hold no more sums. A tile has no more of 8 bytes, or in the smallest group.
-MOST_OWN_SUMS = 128
-SMALL_TILE_SUMS = 64 * 64
-
-# The rows that a CPU's work-item copies at once. The larger panel takes most of a megabyte of private memory, which
-# only a real CPU has. Those have vectors.
-SMALL_PANEL = 24
-LARGE_PANEL = 264
-
-# Whose axes an affine runs over.
-OUTPUT = 0
-LEFT = 1
-RIGHT = 2
-
 
 @dataclass(slots=True)
 class Factor:
-    """One side of a sum of products: its affines, and that of the read whose strides matter most."""
+    """One side of a sum of products: its affines, that of the read whose strides matter most, and its factors beyond one."""
 
     affines: Ints
     read: Ints
+    more: int = 0
 
 
 @dataclass(slots=True)
@@ -708,6 +680,36 @@ class Side:
     own: Ints
     rows: Ints
     step: int
+    # Its axes as the kernel has them, or nothing if there are too many. One step along each of the first three may be
+    # several in a patch.
+    axes: Ints = ()
+    strides: Ints = (1, 1, 1)
+
+
+@dataclass(slots=True)
+class Matrices:
+    """A block as a batch of matrix products. The extents have 1 for the axes of other kinds."""
+
+    outer: Ints
+    summed: Ints
+    batch: Ints
+    # Those that only the results have.
+    output_affines: Ints
+    left: Side
+    right: Side
+    # The bytes of a factor; how many sums there are; and how many times shorter their runs are than a plain product's.
+    item: int
+    sums: int
+    share: int
+    # What a method makes of it: its build options; how many rows, columns and batches there are; how many of the first
+    # two a work-item or a group has, unless it cannot run; and the rest of the kernel's `Product`.
+    options: Options = field(default_factory=dict)
+    sizes: Ints = ()
+    tile: Ints = ()
+    output_axes: Ints = ()
+    turned: bool = False
+    patch: Ints = ()
+    depth: int = 0
 
 
 def expects_tiles(target: Target, length: int, points: int, sizes: Ints) -> bool:
@@ -720,135 +722,71 @@ def expects_tiles(target: Target, length: int, points: int, sizes: Ints) -> bool
 
 
 def side_of(factor: Factor, own: Ints, written: Ints) -> Side:
+    """A side has three axes of its own. Any more count as the batch's."""
     rows = collapse(own, (*written, *factor.affines), ())
+    while rows[3] > 1:
+        own = (*own[: rows[2 * AXES + 3]], 1, *own[rows[2 * AXES + 3] + 1 :])
+        rows = collapse(own, (*written, *factor.affines), ())
     return Side(factor, own, rows, abs(step(rows, factor.read, 0)))
 
 
-def factor_axes(side: Side, summed: Ints, order: Ints, batch: Ints, written: Ints) -> Ints:
-    affines = side.factor.affines
-    return stack_axes(side.rows, collapse(summed, (*order, *affines), ()), collapse(batch, (*written, *affines), ()))
+def side_axes(matrices: Matrices, side: Side, terms: Ints, is_deep: bool) -> Ints:
+    batch = collapse(matrices.batch, (*matrices.output_affines[: len(side.factor.read)], *side.factor.affines), ())
+    if not is_deep:
+        return stack_axes(side.rows, terms, batch)
+    axes: Ints = ()
+    for n in range(3 if max(terms[4], batch[1]) == 1 else 0):
+        axes = (*axes, *side.rows[n * AXES : n * AXES + 3], *terms[n * AXES : n * AXES + 4], batch[n * AXES])
+    return axes
 
 
-def factor_words(side: Side, axes: Ints) -> Ints:
-    """Whether the factor is best read along the sum, and the divisors of its axes."""
-    along_sum = side.step > 2 and abs(step(axes, side.factor.read, 3)) < side.step
-    return (int(along_sum), *divisors(axes))
+def arrange(matrices: Matrices, swap: int, order: Ints, gpu: bool) -> bool:
+    """Makes rows of one side's axes and columns of the other's, unless too many of them do not merge.
 
-
-def term_bytes(height: int, width: int, item: int) -> int:
-    """For each term of a slab. Local memory has two slabs of each factor, whose rows have 4 spare elements."""
-    return 2 * (height + width + 8) * item
-
-
-def best_gpu_tile(target: Target, rows: int, columns: int, batches: int, item: int) -> int:
-    """The one with which the busiest compute unit is done first."""
-    best = len(TILE_ROWS) - 1
-    least = -1
-    is_roomy = item <= 4 and target.largest_group >= 2 * LEAST_TILE_GROUP
-    for n in range(len(TILE_ROWS)):
-        count = batches * ceildiv(rows, TILE_ROWS[n]) * ceildiv(columns, TILE_COLUMNS[n])
-        time = ceildiv(count, TILES_TOGETHER[n] * target.compute_units) * TILE_TIMES[n]
-        fits = is_roomy or TILE_ROWS[n] * TILE_COLUMNS[n] <= SMALL_TILE_SUMS
-        fits = fits and LEAST_SLAB * term_bytes(TILE_ROWS[n], TILE_COLUMNS[n], item) <= target.local_bytes
-        if fits and (least < 0 or time < least):
-            best = n
-            least = time
-    return best
-
-
-def contraction(block: Block, left: Factor, right: Factor, owners: Ints, item: int, sum_rank: int = 0) -> bool:
-    """A sum of products as a batch of matrix products, a tile of the result at a time.
-
-    The block's last `sum_rank` axes are the sum's. The others are sorted by which factor moves along them: one's are
-    the rows, the other's the columns, and those of both the batch. `owners` has OUTPUT, LEFT or RIGHT for each affine,
-    and a factor's element has `item` bytes.
+    The sum's axes go in the order of an affine's steps. On a CPU, both sides have the same.
     """
-    target = block.stage.target
-    gpu = target.gpu
-    kernel = Kernel(block, "contraction", "contraction", gpu, ())
-    extent = block.extent
-    rank = len(extent)
-    outer = (*extent[: rank - sum_rank], *ones(sum_rank))
-    summed = quotients(extent, outer)
-    written = block.affines[: rank + 1]
-    output_affines: Ints = ()
-    for n in range(len(owners)):
-        if owners[n] == OUTPUT:
-            output_affines = (*output_affines, *block.affines[n * (rank + 1) : (n + 1) * (rank + 1)])
-    first = side_of(left, still(outer, right.affines), written)
-    second = side_of(right, still(quotients(outer, first.own), left.affines), written)
-    batch = quotients(quotients(outer, first.own), second.own)
-    batches = math.prod(batch)
-    depth = math.prod(summed)
-    first_size = math.prod(first.own)
-    second_size = math.prod(second.own)
+    left = matrices.left
+    right = matrices.right
+    left_terms = collapse(matrices.summed, (*order, *left.factor.affines, *(order if gpu else right.factor.affines)), ())
+    right_terms = collapse(matrices.summed, (*order, *right.factor.affines), ()) if gpu else left_terms
+    is_deep = max(left_terms[3], right_terms[3]) > 1
+    left.axes = side_axes(matrices, left, left_terms, is_deep)
+    right.axes = side_axes(matrices, right, right_terms, is_deep)
+    affines = matrices.output_affines
+    rows = right.own if swap == 1 else left.own
+    columns = left.own if swap == 1 else right.own
+    matrices.turned = not gpu and rows[max(collapse(matrices.outer, affines, ())[AXES], 0)] > 8
+    inner = collapse(rows if matrices.turned else columns, affines, ())
+    matrices.output_axes = stack_axes(inner, collapse(columns if matrices.turned else rows, affines, ()),
+        collapse(matrices.batch, affines, ()))
+    matrices.sizes = (math.prod(rows), math.prod(columns), math.prod(matrices.batch))
+    matrices.options = {"SWAP": swap, "DEEP": int(is_deep)}
+    return min(len(matrices.output_axes), len(left.axes), len(right.axes)) > 0
 
-    # Vectors run along the columns: the output's innermost axis, unless that leaves them mostly empty.
-    swaps = first_size > second_size
-    if min(first_size, second_size) >= LEAST_GPU_SIDE:
-        swaps = first.own[collapse(outer, written, ())[AXES]] > 1
-    swap = kernel.knob("SWAP", int(swaps))
-    row_axes = second.own if swap == 1 else first.own
-    column_axes = first.own if swap == 1 else second.own
-    rows = math.prod(row_axes)
-    columns = math.prod(column_axes)
-    # The sum's axes go in the order that suits a factor which is not dense along its rows: the larger, if both are.
-    order = left.read if first.step > 2 and (second.step <= 2 or first_size >= second_size) else right.read
-    left_axes = factor_axes(first, summed, order, batch, written)
-    right_axes = factor_axes(second, summed, order, batch, written)
-    output_axes = stack_axes(
-        collapse(column_axes, output_affines, ()), collapse(row_axes, output_affines, ()), collapse(batch, output_affines, ())
-    )
-    kernel.assume()
-    kernel.require(min(len(output_axes), len(left_axes), len(right_axes)) > 0, "too many of its axes do not merge")
-    kernel.require(0 < depth <= MOST_TERMS, "its sums are empty or very long")
 
-    # A tile of `height` by `width` is the sums that a CPU's work-item has in registers, or a GPU's work-group.
-    best = best_gpu_tile(target, rows, columns, batches, item) if gpu else 0
-    has_wide_registers = target.lanes >= 16
-    cpu_width = 32 if has_wide_registers and item <= 4 and columns > 16 else 16
-    height = kernel.knob("ROWS", TILE_ROWS[best] if gpu else 12 if has_wide_registers else 6)
-    width = kernel.knob("COLUMNS", TILE_COLUMNS[best] if gpu else cpu_width)
-    most_terms = power_of_two(target.local_bytes // term_bytes(height, width, item))
-    slab = kernel.knob("SLAB", max(min(TILE_SLABS[best] * 4 // item, most_terms), LEAST_SLAB)) if gpu else 0
-    choose_tile_group(kernel, TILE_GROUPS[best])
-    if "ROWS" in PINNED:
-        kernel.group = PINNED_TILE_GROUP
-        require_group(kernel, kernel.group)
-    vec = kernel.knob("VEC", 1 if gpu else 16 if item <= 4 else 8)
-    panel = kernel.knob("PANEL", 0 if gpu else LARGE_PANEL if target.lanes > 1 else SMALL_PANEL)
-    kernel.require(slab <= most_terms, "its tiles do not fit in local memory")
-    kernel.require(not gpu or height * width <= MOST_OWN_SUMS * kernel.group, "the pinned GROUP is too small for the tile")
-    kernel.require(target.lanes > 1 or panel <= SMALL_PANEL, "the device's private memory is too small")
-    least_side = LEAST_GPU_SIDE if gpu else LEAST_CPU_SIDE
-    kernel.prefer(min(rows, columns) >= least_side and depth >= 4, "its matrices are too narrow")
-    kernel.prefer(not gpu or math.prod(outer) >= LEAST_LONG_SUMS or depth <= SHORT_SUM, "its sums are few and long")
-    if not kernel.is_taken():
-        return False
+def swaps(matrices: Matrices, least: int) -> int:
+    """Vectors run along the columns: the output's innermost axis, unless that leaves them mostly empty."""
+    left = math.prod(matrices.left.own)
+    right = math.prod(matrices.right.own)
+    if min(left, right) >= least:
+        return int(matrices.left.own[collapse(matrices.outer, matrices.output_affines, ())[AXES]] > 1)
+    return int(left > right)
 
-    # A CPU's work-item has many register tiles, so that each element that it copies serves many sums.
-    down = ceildiv(rows, height if gpu else panel)
-    across = ceildiv(columns, width if gpu else MOST_VECTORS * vec)
-    # Where such tiles are few, they are cut further, to give each core as many.
-    wanted = batches * down * across
-    if not gpu and wanted < 8 * target.compute_units:
-        wanted = ceildiv(wanted, target.compute_units) * target.compute_units
-    across = max(across, min(ceildiv(wanted, batches * down), ceildiv(columns, 2 * width)))
-    down = max(down, min(ceildiv(wanted, batches * across), ceildiv(rows, 4 * height)))
-    tile_rows = ceildiv(rows, down * height) * height
-    tile_columns = ceildiv(columns, across * width) * width
-    down = ceildiv(rows, tile_rows)
-    across = ceildiv(columns, tile_columns)
 
-    words: Ints = (rows, columns, depth, tile_rows, tile_columns, *divisor(across), *divisor(down))
-    words = (*words, *divisors(output_axes), *factor_words(first, left_axes), *factor_words(second, right_axes))
-    for n in range(len(owners)):
-        axes = left_axes if owners[n] == LEFT else right_axes if owners[n] == RIGHT else output_axes
-        words = (*words, *place_affines(axes, extent, block.affines[n * (rank + 1) : (n + 1) * (rank + 1)]))
-    block.count = max(math.prod(outer), depth)
-    options: Options = {"VEC": vec, "SWAP": swap, "ROWS": height, "COLUMNS": width, "SLAB": slab, "PANEL": panel}
-    launch_with(kernel, across * down * batches, {"GPU": int(gpu), "RANK": AXES}, options, words)
-    return True
+def leading_read(matrices: Matrices) -> Ints:
+    """The sum's axes go in the order that suits a factor which is not dense along its rows: the larger, if both are."""
+    left = matrices.left
+    right = matrices.right
+    leads = left.step > 2 and (right.step <= 2 or math.prod(left.own) >= math.prod(right.own))
+    return left.factor.read if leads else right.factor.read
+
+
+def reads_along_sum(side: Side) -> bool:
+    return side.step > 2 and abs(step(side.axes, side.factor.read, 3)) < side.step
+
+
+def require_few_runs(kernel: Kernel, matrices: Matrices) -> None:
+    kernel.require(matrices.depth <= MOST_TERMS // RUN * max(RUN // matrices.share // 16, 1) * 16, "its sums are very long")
 
 
 # How many vectors a CPU's work-item holds between passes, in all: at most 512 KB of its stack.
@@ -1252,6 +1190,490 @@ def use_workspace(block: Block, cut: Split, byte_offset: int) -> None:
     """Its kernel takes the workspace, and counts through it in words."""
     block.parts = 2
     block.spans = (*block.spans, (byte_offset + cut.workspace_bytes) // 4)
+
+
+@dataclass(slots=True)
+class Windows:
+    """How the axes of a side's sum slide over its own. Those that do not are the planes of its patch."""
+
+    # The side's axes with the padded image's extents, and 1 for those that slide.
+    axes: Ints
+    # In pixels of the padded image: a step along each own axis by itself, and along each of the first seven in all.
+    strides: Ints
+    steps: Ints
+    planes: int
+    # How many pixels a window reaches beyond its first.
+    reach: int
+
+
+def common_divisor(a: int, b: int) -> int:
+    while b != 0:
+        rest = a % b
+        a = b
+        b = rest
+    return a
+
+
+def slide(side: Side, d: int, t: int) -> Ints:
+    """The stride and the dilation, if all the side's affines move along axis t as they do along axis d; else nothing."""
+    unit = common_divisor(step(side.axes, side.factor.read, d), step(side.axes, side.factor.read, t))
+    if unit == 0 or min(side.axes[d], side.axes[t]) == 1:
+        return ()
+    stride = step(side.axes, side.factor.read, d) // unit
+    dilation = step(side.axes, side.factor.read, t) // unit
+    length = len(side.factor.read)
+    for n in range(len(side.factor.affines) // length):
+        own = side.factor.affines[n * length : (n + 1) * length]
+        if step(side.axes, own, d) * dilation != step(side.axes, own, t) * stride:
+            return ()
+    return (stride, dilation) if 0 < dilation and 0 < stride < side.axes[t] else ()
+
+
+def windows_of(side: Side, terms: int, count: int, kept: int) -> Windows:
+    """Lets one of the sum's `terms` axes slide over each of the first `count` of the side's own, but not axis `kept`."""
+    axes = side.axes
+    strides: Ints = ()
+    steps: Ints = (0, 0, 0, 0, 0, 0, 0)
+    reach = 0
+    for d in range(3):
+        pitch = math.prod(axes[:d])
+        stride = 1
+        for n in range(terms if d < count else 0):
+            t = 3 + n
+            found = slide(side, d, t)
+            if len(found) > 0 and t != kept and axes[t] > 1 and axes[d] == side.axes[d]:
+                stride = found[0]
+                beyond = (side.axes[t] - 1) * found[1]
+                axes = (*axes[:d], (side.axes[d] - 1) * stride + beyond + 1, *axes[d + 1 : t], 1, *axes[t + 1 :])
+                steps = (*steps[:t], found[1] * pitch, *steps[t + 1 :])
+                reach = reach + beyond * pitch
+        strides = (*strides, stride)
+        steps = (*steps[:d], stride * pitch, *steps[d + 1 :])
+    return Windows(axes, strides, steps, math.prod(axes[3 : 3 + terms]), reach)
+
+
+def pixels_for(axes: Ints, windows: Windows, points: int) -> int:
+    """The longest stretch of the padded image that the windows of so many neighbours cover."""
+    pixels = (points - 1) * windows.steps[0] + windows.reach + 1
+    for d in range(2):
+        ends = min(ceildiv(points - 1, math.prod(axes[: d + 1])), math.prod(axes[d + 1 : 3]) - 1)
+        pixels = pixels + ends * max(windows.steps[d + 1] - axes[d] * windows.steps[d], 0)
+    return pixels
+
+
+def best_windows(side: Side, terms: int, kept: int, points: int) -> Windows:
+    """Those that make the smallest patch for so many points. One that spans whole lines of a wide image may not be."""
+    best = windows_of(side, terms, 0, kept)
+    for n in range(3):
+        other = windows_of(side, terms, n + 1, kept)
+        if other.planes * pixels_for(side.axes, other, points) < best.planes * pixels_for(side.axes, best, points):
+            best = other
+    return best
+
+
+def odd_lines(count: int) -> int:
+    """Room for so many elements and a spare vector, such that the next do not fall into the same sets of a cache."""
+    return (count // 32 * 2 + 3) * 16
+
+
+def use_patch(matrices: Matrices, side: Side, windows: Windows, pixel_pitch: int, plane_pitch: int) -> None:
+    steps = windows.steps[:3]
+    pitch = plane_pitch
+    for n in range(4):
+        steps = (*steps, windows.steps[3 + n] * pixel_pitch if windows.steps[3 + n] > 0 else pitch)
+        pitch = pitch * windows.axes[3 + n]
+    matrices.patch = (windows.planes, pixel_pitch, plane_pitch, windows.reach, *divisors(side.axes), 0, *steps, 0)
+    side.axes = windows.axes
+    side.strides = windows.strides
+
+
+def patch_elements(side: Side, windows: Windows, points: int) -> int:
+    pixels = pixels_for(side.axes, windows, points)
+    if side.step > 2:
+        return odd_lines(windows.planes) * ceildiv(pixels, 16) * 16
+    return odd_lines(pixels) * ceildiv(windows.planes, 16) * 16
+
+
+def overlaps(matrices: Matrices, side: Side) -> bool:
+    """Whether an axis of the sum slides over one of a side's own. It leaves other `axes` in the side."""
+    terms = collapse(matrices.summed, (*side.factor.read, *side.factor.affines), ())
+    side.axes = ()
+    for n in range(3):
+        side.axes = (*side.axes, *side.rows[n * AXES : n * AXES + 3], *terms[n * AXES : n * AXES + 5])
+    return windows_of(side, 4, 3, 0).reach > 0
+
+
+# How many vectors wide the tile of a CPU's work-item can be.
+MOST_VECTORS = 16
+
+# The rows that a CPU's work-item copies at once. The larger panel takes most of a megabyte of private memory, which
+# only a real CPU has. Those have vectors.
+SMALL_PANEL = 24
+LARGE_PANEL = 264
+
+# For each of those rows: the bytes of a patch, and the elements of the copy that the last two methods make.
+PATCH_BYTES = 1536
+COPIED = 256
+
+# A CPU's methods.
+IN_TILES = 0
+ALONG_SUM = 1
+ALONG_OUTPUT = 2
+
+# In the last two, a work-item has at most so many columns, a sum so many runs of so many terms, and a side so many affines.
+MOST_COLUMNS = 256
+LANE_RUN = 128
+MOST_AFFINES = 15
+
+# Vectors along the sum pay up to so many rows, and from so many terms.
+FEW_ROWS = 4
+LEAST_DOT = 32
+
+
+def pair(matrices: Matrices, terms: int) -> int:
+    """Halves the longest axis of the sum whose extent is even, and gives its number; or 0."""
+    axes = matrices.left.axes
+    best = 0
+    for n in range(terms):
+        if axes[3 + n] % 2 == 0 and (best == 0 or axes[3 + n] > axes[best]):
+            best = 3 + n
+    if best > 0:
+        matrices.left.axes = (*axes[:best], axes[best] // 2, *axes[best + 1 :])
+        matrices.right.axes = (*matrices.right.axes[:best], axes[best] // 2, *matrices.right.axes[best + 1 :])
+        matrices.depth = matrices.depth // 2
+    return best
+
+
+def choose_register_tile(kernel: Kernel, matrices: Matrices, columns_side: Side) -> None:
+    """Leaves its height and width in the `tile`."""
+    has_wide_registers = kernel.block.stage.target.lanes >= 16
+    rows = matrices.sizes[0]
+    columns = matrices.sizes[1]
+    is_slim = columns <= 8 or matrices.sums > 2 or (matrices.sums == 2 and columns_side.factor.more > 0)
+    width = kernel.knob("COLUMNS", 8 if is_slim else 32 if has_wide_registers and matrices.item <= 4 and columns > 16 else 16)
+    most = min((12 if has_wide_registers or is_slim else 6) // matrices.sums, 6 if matrices.share > 1 else 12)
+    is_wasteful = most == 6 and 8 * ceildiv(rows, 6) * 6 > 9 * ceildiv(rows, 4) * 4
+    matrices.tile = (kernel.knob("ROWS", 4 if is_wasteful else most), width)
+
+
+def cut_into_tiles(target: Target, matrices: Matrices, most_rows: int, most_columns: int) -> Ints:
+    """A work-item has many register tiles, so that each element that it copies serves many sums."""
+    rows = matrices.sizes[0]
+    columns = matrices.sizes[1]
+    batches = matrices.sizes[2]
+    height = matrices.tile[0]
+    width = matrices.tile[1]
+    down = ceildiv(rows, most_rows)
+    across = ceildiv(columns, most_columns)
+    # Where such tiles are few, they are cut further, to give each core as many.
+    wanted = batches * down * across
+    if wanted < 8 * target.compute_units:
+        wanted = ceildiv(wanted, target.compute_units) * target.compute_units
+    across = max(across, min(ceildiv(wanted, batches * down), ceildiv(columns, 2 * width)))
+    down = max(down, min(ceildiv(wanted, batches * across), ceildiv(rows, 4 * height)))
+    return (ceildiv(rows, down * height) * height, ceildiv(columns, across * width) * width)
+
+
+def in_tiles(kernel: Kernel, matrices: Matrices, is_short: bool, panel: int, tries_patch: bool) -> bool:
+    """False if it `tries_patch` in vain. The image's pixels are then the rows, and the sum's order suits the filters."""
+    left = matrices.left
+    right = matrices.right
+    matrices.depth = math.prod(matrices.summed)
+    swap = kernel.knob("SWAP", int(overlaps(matrices, right)) if tries_patch else swaps(matrices, 8))
+    image = right if swap == 1 else left
+    filters = left if swap == 1 else right
+    if not arrange(matrices, swap, filters.factor.read if tries_patch else leading_read(matrices), False):
+        kernel.require(tries_patch, "too many of its axes do not merge")
+        return False
+    terms = 3 if math.prod(left.axes[3:6]) == matrices.depth else 4
+    paired = pair(matrices, terms) if is_short else 0
+    choose_register_tile(kernel, matrices, filters)
+    height = matrices.tile[0]
+    width = matrices.tile[1]
+    most_rows = panel
+    windows = best_windows(image, terms, paired, min(panel, matrices.sizes[0]))
+    if tries_patch:
+        room = panel * PATCH_BYTES // (matrices.item * (image.factor.more + 1))
+        while most_rows > 0 and patch_elements(image, windows, min(most_rows, matrices.sizes[0])) > room:
+            most_rows = most_rows - 24
+        if windows.reach == 0 or most_rows * 3 < panel:
+            return False
+    run = windows.planes if tries_patch else left.axes[3]
+    vec = kernel.knob("VEC", 8 if matrices.item > 4 or width == 8 or run % 16 == 8 else 16)
+    most_columns = MOST_VECTORS // matrices.sums * vec // width * width
+    require_few_runs(kernel, matrices)
+    kernel.require(vec <= width <= most_columns, "the pinned VEC does not suit the tile")
+    kernel.prefer(min(matrices.sizes[0], matrices.sizes[1]) >= LEAST_CPU_SIDE, "its matrices are too narrow")
+    matrices.tile = cut_into_tiles(kernel.block.stage.target, matrices, most_rows, max(most_columns, width))
+    if tries_patch:
+        pixels = pixels_for(image.axes, windows, min(matrices.tile[0], matrices.sizes[0]))
+        by_pixel = image.step > 2
+        use_patch(matrices, image, windows, odd_lines(windows.planes) if by_pixel else 1, 1 if by_pixel else odd_lines(pixels))
+    matrices.options = {**matrices.options, "VEC": vec, "ROWS": height, "COLUMNS": width, "PAIRED": paired, "PATCH": int(tries_patch)}
+    return True
+
+
+def lane_steps(side: Side, d: int) -> int:
+    """The option STEPS, for vectors along axis d."""
+    length = len(side.factor.read)
+    steps = 0
+    weight = 1
+    for n in range(min(len(side.factor.affines) // length, MOST_AFFINES)):
+        own = step(side.axes, side.factor.affines[n * length : (n + 1) * length], d) // (side.strides[0] if d == 0 else 1)
+        steps = steps + weight * (own if 0 <= own <= 2 else 3)
+        weight = 4 * weight
+    return steps
+
+
+def fits_copy(matrices: Matrices, wide: Side, count: int, vectors: int, room: int) -> bool:
+    """Whether sums of `count` steps are short enough, where each step takes so many `vectors` of the copy."""
+    affines = len(wide.factor.affines) // len(wide.factor.read)
+    return affines <= MOST_AFFINES and count * max(vectors, affines) <= room and count <= LANE_RUN // matrices.share * LANE_RUN
+
+
+def spread_over_cores(target: Target, size: int, others: int, least: int) -> int:
+    """How much of an axis a work-item takes, if each piece of it makes so many `others`."""
+    return ceildiv(size, min(ceildiv(ITEMS_PER_CORE * target.compute_units, others), ceildiv(size, least)))
+
+
+def along_sum(kernel: Kernel, matrices: Matrices, swap: int, panel: int) -> bool:
+    """Dot products of a few rows with each column. False if it cannot run."""
+    wide = matrices.left if swap == 1 else matrices.right
+    narrow = matrices.right if swap == 1 else matrices.left
+    if not arrange(matrices, swap, wide.factor.read, False):
+        return False
+    height = kernel.knob("ROWS", min(matrices.sizes[0], FEW_ROWS))
+    sums = height * matrices.sums
+    vec = kernel.knob("VEC", max(common_divisor(wide.axes[3], 16 if sums <= 2 and matrices.item <= 4 else 8), 4))
+    chains = kernel.knob("CHAINS", 4 if sums * vec <= 24 else 2 if sums * vec <= 48 else 1)
+    width = spread_over_cores(kernel.block.stage.target, matrices.sizes[1], matrices.sizes[2] * ceildiv(matrices.sizes[0], height), 32)
+    matrices.tile = (height, min(ceildiv(width, chains) * chains, MOST_COLUMNS))
+    matrices.options = {**matrices.options, "VEC": vec, "ROWS": height, "CHAINS": chains, "STEPS": lane_steps(wide, 3)}
+    copied = height * (narrow.factor.more + 1)
+    return wide.axes[3] % vec == 0 and fits_copy(matrices, wide, matrices.depth // vec, copied, panel * COPIED // vec)
+
+
+def output_first(block: Block, matrices: Matrices, wide: Side, narrow: Side) -> Ints:
+    """One set of axes for all: that of the vectors, two that the narrow side does not move along, the sum's and the rest."""
+    merged = collapse(matrices.outer, block.affines, ())
+    if merged[0] < 4:
+        merged = lead_with(merged, 1)
+    rows: Ints = ()
+    batch: Ints = ()
+    for d in range(AXES):
+        if d > 0 and merged[d] > 1 and len(rows) < 2 and is_steady(merged, block.extent, narrow.factor.affines, d):
+            rows = (*rows, d)
+        elif d > 0 and merged[d] > 1:
+            batch = (*batch, d)
+    terms = collapse(matrices.summed, (*wide.factor.read, *block.affines), ())
+    count = 3 if len(batch) <= 2 and terms[3] == 1 else 0
+    # The last axis is then unused.
+    rows = (*rows, AXES - 1, AXES - 1)
+    batch = (*batch, AXES - 1, AXES - 1)
+    axes: Ints = ()
+    for n in range(count):
+        own = merged[n * AXES : (n + 1) * AXES]
+        axes = (*axes, own[0], own[rows[0]], own[rows[1]], *terms[n * AXES : n * AXES + 3], own[batch[0]], own[batch[1]])
+    return axes
+
+
+def along_output(kernel: Kernel, matrices: Matrices, swap: int, panel: int) -> bool:
+    """Short sums side by side, as those of a depthwise convolution are. False if it cannot run."""
+    block = kernel.block
+    target = block.stage.target
+    wide = matrices.left if swap == 1 else matrices.right
+    narrow = matrices.right if swap == 1 else matrices.left
+    axes = output_first(block, matrices, wide, narrow)
+    if len(axes) == 0:
+        return False
+    wide.axes = axes
+    narrow.axes = axes
+    columns = axes[0]
+    rows = axes[1] * axes[2]
+    batches = axes[6] * axes[7]
+    vec = kernel.knob("VEC", min(power_of_two(max(columns, 4)), 16 if matrices.item <= 4 else 8))
+    vectors = ceildiv(columns, vec)
+    chains = kernel.knob("CHAINS", min(4 if vectors % 4 != 1 and vectors > 2 else min(vectors, 2), power_of_two(4 // matrices.sums)))
+    room = panel * PATCH_BYTES // (matrices.item * (wide.factor.more + 1))
+    # A work-item takes whole lines along axis 0, or a piece of one; fewer of either, until its patch fits.
+    height = spread_over_cores(target, rows, batches, 8)
+    width = vectors if height > 1 else spread_over_cores(target, vectors, rows * batches, 16 * chains)
+    copied = (narrow.factor.more + 1) * (1 if is_steady(axes, block.extent, narrow.factor.affines, 0) else width)
+    windows = best_windows(wide, 3, 0, height * width * vec)
+    pitch = odd_lines(pixels_for(axes, windows, height * width * vec) + vec)
+    while height * width > 1 and (windows.planes * pitch > room or copied * matrices.depth > panel * COPIED // vec):
+        width = width if height > 1 else ceildiv(width, 2)
+        height = ceildiv(height, 2)
+        copied = min(copied, (narrow.factor.more + 1) * width)
+        windows = best_windows(wide, 3, 0, height * width * vec)
+        pitch = odd_lines(pixels_for(axes, windows, height * width * vec) + vec)
+    fits = windows.planes * pitch <= room and fits_copy(matrices, wide, matrices.depth, copied, panel * COPIED // vec)
+    if not fits or columns < vec or windows.strides[0] > 2:
+        return False
+    use_patch(matrices, wide, windows, 1, pitch)
+    matrices.output_axes = axes
+    matrices.sizes = (rows, columns, batches)
+    matrices.tile = (height, width * vec)
+    matrices.options = {"SWAP": swap, "VEC": vec, "CHAINS": chains, "STEPS": lane_steps(wide, 0), "PATCH": windows.strides[0]}
+    return True
+
+
+def on_cpu(kernel: Kernel, matrices: Matrices, is_short: bool) -> None:
+    """Takes the method that the sizes call for. If that cannot run, and is not pinned, tiles are left."""
+    target = kernel.block.stage.target
+    panel = kernel.knob("PANEL", LARGE_PANEL if target.lanes > 1 else SMALL_PANEL)
+    kernel.require(target.lanes > 1 or panel <= SMALL_PANEL, "the device's private memory is too small")
+    left = math.prod(matrices.left.own)
+    right = math.prod(matrices.right.own)
+    swap = kernel.knob("SWAP", int(left > right))
+    wide = matrices.left if swap == 1 else matrices.right
+    slides = overlaps(matrices, matrices.left)
+    slides = overlaps(matrices, matrices.right) or slides
+    is_dot = step(wide.axes, wide.factor.read, 3) == 1 and wide.axes[3] >= 8 and matrices.depth >= LEAST_DOT
+    best = IN_TILES
+    if min(left, right) <= FEW_ROWS and max(left, right) >= LEAST_CPU_SIDE and is_dot and (wide.step > 2 or not slides):
+        best = ALONG_SUM
+    elif min(left, right) < LEAST_CPU_SIDE and slides:
+        best = ALONG_OUTPUT
+    method = kernel.knob("METHOD", best)
+    runs = (along_sum(kernel, matrices, swap, panel) if method == ALONG_SUM else method == ALONG_OUTPUT
+        and along_output(kernel, matrices, swap, panel))
+    if not runs:
+        method = kernel.knob("METHOD", IN_TILES)
+        kernel.require(method == IN_TILES, "the pinned METHOD does not suit its sizes")
+        if kernel.knob("PATCH", int(slides)) == 0 or not in_tiles(kernel, matrices, is_short, panel, True):
+            kernel.require(kernel.knob("PATCH", 0) == 0, "its windows do not overlap, or are too large for a patch")
+            in_tiles(kernel, matrices, is_short, panel, False)
+    matrices.options = {**matrices.options, "METHOD": method, "PANEL": panel}
+
+
+# A GPU's tiles, by their rows, their columns, the terms of a slab of f32, and the work-items of a group.
+TILE_ROWS = (128, 64, 128, 64, 32)
+TILE_COLUMNS = (128, 128, 64, 64, 32)
+TILE_SLABS = (8, 16, 16, 16, 32)
+TILE_GROUPS = (128, 256, 256, 128, 256)
+LEAST_SLAB = 8
+
+# The group in a kernel language that pins the tile.
+PINNED_TILE_GROUP = 128
+
+# How many of each a compute unit needs to be busy, and how long they take it, in proportions measured on an H200.
+TILES_TOGETHER = (2, 1, 1, 1, 1)
+TILE_TIMES = (415, 122, 123, 65, 28)
+
+# A work-item's registers hold no more sums. A tile has no more of 8 bytes, or in the smallest group.
+MOST_OWN_SUMS = 128
+SMALL_TILE_SUMS = 64 * 64
+
+
+def term_bytes(matrices: Matrices, height: int, width: int) -> int:
+    """For each term of a slab. Local memory has two slabs of each factor, whose rows have 4 spare elements."""
+    return 2 * (height + width + 8) * matrices.item * max(matrices.share, matrices.sums)
+
+
+def best_gpu_tile(target: Target, matrices: Matrices, sizes: Ints) -> int:
+    """The one with which the busiest compute unit is done first."""
+    best = len(TILE_ROWS) - 1
+    least = -1
+    is_roomy = matrices.item <= 4 and matrices.share == 1 and matrices.sums == 1 and target.largest_group >= 2 * LEAST_TILE_GROUP
+    for n in range(len(TILE_ROWS)):
+        count = sizes[2] * ceildiv(sizes[0], TILE_ROWS[n]) * ceildiv(sizes[1], TILE_COLUMNS[n])
+        time = ceildiv(count, TILES_TOGETHER[n] * target.compute_units) * TILE_TIMES[n]
+        fits = is_roomy or TILE_ROWS[n] * TILE_COLUMNS[n] * ceildiv(matrices.sums, 2) <= SMALL_TILE_SUMS
+        fits = fits and LEAST_SLAB * term_bytes(matrices, TILE_ROWS[n], TILE_COLUMNS[n]) <= target.local_bytes
+        if fits and (least < 0 or time < least):
+            best = n
+            least = time
+    return best
+
+
+def in_gpu_tiles(kernel: Kernel, matrices: Matrices) -> None:
+    """A tile of `height` by `width` is the sums that a work-group has in registers."""
+    target = kernel.block.stage.target
+    swap = kernel.knob("SWAP", swaps(matrices, LEAST_GPU_SIDE))
+    kernel.require(arrange(matrices, swap, leading_read(matrices), True), "too many of its axes do not merge")
+    require_few_runs(kernel, matrices)
+    best = best_gpu_tile(target, matrices, matrices.sizes)
+    height = kernel.knob("ROWS", TILE_ROWS[best])
+    width = kernel.knob("COLUMNS", TILE_COLUMNS[best])
+    most_terms = min(power_of_two(target.local_bytes // term_bytes(matrices, height, width)), RUN if matrices.share == 1 else 16)
+    slab = kernel.knob("SLAB", max(min(TILE_SLABS[best] * 4 // matrices.item, most_terms), LEAST_SLAB))
+    choose_tile_group(kernel, TILE_GROUPS[best])
+    if "ROWS" in PINNED:
+        kernel.group = PINNED_TILE_GROUP
+        require_group(kernel, kernel.group)
+    kernel.require(slab <= most_terms, "its tiles do not fit in local memory")
+    kernel.require(height * width * matrices.sums <= MOST_OWN_SUMS * kernel.group, "the pinned GROUP is too small for the tile")
+    kernel.prefer(min(matrices.sizes[0], matrices.sizes[1]) >= LEAST_GPU_SIDE, "its matrices are too narrow")
+    kernel.prefer(math.prod(matrices.outer) >= LEAST_LONG_SUMS or matrices.depth <= SHORT_SUM, "its sums are few and long")
+    matrices.tile = (height, width)
+    matrices.options = {**matrices.options, "VEC": kernel.knob("VEC", 1), "ROWS": height, "COLUMNS": width, "SLAB": slab}
+
+
+# Whose axes an affine runs over.
+OUTPUT = 0
+LEFT = 1
+RIGHT = 2
+
+
+def contraction(
+    block: Block,
+    left: Factor,
+    right: Factor,
+    owners: Ints,
+    item: int,
+    sum_rank: int = 0,
+    sums: int = 1,
+    share: int = 1,
+    is_short: bool = False,
+    in_digits: bool = False,
+) -> bool:
+    """Sums of products as a batch of matrix products, a tile of the result at a time.
+
+    The block's last `sum_rank` axes are the sum's. The others are sorted by which side moves along them: one's are
+    the rows, the other's the columns, and those of both the batch. `owners` has OUTPUT, LEFT or RIGHT for each affine,
+    and a factor's element has `item` bytes. A product `is_short` if its factors fit 16 bits, and its sum has 32.
+    """
+    gpu = block.stage.target.gpu
+    kernel = Kernel(block, "digits_contraction" if in_digits else "contraction", "contraction", gpu, ())
+    extent = block.extent
+    rank = len(extent)
+    outer = (*extent[: rank - sum_rank], *ones(sum_rank))
+    depth = math.prod(extent[rank - sum_rank :])
+    kernel.assume()
+    kernel.prefer(depth >= 4, "its sums are short")
+    if min(depth, math.prod(outer)) == 0:
+        kernel.require(False, "its sums are empty")
+        return kernel.is_taken()
+    written = block.affines[: rank + 1]
+    output_affines: Ints = ()
+    for n in range(len(owners)):
+        if owners[n] == OUTPUT:
+            output_affines = (*output_affines, *block.affines[n * (rank + 1) : (n + 1) * (rank + 1)])
+    first = side_of(left, still(outer, right.affines), written)
+    second = side_of(right, still(quotients(outer, first.own), left.affines), written)
+    batch = quotients(quotients(outer, first.own), second.own)
+    matrices = Matrices(outer, quotients(extent, outer), batch, output_affines, first, second, item, sums, share, depth=depth)
+    if gpu:
+        in_gpu_tiles(kernel, matrices)
+    else:
+        on_cpu(kernel, matrices, is_short)
+    if not kernel.is_taken():
+        return False
+
+    down = ceildiv(matrices.sizes[0], matrices.tile[0])
+    across = ceildiv(matrices.sizes[1], matrices.tile[1])
+    words: Ints = (*matrices.sizes[:2], matrices.depth, *matrices.tile, *divisor(across), *divisor(down), *divisors(matrices.output_axes))
+    words = (*words, int(reads_along_sum(first)), *divisors(first.axes), int(reads_along_sum(second)), *divisors(second.axes))
+    words = (*words, int(matrices.turned), *padded(matrices.patch, 5 + 4 * AXES))
+    for n in range(len(owners)):
+        side = first if owners[n] == LEFT else second
+        axes = matrices.output_axes if owners[n] == OUTPUT else side.axes
+        placed = place_affines(axes, extent, block.affines[n * (rank + 1) : (n + 1) * (rank + 1)])
+        words = (*words, placed[0], *(placed[1:4] if owners[n] == OUTPUT else quotients(placed[1:4], side.strides)), *placed[4:])
+    block.count = max(math.prod(outer), depth)
+    launch_with(kernel, across * down * matrices.sizes[2], {"GPU": int(gpu), "RANK": AXES}, matrices.options, words)
+    return True
 
 
 # The most bins of which a group has a copy of its own: on a GPU, and on a CPU.

@@ -109,6 +109,30 @@
 #ifndef MERGING
 #define MERGING 0
 #endif
+// How a CPU multiplies. 0: in tiles; 1: with vectors along the sum; 2: with vectors along the output.
+#ifndef METHOD
+#define METHOD 0
+#endif
+// How many vectors of columns the last two take at a time.
+#ifndef CHAINS
+#define CHAINS 1
+#endif
+// For those, two bits for each affine of the columns' side: how far apart its lanes are, or 3 if that is not 0, 1 or 2.
+#ifndef STEPS
+#define STEPS 0
+#endif
+// The axis of a sum whose two halves share the lanes of a CPU's tiles, with 16 bits each; 0: none.
+#ifndef PAIRED
+#define PAIRED 0
+#endif
+// How far apart the lanes are in a patch: one copy of an image, which all windows over it read. 0: there is none.
+#ifndef PATCH
+#define PATCH 0
+#endif
+// Whether a product's sum has four axes, and its batch only one.
+#ifndef DEEP
+#define DEEP 0
+#endif
 // An NVIDIA device's compute capability, as 90 for 9.0. It is optional, and goes with -cl-nv-maxrregcount=64.
 #ifndef NVIDIA
 #define NVIDIA 0
@@ -2075,6 +2099,21 @@ INLINE bool any_lane(truth_v m) {
 #endif
 }
 
+// The products of each lane's two signed halves, added. In pieces of this size, clang finds the one instruction for it.
+INLINE u32_v pair_products(u32_v a, u32_v b) {
+#if CLANG_ON_CPU && VEC == 16
+    const uint16 low = as_uint16(__builtin_convertvector(as_short16(a.lo), int16) * __builtin_convertvector(as_short16(b.lo), int16));
+    const uint16 high = as_uint16(__builtin_convertvector(as_short16(a.hi), int16) * __builtin_convertvector(as_short16(b.hi), int16));
+    return (uint16)(low.even + low.odd, high.even + high.odd);
+#elif CLANG_ON_CPU && VEC == 8
+    const uint16 each = as_uint16(__builtin_convertvector(as_short16(a), int16) * __builtin_convertvector(as_short16(b), int16));
+    return each.even + each.odd;
+#else
+    return VECTOR(as_uint)((VECTOR(as_int)(a << 16) >> 16) * (VECTOR(as_int)(b << 16) >> 16))
+        + VECTOR(as_uint)((VECTOR(as_int)(a) >> 16) * (VECTOR(as_int)(b) >> 16));
+#endif
+}
+
 #define FIRST_LANE(t, v) AS(t, CAT(first_lane_, UNSIGNED_OF(t))(AS(LANES(UNSIGNED_OF(t)), (LANES(t))(v))))
 INLINE u8 first_lane_u8(u8_v v) {
 #if VEC == 1
@@ -2596,6 +2635,47 @@ INLINE void store_u64(__global u64 *buffer, Offset at, u64_v value) {
     ((__global unaligned_u64 *)(buffer + at))->all = value;
 #else
     VECTOR(vstore)(value, 0, buffer + at);
+#endif
+}
+
+#define LOAD_OWN_LANES(t, memory, at) AS(LANES(t), CAT(load_own_lanes_, UNSIGNED_OF(t))((UNSIGNED_OF(t) *)(memory), at))
+INLINE u32_v load_own_lanes_u32(const u32 *memory, Offset at) {
+#if VEC == 1
+    return memory[at];
+#elif CLANG_ON_CPU
+    return ((const unaligned_u32 *)(memory + at))->all;
+#else
+    return VECTOR(vload)(0, memory + at);
+#endif
+}
+INLINE u64_v load_own_lanes_u64(const u64 *memory, Offset at) {
+#if VEC == 1
+    return memory[at];
+#elif CLANG_ON_CPU
+    return ((const unaligned_u64 *)(memory + at))->all;
+#else
+    return VECTOR(vload)(0, memory + at);
+#endif
+}
+
+#define STORE_OWN_LANES(t, memory, at, value) CAT(store_own_lanes_, UNSIGNED_OF(t))((UNSIGNED_OF(t) *)(memory), at, \
+    AS(LANES(UNSIGNED_OF(t)), (LANES(t))(value)))
+INLINE void store_own_lanes_u32(u32 *memory, Offset at, u32_v value) {
+#if VEC == 1
+    memory[at] = value;
+#elif CLANG_ON_CPU
+    ((unaligned_u32 *)(memory + at))->all = value;
+#else
+    VECTOR(vstore)(value, 0, memory + at);
+#endif
+}
+INLINE void store_own_lanes_u64(u64 *memory, Offset at, u64_v value) {
+#if VEC == 1
+    memory[at] = value;
+#elif CLANG_ON_CPU
+    ((unaligned_u64 *)(memory + at))->all = value;
+#else
+    VECTOR(vstore)(value, 0, memory + at);
 #endif
 }
 
@@ -4243,12 +4323,23 @@ INLINE void report_lanes(__global u32 *status, u32 token, i32_v faults, i32 live
 
 typedef struct { Divisor each[8]; } Axes;
 
-// A factor's axes are 3 of its own, 3 of the sum and 2 of the batch.
+// A factor's axes are 3 of its own, 3 of the sum and 2 of the batch. If DEEP, axis 6 is a fourth of the sum.
 typedef struct {
     // Whether neighbouring terms lie closer in memory than neighbouring rows.
     ix along_sum;
     Axes axes;
 } Side;
+
+// Where the windows of a sum overlap, a CPU copies a stretch of the padded image once. The axes of that side are then the
+// padded image's `pixels`, and the `planes`: those of the sum that do not slide over it.
+typedef struct {
+    ix planes;
+    // How far apart pixels and planes lie in the copy, and how many pixels a window reaches beyond its first.
+    ix pixel_pitch, plane_pitch, reach;
+    // Over the true axes: the row's part is a window's first pixel, and the term's part its place in the copy from there.
+    Axes axes;
+    Affine at;
+} Patch;
 
 typedef struct {
     ix rows, columns, depth, tile_rows, tile_columns;
@@ -4256,6 +4347,9 @@ typedef struct {
     // The output's axes are 3 of columns, 3 of rows and 2 of the batch.
     Axes axes;
     Side left, right;
+    // Whether the output's axes have the rows first instead.
+    ix turned;
+    Patch patch;
 } Product;
 
 // The point that has these flat numbers on axes 0 to 2, axes 3 to 5, and the batch.
@@ -4270,6 +4364,16 @@ INLINE Point unravel(const Axes *axes, ix first, ix second, ix batch) {
         left_over(batch, axes->each[6], batch_top), batch_top}};
 }
 
+// The same on a side's axes. The one that is PAIRED has an `upper` half, beyond its extent here.
+INLINE Point side_point(const Axes *axes, ix own, ix term, ix batch, truth upper) {
+    const Point p = unravel(axes, own, term, batch);
+    const ix top = DEEP ? divide(p.at[5], axes->each[5]) : p.at[6];
+    const ix below = DEEP ? left_over(p.at[5], axes->each[5], top) : p.at[5];
+    const ix my_half = upper ? axes->each[PAIRED].value : 0;
+    return (Point){{p.at[0], p.at[1], p.at[2], p.at[3] + (PAIRED == 3 ? my_half : 0), p.at[4] + (PAIRED == 4 ? my_half : 0),
+        below + (PAIRED == 5 ? my_half : 0), top + (PAIRED == 6 ? my_half : 0), DEEP ? batch : p.at[7]}};
+}
+
 // A factor's affine is the sum of these two parts, so each is worked out once for a whole row or column of a tile.
 INLINE ix row_part(const Affine *affine, Point p) {
     return affine->base + p.at[0] * affine->step[0] + p.at[1] * affine->step[1] + p.at[2] * affine->step[2] + p.at[6] * affine->step[6]
@@ -4277,42 +4381,77 @@ INLINE ix row_part(const Affine *affine, Point p) {
 }
 
 INLINE ix term_part(const Affine *affine, Point p) {
-    return p.at[3] * affine->step[3] + p.at[4] * affine->step[4] + p.at[5] * affine->step[5];
+    return p.at[3] * affine->step[3] + p.at[4] * affine->step[4] + p.at[5] * affine->step[5] + (DEEP ? p.at[6] * affine->step[6] : 0);
 }
 
-// An affine's value in each lane. They are `dense` if they count up from `first`.
-typedef struct { ix_v all; ix first; truth dense; } Listed;
+// An affine's value in each lane. They are `first` and then a `step` apart, unless that is negative.
+typedef struct { ix_v all; Offset first; ix step, low, high; } Listed;
+
+// A CPU notes these for each affine: a vector's first lane, step, lowest and highest.
+#define FACTS 4
+
+// Those of the nth affine, with a part added that all lanes share.
+INLINE Listed shifted(ix_v *own, ix *facts, ix *shared, i32 n) {
+    const ix more = shared[n];
+    return (Listed){own[n] + more, (Offset)facts[n * FACTS] + more, facts[n * FACTS + 1], facts[n * FACTS + 2] + more, facts[n * FACTS + 3]
+        + more};
+}
 
 INLINE Listed listed(ix_v values) {
-    return (Listed){values, FIRST_LANE(ix, values), !GPU && !any_lane(MASK(values != lanes_from(FIRST_LANE(ix, values))))};
+#if GPU
+    return (Listed){.all = values, .first = FIRST_LANE(ix, values), .step = -1};
+#else
+    const ix step = MIN(ix, MAX(ix, FIRST_LANE(ix, SWAP_1(ix, values)) - FIRST_LANE(ix, values), 0), 2);
+    const truth my_is_even = !any_lane(MASK(values != FIRST_LANE(ix, values) + CAST(ix_v, lane_numbers()) * step));
+    return (Listed){.all = values, .first = FIRST_LANE(ix, values), .step = my_is_even ? step : -1};
+#endif
 }
 
-INLINE Listed listed_plus(Listed values, ix more) { return (Listed){values.all + more, values.first + more, values.dense}; }
-
+// Where `mask` is false, the lanes may hold anything.
 #define FETCH(t, buffer, at, reach, mask) AS(LANES(t), CAT(fetch_, UNSIGNED_OF(t))((__global const UNSIGNED_OF(t) *)(buffer), at, reach, \
     mask))
 INLINE u8_v fetch_u8(__global const u8 *buffer, Listed at, Reach reach, truth_v mask) {
+#if !GPU
     // The unwanted lanes may be read too, if they lie within the tensor's bytes.
-    if (at.dense && at.first >= reach.low && at.first <= reach.high - (VEC - 1))
-        return SELECT(u8_v, mask, load_u8(buffer, at.first), (u8_v)0);
+    const truth my_is_safe = (at.first >= reach.low && at.first <= reach.high - (VEC - 1) * (Offset)at.step) || !any_lane(!mask);
+    if (at.step == 1 && my_is_safe) return load_u8(buffer, at.first);
+    if (at.step == 0 && my_is_safe) return (u8_v)(buffer[at.first]);
+    if (at.step == 2 && my_is_safe)
+        return evens_then_odds_u8(load_u8(buffer, at.first), load_u8(buffer, at.first + (VEC - 1)));
+#endif
     return pick_lanes_u8(buffer, at.all, mask);
 }
 INLINE u16_v fetch_u16(__global const u16 *buffer, Listed at, Reach reach, truth_v mask) {
+#if !GPU
     // The unwanted lanes may be read too, if they lie within the tensor's bytes.
-    if (at.dense && at.first >= reach.low && at.first <= reach.high - (VEC - 1))
-        return SELECT(u16_v, mask, load_u16(buffer, at.first), (u16_v)0);
+    const truth my_is_safe = (at.first >= reach.low && at.first <= reach.high - (VEC - 1) * (Offset)at.step) || !any_lane(!mask);
+    if (at.step == 1 && my_is_safe) return load_u16(buffer, at.first);
+    if (at.step == 0 && my_is_safe) return (u16_v)(buffer[at.first]);
+    if (at.step == 2 && my_is_safe)
+        return evens_then_odds_u16(load_u16(buffer, at.first), load_u16(buffer, at.first + (VEC - 1)));
+#endif
     return pick_lanes_u16(buffer, at.all, mask);
 }
 INLINE u32_v fetch_u32(__global const u32 *buffer, Listed at, Reach reach, truth_v mask) {
+#if !GPU
     // The unwanted lanes may be read too, if they lie within the tensor's bytes.
-    if (at.dense && at.first >= reach.low && at.first <= reach.high - (VEC - 1))
-        return SELECT(u32_v, mask, load_u32(buffer, at.first), (u32_v)0);
+    const truth my_is_safe = (at.first >= reach.low && at.first <= reach.high - (VEC - 1) * (Offset)at.step) || !any_lane(!mask);
+    if (at.step == 1 && my_is_safe) return load_u32(buffer, at.first);
+    if (at.step == 0 && my_is_safe) return (u32_v)(buffer[at.first]);
+    if (at.step == 2 && my_is_safe)
+        return evens_then_odds_u32(load_u32(buffer, at.first), load_u32(buffer, at.first + (VEC - 1)));
+#endif
     return pick_lanes_u32(buffer, at.all, mask);
 }
 INLINE u64_v fetch_u64(__global const u64 *buffer, Listed at, Reach reach, truth_v mask) {
+#if !GPU
     // The unwanted lanes may be read too, if they lie within the tensor's bytes.
-    if (at.dense && at.first >= reach.low && at.first <= reach.high - (VEC - 1))
-        return SELECT(u64_v, mask, load_u64(buffer, at.first), (u64_v)0);
+    const truth my_is_safe = (at.first >= reach.low && at.first <= reach.high - (VEC - 1) * (Offset)at.step) || !any_lane(!mask);
+    if (at.step == 1 && my_is_safe) return load_u64(buffer, at.first);
+    if (at.step == 0 && my_is_safe) return (u64_v)(buffer[at.first]);
+    if (at.step == 2 && my_is_safe)
+        return evens_then_odds_u64(load_u64(buffer, at.first), load_u64(buffer, at.first + (VEC - 1)));
+#endif
     return pick_lanes_u64(buffer, at.all, mask);
 }
 
@@ -4321,14 +4460,6 @@ INLINE u64_v fetch_u64(__global const u64 *buffer, Listed at, Reach reach, truth
 #define RUN (LEVEL_SIZE > 8 ? 192 : 32)
 
 #define DIGIT (LEVEL_SIZE > 8 ? 48 : 2 * LEVEL_SIZE)
-
-// Adds the outer product of two lines to a tile of sums in registers.
-#define MULTIPLY_TILE(t, tile, rows, height, columns, width) do { \
-    UNROLL for (i32 i_ = 0; i_ < height; i_++) { \
-        UNROLL for (i32 j_ = 0; j_ < width; j_++) \
-            tile[i_ * width + j_] = MULTIPLY_ADD(t, rows[i_], columns[j_], tile[i_ * width + j_]); \
-    } \
-} while (0)
 
 // ---- Recurrences ----
 

@@ -109,6 +109,30 @@
 #ifndef MERGING
 #define MERGING 0
 #endif
+// How a CPU multiplies. 0: in tiles; 1: with vectors along the sum; 2: with vectors along the output.
+#ifndef METHOD
+#define METHOD 0
+#endif
+// How many vectors of columns the last two take at a time.
+#ifndef CHAINS
+#define CHAINS 1
+#endif
+// For those, two bits for each affine of the columns' side: how far apart its lanes are, or 3 if that is not 0, 1 or 2.
+#ifndef STEPS
+#define STEPS 0
+#endif
+// The axis of a sum whose two halves share the lanes of a CPU's tiles, with 16 bits each; 0: none.
+#ifndef PAIRED
+#define PAIRED 0
+#endif
+// How far apart the lanes are in a patch: one copy of an image, which all windows over it read. 0: there is none.
+#ifndef PATCH
+#define PATCH 0
+#endif
+// Whether a product's sum has four axes, and its batch only one.
+#ifndef DEEP
+#define DEEP 0
+#endif
 // An NVIDIA device's compute capability, as 90 for 9.0. It is optional, and goes with -cl-nv-maxrregcount=64.
 #ifndef NVIDIA
 #define NVIDIA 0

@@ -6,14 +6,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
 
-from opkiln.ir.expressions import Tensor, walk
+from opkiln.ir.expressions import Tensor
 from opkiln.ir.types import Scalar, Type, derive, fixed
 from opkiln.passes.analysis.one_pass import OnePass
 from opkiln.schedules import stage as planned
 from opkiln.schedules.collectives.hooks import Framed
-from opkiln.schedules.lowering.nodes import Access, Affine, Field, Position
+from opkiln.schedules.lowering.factors import SIDES
+from opkiln.schedules.lowering.nodes import Affine, Field
 from opkiln.schedules.recurrences.lowering import RecurrenceLowering
 from opkiln.schedules.recurrences.routine import RecurrenceBuilder
+from opkiln.schedules.routines import products
 from opkiln.schedules.routines.functions import Fns, RoutineBuilder
 from opkiln.schedules.routines.records import Records
 from opkiln.schedules.stage import Lowering, Routine, Stage
@@ -54,7 +56,7 @@ class _Builder:
         routine = kernel.routine
         lowering = routine.lowering
         if lowering not in self._records:
-            nest = "Product" if routine.factors else "Nest"
+            nest = "Product" if routine.product else "Nest"
             self._records[lowering] = Records(self._shared, lowering.lowered, lowering.geometry, nest)
         if routine not in self._routines:
             self._routines[routine] = self._routine(routine, self._records[lowering])
@@ -99,20 +101,11 @@ class _Builder:
         if routine.looked_up:
             parameters = [Variable("element", Value(of_spec(routine.looked_up.type)))]
             builder.given["element_"] = parameters[0]
-        elif routine.factors:
-            parameters.append(Variable("sum", Value(of_spec(routine.factors[0].type), "many")))
-            builder.given["sum_"] = parameters[-1]
+        elif routine.product:
+            parameters += products.sums_given(builder, routine.product)
+            hooks |= products.hooks(self._shared, records, routine.product, routine.lanes, self._fns)
         elif lowered.limits:
             parameters.append(builder.interior)
-        for factor in routine.factors:
-            own = RoutineBuilder(self._shared, records, factor.body, self._fns)
-            listed = {
-                affine: Variable(records.geometry.affines[affine], self._shared.record("Listed"))
-                for affine in _affines(factor)
-            }
-            own.listed.update(listed)
-            name = f"{factor.side}_factor"
-            hooks[name] = own.function(name, list(listed.values()), f"The {factor.side} factor of the sum's terms.")
         if lowered.shared:
             parameters.append(builder.team)
         if body.steady:
@@ -121,20 +114,11 @@ class _Builder:
         return _Built(hooks, builder.pair_bytes)
 
 
-def _affines(factor: planned.Factor) -> list[Affine]:
-    nodes = walk(factor.body.lowered.writes[0].value)
-    affines = dict.fromkeys(node.affine for node in nodes if isinstance(node, Access | Position))
-    # Those that move come first, so that more ops share a frame.
-    return [
-        affine for affine, _ in sorted(zip(affines, factor.affines.values(), strict=True), key=lambda each: not each[1])
-    ]
-
-
 def _purpose(routine: Routine) -> str:
     written = ", ".join(dict.fromkeys(write.place.tensor.name for write in routine.lowering.lowered.writes))
     if routine.looked_up:
         return f"What {written} is for one element of {routine.looked_up.tensor.name}."
-    if routine.factors:
+    if routine.product:
         return f"Writes {written}, given the sums for `live` points from p on."
     verb = "Gives" if routine.returns else "Writes"
     if routine.lanes.along == "outer":
@@ -241,19 +225,17 @@ class _Entry:
         return self._calling(frame, scratch, Variable("workspace", Buffer(_SLOT)), parts, SPLIT=1)
 
     def contraction(self) -> Kernel:
-        factors, records = self._routine.factors, self._records
-        sides = {each.side: sorted(each.affines.values(), reverse=True) for each in factors}
-        variant = "factors_" + "_by_".join("".join("m" if moves else "s" for moves in each) for each in sides.values())
-        self._library.frame(variant, "factors", sides=sides)
-        self._name = f"contraction {variant}"
+        product, records = self._routine.product, self._records
+        assert product is not None
+        self._name = f"contraction {products.factors_frame(self._library, product)}"
         frame = self._library.frame(self._name, "contraction")
-        factor = of_spec(factors[0].type)
+        factor = of_spec(product.type)
         self._types |= {"Factor": factor, "Sum": derive(_summed, factor)}
         affines = Variable("affines", frame.record("Affines"))
-        listed = [records.affine(affine) for each in factors for affine in _affines(each)]
+        listed = [records.affine(affine) for side in (0, 1) for affine in product.affines(side)]
         self._opening.append(Let(affines, build.make(frame.record("Affines"), listed)))
         tiles = (
-            self._local(f"{side}_tile", self._types["Sum"], frame.value(f"{side.upper()}_LENGTH")) for side in sides
+            self._local(f"{side}_tile", self._types["Sum"], frame.value(f"{side.upper()}_LENGTH")) for side in SIDES
         )
         return self._calling(frame, affines, *tiles)
 

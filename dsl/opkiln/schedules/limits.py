@@ -32,8 +32,10 @@ _COMBINING_ROUNDS = 300
 _SPARE_ROUNDS = 3
 # The parts of a split loop are multiples of this long.
 _PART_UNIT = 16
-# In a pinned tile of sums: how often a work-item evaluates each factor for a slab, and its rounds of writing results.
+# In a pinned tile of sums: how often a work-item evaluates each factor for a slab, how many sums it has, and its
+# rounds of writing results.
 _SLAB_EVALUATIONS = 4
+_OWN_SUMS = 32
 _FINISHING_ROUNDS = 64
 _MOST_ROUNDS = TargetFact(INT, "loop_rounds")
 
@@ -66,10 +68,14 @@ def _allows(rounds: Expr) -> Expr:
 
 def product_fits(product: Product, slab: int) -> Expr:
     """Whether the driver lets the contraction schedule run to its end. A slab takes a round, and its carries less."""
-    left, right, ending = (_Rounds(ONE, each).total() for each in (*product.factors, product.epilogue))
+    factors, steps, ending = (
+        reduce(build.add, [_Rounds(ONE, each).total() for each in parts], ZERO)
+        for parts in ((*product.factors[0], *product.factors[1]), product.steps, (product.epilogue,))
+    )
     depth = build.apply("size", build.join(*(index.extent for index in product.summed)))
     slabs = build.add(build.apply("floordiv", depth, integer(slab)), integer(2))
-    each_slab = build.add(integer(2), build.mul(integer(_SLAB_EVALUATIONS), build.add(left, right)))
+    each_slab = build.add(integer(2), build.mul(integer(_SLAB_EVALUATIONS), factors))
+    each_slab = build.add(each_slab, build.mul(integer(slab * _OWN_SUMS), steps))
     finishing = build.mul(integer(_FINISHING_ROUNDS), build.add(ONE, ending))
     return _allows(label("product_rounds", build.add(build.mul(slabs, each_slab), finishing)))
 

@@ -147,8 +147,8 @@ def _offers(stage: Stage) -> list[Description]:
     """Offers a block to its kernels, fastest first. The last takes every block."""
     if isinstance(stage, Collective):
         return [stage.described()]
-    product = one_pass.schedule(stage, stage.region) if stage.region else contractions.schedule(stage)
-    product = product or taps.schedule(stage)
+    tiled = [one_pass.schedule(stage, stage.region)] if stage.region else contractions.schedule(stage)
+    tiled = tiled or [taps.schedule(stage)]
     fast = Description(stage, stage.fast)
     if not stage.region:
         fast.assume_fast()
@@ -156,7 +156,7 @@ def _offers(stage: Stage) -> list[Description]:
         row.schedule(fast)
         column.schedule(fast)
     general = _offer_general(fast)
-    return [each for each in dict.fromkeys((product, fast, general)) if each and each.offers]
+    return [each for each in dict.fromkeys((*tiled, fast, general)) if each and each.offers]
 
 
 def _plan(stage: Stage) -> host_ir.Statement:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from opkiln.host.descriptions import label
@@ -12,14 +12,14 @@ from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
 from opkiln.ir.expressions import Comprehension, Expr, Index, Named, Symbol, Tensor, TypeTest, walk
 from opkiln.ir.program import Block, Define, Op
-from opkiln.ir.types import Type, TypeVariable
+from opkiln.ir.types import TypeVariable
 from opkiln.passes import sweep_index
 from opkiln.passes.analysis.one_pass import OnePass, one_pass
 from opkiln.schedules.abilities import Abilities
 from opkiln.schedules.aliasing import in_place_inputs
 from opkiln.schedules.lowering.blocks import lower_exactly, lower_fast
 from opkiln.schedules.lowering.nodes import Access, Affine, Lowered, Position
-from opkiln.schedules.lowering.products import Product, lower_product
+from opkiln.schedules.lowering.products import Product, lower_products
 from opkiln.schedules.lowering.rarity import deferred
 from opkiln.schedules.lowering.static import is_function, needs, to_host
 from opkiln.schedules.lowering.widening import widened
@@ -79,17 +79,6 @@ class Lowering:
 
 
 @dataclass(frozen=True, eq=False)
-class Factor:
-    """A function that gives the `left` or `right` factor of a sum's terms."""
-
-    side: str
-    type: Type
-    # The names of the affines that it takes, and whether each can change from one sum to another.
-    affines: Mapping[str, bool]
-    body: Body
-
-
-@dataclass(frozen=True, eq=False)
 class Routine:
     """A function that computes the block at one point. Several kernels may call it."""
 
@@ -99,8 +88,8 @@ class Routine:
     body: Body
     # Whether it gives its value to the kernel instead of writing it.
     returns: bool
-    # If it has any, the kernel sums their products, and passes it the result.
-    factors: tuple[Factor, ...] = ()
+    # If it has one, the kernel computes its sums, and passes it the results.
+    product: Product | None = None
     # If it has one, the kernel makes this read, and passes it each value that the read could give.
     looked_up: Access | None = None
     # If it has any, they are all its functions, and the kernel runs the loops.
@@ -207,13 +196,10 @@ class Stage:
         return self._lowering(lower_exactly(self.block, self.sweep, window, self.pieces.masks if self.pieces else ()))
 
     @cached_property
-    def product(self) -> Product | None:
-        """The block as a sum of products, if the contraction schedule can take it."""
-        product = None if self.sweep or self.pieces else lower_product(self.block)
-        if product is None or self.abilities.pinned.get("INDEX") != 32:
-            return product
-        left, right = map(widened, product.factors)
-        return replace(product, factors=(left, right), epilogue=widened(product.epilogue))
+    def products(self) -> tuple[Product, ...]:
+        """The ways in which the contraction schedule can take the block."""
+        found = () if self.sweep or self.pieces else lower_products(self.block)
+        return tuple(each.with_parts(widened) for each in found) if self.abilities.pinned.get("INDEX") == 32 else found
 
     def _lowering(self, lowered: Lowered) -> Lowering:
         # A driver that counts a work-item's rounds would stop one that runs through a long row alone.

@@ -110,7 +110,7 @@ class RoutineBuilder:
         self.interior = Variable("interior", TRUTH)
         self.team = Variable("team", library.record("Team"))
         self.coarsening, self.vectors = Variable("coarsening", INDEX), Variable("vectors", INDEX)
-        self.given: dict[str, Variable] = {}
+        self.given: dict[str, Expr] = {}
         self.listed: dict[Affine, Expr] = {}
         self._point: Expr = self.p
         # The size of each state of two parts that a team shares.
@@ -386,7 +386,7 @@ class RoutineBuilder:
         place = Access(place.type, replace(place.tensor, name=fn.name), place.affine, (), (), ir.TRUE)
         lowered = Lowered((Write(place, node, False),), None, NO_FAULT, (), True, (), (), (), dict(fn.names))
         inner = RoutineBuilder(self._library, self._records, Body(lowered, lanes, returns=True), self._fns)
-        inner.given = given
+        inner.given |= given
         return inner.function(fn.name, (), "").body
 
     def _is_known(self, node: ir.Expr) -> Expr:
@@ -398,7 +398,9 @@ class RoutineBuilder:
         if any(self._rare.get(each) is node.operands[0] for each in scope.outward()):
             return self._statements(taken), self._value(node.operands[1], taken)
         condition = self._value(node.operands[0], scope)
-        self._tested[taken] = [each for each in conjuncts(node.operands[0]) if each in self._statics]
+        # Where lanes may disagree, both sides may be computed before any test.
+        if not build.varies(condition):
+            self._tested[taken] = [each for each in conjuncts(node.operands[0]) if each in self._statics]
         if isinstance(node.operands[0], Rarely):
             self._rare[taken] = node.operands[0]
         first, second = self._statements(taken), self._statements(untaken)

@@ -45,6 +45,8 @@ class Memory:
         if not self.lanes.vary(access):
             element = build.item(buffer, place)
             return build.select(mask, element, zero(build.value_type(element).scalar))
+        if isinstance(self.point, dict):
+            return call("fetch", buffer, call("listed", place), reach, mask)
         if isinstance(place.type, Value):
             return call("gather", buffer, place, build.all_of(mask, self._live_lanes()))
         if mask == build.TRUE:
