@@ -41,7 +41,7 @@ def test_a_right_kernel_passes(against):
     words = "--examples", "5", "--shapes", "x=[300, 70] axis=1", "--where", "my_kernels:finite"
     status, text = against("--against", "my_kernels:right", *words)
     assert status == 0, text
-    assert "worst error as a share of its bound: 0% in f32" in text
+    assert "worst error as a share of its bound: 0 in f32" in text
     assert "x=f32[300,70] axis=1: " in text
 
 

@@ -8,37 +8,35 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.ir.expressions import Apply, Checked, Expr, Named, Reduce
+from opkiln.ir.expressions import Apply, Expr, Reduce
 from opkiln.ir.types import Scalar
 from opkiln.reference import floats
 from opkiln.reference.formats import FORMATS
-from opkiln.reference.precision import Narrowing, Rules
+from opkiln.reference.precision import Narrowing
+from opkiln.reference.regrouping import Evaluator, bare
 from opkiln.reference.scopes import Scope
 from opkiln.reference.values import Array, Floats, decided, select
 
-Value = Callable[[Expr, Scope], Any]
 
-
-def terms(node: Reduce, scalar: Scalar, rules: Rules, value: Value) -> tuple[Scalar, Callable[[Scope], Any]]:
-    """The type in which a reduction of `scalar`s is done, and what gives its terms."""
-    precision = rules.precision
+def terms(node: Reduce, evaluator: Evaluator) -> tuple[Scalar, Callable[[Scope], Any]]:
+    """The type in which a reduction is done, and what gives its terms."""
+    precision, scalar = evaluator.rules.precision, evaluator.scalar_type(node.term)
     if precision is None or precision.factors is None or (node.kind, scalar) != ("sum", Scalar.F32):
-        return scalar, partial(value, node.term)
-    term = partial(_products, node.term, precision.factors, rules, value)
+        return scalar, partial(evaluator.value, node.term)
+    term = partial(_products, node.term, precision.factors, evaluator)
     if precision.accumulator is scalar:
         return scalar, term
     return precision.accumulator, lambda scope: _narrowed(term(scope), Narrowing(FORMATS[precision.accumulator]))
 
 
-def _products(node: Expr, factors: Narrowing, rules: Rules, value: Value, scope: Scope) -> Any:
+def _products(node: Expr, factors: Narrowing, evaluator: Evaluator, scope: Scope) -> Any:
     """A term's value, with both factors of each of its products narrowed."""
 
     def part(inner: Expr) -> Any:
-        return _products(inner, factors, rules, value, scope)
+        return _products(inner, factors, evaluator, scope)
 
-    match node:
-        case Named(value=inner) | Checked(value=inner):
-            return part(inner)
+    rules, value = evaluator.rules, evaluator.value
+    match bare(node, evaluator, scope):
         case Apply(operation="select", operands=(condition, a, b)):
             truth = value(condition, scope)
             verdict = decided(truth)

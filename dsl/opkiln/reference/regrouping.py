@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache, partial, reduce
 from typing import Any, Protocol
 
 import numpy as np
 
-from opkiln.ir.expressions import Apply, Checked, Expr, Index, Named, Reduce, walk
+from opkiln.ir.expressions import Apply, Checked, Convert, Expr, Index, Named, Reduce, walk
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.types import Scalar
 from opkiln.reference import floats, reductions
@@ -19,10 +19,10 @@ from opkiln.reference.precision import Rules
 from opkiln.reference.scopes import Scope
 from opkiln.reference.values import Array, Floats, decided, point
 
-Value = Callable[[Expr], Any]
-
 # The operations that make one chain, with whether each inverts its second operand.
 _SUM, _PRODUCT = {"add": False, "sub": True}, {"mul": False, "div": True}
+# Parts that are shared count each time, so a short spec can have a vast chain.
+_MOST_LINKS = 64
 # That of `exp` and `log`, in units in the last place.
 _FUNCTION_ULP = 3.0
 # Beyond this size of its argument, no exponential is both finite and above zero.
@@ -59,7 +59,7 @@ def chain(node: Apply, evaluator: Evaluator, scope: Scope) -> Floats | None:
     )
     if node.operation not in family or node.on_host or (scalar := evaluator.scalar_type(node)).kind != "float":
         return None
-    links, precision = list(_links(node, family, value)), rules.precision
+    links, precision = _links(node, family, evaluator, scope), rules.precision
     assert precision is not None
     sums = [link for link, _ in links if family is _SUM and isinstance(link, Reduce) and link.kind == "sum"]
     functional = family is _SUM and _calls_a_function(node)
@@ -85,7 +85,7 @@ def term(node: Reduce, evaluator: Evaluator, plain: Callable[[Scope], Floats], s
     """
     written, value = plain(scope), partial(evaluator.value, scope=scope)
     format_ = FORMATS[evaluator.scalar_type(node.term)]
-    links = [link for link, inverted in _links(node.term, _PRODUCT, value) if not inverted]
+    links = [link for link, inverted in _links(node.term, _PRODUCT, evaluator, scope) if not inverted]
     for link in links:
         if isinstance(link, Apply) and link.operation == "exp":
             steps = np.fmin(magnitude(value(link.operands[0])), _LARGEST_EXPONENT)
@@ -100,36 +100,33 @@ def term(node: Reduce, evaluator: Evaluator, plain: Callable[[Scope], Floats], s
     return Floats(written.nominal, low, high, written.nan | huge)
 
 
-def _links(node: Expr, family: dict[str, bool], value: Value, inverted: bool = False) -> Iterator[tuple[Expr, bool]]:
+def bare(node: Expr, evaluator: Evaluator, scope: Scope) -> Expr:
+    """What a node comes to in this call: without names, choices that the host makes, and casts that change nothing."""
     match node:
-        case _ if node.on_host:
-            yield node, inverted
         case Named(value=inner) | Checked(value=inner):
-            yield from _links(inner, family, value, inverted)
+            return bare(inner, evaluator, scope)
+        case Convert(value=inner) if evaluator.scalar_type(inner) is evaluator.scalar_type(node):
+            return bare(inner, evaluator, scope)
         case Apply(operation="select", operands=(condition, a, b)) if condition.on_host:
-            verdict = decided(value(condition))
-            yield from [(node, inverted)] if verdict is None else _links(a if verdict else b, family, value, inverted)
+            verdict = decided(evaluator.value(condition, scope))
+            return node if verdict is None else bare(a if verdict else b, evaluator, scope)
+    return node
+
+
+def _links(node: Expr, family: dict[str, bool], evaluator: Evaluator, scope: Scope) -> list[tuple[Expr, bool]]:
+    """A chain's operands, each with whether it is subtracted or divided by."""
+    links, waiting = [], [(node, False)]
+    while waiting:
+        link, inverted = waiting.pop()
+        link = link if link.on_host else bare(link, evaluator, scope)
+        joins = isinstance(link, Apply) and link.operation in family and not link.on_host
         # A square is never negative, which its two factors would not show.
-        case Apply(operation=operation, operands=(a, b)) if operation in family and a is not b and _is_short(node):
-            yield from _links(a, family, value, inverted)
-            yield from _links(b, family, value, inverted != family[operation])
-        case _:
-            yield node, inverted
-
-
-@lru_cache(maxsize=4096)
-def _width(node: Expr) -> int:
-    """How many operands a chain could have. Parts that are shared count each time, so it can be vast."""
-    if isinstance(node, Named | Checked):
-        return _width(node.value)
-    if isinstance(node, Apply) and node.operation == "select":
-        return max(map(_width, node.operands[1:]))
-    chained = isinstance(node, Apply) and node.operation in _SUM | _PRODUCT
-    return sum(map(_width, node.children)) if chained else 1
-
-
-def _is_short(node: Expr) -> bool:
-    return _width(node) <= 256
+        if joins and link.children[0] is not link.children[1] and len(links) + len(waiting) < _MOST_LINKS:
+            assert isinstance(link, Apply)
+            waiting += [(link.operands[1], inverted != family[link.operation]), (link.operands[0], inverted)]
+        else:
+            links.append((link, inverted))
+    return links
 
 
 @lru_cache(maxsize=4096)

@@ -54,11 +54,25 @@ def test_one_unwritten_or_changed_element_is_found_anywhere(tensors):
         judged(changing, tensors=tensors)
 
 
-def test_rows_of_a_softmax_and_a_product_too_large_to_evaluate():
-    softmax = [{"x": (40, 50_000), "axis": 1}]
-    judged(lambda x, axis: torch.softmax(x, axis), ops.softmax, softmax, tensors="torch")
+def test_long_rows_get_values_that_overflow():
+    def ordinary(call):
+        assert call["x"].shape == (200, 60_000)
+        return abs(call["x"][0]).max() < 100
+
+    softmax = [{"x": (200, 60_000), "axis": 1}]
+    judged(lambda x, axis: torch.softmax(x, axis), ops.softmax, softmax, tensors="torch", where=ordinary)
     with pytest.raises(AssertionError, match="with offset values"):
         judged(lambda x, axis: x.exp() / x.exp().sum(axis, keepdim=True), ops.softmax, softmax, tensors="torch")
+
+
+def test_a_lower_precision_shows_in_long_sums_too():
+    def rounded(a, b):
+        return a.astype(np.float16).astype(np.float32) @ b
+
+    shapes = [{"a": (3, 40_000), "b": (40_000, 2)}]
+    judged(rounded, ops.matmul, shapes, precision="f16_factors")
+    with pytest.raises(AssertionError, match="with sparse values"):
+        judged(rounded, ops.matmul, shapes)
 
 
 def test_a_repeat_is_evaluated_whole():

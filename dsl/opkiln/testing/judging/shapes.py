@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -33,14 +34,15 @@ PERIOD = 1_048_573
 # The reference's work, in elements and terms: for a window that must be judged, and for all others of one `Shapes`.
 _NEEDED_WORK, _SPARE_WORK = 1 << 25, 1 << 24
 _LARGEST_WINDOW, _MOST_SUSPECTS = 1 << 18, 32
-# A `Shapes` gets the first two kinds of values, and more of them while they come to so many elements.
-_KINDS = ("ordinary", "offset", "spike", "wide", "negative", "masked", "special", "ties", "faint", "extreme")
+# A `Shapes` gets the first three kinds of values, and more of them while they come to so many elements.
+_KINDS = ("ordinary", "sparse", "offset", "spike", "wide", "negative", "masked", "special", "ties", "extreme")
 _ELEMENTS = 1 << 25
 # The side of a tile is one of these, and a grid may end at the last.
 _TILES = (4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 65536)
 # Where a count of elements no longer fits a float, an int or an unsigned int. Bytes stop fitting the last two too.
 _LIMITS = (1 << 24, 1 << 31, 1 << 32)
 _QUANTIZED_SCALE = 1 / 16
+_SPARSE_TERMS = 16
 
 
 def outlines(
@@ -105,7 +107,7 @@ def described(case: Case) -> str:
 def sequence(subject: Subject, outline: Case, precision: reference.Precision, seed: int) -> Iterator[SampledCall]:
     """The calls to make with one outline. The `data` of each is one period of its inputs."""
     elements = max(math.prod(each.shape) for each in (*outline.inputs.values(), *outline.outputs.values()))
-    kinds = _KINDS[: max(2, _ELEMENTS // max(elements, 1))]
+    kinds = _KINDS[: max(3, _ELEMENTS // max(elements, 1))]
     for number, kind in enumerate(kinds):
         rng = np.random.default_rng([abs(seed), number])
         data = {name: _period(subject, outline, name, kind, rng) for name in outline.inputs}
@@ -128,7 +130,11 @@ def _period(subject: Subject, case: Case, name: str, kind: str, rng: np.random.G
         axes = [size for other, each in case.inputs.items() if other != name for size in each.shape]
         low, high, kind = low or 0, min(axes, default=1) if high is None else high, "wide"
     shape = layout.shape if math.prod(layout.shape) <= PERIOD else (PERIOD,)
-    run = values.draw(rng, type_, shape, kind, low, high).reshape(-1)
+    run = values.draw(rng, type_, shape, "ordinary" if kind == "sparse" else kind, low, high).reshape(-1)
+    if kind == "sparse" and (low is None or low <= 0) and (high is None or high > 0):
+        # Adding zero is exact, so a long sum of few products has a bound that is as narrow as a short one's.
+        longest = max(size for each in case.inputs.values() for size in (1, *each.shape))
+        run[rng.random(run.size) > math.sqrt(_SPARSE_TERMS / longest)] = 0
     if subscripts and run.size:
         # The first element is always judged, so the furthest place is always read.
         run[0] = max(low, min(high - 1, type_.limits[1]))
@@ -202,11 +208,9 @@ class SampledCall(Call):
         size, last = math.prod(shape), tuple(length - 1 for length in shape)
         if size <= _LARGEST_WINDOW:
             self._sampler.budget, whole = _NEEDED_WORK if self._sampler.whole else spare, tuple(map(_all, shape))
-            try:
+            with suppress(TooCostlyError):
                 yield Expected(whole, self._sampler.output(tensor, whole))
                 return
-            except TooCostlyError:
-                pass
         offsets = sorted({*_LIMITS, *(limit // item for limit in _LIMITS[1:])})
         places: list[Any] = [
             last,
@@ -219,8 +223,10 @@ class SampledCall(Call):
         except TooCostlyError:
             corners = []
         places += [at for at in corners if all(0 <= n < length for n, length in zip(at, shape, strict=True))]
+        single = 1
         for place in dict.fromkeys(tuple(map(int, each)) for each in places):
             yield self._needed(tensor, place)
+            single = max(single, _NEEDED_WORK - self._sampler.budget)
 
         edges = tuple(map(_edges, shape))
         wishes = [edges]
@@ -231,23 +237,30 @@ class SampledCall(Call):
             ):
                 wishes.append(tuple(line if other == axis else (end,) for other, end in enumerate(last)))
         wishes += [tuple(self._some(length, 64) for length in shape) for _ in range(2)]
+        if self.kind == _KINDS[0]:
+            spare = max(spare, min(4 * single * len(wishes), _NEEDED_WORK))
         for number, window in enumerate(wishes):
             self._sampler.budget = share = spare // (len(wishes) - number)
-            yield from self._afforded(tensor, window)
+            yield from self._afforded(tensor, window, single)
             spare -= share - self._sampler.budget
 
-    def _afforded(self, tensor: Tensor, window: Window) -> Iterator[Expected]:
-        """The window, or as much of it as the budget pays for."""
-        while math.prod(map(len, window)) > 1:
-            try:
-                if math.prod(map(len, window)) <= _LARGEST_WINDOW:
-                    yield Expected(window, self._sampler.output(tensor, window))
-                    return
-            except TooCostlyError:
-                pass
-            longest = max(window, key=len)
-            fewer = tuple(sorted(self._rng.choice(longest, len(longest) // 2, replace=False).tolist()))
-            window = tuple(fewer if axis == window.index(longest) else each for axis, each in enumerate(window))
+    def _afforded(self, tensor: Tensor, window: Window, single: int) -> Iterator[Expected]:
+        """The window, or as much of it as the budget pays for if one element costs `single`.
+
+        Elements share work, as those of a softmax's row do, so the whole may cost little more than one.
+        """
+        sampler, kept = self._sampler, self._sampler.budget // 2
+        sampler.budget -= kept
+        for size in (_LARGEST_WINDOW, kept // single):
+            while math.prod(map(len, window)) > max(size, 1):
+                longest = window.index(max(window, key=len))
+                fewer = self._rng.choice(window[longest], len(window[longest]) // 2, replace=False)
+                window = (*window[:longest], tuple(sorted(fewer.tolist())), *window[longest + 1 :])
+            with suppress(TooCostlyError):
+                yield Expected(window, sampler.output(tensor, window))
+                break
+            sampler.budget, kept = sampler.budget + kept, 0
+        sampler.budget += kept
 
     def _some(self, length: int, count: int) -> tuple[int, ...]:
         return tuple(np.unique(self._rng.integers(length, size=count)).tolist())

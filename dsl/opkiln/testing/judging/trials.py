@@ -66,7 +66,7 @@ class Report:
         return self.tally.cases
 
     def summary(self) -> str:
-        worst = ", ".join(f"{share:.0%} in {name}" for name, share in sorted(self.shares.items()))
+        worst = ", ".join(f"{share:.2g} in {name}" for name, share in sorted(self.shares.items()))
         return self.tally.summary() + f"; worst error as a share of its bound: {worst}" * bool(worst)
 
     def __str__(self) -> str:
