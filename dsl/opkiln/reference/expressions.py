@@ -160,7 +160,7 @@ class Evaluator:
 
     def _reduced(self, node: Reduce, scope: Scope) -> Any:
         loop = node.indices[0]
-        scalar, term = narrowing.terms(node, self.scalar_type(node.term), self.rules, self.value)
+        scalar, term = narrowing.terms(node, self)
         if self._regroups and (node.kind, scalar.kind) == ("sum", "float"):
             term = partial(regrouping.term, node, self, term)
         if _is_scan(node):
