@@ -32,7 +32,8 @@ from opkiln.ir.expressions import (
 from opkiln.ir.operations import ELEMENTWISE, STRUCTURAL
 from opkiln.ir.types import F32, I32, INT, STRING, TRUTH, Scalar, Type
 
-ZERO, ONE = integer(0), integer(1)
+ZERO: Expr = integer(0)
+ONE: Expr = integer(1)
 EMPTY = Apply(INT, "pack", (), True)
 
 _FOLDS: dict[str, Callable[..., int]] = {

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from opkiln.ir.build import ONE, apply, join
 from opkiln.ir.expressions import Apply, Const, Expr, Index, Load, integer, walk
-from opkiln.ir.program import Block, Op, Statement
+from opkiln.ir.program import Block, Op, Statement, Store
 from opkiln.passes.analysis.access import can_raise, roots
 from opkiln.passes.analysis.conditions import both, negate
 from opkiln.passes.analysis.cost import reductions
@@ -43,10 +43,10 @@ def _with_table(block: Block, temps: Temps) -> list[Block]:
         apply("size", join(ONE, *(index.extent for index in block.indices if index not in skipped)))
         for skipped in (free, ())
     )
-    if isinstance(uses, Const) and uses.value <= _LEAST_USES:
+    if isinstance(uses, Const) and int(uses.value) <= _LEAST_USES:
         return [block]
     pays = apply("and", apply("le", integer(_LEAST_USES), uses), apply("le", integer(_LEAST_POINTS), points))
-    when, values, stores = both(block.when, pays), dict[Expr, Expr](), []
+    when, values, stores = both(block.when, pays), dict[Expr, Expr](), list[Store]()
     for node in (node for node in found if node.free == free and node not in inner):
         assert isinstance(node, Apply)
         table, producer = temps.compute(f"{node.operation}_table", own, node)

@@ -131,8 +131,8 @@ def _written(events: Sequence[Event], facts: Prover) -> list[_Region]:
         if isinstance(event, Iteration):
             for region in _adjoined(_written(event.events, facts), facts):
                 regions += _swept(region, event.counter, event.count, facts)
-        elif event.writes and (region := _filled(event, facts)) is not None:
-            _add(regions, region)
+        elif event.writes and (filled := _filled(event, facts)) is not None:
+            _add(regions, filled)
     return regions
 
 
