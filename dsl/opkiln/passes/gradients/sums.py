@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
-from opkiln.ir.build import ONE, ZERO, add, all_of, apply, mul, sub
+from opkiln.ir.build import ONE, ZERO, add, all_of, apply, join, mul, sub
 from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import TRUE, Apply, Expr, Index, Reduce, new_index
 from opkiln.ir.polynomials import collected
@@ -26,12 +26,19 @@ def changed(flow: Flow, change: Change) -> Flow:
 
 def summed(indices: Sequence[Index], flow: Flow, facts: Facts) -> Flow:
     """Its tests that none of the indices reach stay outside the sum."""
+    is_plain = indices and all(index.extent.on_host for index in indices)
     match flow.value:
-        case Apply(operation="neg" | "div" as operation, operands=(inner, *rest)) if (
-            all(each.free.isdisjoint(indices) for each in rest) and indices
-        ):
+        case Apply(operation="neg", operands=(inner,)):
             total = summed(indices, replace(flow, value=inner), facts)
-            return replace(total, value=apply(operation, total.value, *rest))
+            return replace(total, value=apply("neg", total.value))
+        # A sum that needs no other then shares its pass.
+        case (
+            Apply(operation="mul" as operation, operands=(same, inner))
+            | Apply(operation="div" as operation, operands=(inner, same))
+        ) if is_plain and same.free.isdisjoint(indices) and not inner.free.isdisjoint(indices):
+            total = summed(indices, replace(flow, value=inner), facts)
+            busy = apply("lt", ZERO, apply("size", join(*(index.extent for index in indices))))
+            return replace(total, value=guarded([busy], apply(operation, total.value, same)))
     return _summed(indices, flow, facts)
 
 
