@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable
 
-from opkiln.ir.expressions import Apply, Expr, Load, Named, Reduce, Tensor, walk
+from opkiln.ir.expressions import Apply, Checked, Expr, Load, Named, Reduce, Tensor, walk
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.program import Statement, blocks
 
@@ -25,7 +25,7 @@ def smooth_operands(node: Expr) -> tuple[Expr, ...]:
         case Apply(operation=operation, operands=operands) if operation in ELEMENTWISE:
             formulas = ELEMENTWISE[operation].derivative or ("",) * len(operands)
             return tuple(operand for operand, formula in zip(operands, formulas, strict=True) if formula != "0")
-        case Reduce(term=inner) | Named(value=inner):
+        case Reduce(term=inner) | Named(value=inner) | Checked(value=inner):
             return (inner,)
     return node.children
 

@@ -16,6 +16,7 @@ from opkiln.ir.expressions import (
     FALSE,
     TRUE,
     Apply,
+    Checked,
     Const,
     Convert,
     Expr,
@@ -75,6 +76,7 @@ class Adjoints:
             flows = _by_scope(arrived.pop(node, [])) if node in self._varying else []
             if not self._only_reads(node):
                 flows = _by_scope([self.summed_to(node, flow) for flow in flows])
+                flows = [self._stored_flow(node, flow) if self._forks(node, flow) else flow for flow in flows]
             for flow in flows:
                 if isinstance(node, Load):
                     yield replace(node, subscript=self.statistics.value(node.subscript)), flow
@@ -83,6 +85,13 @@ class Adjoints:
                     if child in self._varying and not share.dead:
                         arrived.setdefault(child, []).append(share)
 
+    def _forks(self, node: Expr, flow: Flow) -> bool:
+        """Whether a costly gradient goes both to a matrix product, which needs it in memory anyway, and elsewhere."""
+        operands = [each for each in smooth_operands(node) if each in self._varying]
+        is_fork = any(each.free < node.free for each in operands) and work(flow.value) > _CHEAP_GRADIENT
+        products = [each for each in contractions(node) if each.free == node.free] if is_fork else []
+        return any(map(self.statistics.is_worth_storing, products))
+
     def _reads_alone(self, node: Expr) -> bool:
         """Whether a node is a load, at most scaled or chosen. The sums that it needs are then left to its gather."""
         match node:
@@ -90,7 +99,7 @@ class Adjoints:
                 return True
             case Apply(operation="mul", operands=(a, b)) if a.on_host or b.on_host:
                 pass
-            case Widen() | Convert() | Named() | Apply(operation="neg" | "select"):
+            case Widen() | Convert() | Named() | Checked() | Apply(operation="neg" | "select"):
                 pass
             case Apply(operation="div", operands=(_, b)) if b.on_host:
                 pass
@@ -131,7 +140,7 @@ class Adjoints:
         # A choice by type can make a value an integer for some types.
         flow, value = flow.under(type_test(node.type, CLASSES["float"])), self.statistics.value
         match node:
-            case Named(value=inner) | Widen(value=inner) | Convert(value=inner):
+            case Named(value=inner) | Checked(value=inner) | Widen(value=inner) | Convert(value=inner):
                 yield inner, replace(flow, value=convert(flow.value, derive(_real, inner.type)))
             case Apply(operation="select", operands=(test, a, b)):
                 yield a, flow.under(value(test))

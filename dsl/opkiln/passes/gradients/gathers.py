@@ -53,13 +53,14 @@ class Gather:
     """Solves `subscript == position`. The position's items are as long as the subscript's, and inside `sizes`."""
 
     def __init__(self, flow: Flow, subscript: Expr, position: Sequence[Expr], sizes: Sequence[Expr], facts: Facts):
-        self._facts = facts
+        self._facts, self._sizes = facts, sizes
         self._given = frozenset[Expr]().union(*(each.free for each in position))
         loops, change = renewed(by_serial(flow.scope))
         self._loops, self._flow = list(loops), changed(flow, change)
         self._equations = list(zip(map(change, items(subscript)), position, sizes, strict=True))
         # Whether each load meets the gradients of neighbouring elements side by side, as a matrix product needs.
         self.regular = True
+        self._tight: set[Index] = set()
         while self._equations:
             self._equations.sort(key=lambda each: (len(self._unknown(each[0])), not isinstance(each[0], Index)))
             item, target, size = self._equations.pop(0)
@@ -67,7 +68,7 @@ class Gather:
                 self._search(item, target, size)
 
     def total(self) -> Flow:
-        flow = summed(self._loops, replace(self._flow, scope=self._given | set(self._loops)), self._facts)
+        flow = summed(self._loops, replace(self._flow, scope=self._given | set(self._loops)), self._facts, self._tight)
         return changed(flow, rewriter(self._proved))
 
     def _proved(self, node: Expr) -> Expr:
@@ -88,6 +89,12 @@ class Gather:
 
     def _inside(self, value: Expr, extent: Expr) -> Expr:
         if self._facts.shapes.spans(join(value), join(extent)):
+            return TRUE
+        if (
+            isinstance(value, Index)
+            and value.vector
+            and value.extent in (apply("min", extent, each) for each in self._sizes)
+        ):
             return TRUE
         match extent:
             case Apply(operation="max", operands=(count, floor), is_vector=False) if floor is ZERO:
@@ -210,6 +217,7 @@ class Gather:
         if any(slopes[looped] is not ONE or step(looped, other) is ONE for looped, other in orders):
             reached = add(*(mul(solved[index], slopes[index]) for index in slopes))
             self._assume(TRUE if set(slopes.values()) <= set(units) else apply("eq", sub(reached, rest), ZERO))
+        self._tight.update(loops)
         self._assign(solved, loops)
         return True
 

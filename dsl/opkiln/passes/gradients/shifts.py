@@ -13,7 +13,7 @@ from math import isfinite
 from typing import NamedTuple
 
 from opkiln.ir.build import apply
-from opkiln.ir.expressions import TRUE, Apply, Const, Convert, Expr, Index, Named, Rare, Reduce, Widen, walk
+from opkiln.ir.expressions import TRUE, Apply, Checked, Const, Convert, Expr, Index, Named, Rare, Reduce, Widen, walk
 from opkiln.passes.gradients.activity import smooth_operands
 
 # A sum of products of powers of values that the shift does not change.
@@ -54,6 +54,8 @@ class _Shift:
     def _taken(self, node: Expr) -> Expr | None:
         """The one operand that a node stands for."""
         match node:
+            case Checked(value=inner):
+                return inner
             case Named(value=inner) | Widen(value=inner, quantization=()) | Convert(value=inner, quantization=()):
                 return inner if node.type.always("float") else None
             case Apply(operation="select", operands=(test, a, b)) if test in self._answers:

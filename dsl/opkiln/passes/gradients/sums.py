@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import reduce
 
 from opkiln.ir.build import ONE, ZERO, add, all_of, apply, join, mul, sub
 from opkiln.ir.conditions import bare
-from opkiln.ir.expressions import TRUE, Apply, Expr, Index, Reduce, new_index
+from opkiln.ir.expressions import TRUE, Apply, Convert, Expr, Index, Reduce, new_index
 from opkiln.ir.polynomials import collected
 from opkiln.ir.types import INT
-from opkiln.passes.analysis.cost import contractions
+from opkiln.passes.analysis.cost import contractions, is_static
 from opkiln.passes.editing import by_serial, unproved
 from opkiln.passes.gradients.binding import Change, assigning
 from opkiln.passes.gradients.facts import Facts
@@ -24,30 +24,30 @@ def changed(flow: Flow, change: Change) -> Flow:
     return reduce(Flow.under, map(change, flow.tests), plain)
 
 
-def summed(indices: Sequence[Index], flow: Flow, facts: Facts) -> Flow:
-    """Its tests that none of the indices reach stay outside the sum."""
+def summed(indices: Sequence[Index], flow: Flow, facts: Facts, tight: Container[Index] = ()) -> Flow:
+    """Its tests that none of the indices reach stay outside the sum. The `tight` loops are as short as they can be."""
     is_plain = indices and all(index.extent.on_host for index in indices)
     match flow.value:
-        case Apply(operation="neg", operands=(inner,)):
-            total = summed(indices, replace(flow, value=inner), facts)
-            return replace(total, value=apply("neg", total.value))
+        case Apply(operation="neg", operands=(inner,)) | Convert(value=inner) if inner.type.always("float"):
+            total = summed(indices, replace(flow, value=inner), facts, tight)
+            return replace(total, value=flow.value.rebuilt(lambda _: total.value))
         # A sum that needs no other then shares its pass.
         case (
             Apply(operation="mul" as operation, operands=(same, inner))
             | Apply(operation="div" as operation, operands=(inner, same))
         ) if is_plain and same.free.isdisjoint(indices) and not inner.free.isdisjoint(indices):
-            total = summed(indices, replace(flow, value=inner), facts)
+            total = summed(indices, replace(flow, value=inner), facts, tight)
             busy = apply("lt", ZERO, apply("size", join(*(index.extent for index in indices))))
             return replace(total, value=guarded([busy], apply(operation, total.value, same)))
-    return _summed(indices, flow, facts)
+    return _summed(indices, flow, facts, tight)
 
 
-def _summed(indices: Sequence[Index], flow: Flow, facts: Facts) -> Flow:
+def _summed(indices: Sequence[Index], flow: Flow, facts: Facts, tight: Container[Index]) -> Flow:
     scope = flow.scope - set(indices)
-    loops, flow = _narrowed(list(indices), flow, facts, evenly=True)
+    loops, flow = _narrowed(list(indices), flow, facts, tight, evenly=True)
     total = _product(loops, flow, facts) if loops else flow.value
     if total is None:
-        loops, flow = _narrowed(loops, flow, facts, evenly=False)
+        loops, flow = _narrowed(loops, flow, facts, tight, evenly=False)
     inner = tuple(test for test in flow.tests if not test.free.isdisjoint(loops))
     idle_inside = not flow.idle.free.isdisjoint(loops)
     if total is None:
@@ -56,12 +56,14 @@ def _summed(indices: Sequence[Index], flow: Flow, facts: Facts) -> Flow:
     return Flow(total, scope, outer, is_zero(total) if inner or idle_inside else flow.idle)
 
 
-def _narrowed(loops: list[Index], flow: Flow, facts: Facts, evenly: bool) -> tuple[list[Index], Flow]:
+def _narrowed(
+    loops: list[Index], flow: Flow, facts: Facts, tight: Container[Index], evenly: bool
+) -> tuple[list[Index], Flow]:
     """Runs each loop only as far as the tests let it. `evenly` keeps to loops whose length the host knows."""
     around = [*by_serial(flow.scope), *loops]
     for place in reversed(range(len(loops))):
         index, inner = loops[place], set(loops[place:])
-        if index.vector:
+        if index.vector or index in tight or is_static(index.extent):
             continue
         found = {test: bounds(test, index, facts, around) for test in flow.tests if index in test.free}
         usable = {

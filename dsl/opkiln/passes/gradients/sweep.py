@@ -207,9 +207,16 @@ class Sweep:
         facts, parts = self._facts, items(subscript)
         sizes = tuple(facts.shapes.cut(tensor.shape, parts))
         spans = tuple(facts.prover.span(part) if facts.varies(part) and not part.vector else None for part in parts)
-        if (key := (tensor, sizes, spans)) not in boxes:
+        # A test of a whole group would be a loop in the kernel, so the box ends where the group's index does.
+        reach = tuple(
+            apply("min", part.extent, size)
+            if isinstance(part, Index) and part.vector and not facts.shapes.same(part.extent, size)
+            else size
+            for part, size in zip(parts, sizes, strict=True)
+        )
+        if (key := (tensor, reach, spans)) not in boxes:
             indices, position, tests = [], list[Expr](), []
-            for index, size, span in zip(_indices(sizes), sizes, spans, strict=True):
+            for index, size, span in zip(_indices(reach), sizes, spans, strict=True):
                 if span and span[0] is span[1]:
                     position.append(span[0])
                     tests.append(facts.prover.inside(join(span[0]), join(size)))

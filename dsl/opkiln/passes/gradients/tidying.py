@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from opkiln.ir.build import items, rewriter
+from opkiln.ir.build import any_of, items, rewriter
 from opkiln.ir.expressions import Expr, Load, Tensor
 from opkiln.ir.program import Block
 from opkiln.passes.analysis.access import loaded, loads, roots, stored
@@ -50,13 +50,13 @@ def _on_demand(block: Block, body: list[Block]) -> list[Block]:
         return isinstance(node, Load) and node.tensor in stored(block)
 
     readers = [each for each in body if loaded(each) & stored(block)]
-    if len(readers) != 1 or contractions(*roots(readers[0])):
+    needs = [both(each.when, needed(roots(each), is_read, known=lambda test: test.on_host)) for each in readers]
+    if implies(block.when, when := any_of(needs)):
         return [block, *body]
-    (reader,), place = readers, body.index(readers[0])
-    need = needed(roots(reader), is_read, known=lambda test: test.on_host)
-    if implies(reader.when, need):
-        return [block, *body]
-    without = rewrite(reader, rewriter(lambda node: zero(node.type) if is_read(node) else node), reader.indices)
-    when = both(reader.when, need)
-    cases = [replace(reader, when=when), replace(without, when=both(reader.when, negate(need)))]
-    return [replace(block, when=when), *body[:place], *cases, *body[place + 1 :]]
+    if len(readers) == 1:
+        # As one block, the reader would take the product in as its own.
+        (reader,), place = readers, body.index(readers[0])
+        without = rewrite(reader, rewriter(lambda node: zero(node.type) if is_read(node) else node), reader.indices)
+        cases = [replace(reader, when=when), replace(without, when=both(reader.when, negate(when)))]
+        body = body if contractions(*roots(reader)) else [*body[:place], *cases, *body[place + 1 :]]
+    return [replace(block, when=when), *body]
