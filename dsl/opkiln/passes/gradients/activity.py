@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 
 from opkiln.ir.expressions import Apply, Checked, Expr, Load, Named, Reduce, Tensor, walk
 from opkiln.ir.operations import ELEMENTWISE
@@ -25,6 +25,10 @@ def smooth_operands(node: Expr) -> tuple[Expr, ...]:
         case Apply(operation=operation, operands=operands) if operation in ELEMENTWISE:
             formulas = ELEMENTWISE[operation].derivative or ("",) * len(operands)
             return tuple(operand for operand, formula in zip(operands, formulas, strict=True) if formula != "0")
+        case Apply(operation="bitcast"):
+            # The floats whose bits it is made from. A gradient that gets here is refused.
+            casts = (each for each in walk(node) if isinstance(each, Apply) and each.operation == "bitcast")
+            return tuple(each.operands[0] for each in casts if each.operands[0].type.ever("float"))
         case Reduce(term=inner) | Named(value=inner) | Checked(value=inner):
             return (inner,)
     return node.children
@@ -44,17 +48,18 @@ def varying(roots: Iterable[Expr], tensors: set[Tensor], fixed: Container[Expr] 
 def active_tensors(body: tuple[Statement, ...], inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -> set[Tensor]:
     """The tensors that lie on a path from these inputs to these outputs."""
     stores = [store for block in blocks(body) for store in block.stores]
-    sources = {store: _sources(store.value) for store in stores}
-    reached, useful, count = set(inputs), set(outputs), -1
-    while count < (count := len(reached) + len(useful)):
-        reached |= {store.tensor for store in stores if sources[store] & reached}
+    sources = {store: {node.tensor for node in reached([store.value]) if isinstance(node, Load)} for store in stores}
+    fed, useful, count = set(inputs), set(outputs), -1
+    while count < (count := len(fed) + len(useful)):
+        fed |= {store.tensor for store in stores if sources[store] & fed}
         useful = useful.union(*(sources[store] for store in stores if store.tensor in useful))
-    return reached & useful
+    return fed & useful
 
 
-def _sources(value: Expr) -> set[Tensor]:
-    seen = {value}
-    for node in reversed(list(walk(value))):
-        if node in seen:
-            seen.update(smooth_operands(node))
-    return {node.tensor for node in seen if isinstance(node, Load)}
+def reached(roots: Sequence[Expr]) -> set[Expr]:
+    """The nodes that the roots' gradients can get to."""
+    found = set(roots)
+    for node in reversed(list(walk(*roots))):
+        if node in found:
+            found.update(smooth_operands(node))
+    return found

@@ -6,7 +6,7 @@ first, so each node is visited once, and the work is that of the block itself.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache, reduce
 from typing import Literal
@@ -76,7 +76,7 @@ class Adjoints:
             flows = _by_scope(arrived.pop(node, [])) if node in self._varying else []
             if not self._only_reads(node):
                 flows = _by_scope([self.summed_to(node, flow) for flow in flows])
-                flows = [self._stored_flow(node, flow) if self._forks(node, flow) else flow for flow in flows]
+                flows = [self._stored_flow(node, flow) if self._forks(node, flow, arrived) else flow for flow in flows]
             for flow in flows:
                 if isinstance(node, Load):
                     yield replace(node, subscript=self.statistics.value(node.subscript)), flow
@@ -85,12 +85,17 @@ class Adjoints:
                     if child in self._varying and not share.dead:
                         arrived.setdefault(child, []).append(share)
 
-    def _forks(self, node: Expr, flow: Flow) -> bool:
-        """Whether a costly gradient goes both to a matrix product, which needs it in memory anyway, and elsewhere."""
-        operands = [each for each in smooth_operands(node) if each in self._varying]
-        is_fork = any(each.free < node.free for each in operands) and work(flow.value) > _CHEAP_GRADIENT
-        products = [each for each in contractions(node) if each.free == node.free] if is_fork else []
-        return any(map(self.statistics.is_worth_storing, products))
+    def _forks(self, node: Expr, flow: Flow, waiting: Iterable[Expr]) -> bool:
+        """Whether all of a costly gradient passes here, on its way to a matrix product and to a bias or the like.
+
+        The product needs it in memory anyway.
+        """
+        if sum(each in self._varying for each in smooth_operands(node)) < 2 or work(flow.value) <= _CHEAP_GRADIENT:
+            return False
+        products = [each for each in contractions(node) if each.free == node.free]
+        if not any(map(self.statistics.is_worth_storing, products)) or any(each.free == node.free for each in waiting):
+            return False
+        return any(each.free < node.free and each in self._varying for each in walk(node))
 
     def _reads_alone(self, node: Expr) -> bool:
         """Whether a node is a load, at most scaled or chosen. The sums that it needs are then left to its gather."""
@@ -225,12 +230,9 @@ def _slides(node: Reduce) -> bool:
 
 
 def _rounds(term: Expr) -> bool:
-    inexact = (node for node in walk(term) if node.loads and node.type.always("float"))
-    return any(
-        isinstance(node, Reduce)
-        or (isinstance(node, Apply) and node.operation != "select" and ELEMENTWISE[node.operation].ulp)
-        for node in inexact
-    )
+    nodes = [node for node in walk(term) if node.loads and node.type.always("float")]
+    operations = (ELEMENTWISE.get(node.operation) for node in nodes if isinstance(node, Apply))
+    return any(node.binds for node in nodes) or any(each and each.ulp for each in operations)
 
 
 def _flattened(indices: tuple[Index, ...]) -> tuple[Expr, Index, Change] | None:

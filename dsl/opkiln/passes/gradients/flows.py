@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from opkiln.ir.build import all_of, any_of, apply, select
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Expr, Rare
-from opkiln.passes.analysis.conditions import negate
+from opkiln.passes.analysis.conditions import implies, negate
 from opkiln.passes.editing import zero
 
 
@@ -79,6 +79,7 @@ def merged(flows: Sequence[Flow]) -> Flow:
     if len({flow.idle for flow in flows}) == 1 and flows[0].idle is not FALSE and not any(each.tests for each in rests):
         return replace(flows[0], value=_added([replace(flow, idle=FALSE) for flow in rests])[0])
     value, reached, surely = _added(rests)
+    reached = TRUE if implies(TRUE, reached) else reached
     return Flow(value, flows[0].scope, common, FALSE if surely else is_zero(value)).under(reached)
 
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
-from opkiln.ir.build import ONE, ZERO, add, convert, join, substitute, widen
+from opkiln.ir.build import ONE, ZERO, add, convert, join, widen
 from opkiln.ir.expressions import Expr, Fold, Load, Symbol, Tensor, walk
 from opkiln.ir.program import Block, Repeat, Statement
 from opkiln.ir.types import INT
 from opkiln.passes.editing import each_block, replacing, rewrite, unproved
-from opkiln.passes.gradients.activity import NoDerivative, varying
+from opkiln.passes.gradients.activity import NoDerivative, reached, varying
 from opkiln.passes.gradients.binding import assigning
 from opkiln.passes.gradients.facts import Facts
 
@@ -19,38 +20,41 @@ def unfolded(body: tuple[Statement, ...], active: set[Tensor], facts: Facts) -> 
 
     def written_out(block: Block) -> list[Statement]:
         roots = [store.value for store in block.stores if store.tensor in active]
-        live = varying(roots, active)
+        live = varying(roots, active) & reached(roots)
         fold = next((node for node in reversed(list(walk(*roots))) if isinstance(node, Fold) and node in live), None)
         if fold is None:
             return [block]
         states, statements, result = _loop(fold, block, facts)
-        active.add(states)
+        active.update(states)
         return list(each_block((*statements, rewrite(block, replacing({fold: result}))), written_out))
 
     return each_block(body, written_out)
 
 
-def _loop(fold: Fold, block: Block, facts: Facts) -> tuple[Tensor, list[Statement], Expr]:
+def _loop(fold: Fold, block: Block, facts: Facts) -> tuple[list[Tensor], list[Statement], Expr]:
     """Folds that differ only in their length, as those of a scan do, share one run of states."""
     turn = Symbol(INT, facts.temps.new(fold.index.name, INT, ONE).name)
-    step = assigning({fold.index: turn})(fold.step if fold.index.extent.on_host else unproved(fold.step, [fold.index]))
-    level, count = (step.free | fold.start.free) - {fold.accumulator}, facts.bound(fold.index.extent)
+    ragged = [] if fold.index.extent.on_host else [fold.index]
+    starts = [state.start for state in fold.states]
+    steps = [assigning({fold.index: turn})(unproved(state.step, ragged)) for state in fold.states]
+    level = frozenset[Expr]().union(*(each.free for each in (*starts, *steps))).difference(fold.binds)
+    count = facts.bound(fold.index.extent)
     if count is None or not facts.storable(level):
         message = "this fold has no derivative, since the host cannot tell how many states it has to keep"
         raise NoDerivative(fold, message, "loop over a range that the host knows, and filter with `if`")
     indices = facts.ordered(level, block.indices)
-    row, _ = facts.temp_for(fold.accumulator.name, indices, fold)
-    states = replace(row, shape=join(add(facts.capacity(count), ONE), row.shape))
+    rows = (facts.temp_for(state.accumulator.name, indices, state.accumulator)[0] for state in fold.states)
+    temps = [replace(row, shape=join(add(facts.capacity(count), ONE), row.shape)) for row in rows]
 
-    def state(place: Expr) -> Expr:
-        return convert(widen(Load(states.type, states, join(place, *indices), True)), fold.type)
+    def held(place: Expr) -> dict[Expr, Expr]:
+        loads = (widen(Load(temp.type, temp, join(place, *indices), True)) for temp in temps)
+        return {each.accumulator: convert(load, each.type) for each, load in zip(fold.states, loads, strict=True)}
 
-    def storing(place: Expr, value: Expr) -> Block:
-        plain = facts.filling(indices, {states: value}, block.when)
-        return replace(
-            plain, stores=tuple(replace(each, subscript=join(place, each.subscript)) for each in plain.stores)
-        )
+    def storing(place: Expr, values: Iterable[Expr]) -> Block:
+        plain = facts.filling(indices, dict(zip(temps, values, strict=True)), block.when)
+        stores = (replace(store, subscript=join(place, store.subscript)) for store in plain.stores)
+        return replace(plain, stores=tuple(stores))
 
-    loop = Repeat(turn, count, (storing(add(turn, ONE), substitute(step, {fold.accumulator: state(turn)})),))
+    loop = Repeat(turn, count, (storing(add(turn, ONE), map(assigning(held(turn)), steps)),))
     facts.add_counters([loop])
-    return states, [storing(ZERO, fold.start), loop], state(fold.index.extent)
+    return temps, [storing(ZERO, starts), loop], held(fold.index.extent)[fold.accumulator]

@@ -11,6 +11,7 @@ from opkiln.ir.program import Block, Repeat, Statement, Store
 from opkiln.ir.types import INT
 from opkiln.passes.analysis.conditions import exclusive
 from opkiln.passes.analysis.shapes import domain
+from opkiln.passes.gradients.activity import NoDerivative
 from opkiln.passes.gradients.facts import Facts
 from opkiln.passes.gradients.slopes import linear
 
@@ -74,6 +75,9 @@ def _apart(block: Block, store: Store, other_block: Block, other: Store, facts: 
 
 def taped(block: Block, store: Store, loops: Loops, facts: Facts) -> tuple[Store, Store]:
     """A store for the same block that saves the old value, and one that restores it."""
+    if store.tensor in (node.tensor for node in walk(store.subscript) if isinstance(node, Load)):
+        message = f"this has no derivative, since {store.tensor.name} is stored at positions that it holds itself"
+        raise NoDerivative(store.subscript, message, "read the positions from a copy")
     shape, position = domain(block), join(*block.indices)
     if facts.varies(shape):
         shape = join(*map(facts.capacity, items(shape)))
