@@ -14,6 +14,7 @@ from opkiln.ir.expressions import Attribute, Expr, Tensor
 from opkiln.ir.program import Axes, Block, Declare, Op, Require, Step, TensorParameter
 from opkiln.ir.types import INT, TypeVariable
 from opkiln.passes.analysis.access import writers
+from opkiln.passes.arguments import mark_arguments
 from opkiln.passes.editing import each_block, redirect_loads, redirect_stores, replacing, rewrite
 from opkiln.passes.gradients.activity import NoDerivative, active_tensors
 from opkiln.passes.gradients.checks import unchecked
@@ -22,8 +23,10 @@ from opkiln.passes.gradients.folds import unfolded
 from opkiln.passes.gradients.kinks import choices_at_kinks
 from opkiln.passes.gradients.origins import Gradient, Origin
 from opkiln.passes.gradients.sweep import Sweep
+from opkiln.passes.inlining import inline_temps
 from opkiln.passes.narrowing import with_domains
 from opkiln.passes.pruning import drop_dead_stores
+from opkiln.passes.regions import form_regions
 from opkiln.passes.subscripts import simplify_subscripts
 
 __all__ = ["NoDerivative", "for_floats", "gradient"]
@@ -74,7 +77,8 @@ def gradient(op: Op, seeds: Mapping[str, str], results: Mapping[str, str]) -> Op
         *checks, block = unchecked(redirect_stores(redirect_loads(rewrite(block, default), temps), temps), facts)
         return [*checks, rewrite(block, kinks, block.indices)]
 
-    body = each_block(simplify_subscripts(op).body, prepared)
+    # Fusion leaves fewer temps to keep, and brings attention into the one block that is taken in bands.
+    body = each_block(form_regions(inline_temps(simplify_subscripts(mark_arguments(op)))).body, prepared)
     ends = {temps[output]: seed for output, seed in given.items() if output in temps}
     body = unfolded(body, active_tensors(body, outputs, ends), facts)
     sweep = Sweep(body, active_tensors(body, outputs, ends), ends, facts)

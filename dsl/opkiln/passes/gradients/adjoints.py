@@ -117,13 +117,13 @@ class Adjoints:
         over = by_serial(flow.scope - node.free)
         if not over:
             return flow
-        total = summed(over, flow, self._facts)
+        total = summed(over, flow.marked(), self._facts)
         return self._stored_flow(node, total) if self._facts.storable(total.scope) else total
 
     def _stored_flow(self, node: Expr, flow: Flow) -> Flow:
         # A test of each element would keep its operands alive. One of a whole row costs nothing.
         own = () if flow.scope < set(self._block.indices) else flow.tests
-        folded = [test for test in own if test.loads and test.free == flow.scope and not spares_work(test)]
+        folded = [test for test in own if _compares_floats(test) and test.free == flow.scope and not spares_work(test)]
         kept = tuple(test for test in flow.tests if test not in folded)
         name = node.name if isinstance(node, Named) else name_of(node, self._block, "sum")
         value = self._stored(f"grad_{name}", flow.scope, flow.cleaned, (*filter(spares_work, kept), *folded))
@@ -210,6 +210,10 @@ class Adjoints:
             others = mul(beside("nonzero", "prod", select(empty, one, term)), rest)
             flow = replace(flow, value=mul(flow.value, select(empty, others, apply("div", result, term))))
         return replace(flow, scope=flow.scope | set(node.indices)).under(condition).under(chosen)
+
+
+def _compares_floats(test: Expr) -> bool:
+    return any(node.loads and node.type.ever("float") for node in walk(test))
 
 
 def _real(scalar: Scalar) -> Scalar:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 from opkiln.ir.build import ZERO, all_of, apply, join, rebuild
-from opkiln.ir.expressions import TRUE, Checked, Expr, Index, Named, Rare, Reduce, Returned, walk
+from opkiln.ir.expressions import TRUE, Checked, Expr, Index, Named, Passed, Rare, Reduce, Returned, walk
 from opkiln.ir.program import Block
 from opkiln.ir.types import TRUTH
 from opkiln.passes.analysis.access import roots
@@ -29,7 +29,9 @@ def unchecked(block: Block, facts: Facts) -> list[Block]:
         """Only floats keep their names, so that subscripts and tests can be taken apart."""
         if isinstance(node, Checked) and needs[node] is TRUE and _is_planned(node):
             return rebuild(node, plain)
-        is_kept = isinstance(node, Rare) or (node.type.ever("float") and not isinstance(node, Returned | Checked))
+        is_kept = isinstance(node, Rare) or (
+            node.type.ever("float") and not isinstance(node, Returned | Passed | Checked)
+        )
         return plain(node.value) if isinstance(node, Named | Checked) and not is_kept else rebuild(node, plain)
 
     bare = replace(rewrite(block, plain), when=plain(block.when))

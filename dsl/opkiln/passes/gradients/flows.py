@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from opkiln.ir.build import all_of, any_of, apply, select
-from opkiln.ir.expressions import FALSE, TRUE, Apply, Expr, Rare
+from opkiln.ir.expressions import FALSE, TRUE, Apply, Expr, Index, Rare
 from opkiln.passes.analysis.conditions import implies, negate
 from opkiln.passes.editing import zero
 
@@ -23,9 +23,16 @@ class Flow:
     scope: frozenset[Expr]
     tests: tuple[Expr, ...] = ()
     idle: Expr = FALSE
+    # Whether the tests keep terms out of a sum that may be NaN, and not just positions that no load reads.
+    masks: bool = False
 
     def under(self, condition: Expr) -> Flow:
         return replace(self, tests=tuple(dict.fromkeys((*self.tests, *tests_in(condition)))))
+
+    def marked(self) -> Flow:
+        """The flow with `masks` set by the tests and ranges that it has so far."""
+        ragged = any(isinstance(each, Index) and not each.extent.on_host for each in self.scope)
+        return replace(self, masks=ragged or not all(test.on_host for test in self.tests))
 
     @property
     def dead(self) -> bool:

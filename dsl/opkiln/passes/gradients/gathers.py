@@ -30,7 +30,7 @@ def cases(subscript: Expr, flow: Flow, choices: int = _MOST_CHOICES) -> Iterator
     """A load whose subscript is chosen among several, as one load for each."""
     choice = _choice(subscript) if choices else None
     if choice is None:
-        yield subscript, flow
+        yield join(*map(_unshifted, items(subscript))), flow
         return
     test = choice.operands[0]
     for holds, arm in ((TRUE, choice.operands[1]), (FALSE, choice.operands[2])):
@@ -38,6 +38,24 @@ def cases(subscript: Expr, flow: Flow, choices: int = _MOST_CHOICES) -> Iterator
         own = changed(flow, lambda expr: substitute(expr, known))  # noqa: B023
         if not (own := own.under(test if holds is TRUE else negate(test))).dead:
             yield from cases(substitute(subscript, known or {choice: arm}), own, choices - 1)
+
+
+def _unshifted(item: Expr) -> Expr:
+    """A broadcast to part of a box, as one from the same part of the tensor, plus that part's start."""
+    if not (isinstance(item, Apply) and item.operation == "align") or extents(item.operands[0]) is not None:
+        return item
+    position, shape = item.operands
+    parts = [linear(part, *part.free) if len(part.free) == 1 and not part.vector else None for part in items(position)]
+    indices, starts = list[Expr](), list[Expr]()
+    for part, split in zip(items(position), parts, strict=True):
+        if not isinstance(part, Index) and not (split and split[0] is ONE and split[1].on_host):
+            return item
+        indices += part.free
+        starts.append(split[1] if split else apply("splat", ZERO, rank(part)))
+    box, ones = extents(join(*indices)) or shape, apply("splat", ONE, rank(shape))
+    box, start = (apply("slice", each, sub(rank(box), rank(shape)), rank(box)) for each in (box, join(*starts)))
+    moved = mul(start, apply("min", sub(shape, ones), ones))
+    return add(apply("align", join(*indices), apply("min", shape, box)), moved)
 
 
 def _choice(node: Expr) -> Apply | None:
@@ -56,7 +74,7 @@ class Gather:
         self._facts, self._sizes = facts, sizes
         self._given = frozenset[Expr]().union(*(each.free for each in position))
         loops, change = renewed(by_serial(flow.scope))
-        self._loops, self._flow = list(loops), changed(flow, change)
+        self._loops, self._flow = list(loops), changed(flow.marked(), change)
         self._equations = list(zip(map(change, items(subscript)), position, sizes, strict=True))
         # Whether each load meets the gradients of neighbouring elements side by side, as a matrix product needs.
         self.regular = True
@@ -108,7 +126,7 @@ class Gather:
         doubted = [index for index, test in tests.items() if test is not TRUE]
         self._flow = changed(self._flow, lambda expr: move(unproved(expr, doubted)))
         self._equations = [(move(unproved(item, doubted)), *rest) for item, *rest in self._equations]  # type: ignore[misc]
-        first = min(map(self._loops.index, values))
+        first = min(map(self._loops.index, values), default=len(self._loops))
         later = [move(index) for index in self._loops[first:] if index not in values]
         self._loops[first:] = [*loops, *later]  # type: ignore[list-item]
         self._assume(*tests.values())
@@ -240,6 +258,8 @@ class Gather:
                 return True
             case Apply(operation="add" | "sub" as operation, operands=(a, b)):
                 # Of a window's two indices, the outer one is solved for.
+                if isinstance(target, Apply) and target.operation == operation and target.operands[1] is b:
+                    return self._vector(a, target.operands[0], size)
                 if unknown[0] in a.free - b.free:
                     return self._vector(a, apply("sub" if operation == "add" else "add", target, b), size)
                 if unknown[0] in b.free - a.free:

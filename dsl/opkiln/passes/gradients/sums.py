@@ -6,11 +6,11 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from opkiln.ir.build import ONE, ZERO, add, all_of, apply, join, mul, sub
+from opkiln.ir.build import ONE, ZERO, add, all_of, apply, join, mul, select, sub
 from opkiln.ir.conditions import bare
-from opkiln.ir.expressions import TRUE, Apply, Convert, Expr, Index, Reduce, new_index
+from opkiln.ir.expressions import TRUE, Apply, Convert, Expr, Index, Rare, Reduce, new_index
 from opkiln.ir.polynomials import collected
-from opkiln.ir.types import INT
+from opkiln.ir.types import INT, TRUTH
 from opkiln.passes.analysis.cost import contractions, is_static
 from opkiln.passes.editing import by_serial, unproved
 from opkiln.passes.gradients.binding import Change, assigning
@@ -19,8 +19,12 @@ from opkiln.passes.gradients.flows import Flow, guarded, is_zero
 from opkiln.passes.gradients.ranges import bounds
 
 
+class Spoiled(Rare):
+    """The test that a matrix product is NaN. Only then are its terms added one by one."""
+
+
 def changed(flow: Flow, change: Change) -> Flow:
-    plain = Flow(change(flow.value), flow.scope, (), change(flow.idle))
+    plain = replace(flow, value=change(flow.value), tests=(), idle=change(flow.idle))
     return reduce(Flow.under, map(change, flow.tests), plain)
 
 
@@ -89,7 +93,8 @@ def _narrowed(
         move = assigning({index: add(low, loop) if own else low})
         tests = (*(test for test in flow.tests if test not in usable), *left)
         tests += tuple(other for each in usable.values() for other in each.others)
-        flow = changed(replace(flow, tests=tests), lambda expr: move(unproved(expr, [index])))  # noqa: B023
+        doubted = [] if all(facts.prover.holds(move(test)) for test in left) else [index]
+        flow = changed(replace(flow, tests=tests), lambda expr: move(unproved(expr, doubted)))  # noqa: B023
         flow = replace(flow, tests=tuple(test for test in flow.tests if not facts.prover.holds(test)))
         loops[place:] = [*own, *map(move, loops[place + 1 :])]  # type: ignore[list-item]
     return loops, flow
@@ -104,7 +109,7 @@ def _extreme(kind: str, ends: list[Expr], facts: Facts) -> Expr:
 
 def as_product(node: Reduce, facts: Facts) -> Expr:
     """A sum in the form that is computed in tiles, if it has one."""
-    flow = Flow(node.term, node.free).under(node.condition)
+    flow = Flow(node.term, node.free | set(node.indices)).under(node.condition).marked()
     is_inner = node.kind == "sum" and all(not test.free.isdisjoint(node.indices) for test in flow.tests)
     return (_product(list(node.indices), flow, facts) if is_inner else None) or node
 
@@ -161,7 +166,11 @@ def _product(loops: list[Index], flow: Flow, facts: Facts) -> Expr | None:
         return None
     for operation, scale in scales:
         total = apply(operation, total, scale)
-    return total
+    if not flow.masks or set(on_left) == set(on_right):
+        return total
+    # A term that is left out may have made it NaN, by way of the factor that its test could not empty.
+    exact = Reduce(total.type, "sum", tuple(loops), flow.cleaned, all_of(inner))
+    return select(Spoiled(TRUTH, "spoiled", apply("isnan", total)), exact, total)
 
 
 def _is_search(test: Expr) -> bool:

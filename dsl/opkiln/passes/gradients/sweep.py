@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from opkiln.ir.build import ONE, ZERO, add, all_of, any_of, apply, convert, items, join, select, sub, widen
-from opkiln.ir.expressions import FALSE, TRUE, Expr, Index, Load, Symbol, Tensor, new_index
-from opkiln.ir.polynomials import collected
+from opkiln.ir.build import ONE, add, all_of, any_of, apply, convert, items, join, select, sub, widen
+from opkiln.ir.expressions import FALSE, TRUE, Expr, Load, Symbol, Tensor
 from opkiln.ir.program import Block, Repeat, Statement, Store, blocks
 from opkiln.ir.types import INT
 from opkiln.passes.analysis.access import loaded, stored
@@ -17,26 +16,12 @@ from opkiln.passes.editing import replacing, rewrite, unproved, zero
 from opkiln.passes.gradients.adjoints import Adjoints
 from opkiln.passes.gradients.bands import banded
 from opkiln.passes.gradients.binding import with_own_indices, with_shared_indices
+from opkiln.passes.gradients.boxes import Box, Boxes, indices_over
 from opkiln.passes.gradients.facts import Facts
 from opkiln.passes.gradients.flows import Flow, is_zero, merged
 from opkiln.passes.gradients.gathers import Gather, cases
 from opkiln.passes.gradients.tapes import Loops, overwriting, taped
 from opkiln.passes.gradients.tidying import tidied
-
-
-@dataclass(frozen=True)
-class _Box:
-    """The elements of a tensor that a gather runs over, if `when` holds."""
-
-    tensor: Tensor
-    indices: tuple[Index, ...]
-    position: tuple[Expr, ...]
-    sizes: tuple[Expr, ...]
-    when: Expr
-
-    @property
-    def is_whole(self) -> bool:
-        return self.position == self.indices and tuple(index.extent for index in self.indices) == self.sizes
 
 
 class Sweep:
@@ -55,7 +40,7 @@ class Sweep:
         changing = {store.tensor for store in self._overwriting}.union(*map(loaded, body))
         for output, seed in seeds.items():
             if output in changing and output in active:
-                self.backward.append(self._filled(output, lambda at: Load(seed.type, seed, at, True), TRUE))  # noqa: B023
+                self.backward.append(self._filled(output, seed, TRUE))
             else:
                 self._gradients[output] = seed
             self._held[output] = TRUE
@@ -64,7 +49,7 @@ class Sweep:
     def result(self, tensor: Tensor, output: Tensor) -> None:
         """Stores an input's gradient in an output."""
         self._hold(tensor, TRUE)
-        indices = _indices(items(tensor.shape))
+        indices = indices_over(items(tensor.shape))
         value = convert(self._read(tensor, join(*indices)), output.type)
         self.backward.append(Block(indices, (Store(output, join(*indices), value),)))
 
@@ -77,15 +62,17 @@ class Sweep:
         gradient = self._gradient(tensor)
         return widen(Load(gradient.type, gradient, subscript, True))
 
-    def _filled(self, tensor: Tensor, value, when: Expr) -> Block:  # type: ignore[no-untyped-def]
-        indices = _indices(items(tensor.shape))
-        return Block(indices, (Store(self._gradient(tensor), join(*indices), widen(value(join(*indices)))),), when)
+    def _filled(self, tensor: Tensor, source: Tensor | None, when: Expr) -> Block:
+        """The block that sets a gradient to a copy of `source`, or to zeros."""
+        indices = indices_over(items(tensor.shape))
+        value = widen(Load(source.type, source, join(*indices), True)) if source else zero(tensor.type.wide)
+        return Block(indices, (Store(self._gradient(tensor), join(*indices), value),), when)
 
     def _hold(self, tensor: Tensor, when: Expr) -> None:
         """Makes sure that a gradient is in its temp."""
         held = self._held.get(tensor, FALSE)
         if not implies(when, held):
-            self.backward.append(self._filled(tensor, lambda _: zero(tensor.type.wide), both(when, negate(held))))
+            self.backward.append(self._filled(tensor, None, both(when, negate(held))))
             self._held[tensor] = _either(held, when)
 
     def _reverse(self, body: Sequence[Statement], loops: Loops) -> list[Statement]:
@@ -160,12 +147,12 @@ class Sweep:
             if store in self._overwriting:
                 self._clear(block, store)
         adjoints = Adjoints(block, self._facts, self._active)
-        boxes: dict[tuple[object, ...], _Box] = {}
-        totals: dict[_Box, list[Flow]] = {}
+        boxes = Boxes(self._facts)
+        totals: dict[Box, list[Flow]] = {}
         seeds = [(store.value, flow) for store, flow in zip(block.stores, flows, strict=True)]
         for load, whole in adjoints.reaching_loads(seeds):
             for subscript, flow in cases(load.subscript, whole):
-                box = self._box(load.tensor, subscript, boxes)
+                box = boxes.around(load.tensor, subscript)
                 gather = Gather(flow, subscript, box.position, box.sizes, self._facts)
                 if not gather.regular and flow.scope - subscript.free:
                     flow = adjoints.summed_to(replace(load, subscript=subscript), flow)
@@ -175,7 +162,7 @@ class Sweep:
         outside, self.backward = self.backward, []
         for box, parts in totals.items():
             self._add(box, parts, block.when)
-        temps = tidied(adjoints.statistics.blocks(), adjoints.blocks, blocks(tuple(self.backward)))
+        temps = tidied(adjoints.statistics.blocks(), adjoints.blocks, blocks(tuple(self.backward)), self._facts)
         self.backward = [*outside, *map(with_own_indices, temps)]
 
     def _seed(self, block: Block, store: Store) -> Flow:
@@ -202,36 +189,7 @@ class Sweep:
             self.backward.append(replace(block, stores=(cleared,)))
         self._masked.add(tensor)
 
-    def _box(self, tensor: Tensor, subscript: Expr, boxes: dict[tuple[object, ...], _Box]) -> _Box:
-        """All of a tensor, but along an axis on which a `repeat` moves only as much as one turn reads."""
-        facts, parts = self._facts, items(subscript)
-        sizes = tuple(facts.shapes.cut(tensor.shape, parts))
-        spans = tuple(facts.prover.span(part) if facts.varies(part) and not part.vector else None for part in parts)
-        # A test of a whole group would be a loop in the kernel, so the box ends where the group's index does.
-        reach = tuple(
-            apply("min", part.extent, size)
-            if isinstance(part, Index) and part.vector and not facts.shapes.same(part.extent, size)
-            else size
-            for part, size in zip(parts, sizes, strict=True)
-        )
-        if (key := (tensor, reach, spans)) not in boxes:
-            indices, position, tests = [], list[Expr](), []
-            for index, size, span in zip(_indices(reach), sizes, spans, strict=True):
-                if span and span[0] is span[1]:
-                    position.append(span[0])
-                    tests.append(facts.prover.inside(join(span[0]), join(size)))
-                    continue
-                low = ZERO if not span else span[0] if facts.prover.natural(span[0]) else apply("max", span[0], ZERO)
-                if span:
-                    end = add(span[1], ONE)
-                    count = collected(sub(end if facts.prover.at_most(end, size) else apply("min", end, size), low))
-                    index = new_index(index.name, count if facts.prover.natural(count) else apply("max", count, ZERO))
-                indices.append(index)
-                position.append(add(index, low) if span else index)
-            boxes[key] = _Box(tensor, tuple(indices), tuple(position), sizes, all_of(tests))
-        return boxes[key]
-
-    def _add(self, box: _Box, flows: list[Flow], when: Expr) -> None:
+    def _add(self, box: Box, flows: list[Flow], when: Expr) -> None:
         """Adds to a gradient. A matrix product gets a block of its own, which runs only if it is needed."""
         tensor, subscript = box.tensor, join(*box.position)
         products = [flow for flow in flows if contractions(flow.value)]
@@ -249,11 +207,6 @@ class Sweep:
                 self._hold(tensor, TRUE if self._facts.varies(runs) else runs)
                 value = add(self._read(tensor, subscript), value)
             self.backward.append(Block(box.indices, (Store(self._gradient(tensor), subscript, value),), runs))
-
-
-def _indices(sizes: Sequence[Expr]) -> tuple[Index, ...]:
-    names = (size.name.lower() if isinstance(size, Symbol) and size.name.isupper() else "i" for size in sizes)
-    return tuple(map(new_index, names, sizes))
 
 
 def _either(a: Expr, b: Expr) -> Expr:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from opkiln.ir.build import any_of, items, rewriter
-from opkiln.ir.expressions import Expr, Load, Tensor
+from opkiln.ir.build import any_of, apply, items, rewriter
+from opkiln.ir.expressions import Expr, Load, Rare, Tensor, walk
 from opkiln.ir.program import Block
 from opkiln.passes.analysis.access import loaded, loads, roots, stored
 from opkiln.passes.analysis.conditions import both, implies, needed, negate
 from opkiln.passes.analysis.cost import contractions
-from opkiln.passes.editing import rewrite, zero
+from opkiln.passes.editing import replacing, rewrite, zero
 from opkiln.passes.gradients.binding import assigning
+from opkiln.passes.gradients.facts import Facts
+from opkiln.passes.gradients.sums import Spoiled
 
 
-def tidied(statistics: list[Block], sums: list[Block], gathers: list[Block]) -> list[Block]:
+def tidied(statistics: list[Block], sums: list[Block], gathers: list[Block], facts: Facts) -> list[Block]:
     """The blocks in this order, without those that nothing reads, and with each sum in its reader if it has one."""
     body = list(gathers)
     for block in reversed(sums):
@@ -27,7 +29,18 @@ def tidied(statistics: list[Block], sums: list[Block], gathers: list[Block]) -> 
         wanted = frozenset[Tensor]().union(*map(loaded, body))
         if stores := tuple(store for store in block.stores if store.tensor in wanted):
             body = _on_demand(replace(block, stores=stores), body)
-    return body
+    return [part for block in body for part in _products_apart(block, facts)]
+
+
+def _products_apart(block: Block, facts: Facts) -> list[Block]:
+    """A matrix product with a second attempt gets a block of its own, since one in tiles can have no other loop."""
+    for node in walk(*roots(block)):
+        if isinstance(node, Spoiled) and (product := node.value.children[0]).free <= set(block.indices):
+            indices = facts.ordered(product.free, block.indices)
+            temp, read = facts.temp_for("product", indices, product)
+            rest = rewrite(block, replacing({product: read, node: Rare(node.type, node.name, apply("isnan", read))}))
+            return [facts.filling(indices, {temp: product}, block.when), *_products_apart(rest, facts)]
+    return [block]
 
 
 def _inlined(block: Block, reader: Block) -> Block | None:

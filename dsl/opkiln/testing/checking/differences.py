@@ -49,7 +49,7 @@ def check_differences(subject: Subject, calls: int, seed: int) -> Tally:
         if case is None:
             continue
         generator = np.random.default_rng(rng.randrange(1 << 32))
-        arguments = _in_general_position(case, generator)
+        arguments = in_general_position(case, generator)
         for name, verdict in judge.verdicts(case.types, arguments, generator).items():
             if isinstance(verdict, str):
                 call = ", ".join(f"{key}={_shown(value)}" for key, value in arguments.items())
@@ -60,7 +60,7 @@ def check_differences(subject: Subject, calls: int, seed: int) -> Tally:
     return Tally(notes=[f"{held} slopes agree with finite differences of {checked.origin.forward.name}"])
 
 
-def _in_general_position(case: Case, generator: np.random.Generator) -> dict[str, Any]:
+def in_general_position(case: Case, generator: np.random.Generator) -> dict[str, Any]:
     arguments = case.arguments
     for name, layout in case.inputs.items():
         if (scalar := BY_NAME[layout.dtype]).kind == "float":
@@ -120,7 +120,7 @@ def _verdict(gradient: reference.Output, direction: Any, slope: Any, noise: floa
     doubt += np.sum(_width(gradient) * np.abs(direction))
     derived, size = float(np.sum(terms)), max(float(np.sum(np.abs(terms))), abs(found))
     if not doubt <= _SHARPNESS * size:
-        return False
+        return size == up == down == 0
     is_right = abs(derived - found) <= 2 * doubt + 1e-9 * size
     return bool(is_right) or f"gives a slope of {derived:.9g} where finite differences give {found:.9g}"
 
