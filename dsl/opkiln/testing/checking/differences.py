@@ -32,17 +32,16 @@ _SHARPNESS = 1e-3
 _JITTER = 2.0**-6
 
 
-def check_differences(subject: Subject, calls: int, seed: int) -> Tally:
-    """Tries about so many calls. An op that is no gradient passes."""
+def check_differences(subject: Subject, calls: int, seed: int, most: solving.Limits) -> Tally:
+    """Tries about so many calls, which are small unless the op has none that is. An op that is no gradient passes."""
     checked = subject.checked
     if not isinstance(checked, Gradient) or checked.origin is None:
         return Tally()
-    judge, rng, limits = (
-        Differences(checked, checked.origin),
-        Random(f"{seed} {subject.name}"),
-        fitted(subject, _LIMITS),
-    )
-    statics, held = strategies.host_statics(subject, None, calls, seed, limits, {}), 0
+    judge, rng, held = Differences(checked, checked.origin), Random(f"{seed} {subject.name}"), 0
+    try:
+        statics = strategies.host_statics(subject, None, calls, seed, limits := fitted(subject, _LIMITS), {})
+    except ValueError:
+        statics = strategies.host_statics(subject, None, calls, seed, limits := most, {})
     for number in range(calls):
         kind = ("ordinary", "faint", "positive")[number % 3]
         case = strategies.host_case(subject, statics[number % len(statics)], rng, limits, "small", kind, "plain")
@@ -88,6 +87,7 @@ class Differences:
         seeds = {output: arguments[name] for output, name in self._origin.seeds.items()}
         own = {name: value for name, value in arguments.items() if name not in self._origin.seeds.values()}
         centre = reference.evaluate(self._forward, types, own)
+        starts = reference.evaluate(self._forward, types, own, precision=None).outputs
         gradients = reference.evaluate(self._backward, types, arguments)
         verdicts: dict[str, bool | str] = {}
         with np.errstate(all="ignore"):
@@ -100,7 +100,7 @@ class Differences:
                 def slope(step: float) -> float:
                     moved = {**own, name: np.asarray(own[name] + step * direction)}  # noqa: B023
                     ends = reference.evaluate(self._forward, types, moved, precision=None).outputs
-                    rises = (_rise(centre.outputs[each].array, ends[each].array) * seeds[each] for each in seeds)
+                    rises = (_rise(starts[each].array, ends[each].array) * seeds[each] for each in seeds)
                     return float(sum(map(np.sum, rises)) / step)
 
                 verdicts[name] = _verdict(gradients.outputs[result], direction, slope, float(noise))
