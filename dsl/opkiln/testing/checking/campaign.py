@@ -13,6 +13,7 @@ from random import Random
 
 from opkiln.testing.checking import database, examples, refusals
 from opkiln.testing.checking.causes import Asking, Failure
+from opkiln.testing.checking.differences import check_differences
 from opkiln.testing.checking.repro import Origin
 from opkiln.testing.checking.settings import Settings
 from opkiln.testing.checking.shrinking import shrunk
@@ -180,6 +181,8 @@ class Survey:
             partial = solving.construct(job.subject.unknowns, batch.variant.statics, rng, job.limits, "small")
             if partial and (case := cases.outline(job.subject, partial)):
                 tally.add(refusals.check_refusals(job.subject, job.origin, harness.device, case, rng))
+        if found:
+            tally.add(check_differences(job.subject, 2 * settings.builds, settings.seed, job.limits))
         send(Patience(DEFAULT_PATIENCE))
         tally.add(self._examples(harness, send))
         send(tally)
