@@ -35,6 +35,10 @@ def test_draws_do_not_depend_on_what_a_process_has_imported_and_leave_no_files(t
     assert [each.name for each in tmp_path.iterdir()] == ["numbers_.py"]
 
 
+def test_a_case_may_take_more_choices_than_hypothesis_holds():
+    assert len(set(drawn(lambda rng: [rng.randrange(1 << 32) for _ in range(5000)], "any"))) > 4990
+
+
 def test_an_error_in_making_a_case_is_raised_as_it_is():
     with pytest.raises(ZeroDivisionError):
         drawn(lambda rng: rng.randrange(5) / 0, "any")

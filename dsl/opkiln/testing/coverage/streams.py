@@ -28,6 +28,8 @@ _CALLS_PER_CASE, _NEW_CALLS = 6, 2
 # Once this many launches have been planned for a case, each further call gets two arrangements.
 _MOST_PLANNED = 60
 _DISTURBANCES = 3
+# The most cases that are drawn at once, and the most work in them.
+_TOGETHER, _MOST_HELD = 10, 1 << 20
 # Each turn of a sequential loop costs as much as a small case, so only long cases have many.
 _FEWEST_TURNS, _USUAL_TURNS = 2, 12
 # A work-item of these schedules computes a whole tile, however small the call is.
@@ -105,10 +107,16 @@ class Stream:
 
     def cases(self, count: int) -> Iterator[Case]:
         """Fewer, if work-items are limited and each case takes many."""
-        for number in range(count):
-            if self._items > self._limits.all_items:
-                return
-            yield engine.drawn(functools.partial(self._case, number), f"{self._seed} {number}")
+        number = 0
+        while number < count and self._items <= self._limits.all_items:
+            # A run of Hypothesis costs as much as a small case, so it draws several, until they must heed `avoid`.
+            together = 1 if self._inconclusive else max(min(_TOGETHER, _MOST_HELD // self._limits.work), 1)
+            numbers = range(number, min(number + together, count))
+            for case in engine.drawn(functools.partial(self._cases, numbers), f"{self._seed} {number}"):
+                yield case
+                number += 1
+                if self._inconclusive:
+                    break
 
     def avoid(self, inconclusive: Case) -> bool:
         """Tames later cases' values if many are inconclusive. True if they also get shorter sequences than this one."""
@@ -117,6 +125,9 @@ class Stream:
         if turns > _FEWEST_TURNS:
             self._limits = replace(self._limits, turns=max(turns // 3, _FEWEST_TURNS))
         return turns > _FEWEST_TURNS
+
+    def _cases(self, numbers: range, rng: Random) -> list[Case]:
+        return [self._case(number, rng) for number in numbers if self._items <= self._limits.all_items]
 
     def _case(self, number: int, rng: Random) -> Case:
         size, style, kind = (
@@ -139,6 +150,8 @@ class Stream:
         # Where wholly new calls have seldom been taken, few are tried.
         skipped = 0 if rng.random() * (self._new_calls + 1) < 3 * (self._new_taken + 1) else _NEW_CALLS
         for attempt in range(skipped, _CALLS_PER_CASE):
+            # Where the build refuses the drawn call, the search for another takes only its seed from Hypothesis.
+            rng = Random(rng.randrange(1 << 32)) if attempt == skipped + 1 else rng
             like = rng.choice(self._kept) if attempt >= _NEW_CALLS else None
             self._new_calls += like is None
             wanted = size if attempt < _CALLS_PER_CASE - 2 else rng.choice(SEARCH_SIZES)
@@ -162,6 +175,10 @@ class Stream:
                 planned += len(launches)
                 if planned > _MOST_PLANNED and refused:
                     break
+                # A call that is refused even in views that have worked is seldom taken in others.
+                usual = replace(case.arrangement, views=views, margins=(), shared=None)
+                if not refused and size != "deep" and not self._takes(replace(case, arrangement=usual)):
+                    break
         # Only the witness may launch more than the limits allow.
         case = rng.choice(self._kept[1:] or self._kept)
         self._items += _items(harness.subject, harness.plan(case).kernels)
@@ -171,18 +188,16 @@ class Stream:
         """A kernel that refuses most layouts would get only plain ones, so this seeks odder ones that it takes."""
         for _ in range(0 if case.arrangement.shared else rng.randrange(_DISTURBANCES + 1)):
             name = rng.choice([*case.inputs, *case.inputs, *case.outputs])
-            other = replace(
-                case, arrangement=arrangement.disturbed(rng, case.arrangement, name, name in case.unwritten)
-            )
-            try:
-                launches = self._harness.plan(other).kernels
-            except UnsupportedError:
-                continue
-            except Exception:  # Running the case reports it.
-                return other
-            if self._variant.accepts(launches) and affordable(self._harness.subject, launches, self._limits):
-                case = other
+            odder = arrangement.disturbed(rng, case.arrangement, name, name in case.unwritten)
+            case = other if self._takes(other := replace(case, arrangement=odder)) else case
         return case
+
+    def _takes(self, case: Case) -> bool:
+        try:
+            launches = self._harness.plan(case).kernels
+        except Exception as error:  # Running the case reports any other error.
+            return not isinstance(error, UnsupportedError)
+        return self._variant.accepts(launches) and affordable(self._harness.subject, launches, self._limits)
 
 
 def affordable(subject: Subject, launches: tuple[Launch, ...], limits: Limits) -> bool:

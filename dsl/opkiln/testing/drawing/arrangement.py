@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from random import Random
 from typing import TypeVar
 
@@ -136,24 +137,29 @@ def overlapping(rng: Random, arrangement: Arrangement, source: str, output: str)
 def disturbed(rng: Random, arrangement: Arrangement, tensor: str, may_repeat: bool) -> Arrangement:
     """Changes one thing about one tensor's view, and keeps the order of its axes."""
     view = arrangement.view(tensor)
-    step = rng.choice((2, -1, -1, -2, *((0, 0) if may_repeat else (3,))))
-    views = (
-        replace(view, steps=(step,)),
-        replace(view, steps=(step,) * pools.MAX_RANK if step else (0, 1)),
-        replace(view, steps=_steps(rng, may_repeat)),
-        replace(view, gaps=_each_axis(rng, (0, 1, 3, 16))),
-        replace(view, offset=rng.choice((1, 2, 3, 16))),
-    )
-    return replace(arrangement, views={**arrangement.views, tensor: rng.choice(views)})
+    steps = (2, -1, -1, -2, *((0, 0) if may_repeat else (3,)))
+    match rng.choice(("last step", "every step", "any steps", "gaps", "offset")):
+        case "last step":
+            view = replace(view, steps=(rng.choice(steps),))
+        case "every step":
+            view = replace(view, steps=(step,) * pools.MAX_RANK if (step := rng.choice(steps)) else (0, 1))
+        case "any steps":
+            view = replace(view, steps=_steps(rng, may_repeat))
+        case "gaps":
+            view = replace(view, gaps=_each_axis(rng, (0, 1, 3, 16)))
+        case _:
+            view = replace(view, offset=rng.choice((1, 2, 3, 16)))
+    return replace(arrangement, views={**arrangement.views, tensor: view})
 
 
 def _each_axis(rng: Random, pool: Sequence[int]) -> tuple[int, ...]:
-    # Gaps multiply, so only the last few axes have any.
-    return tuple(rng.choice(pool) for _ in range(4))
+    # Gaps multiply, so only the last few axes have any. One draw serves two axes.
+    pairs = list(product(pool, repeat=2))
+    return rng.choice(pairs) + rng.choice(pairs)
 
 
 def _depths(rng: Random) -> tuple[int, ...]:
-    return rng.choice(((1, 0), (1, 0, 0), _REVERSE, tuple(rng.sample(_REVERSE, len(_REVERSE)))))
+    return rng.choice(((1, 0), (1, 0, 0), _REVERSE, ())) or tuple(rng.sample(_REVERSE, len(_REVERSE)))
 
 
 def _steps(rng: Random, may_repeat: bool) -> tuple[int, ...]:

@@ -19,7 +19,9 @@ from opkiln_runtime.system import storage
 
 Made = TypeVar("Made")
 
-MOST_OPTIONS = 100
+_BASE = 100
+# Hypothesis gives up on an example of some thousand draws, so past this many it only seeds the rest.
+_MOST_CHOICES = 600
 # No profile of the user's may change a check.
 _FIXED = settings(
     backend="hypothesis",
@@ -37,14 +39,17 @@ class _Digits(Random):
     """Makes each choice from one draw of Hypothesis, and a wide one from several."""
 
     def __init__(self, source: Random) -> None:
-        self._source = source
+        self._source, self._choices = source, 0
 
     def _randbelow(self, count: int) -> int:
-        if count <= MOST_OPTIONS:
+        self._choices += 1
+        if self._choices == _MOST_CHOICES:
+            self._source = Random(self._randbelow(1 << 32))
+        if count <= _BASE:
             return self._source.randrange(count)
         number, span = 0, 1
         while span < 8 * count:
-            number, span = number * MOST_OPTIONS + self._source.randrange(MOST_OPTIONS), span * MOST_OPTIONS
+            number, span = number * _BASE + self._source.randrange(_BASE), span * _BASE
         return number % count
 
     def random(self) -> float:
@@ -63,8 +68,8 @@ def _draw(receive: Callable[[Random], None], is_fresh: bool, source: Random) -> 
 def drawn(make: Callable[[Random], Made], name: str) -> Made:
     """What `make` makes of choices that Hypothesis draws, with this `name` as its seed.
 
-    A build gets about as many cases as there are classes of sizes, so each class must have its turn, and a case
-    learns from those before it. Hence each has a run of its own.
+    It is one example of a run of its own. A build gets about as many cases as there are classes of sizes, so the
+    caller gives each class its turn, and learns from each case which calls the build takes.
     """
     made, errors = list[Made](), list[Exception]()
 
