@@ -9,6 +9,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+import opkiln
+import opkiln_runtime
+
 RIGHT = "op double(x: f32[N]) -> (y: f32[N]) {\n y = x * 2\n}\n"
 WRONG = "op triple(x: f32[N]) -> (y: f32[N]) {\n y = x * 3\n example (x = [1.0]) -> (y = [4.0])\n}\n"
 FAULTY = "op broken(x: f32[N]) -> (y: f32[N]) {\n y = z\n}\n"
@@ -73,3 +76,22 @@ def test_another_project_runs_as_it_did_and_loads_nothing_more(run, arguments):
     files = {"tests/test_a.py": test, "tests/circuit.op": "V(1) = 5.0\n", "tests/data/bad.op": FAULTY, "a/b.op": FAULTY}
     done = run(files, *arguments)
     assert done.returncode == 0 and "1 passed in" in done.stdout, done.stdout
+
+
+def test_once_installed_it_loads_by_itself_and_opkiln_is_imported_as_ever(tmp_path):
+    """A wheel lists its packages, and pytest would rewrite every module in them."""
+    record = tmp_path / "opkiln-0.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Name: opkiln\nVersion: 0\n")
+    (record / "RECORD").write_text("opkiln/__init__.py,,\nopkiln_runtime/__init__.py,,\n")
+    (record / "entry_points.txt").write_text(f"[pytest11]\nopkiln = {PROJECT['entry-points']['pytest11']['opkiln']}\n")
+    for package in opkiln, opkiln_runtime:
+        (tmp_path / package.__name__).symlink_to(Path(package.__file__).parent)
+    (tmp_path / "test_a.py").write_text(
+        "import opkiln.diagnostics, opkiln_runtime\n"
+        "def test_it(pytestconfig):\n"
+        "    assert pytestconfig.getoption('opkiln_seed') == 0\n"
+        "    assert '@pytest_ar' not in vars(opkiln.diagnostics) | vars(opkiln_runtime)\n"
+    )
+    done = subprocess.run([sys.executable, "-m", "pytest", "test_a.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -13,10 +13,14 @@ import pytest
 
 # Other tools have `.op` files too.
 _DEFINITION = re.compile(rb"^[ \t]*(?:op|fn)[ \t]+\w+[ \t]*[(<=]", re.MULTILINE)
+_PACKAGES = ("opkiln", "opkiln_ops", "opkiln_probe", "opkiln_runtime")
 _PROFILE_HELP = "how hard to check each op: quick, default or soak"
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    # pytest rewrites the `assert`s in all packages that come with a plugin, which triples the time to import them.
+    # It has no public way to say no.
+    getattr(pluginmanager.rewrite_hook, "_must_rewrite", set()).difference_update(_PACKAGES)
     parser.addini("opkiln_specs", "the .op files, and folders of them, whose ops are tests", type="paths")
     parser.addini("opkiln_profile", _PROFILE_HELP, default="default")
     group = parser.getgroup("opkiln")

@@ -151,7 +151,10 @@ def test_a_fault_in_the_top_level_of_a_blocked_sum_is_caught_and_can_be_run_agai
 )
 def test_fast_kernels_get_calls_whose_eight_axes_differ_and_cannot_merge(edit):
     op = edited(DOUBLE, {"prelude.cl": edit})
-    assert run(op, kernels=("double_map_cpu",), builds=4, examples=80).failures[0].startswith("kernel double_map_cpu")
+    settings = replace(PROFILES["quick"], kernels=("double_map_cpu",), builds=4, examples=80)
+    # In a child, since such a kernel may write anywhere.
+    *_, last = campaign.run_in_children([campaign.Job(op, Origin("faulty"), settings)], 1, quiet=True)
+    assert last.tally.failures[0].startswith("kernel double_map_cpu")
 
 
 def test_bounds_that_mean_nothing_fail_the_check():

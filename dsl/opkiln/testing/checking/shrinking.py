@@ -51,7 +51,7 @@ def shrunk(
     for from_end in (False, True, False, True):
         start = _identity(case)
         families: tuple[Callable[[Case], Family], ...] = (
-            partial(_arrangements, guarded=finding.kind == "stray"),
+            _arrangements,
             partial(_calls, subject, statics, from_end),
             partial(_contents, subject, from_end),
         )
@@ -61,6 +61,10 @@ def shrunk(
             case = (picks and make(picks)) or case
         if from_end and _identity(case) == start:
             break
+    # The guards go last, and only if nothing has strayed into them. It would land in the process's own memory.
+    bare = replace(case, arrangement=replace(case.arrangement, guard=0))
+    if finding.kind != "stray" and (own := test(bare)) and own.kind == finding.kind:
+        return bare, own
     return case, found[_identity(case)] or finding
 
 
@@ -80,16 +84,15 @@ def _up_to(size: int) -> list[int]:
     return sorted(each for each in ladder if 0 < each <= size)
 
 
-def _arrangements(case: Case, guarded: bool) -> Family:
-    """A case stays `guarded` if a stray write would else land in the process's own memory."""
+def _arrangements(case: Case) -> Family:
     now, traits = case.arrangement, fields(View)
-    options = [_ending_in(now.shared, None), _ending_in(now.margins, ()), _ending_in(now.guard, now.guard * guarded)]
+    options = [_ending_in(now.shared, None), _ending_in(now.margins, ())]
     options += [_ending_in(getattr(view, each.name), each.default) for view in now.views.values() for each in traits]
 
     def make(picks: list[Any]) -> Case:
-        shared, margins, guard, *rest = picks
+        shared, margins, *rest = picks
         views = {name: View(*rest[at * len(traits) :][: len(traits)]) for at, name in enumerate(now.views)}
-        return case.arranged(replace(now, views=views, margins=margins, shared=shared, guard=guard))
+        return case.arranged(replace(now, views=views, margins=margins, shared=shared))
 
     return options, make
 

@@ -7,6 +7,7 @@ below 100. Every draw here is such an integer, so that a seed gives the same cas
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from random import Random
@@ -22,6 +23,8 @@ Made = TypeVar("Made")
 _BASE = 100
 # Hypothesis gives up on an example of some thousand draws, so past this many it only seeds the rest.
 _MOST_CHOICES = 600
+# Threads would share a seed, and the folder.
+_ONE_RUN = threading.RLock()
 # No profile of the user's may change a check.
 _FIXED = settings(
     backend="hypothesis",
@@ -129,9 +132,10 @@ def simplest(options: Sequence[Sequence[Any]], fails: Callable[[list[Any]], bool
 @contextlib.contextmanager
 def _no_litter() -> Iterator[None]:
     """Hypothesis keeps notes on the modules that it has read, and would put them in the current folder."""
-    home = configuration.storage_directory(intent_to_write=False).path
-    configuration.set_hypothesis_home_dir(storage.folder() / "hypothesis")
-    try:
-        yield
-    finally:
-        configuration.set_hypothesis_home_dir(home)
+    with _ONE_RUN:
+        home = configuration.storage_directory(intent_to_write=False).path
+        configuration.set_hypothesis_home_dir(storage.folder() / "hypothesis")
+        try:
+            yield
+        finally:
+            configuration.set_hypothesis_home_dir(home)
