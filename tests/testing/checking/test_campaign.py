@@ -12,7 +12,6 @@ from opkiln.testing import calls, check
 from opkiln.testing.checking import campaign
 from opkiln.testing.checking.repro import Origin
 from opkiln.testing.checking.settings import PROFILES
-from opkiln.testing.coverage import streams
 from opkiln.testing.drawing.solving import SIZES
 from tests.testing.spoiled import DOUBLE, SOFTMAX, compiled, doubling_after, edited, impostor
 
@@ -162,14 +161,22 @@ def test_bounds_that_mean_nothing_fail_the_check():
     assert "cases are inconclusive" in run(op).failures[0]
 
 
-def test_an_op_that_only_wild_values_spoil_gets_more_tame_ones(monkeypatch):
-    op = compiled(
-        "op wavy(x: f32[N]) -> (y: f32[N]) {\n for n in N { y[n] = sin(max(x[k] ** 8 for k in N) + x[n]) }\n}\n"
-    )
-    tamed = run(op, builds=1, examples=68)
-    monkeypatch.setattr(streams, "_WILD_SHARE", 1)
-    assert not tamed.failures
-    assert tamed.inconclusive < run(op, builds=1, examples=68).inconclusive
+def test_while_many_cases_are_inconclusive_values_are_tame():
+    job = campaign.Job(compiled(DOUBLE), Origin("op"), replace(PROFILES["quick"], builds=1, kernels=("general",)))
+    batch = next(campaign.batches(job, job.chooser()))
+
+    def wild(inconclusive):
+        """Which of the cases hold a large value or NaN, if the first few are inconclusive."""
+        stream, found = batch.stream(batch.harness()), []
+        for number, case in enumerate(stream.cases(51)):
+            found.append(not (abs(case.data["x"]) <= 500).all())
+            if number < inconclusive:
+                stream.avoid(case)
+        return found
+
+    assert any(wild(0)[1:24])
+    tamed = wild(8)
+    assert not any(tamed[1:24]) and any(tamed[24:])
 
 
 def test_a_recurrence_whose_bounds_grow_gets_short_sequences():

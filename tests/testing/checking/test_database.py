@@ -54,12 +54,12 @@ def test_a_crash_in_a_child_process_is_kept_too(entries):
     assert database.read(job.subject, *entries()).case.inputs["x"].dtype == "f32"
 
 
-@pytest.mark.parametrize("mended", ["x: T[N] in 0.0..) -> (y: T[N]) {", "x: T[N]) -> (y: T[N]) {\n require N > 3"])
-def test_a_call_that_the_spec_now_rules_out_is_dropped(entries, mended):
-    false = SPEC.replace("\n}", '\n law "positive": y == abs(y) if N <= 3 else y == y\n}')
-    assert "does not hold" in campaign.run_here(job_of(compiled(false), examples=96)).failures[0]
-    true = false.replace("x: T[N]) -> (y: T[N]) {", mended)
-    assert not campaign.run_here(job_of(compiled(true), examples=1)).failures
+def test_a_call_that_the_spec_now_rules_out_is_dropped(entries):
+    false = SPEC.replace("\n}", '\n law "positive": y == abs(y)\n}')
+    assert "does not hold" in campaign.run_here(job_of(compiled(false))).failures[0]
+    longer = job_of(compiled(false.replace("\n y", "\n require N > 3\n y")))
+    assert database.read(longer.subject, *entries()) is None
+    assert not campaign.run_here(job_of(compiled(false.replace("x: T[N]", "x: T[N] in 0.0..")), examples=1)).failures
     assert entries() == []
 
 
