@@ -79,9 +79,9 @@ class Prover:
         elif value.type == INT:
             self._learn_natural(build.sub(symbol, value), build.sub(value, symbol))
             self._learn_remainder(symbol, value, equal=True)
-            if not (isinstance(value, Apply) and value.operation == "element"):
-                definitions = self._congruences.definitions | {symbol: value}
-                self._congruences = replace(self._congruences, definitions=definitions)
+        if value.type == INT and not (isinstance(value, Apply) and value.operation == "element"):
+            definitions = self._congruences.definitions | {symbol: value}
+            self._congruences = replace(self._congruences, definitions=definitions)
 
     def learn_rank(self, symbol: Expr, length: Expr) -> None:
         """The length of a new vector, which nothing that is known mentions yet."""
@@ -456,6 +456,9 @@ class _Search:
                 yield (build.sub(b, ONE) if upper else ZERO,)
             case Apply(operation="floordiv", operands=(a, b)) if at_least(b, 0) and at_least(a, 0):
                 yield (a if upper else ZERO,)
+            case Apply(operation="ravel", operands=(Index(extent=own), shape)) if own is shape:
+                for group in dict.fromkeys((shape, self.prover.definition(shape))):
+                    yield (build.sub(apply("size", group), ONE) if upper else ZERO,)
             case Apply(operation="element", operands=(order, _)) if upper and self.prover.is_permutation(order):
                 yield build.sub(build.rank(order), ONE), ZERO
         if extent is not None and not upper:

@@ -97,6 +97,15 @@ def test_a_read_needs_no_check(required, size, read):
         assert nodes(op_of(spec(f"for i in I {{ y[i] = {read} }}", signature)), Checked)
 
 
+@pytest.mark.parametrize(("size", "checked"), [("size(S[1:])", False), ("size(S)", True)])
+def test_the_ordinal_of_a_position_is_below_the_size_of_its_group(size, checked):
+    signature = f"(x: f32[*S], w: f32[{size}]) -> (y: f32[*P])"
+    assert (
+        bool(nodes(op_of(spec("dim *P = S[1:]; for *p in P { y[*p] = w[ravel(p, P)] }", signature)), Checked))
+        == checked
+    )
+
+
 @pytest.mark.parametrize(
     ("body", "message", "hint"),
     [
