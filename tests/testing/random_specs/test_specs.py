@@ -1,5 +1,6 @@
 """Every schedule agrees with the reference on operators that nobody wrote."""
 
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from opkiln.testing.checking import campaign, repro
 from opkiln.testing.checking.settings import PROFILES
 from opkiln.testing.random_specs.specs import random_spec
 from opkiln.testing.random_specs.text import shrink
+from tests.passes.collectives import Collected
 
 QUICK = replace(PROFILES["quick"], builds=2, examples=12, work=4000)
 THOROUGH = replace(PROFILES["default"], builds=8, examples=80, work=12_000)
@@ -62,6 +64,13 @@ def test_specs_are_well_typed_and_varied():
     assert texts == [str(random_spec(seed)) for seed in range(60)]
     for feature in ("sum(", "argm", "fold(", " ?? ", "]?", "inner0(", "repeat ", "temp ", " by 2", "*", "i64(", "qu8"):
         assert any(feature in text for text in texts), feature
+
+
+def test_specs_have_scans_scatters_and_sorts():
+    kinds = Counter(
+        kind for seed in range(80) for kind in set(Collected(str(random_spec(seed)), on_cpu=seed % 2).kinds)
+    )
+    assert all(kinds[kind] for kind in ("scan", "sort", "histogram", "tables", "scatter")), kinds
 
 
 def test_a_failing_spec_shrinks():

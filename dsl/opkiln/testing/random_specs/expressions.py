@@ -39,6 +39,32 @@ _REDUCTIONS = {
     "integer": ("sum", "prod", "max", "min", "count", "argmax", "argmin"),
     "truth": ("any", "all"),
 }
+_FORMS = (
+    "axis",
+    "axis",
+    "axis",
+    "axes",
+    "window",
+    "window",
+    "scan",
+    "scan",
+    "range",
+    "fold",
+    "scatter",
+    "scatter",
+    "rank",
+)
+_SCANS = (
+    "0..{n} + 1", "{n}", "{n}..{N}", "{N} if {k} <= {n}", "{N} if {k} > {n}", "{N} if {k} >= {n} - 2",
+    "0..{n} + 1 by 2", "{n}..{N} by 3", "{N} - 1..{n} - 1 by -1",
+)  # fmt: skip
+_KEYS = ("$", "i64($) % {N}", "i32($) % 7 - 1")
+_ORDERS = (
+    "{p} < {q} or {p} == {q} and {k} < {n}",
+    "{p} > {q}",
+    "{p} > {q} or isnan({p}) and not isnan({q}) or {k} < {n} and ({p} == {q} or isnan({p}) and isnan({q}))",
+    "{p} < {q} or isnan({p}) and not isnan({q}) or {k} < {n} and ({p} == {q} or isnan({p}) and isnan({q}))",
+)
 TYPES = {"float": ("T", "T", "T", "f32", "f16"), "integer": ("I", "I", "i32", "u8", "i64"), "truth": ("bool",)}
 
 
@@ -101,40 +127,78 @@ class Writer:
         return Text(first + "".join("$" + hole[2:] for hole in holes), parts, kind)
 
     def _reduction(self, kind: str, place: Place, depth: int) -> Text:
-        form = self.rng.choice(("axis", "axis", "axis", "axes", "window", "window", "scan", "range", "fold"))
-        name, plain = self.rng.choice(_REDUCTIONS[kind]), [axis for axis in self.axes if not axis.startswith("*")]
-        single = form in ("scan", "range", "fold") or name.startswith("arg")
+        rng, plain = self.rng, [axis for axis in self.axes if not axis.startswith("*")]
+        form, name = rng.choice(_FORMS), rng.choice(_REDUCTIONS[kind])
+        # The axes whose index here a loop can be bounded by, scattered to or ranked at.
+        outer = [axis for axis in plain if axis in place.indices]
+        if form == "rank" and outer and kind != "truth":
+            return self._ranked(kind, place, rng.choice(outer))
+        folds = form == "fold" or (form in ("scan", "scatter") and rng.random() < 0.2)
+        single = form in ("scan", "range") or folds or name.startswith("arg")
         inner = replace(place, indices=dict(place.indices), loops=place.loops - 1 if form == "window" else 0)
-        loops = []
+        loops, tests = [], list[Text]()
         if form == "window":
-            for _ in range(1 if single else self.rng.choice((1, 2))):
-                extent = self.rng.choice(("2", "3", "-1..2", "0..5 by 2", "?"))
+            for _ in range(1 if single else rng.choice((1, 2))):
+                extent = rng.choice(("2", "3", "-1..2", "0..5 by 2", "?"))
                 if extent == "?":
                     extent = "4" if self.closed else self._parameter("width", "const ?name: int in 1..4")
                 inner = replace(inner, taps=(*inner.taps, self.name("u")))
                 loops.append(f"{inner.taps[-1]} in {extent}")
         else:
-            choices = plain if single else list(self.axes)
-            for axis in self.rng.sample(choices, min(len(choices), 2 if form == "axes" and not single else 1)):
+            choices = outer if form == "scan" and outer else plain if single else list(self.axes)
+            count = 1 if single else 2 if form == "axes" else rng.choice((1, 2)) if form == "scatter" else 1
+            for axis in rng.sample(choices, min(len(choices), count)):
                 extent, inner.indices[axis] = axis.lstrip("*"), self.index(axis)
                 if form == "scan" and axis in place.indices:
-                    extent = f"0..{place.indices[axis]} + 1"
+                    spelled = rng.choice(_SCANS).format(k=inner.indices[axis], n=place.indices[axis], N=axis)
+                    extent, _, test = spelled.partition(" if ")
+                    tests += [Text(test)] * bool(test)
                 elif form == "range":
-                    extent = self.rng.choice((f"1..{axis}", f"0..{axis} by 2", f"{axis} // 2"))
+                    extent = rng.choice((f"1..{axis}", f"0..{axis} by 2", f"{axis} // 2"))
                 loops.append(f"{inner.indices[axis]} in {extent}")
+        if form == "scatter" and outer:
+            target = rng.choice(outer)
+            own = {axis: index for axis, index in inner.indices.items() if index != place.indices[target]}
+            key = self._read("integer", Place(own))
+            tests.append(Text(f"{rng.choice(_KEYS).format(N=target)} == {place.indices[target]}", (key,)))
+        if rng.random() < 0.25:
+            tests.insert(rng.randint(0, len(tests)), self.expression("truth", inner, 0))
+        condition = Text(" and ".join("$" * len(tests)), tuple(tests))
+        filter_ = optional(" if $", condition) if tests else Text("")
 
-        if form == "fold" and kind != "truth":
+        if folds and kind != "truth":
             state = self.name("state")
             step = f"{state} * 0.5 + f32($)" if kind == "float" else f"{state} * 3 + i32($)"
             start = "f32(0)" if kind == "float" else "i32(1)"
             term = self.expression(kind, inner, depth - 2)
-            return Text(f"fold({step} for {loops[0]} with {state} = {start})", (term,), kind)
+            return Text(f"fold({step} for {loops[0]}$ with {state} = {start})", (term, filter_), kind)
         term_kind = "truth" if name == "count" else "float" if name.startswith("arg") else kind
-        term = self.expression(term_kind, inner, depth - self.rng.choice((1, 2)))
-        if name == "sum" and self.rng.random() < 0.4:
+        term = self.expression(term_kind, inner, depth - rng.choice((1, 2)))
+        if name == "sum" and rng.random() < 0.4:
             term = Text("$ * $", (self._leaf(kind, inner), self._leaf(kind, inner)), kind)
-        condition = optional(" if $", self.expression("truth", inner, 0)) if self.rng.random() < 0.25 else Text("")
-        return Text(f"{name}($ for {', '.join(loops)}$)", (term, condition), kind)
+        if name == "sum" and tests and rng.random() < 0.3:
+            term, filter_ = Text("($ if $ else 0)", (term, condition), kind), Text("")
+        return Text(f"{name}($ for {', '.join(loops)}$)", (term, filter_), kind)
+
+    def _ranked(self, kind: str, place: Place, axis: str) -> Text:
+        """The rank of an element along an axis, or the element that has a rank."""
+        rng, element, other = self.rng, self.index(axis), self.index(axis)
+        tensors = [each for each in self.tensors if axis in each.axes and set(each.axes) <= set(place.indices)]
+        tensor = rng.choice([each for each in tensors if each.kind != "truth"] or [None])
+        if tensor is None:
+            return self._leaf(kind, place)
+
+        def read(index: str) -> str:
+            return f"{tensor.name}[{', '.join(index if each == axis else place.indices[each] for each in tensor.axes)}]"
+
+        searches = rng.random() < 0.6
+        own = element if searches else place.indices[axis]
+        test = rng.choice(_ORDERS).format(p=read(other), q=read(own), k=other, n=own)
+        rank = f"count({test} for {other} in {axis})"
+        if not searches:
+            return Text(rank if kind == "integer" else f"f32({rank})", kind=kind)
+        term = self._leaf(kind, replace(place, indices=place.indices | {axis: element}))
+        return Text(f"sum($ for {element} in {axis} if {rank} == {place.indices[axis]})", (term,), kind)
 
     def _leaf(self, kind: str, place: Place) -> Text:
         rng, chance = self.rng, self.rng.random()
