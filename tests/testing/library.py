@@ -11,8 +11,6 @@ from opkiln.testing.checking.settings import PROFILES
 MANIFEST = manifest.read(ops.softmax.files("manifest.json"))["ops"]
 KERNELS = {name: entry["kernels"] for name, entry in MANIFEST.items()}
 STAGES = {name: len({each["stage"] for each in kernels}) for name, kernels in KERNELS.items()}
-# The last stages of a scan run only on a longer axis than the quick profile has.
-_WORK = {"cumsum": PROFILES["default"].work}
 _FEWEST_CASES = 4
 
 
@@ -23,7 +21,7 @@ def family_of(op, kernel):
 
 def job_of(name, **changes):
     op, settings = getattr(ops, name), PROFILES["quick"]
-    settings = replace(settings, work=_WORK.get(name, settings.work), **changes)
+    settings = replace(settings, **changes)
     return campaign.Job(op, repro.origin_of(op, settings.device), settings)
 
 

@@ -6,7 +6,8 @@ dimensions and `require`s have joined the caller's.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from opkiln.ir.build import items, sub
@@ -226,6 +227,8 @@ class Op:
     type_defaults: tuple[tuple[str, str], ...] = ()
     # By input or output, the types that its spec allows and its package is not to hold.
     left_out: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    # `file.op:LINE` for the loop of each index, by its serial, and for the first store to each tensor, by its name.
+    places: Mapping[int | str, str] = field(default_factory=dict, compare=False)
 
     @property
     def inout(self) -> tuple[Tensor, ...]:

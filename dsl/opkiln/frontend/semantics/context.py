@@ -101,6 +101,7 @@ class Context:
     tested: set[tuple[Expr, bool]] = field(default_factory=set)
     body: list[Statement] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+    places: dict[int | str, str] = field(default_factory=dict)
     # For each scale and zero point of an output or temp: its value, and the depth of the frame that chose it.
     quantization: dict[Attribute, tuple[Expr, int | None]] = field(default_factory=dict)
     # Each quantized temp, with the condition under which it is used and the place that makes it.

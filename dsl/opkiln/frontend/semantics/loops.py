@@ -8,7 +8,7 @@ from functools import partial, reduce
 from opkiln.diagnostics import Span
 from opkiln.frontend.semantics import operands
 from opkiln.frontend.semantics.arithmetic import choose, compute
-from opkiln.frontend.semantics.context import Context, Meaning
+from opkiln.frontend.semantics.context import Context, Meaning, place
 from opkiln.frontend.semantics.mistakes import Cascade, Code, Mistake, did_you_mean
 from opkiln.frontend.semantics.promotion import adapt, common_type, firm, floating, lengthened, operand_type, typed
 from opkiln.frontend.semantics.values import OPEN, POISON, WHOLE, Number, Scope, Value, closed, unexpected
@@ -77,6 +77,7 @@ def bind_loops(cx: Context, loops: Sequence[tree.Loop]) -> tuple[list[Index], li
                 value = build.add(start, build.mul(indices[-1], step))
         cx.bind(loop.index, f"{'*' if loop.starred else ''}{name} in {loop.domain.span.text}", value)
         values.append(value)
+        cx.places.update({index.serial: place(loop.domain.span) for index in indices if index.serial not in cx.places})
     return indices, values
 
 

@@ -52,6 +52,7 @@ def check_op(cx: Context, node: tree.OpDef) -> Op:
         steps,
         body,
         type_defaults=defaults,
+        places=cx.places,
     )
 
 

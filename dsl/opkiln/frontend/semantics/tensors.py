@@ -8,7 +8,7 @@ from functools import cache, partial, reduce
 
 from opkiln.diagnostics import Span
 from opkiln.frontend.semantics import declarations, operands
-from opkiln.frontend.semantics.context import Context, Frame
+from opkiln.frontend.semantics.context import Context, Frame, place
 from opkiln.frontend.semantics.coverage import Access
 from opkiln.frontend.semantics.mistakes import Code, Mistake
 from opkiln.frontend.semantics.narrowing import stored_value
@@ -91,6 +91,7 @@ def emit(cx: Context, indices: Iterable[Index], stores: Iterable[Store], span: S
     block = Block(tuple(indices), tuple(stores), build.all_of(cx.path))
     for store in block.stores:
         cx.limit_depth(store.value)
+        cx.places.setdefault(store.tensor.name, place(span))
         if not cx.inlined and not store.indirect:
             cx.events.append(Access(store.tensor, store.subscript, cx.path, span, writes=True))
     if not cx.dead and block.stores:
