@@ -4,61 +4,179 @@
 //     imag: T[*A, N, *B])
 //
 // The discrete Fourier transform of `re + i * im` along one axis, scaled as `numpy.fft.fft` and `numpy.fft.ifft` are.
-// Its length may have no prime factors but 2, 3, 5 and 7. Without `im`, the input is real.
+// Without `im`, the input is real. Powers of two are the fastest lengths. One with a prime factor above 7 takes two
+// transforms of two to four times that length.
 //
 // Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64
 //   OPT_inverse          0 | 1
 //   OPT_has_im           0 | 1
 
-// ======== Stage 1: roots ========
+// ======== Stage 1: cosines, sines ========
 #if BUILD_fft_1_map_masked || BUILD_fft_1_general
-typedef struct SLOT { SLOT T_wide_t my_N_as_float; SLOT Nest nest; Affine roots_at, p_at, n_at; Reach roots_reach; Divisor by_N;
-    ix N_is_zero, N_over_two, N; } Geometry;
-typedef struct { __global T_wide_t *roots; } Buffers;
+typedef struct SLOT { SLOT T_wide_t my_M_as_float; SLOT Nest nest; Affine cosines_at, row_at, n_at, sines_at; Reach cosines_reach,
+    sines_reach; ix M, convolves, two_times_N, N; } Geometry;
+typedef struct { __global T_wide_t *cosines, *sines; } Buffers;
 
-// Writes roots for `live` points from p on.
+// Writes cosines, sines for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
-    const ix_v p2 = at_lanes(&g->p_at, p);
-    ix_v halves_choice = (ix_v)0;
-    if (g->N_is_zero == 0) {
-        const ix_v n = at_lanes(&g->n_at, p);
-        const ix_v halves_place = (OPT_inverse ? n : -n) + g->N_over_two;
-        halves_choice = halves_place - quotient_lanes(halves_place, g->by_N) * g->N;
-    }
-    const T_wide_v halves = CAST(T_wide_v, 2 * (halves_choice - g->N_over_two)) / g->my_N_as_float;
-    const T_wide_v sine = SINPI(T_wide_v, halves);
+    const ix_v row = at_lanes(&g->row_at, p);
+    const ix_v n = at_lanes(&g->n_at, p);
+    const ix_v apart = MIN(ix_v, n, g->M - n) * g->convolves;
+    const ix_v k = SELECT(ix_v, MASK(row == 0), n, apart * apart);
+    const ix_v halves_choice = SELECT(ix_v, MASK(0 < row), (ix_v)(g->two_times_N), (ix_v)(g->M));
+    const ix_v halves_quotient = FLOORDIV(ix_v, halves_choice, (ix_v)2);
+    const T_wide_v halves_converted = CAST(T_wide_v, 2 * (MOD(ix_v, SELECT(ix_v, EVERY(OPT_inverse) == MASK(row < 2), k, -k)
+        + halves_quotient, halves_choice) - halves_quotient));
+    const T_wide_v halves = halves_converted / CAST(T_wide_v, halves_choice);
     const T_wide_v cosine = COSPI(T_wide_v, halves);
+    const T_wide_v sine = SINPI(T_wide_v, halves);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        WRITE(T_wide_t, data.roots, across(&g->roots_at, here, 0), live, SELECT(T_wide_v, MASK(p2 == 1), sine, cosine));
+        WRITE(T_wide_t, data.cosines, across(&g->cosines_at, here, 0), live, SELECT(T_wide_v, MASK(row < 2), cosine,
+            SELECT(T_wide_v, MASK(apart < g->N), cosine / g->my_M_as_float, (T_wide_v)0.0f)));
+        WRITE(T_wide_t, data.sines, across(&g->sines_at, here, 0), live, SELECT(T_wide_v, MASK(row < 2), sine,
+            SELECT(T_wide_v, MASK(apart < g->N), sine / g->my_M_as_float, (T_wide_v)0.0f)));
     }
 }
 
 #if BUILD_fft_1_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(fft_1_map_masked)(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) roots) {
+KERNEL(fft_1_map_masked)(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) cosines, OUTPUT(T_wide_t) sines) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){roots});
+    run(g, (Buffers){cosines, sines});
 }
 #elif BUILD_fft_1_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void fft_1_general(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) roots) {
+__kernel void fft_1_general(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) cosines, OUTPUT(T_wide_t) sines) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){roots});
+    run(g, (Buffers){cosines, sines});
 }
 #endif
 #endif
 
-// ======== Stage 2: real, imag ========
-#if BUILD_fft_repeat_steps
+// ======== Stage 2: cosines, sines ========
+#if BUILD_fft_repeat_1_steps
+typedef struct SLOT { Nest nest; Affine cosines_at, cosines_at_2, cosines_at_3, sines_at, sines_at_2, sines_at_3; Reach cosines_reach,
+    sines_reach; ix Bits, applies, M, minus_M, M_minus_one, Rows, zero_below_Rows; } Geometry;
+typedef struct { __global T_wide_t *cosines, *sines; } Buffers;
+
+// Writes cosines, sines for `length` points from the first on, through all the turns of a `repeat`.
+INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Team team) {
+    const ix vectors = vectors_in(length);
+    for (ix t = 0; t < g->Bits; t++) {
+        // Stores cosines, sines.
+        if (team.active && g->applies != 0) {
+            for (ix vector = 0; vector < vectors; vector++) {
+                const Point p = moved(first, vector * VEC, 0, 0);
+                const i32 live = live_in(length - vector * VEC);
+                const ix cosines_index = MOD(ix, t, 2);
+                const ix my_runs = MIN(ix, MAX(ix, SHR(ix, g->M, t + 1), 0), g->M_minus_one);
+                const ix root_negated = -my_runs;
+                const ix first_place = g->M_minus_one - my_runs;
+                const ix side = 2 + cosines_index;
+                const truth side_inside = 0 <= side && side < g->Rows;
+                for (ix n = team.member; n < g->M; n += TEAM) {
+                    const ix root = MIN(ix, MAX(ix, n & root_negated, 0), n);
+                    const ix first_2 = MIN(ix, MAX(ix, (n + root) & g->M_minus_one, 0), first_place);
+                    const truth cosines_inside = IS(ix, i32) || (side_inside && (0 <= first_2 && first_2 < g->M));
+                    const T_wide_v cosines_read = READ_WHEN(T_wide_t, data.cosines, across(&g->cosines_at_2, p, cosines_index * g->M
+                        + first_2), live, g->cosines_reach, cosines_inside);
+                    const ix sines_place = first_2 + my_runs;
+                    const truth cosines_inside_2 = IS(ix, i32) || (side_inside && (0 <= sines_place && sines_place < g->M));
+                    const T_wide_v re = READ_WHEN(T_wide_t, data.cosines, across(&g->cosines_at_2, p, cosines_index * g->M + first_2
+                        + my_runs), live, g->cosines_reach, cosines_inside_2);
+                    const truth cosines_inside_3 = IS(ix, i32) || (g->zero_below_Rows != 0 && (0 <= root && root < g->M));
+                    const T_wide_v cosine = READ_WHEN(T_wide_t, data.cosines, across(&g->cosines_at_3, p, root), live, g->cosines_reach,
+                        cosines_inside_3);
+                    const T_wide_v im = READ_WHEN(T_wide_t, data.sines, across(&g->sines_at, p, cosines_index * g->M + first_2 + my_runs),
+                        live, g->sines_reach, cosines_inside_2);
+                    const T_wide_v sine = READ_WHEN(T_wide_t, data.sines, across(&g->sines_at_2, p, root), live, g->sines_reach,
+                        cosines_inside_3);
+                    const T_wide_v x = MULTIPLY_ADD(T_wide_v, re, cosine, -ROUNDED_PRODUCT(T_wide_v, im, sine));
+                    const T_wide_v sines_read = READ_WHEN(T_wide_t, data.sines, across(&g->sines_at, p, cosines_index * g->M + first_2),
+                        live, g->sines_reach, cosines_inside);
+                    const T_wide_v y = MULTIPLY_ADD(T_wide_v, re, sine, ROUNDED_PRODUCT(T_wide_v, im, cosine));
+                    WRITE(T_wide_t, data.cosines, across(&g->cosines_at, p, cosines_index * g->minus_M + n), live, cosines_read + x);
+                    WRITE(T_wide_t, data.sines, across(&g->sines_at_3, p, cosines_index * g->minus_M + n), live, sines_read + y);
+                }
+            }
+        }
+    }
+}
+
+#include "frames/recurrence.cl"
+KERNEL(fft_repeat_1_steps)(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) cosines, OUTPUT(T_wide_t) sines) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){cosines, sines});
+}
+#endif
+
+// ======== Stage 3: cosines, sines ========
+#if BUILD_fft_2_map_masked || BUILD_fft_2_general
 typedef struct SLOT {
-    SLOT T_wide_t my_N_as_float; SLOT Nest nest; Affine real_at, re_at, im_at, roots_at, roots_at_2, imag_at;
-    Reach re_reach, im_reach, roots_reach, real_reach, imag_reach; Divisor by_N;
-    ix zero_below_N, N, re_per_n, q_pair_at, im_per_n, Rounds, minus_N, Passes_0, Passes_0_plus_Passes_1,
-        Passes_0_plus_Passes_1_plus_Passes_2, bins_size, N_is_zero, q_pair_at_2, real_per_n, p_pair_at, imag_per_n, q_pair_at_3;
+    Nest nest; Affine cosines_at, n_at, cosines_at_2, cosines_at_3, cosines_at_4, sines_at, sines_at_2, sines_at_3, sines_at_4;
+    Reach cosines_reach, sines_reach;
+    ix minus_runs, M_minus_one, M_minus_one_minus_runs, cosines_per_first, sines_in_bounds, M, my_runs, sines_per_first;
 } Geometry;
-typedef struct { __global const T_t *re, *im; __global const T_wide_t *roots; __global T_t *real, *imag; } Buffers;
+typedef struct { __global T_wide_t *cosines, *sines; } Buffers;
+
+// Writes cosines, sines for `live` points from p on.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
+    const ix_v n = at_lanes(&g->n_at, p);
+    const ix_v root = MIN(ix_v, MAX(ix_v, n & g->minus_runs, (ix_v)0), n);
+    const ix_v first = MIN(ix_v, MAX(ix_v, (n + root) & g->M_minus_one, (ix_v)0), (ix_v)(g->M_minus_one_minus_runs));
+    const truth_v cosines_inside = EVERY(IS(ix, i32)) | (EVERY(g->sines_in_bounds != 0) & (MASK(0 <= first) & MASK(first < g->M)));
+    const ix_v sines_place = first + g->my_runs;
+    const truth_v cosines_inside_2 = EVERY(IS(ix, i32)) | (EVERY(g->sines_in_bounds != 0) & (MASK(0 <= sines_place)
+        & MASK(sines_place < g->M)));
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
+        const T_wide_v cosines_read = GATHER(T_wide_t, data.cosines, at_lanes(&g->cosines_at_2, here) + first * g->cosines_per_first,
+            cosines_inside & live_lanes(live));
+        const T_wide_v re = GATHER(T_wide_t, data.cosines, at_lanes(&g->cosines_at_3, here) + first * g->cosines_per_first, cosines_inside_2
+            & live_lanes(live));
+        const T_wide_v cosine = GATHER(T_wide_t, data.cosines, at_lanes(&g->cosines_at_4, here) + root * g->cosines_per_first,
+            live_lanes(live));
+        const T_wide_v im = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at, here) + first * g->sines_per_first, cosines_inside_2
+            & live_lanes(live));
+        const T_wide_v sine = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at_2, here) + root * g->sines_per_first, live_lanes(live));
+        const T_wide_v x = MULTIPLY_ADD(T_wide_v, re, cosine, -ROUNDED_PRODUCT(T_wide_v, im, sine));
+        const T_wide_v sines_read = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at_4, here) + first * g->sines_per_first, cosines_inside
+            & live_lanes(live));
+        const T_wide_v y = MULTIPLY_ADD(T_wide_v, re, sine, ROUNDED_PRODUCT(T_wide_v, im, cosine));
+        WRITE(T_wide_t, data.cosines, across(&g->cosines_at, here, 0), live, cosines_read + x);
+        WRITE(T_wide_t, data.sines, across(&g->sines_at_3, here, 0), live, sines_read + y);
+    }
+}
+
+#if BUILD_fft_2_map_masked
+#include "frames/map_coarsened.cl"
+KERNEL(fft_2_map_masked)(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) cosines, OUTPUT(T_wide_t) sines) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){cosines, sines});
+}
+#elif BUILD_fft_2_general
+#include "frames/general_lanes_coarsened.cl"
+__kernel void fft_2_general(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) cosines, OUTPUT(T_wide_t) sines) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){cosines, sines});
+}
+#endif
+#endif
+
+// ======== Stage 4: real, imag ========
+#if BUILD_fft_repeat_2_steps
+typedef struct SLOT {
+    SLOT T_wide_t my_N_as_float; SLOT Nest nest; Affine real_at, re_at, im_at, cosines_at, sines_at, imag_at;
+    Reach re_reach, im_reach, cosines_reach, sines_reach, real_reach, imag_reach; Divisor by_Rounds_plus_one, by_M;
+    ix zero_below_M, M, N, re_per_n, im_per_n, Turns, Rounds_plus_one_is_zero, convolves, Rounds_plus_one, Rounds, Passes_0,
+        Passes_0_plus_Passes_1, Passes_0_plus_Passes_1_plus_Passes_2, runs_size, applies_applies, applies_in_bounds, runs_size_2,
+        M_times_two, minus_M_times_two, Rounds_minus_one, M_minus_one, zero_below_Rows, p_pair_at, p_pair_at_2, p_pair_at_3,
+        applies_applies_2, zero_below_M_over_two, M_over_two, M_over_two_times_two, p_pair_at_4, row_size, Rows_minus_one, M_is_zero,
+        zero_below_N, real_per_n, p_pair_at_5, q_pair_in_bounds, imag_per_n;
+} Geometry;
+typedef struct { __global const T_t *re, *im; __global const T_wide_t *cosines, *sines; __global T_t *real, *imag; } Buffers;
 
 // Writes real, imag for `length` points from the first on, through all the turns of a `repeat`.
 INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Team team) {
@@ -67,92 +185,213 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
     __local T_wide_v *q_pair = (__local T_wide_v *)team.scratch;
     T_v re_square[SQUARE], im_square[SQUARE], real_square[SQUARE], imag_square[SQUARE];
     // Stores p_pair, q_pair.
-    if (team.active && g->zero_below_N != 0) {
+    if (team.active && g->zero_below_M != 0) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Offset own = start_of_state(team, vector, (int)sizeof(T_wide_t));
             const Point p = moved(first, vector * VEC, 0, 0);
             const i32 live = live_in(length - vector * VEC);
-            for (ix n = team.member; n < g->N; n += TEAM) {
+            for (ix n = team.member; n < g->M; n += TEAM) {
                 READ_SQUARE(T_t, re_square, data.re, across(&g->re_at, p, n * g->re_per_n), n, g->re_per_n, g->re_reach);
-                READ_SQUARE(T_t, im_square, data.im, across(&g->im_at, p, n * g->im_per_n), n, g->im_per_n, g->im_reach);
-                const T_wide_v re_value = WIDEN(T_v, TILE ? re_square[in_square(n, g->re_per_n)] : READ(T_t, data.re,
-                    across(&g->re_at, p, n * g->re_per_n), live, g->re_reach));
-                const T_wide_v q_pair_choice = OPT_has_im ? WIDEN(T_v, TILE ? im_square[in_square(n, g->im_per_n)] : READ(T_t, data.im,
-                    across(&g->im_at, p, n * g->im_per_n), live, g->im_reach)) : (T_wide_v)0.0f;
-                p_pair[own + n] = re_value;
-                q_pair[own + g->q_pair_at + n] = q_pair_choice;
+                if (OPT_has_im) READ_SQUARE(T_t, im_square, data.im, across(&g->im_at, p, n * g->im_per_n), n, g->im_per_n, g->im_reach);
+                const T_wide_v re_value = WIDEN(T_v, TILE ? re_square[in_square(n, g->re_per_n)] : READ_WHEN(T_t, data.re,
+                    across(&g->re_at, p, n * g->re_per_n), live, g->re_reach, n < g->N));
+                const truth im_inside = OPT_has_im && n < g->N;
+                const T_wide_v q_pair_choice = im_inside ? WIDEN(T_v, TILE ? im_square[in_square(n, g->im_per_n)] : READ_WHEN(T_t, data.im,
+                    across(&g->im_at, p, n * g->im_per_n), live, g->im_reach, im_inside)) : (T_wide_v)0.0f;
+                p_pair[own + n * 2] = n < g->N ? re_value : (T_wide_v)0.0f;
+                q_pair[own + n * 2 + 1] = q_pair_choice;
             }
         }
     }
     end_step();
-    for (ix t = 0; t < g->Rounds; t++) {
+    for (ix turn = 0; turn < g->Turns; turn++) {
         // Stores p_pair, q_pair.
-        if (team.active && g->zero_below_N != 0) {
+        ix t = 0;
+        if (g->Rounds_plus_one_is_zero == 0) {
+            const ix t_place = turn - g->convolves;
+            t = t_place - quotient(t_place, g->by_Rounds_plus_one) * g->Rounds_plus_one;
+        }
+        const ix joined = t < g->Rounds ? (t < g->Passes_0 ? 2 : t < g->Passes_0_plus_Passes_1 ? 3
+            : t < g->Passes_0_plus_Passes_1_plus_Passes_2 ? 5 : t < g->runs_size ? 7 : 4) : 1;
+        const truth applies = joined == 4 && g->applies_applies != 0 && g->applies_in_bounds != 0;
+        if (team.active && applies) {
             for (ix vector = 0; vector < vectors; vector++) {
                 const Offset own = start_of_state(team, vector, (int)sizeof(T_wide_t));
                 const Point p = moved(first, vector * VEC, 0, 0);
-                const ix p_pair_index = MOD(ix, t, 2);
-                const ix joined = t < g->Passes_0 ? 4 : t < g->Passes_0_plus_Passes_1 ? 2 : t < g->Passes_0_plus_Passes_1_plus_Passes_2 ? 3
-                    : t < g->bins_size ? 5 : 7;
-                ix bins = 1;
-                for (ix earlier = 0; earlier < t; earlier++) {
-                    const ix bins_choice = earlier < g->Passes_0 ? 4 : earlier < g->Passes_0_plus_Passes_1 ? 2 : earlier
-                        < g->Passes_0_plus_Passes_1_plus_Passes_2 ? 3 : earlier < g->bins_size ? 5 : 7;
-                    bins *= bins_choice;
+                const ix p_pair_index = MOD(ix, turn, 2);
+                ix t2 = 0;
+                if (g->Rounds_plus_one_is_zero == 0) {
+                    const ix t_place = turn - g->convolves;
+                    t2 = t_place - quotient(t_place, g->by_Rounds_plus_one) * g->Rounds_plus_one;
                 }
-                const ix my_runs = FLOORDIV(ix, g->N, bins * joined);
+                const ix my_runs = MIN(ix, MAX(ix, SHL(ix, 1, 2 * (g->Rounds_minus_one - t2)), 0), g->runs_size_2);
+                const ix root_negated = -my_runs;
+                const ix q_pair_product = 3 * my_runs;
+                const ix first_place = g->M_minus_one - q_pair_product;
                 const truth p_pair_index_inside = 0 <= p_pair_index && p_pair_index < 2;
-                for (ix n = team.member; n < g->N; n += TEAM) {
-                    const ix k = FLOORDIV(ix, n, my_runs);
-                    const ix p_pair_index_2 = MOD(ix, k, bins) * joined * my_runs;
+                const ix q_pair_product_2 = 2 * my_runs;
+                for (ix n = team.member; n < g->runs_size_2; n += TEAM) {
+                    const ix root = MIN(ix, MAX(ix, n & root_negated, 0), n);
+                    const ix sines_product = 3 * root;
+                    const ix first_2 = MIN(ix, n + sines_product, first_place);
+                    const truth p_pair_inside = IS(ix, i32) || (p_pair_index_inside && (0 <= first_2 && first_2 < g->M));
+                    const T_wide_v x0 = p_pair_inside ? p_pair[own + p_pair_index * g->M_times_two + first_2 * 2] : (T_wide_v)0.0f;
+                    const ix q_pair_place = first_2 + q_pair_product_2;
+                    const truth p_pair_inside_2 = IS(ix, i32) || (p_pair_index_inside && (0 <= q_pair_place && q_pair_place < g->M));
+                    const T_wide_v re = p_pair_inside_2 ? p_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 4]
+                        : (T_wide_v)0.0f;
+                    const ix sines_product_2 = 2 * root;
+                    const truth cosines_inside = IS(ix, i32) || (g->zero_below_Rows != 0 && (0 <= sines_product_2 && sines_product_2
+                        < g->M));
+                    const T_wide_t cosine = cosines_inside ? data.cosines[affine_at(&g->cosines_at, p) + root * 2] : (T_wide_t)0.0f;
+                    const T_wide_v im = p_pair_inside_2 ? q_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 4 + 1]
+                        : (T_wide_v)0.0f;
+                    const T_wide_t sine = cosines_inside ? data.sines[affine_at(&g->sines_at, p) + root * 2] : (T_wide_t)0.0f;
+                    const T_wide_v x2 = MULTIPLY_ADD(T_wide_v, re, (T_wide_v)cosine, -ROUNDED_PRODUCT(T_wide_v, im, (T_wide_v)sine));
+                    const T_wide_v p_pair_sum = x0 + x2;
+                    const ix q_pair_place_2 = first_2 + my_runs;
+                    const truth p_pair_inside_3 = IS(ix, i32) || (p_pair_index_inside && (0 <= q_pair_place_2 && q_pair_place_2 < g->M));
+                    const T_wide_v re_2 = p_pair_inside_3 ? p_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 2]
+                        : (T_wide_v)0.0f;
+                    const truth cosines_inside_2 = IS(ix, i32) || (g->zero_below_Rows != 0 && (0 <= root && root < g->M));
+                    const T_wide_t cosine_2 = cosines_inside_2 ? data.cosines[affine_at(&g->cosines_at, p) + root] : (T_wide_t)0.0f;
+                    const T_wide_v im_2 = p_pair_inside_3 ? q_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 2 + 1]
+                        : (T_wide_v)0.0f;
+                    const T_wide_t sine_2 = cosines_inside_2 ? data.sines[affine_at(&g->sines_at, p) + root] : (T_wide_t)0.0f;
+                    const T_wide_v x1 = MULTIPLY_ADD(T_wide_v, re_2, (T_wide_v)cosine_2, -ROUNDED_PRODUCT(T_wide_v, im_2,
+                        (T_wide_v)sine_2));
+                    const ix q_pair_place_3 = first_2 + q_pair_product;
+                    const truth p_pair_inside_4 = IS(ix, i32) || (p_pair_index_inside && (0 <= q_pair_place_3 && q_pair_place_3 < g->M));
+                    const T_wide_v re_3 = p_pair_inside_4 ? p_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 6]
+                        : (T_wide_v)0.0f;
+                    const truth cosines_inside_3 = IS(ix, i32) || (g->zero_below_Rows != 0 && (0 <= sines_product && sines_product < g->M));
+                    const T_wide_t cosine_3 = cosines_inside_3 ? data.cosines[affine_at(&g->cosines_at, p) + root * 3] : (T_wide_t)0.0f;
+                    const T_wide_v im_3 = p_pair_inside_4 ? q_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 6 + 1]
+                        : (T_wide_v)0.0f;
+                    const T_wide_t sine_3 = cosines_inside_3 ? data.sines[affine_at(&g->sines_at, p) + root * 3] : (T_wide_t)0.0f;
+                    const T_wide_v x3 = MULTIPLY_ADD(T_wide_v, re_3, (T_wide_v)cosine_3, -ROUNDED_PRODUCT(T_wide_v, im_3,
+                        (T_wide_v)sine_3));
+                    const T_wide_v p_pair_sum_2 = x1 + x3;
+                    const T_wide_v y0 = p_pair_inside ? q_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + 1] : (T_wide_v)0.0f;
+                    const T_wide_v y2 = MULTIPLY_ADD(T_wide_v, re, (T_wide_v)sine, ROUNDED_PRODUCT(T_wide_v, im, (T_wide_v)cosine));
+                    const T_wide_v q_pair_sum = y0 + y2;
+                    const T_wide_v y1 = MULTIPLY_ADD(T_wide_v, re_2, (T_wide_v)sine_2, ROUNDED_PRODUCT(T_wide_v, im_2, (T_wide_v)cosine_2));
+                    const T_wide_v y3 = MULTIPLY_ADD(T_wide_v, re_3, (T_wide_v)sine_3, ROUNDED_PRODUCT(T_wide_v, im_3, (T_wide_v)cosine_3));
+                    const T_wide_v q_pair_sum_2 = y1 + y3;
+                    const T_wide_v p_pair_difference = x0 - x2;
+                    const T_wide_v x_turn = OPT_inverse ? y3 - y1 : y1 - y3;
+                    const T_wide_v q_pair_difference = y0 - y2;
+                    const T_wide_v y_turn = OPT_inverse ? x1 - x3 : x3 - x1;
+                    p_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->M_times_two] = p_pair_sum + p_pair_sum_2;
+                    q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->M_times_two + 1] = q_pair_sum + q_pair_sum_2;
+                    p_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at] = p_pair_difference + x_turn;
+                    q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at + 1] = q_pair_difference + y_turn;
+                    p_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at_2] = p_pair_sum - p_pair_sum_2;
+                    q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at_2 + 1] = q_pair_sum - q_pair_sum_2;
+                    p_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at_3] = p_pair_difference - x_turn;
+                    q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at_3 + 1] = q_pair_difference - y_turn;
+                }
+            }
+        }
+        end_step();
+        // Stores p_pair, q_pair.
+        ix t2 = 0;
+        if (g->Rounds_plus_one_is_zero == 0) {
+            const ix t_place = turn - g->convolves;
+            t2 = t_place - quotient(t_place, g->by_Rounds_plus_one) * g->Rounds_plus_one;
+        }
+        const ix joined_2 = t2 < g->Rounds ? (t2 < g->Passes_0 ? 2 : t2 < g->Passes_0_plus_Passes_1 ? 3
+            : t2 < g->Passes_0_plus_Passes_1_plus_Passes_2 ? 5 : t2 < g->runs_size ? 7 : 4) : 1;
+        const truth applies_2 = !(joined_2 == 4 && g->applies_applies != 0) && (joined_2 == 2 && g->applies_applies_2 != 0)
+            && g->zero_below_M_over_two != 0;
+        if (team.active && applies_2) {
+            for (ix vector = 0; vector < vectors; vector++) {
+                const Offset own = start_of_state(team, vector, (int)sizeof(T_wide_t));
+                const ix p_pair_index = MOD(ix, turn, 2);
+                for (ix n = team.member; n < g->M_over_two; n += TEAM) {
+                    const T_wide_v p_pair_read = p_pair[own + p_pair_index * g->M_times_two + n * 2];
+                    const T_wide_v p_pair_read_2 = p_pair[own + p_pair_index * g->M_times_two + n * 2 + g->M_over_two_times_two];
+                    const T_wide_v q_pair_read = q_pair[own + p_pair_index * g->M_times_two + n * 2 + 1];
+                    const T_wide_v q_pair_read_2 = q_pair[own + p_pair_index * g->M_times_two + n * 2 + g->M_over_two_times_two + 1];
+                    p_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->M_times_two] = p_pair_read + p_pair_read_2;
+                    q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->M_times_two + 1] = q_pair_read + q_pair_read_2;
+                    p_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at_4] = p_pair_read - p_pair_read_2;
+                    q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at_4 + 1] = q_pair_read - q_pair_read_2;
+                }
+            }
+        }
+        end_step();
+        // Stores p_pair, q_pair.
+        ix t3 = 0;
+        if (g->Rounds_plus_one_is_zero == 0) {
+            const ix t_place = turn - g->convolves;
+            t3 = t_place - quotient(t_place, g->by_Rounds_plus_one) * g->Rounds_plus_one;
+        }
+        const ix joined_3 = t3 < g->Rounds ? (t3 < g->Passes_0 ? 2 : t3 < g->Passes_0_plus_Passes_1 ? 3
+            : t3 < g->Passes_0_plus_Passes_1_plus_Passes_2 ? 5 : t3 < g->runs_size ? 7 : 4) : 1;
+        const truth applies_3 = !(joined_3 == 4 && g->applies_applies != 0) && !(joined_3 == 2 && g->applies_applies_2 != 0)
+            && g->zero_below_M != 0;
+        if (team.active && applies_3) {
+            for (ix vector = 0; vector < vectors; vector++) {
+                const Offset own = start_of_state(team, vector, (int)sizeof(T_wide_t));
+                const Point p = moved(first, vector * VEC, 0, 0);
+                const ix p_pair_index = MOD(ix, turn, 2);
+                ix t4 = 0;
+                if (g->Rounds_plus_one_is_zero == 0) {
+                    const ix t_place = turn - g->convolves;
+                    t4 = t_place - quotient(t_place, g->by_Rounds_plus_one) * g->Rounds_plus_one;
+                }
+                const ix joined_4 = t4 < g->Rounds ? (t4 < g->Passes_0 ? 2 : t4 < g->Passes_0_plus_Passes_1 ? 3
+                    : t4 < g->Passes_0_plus_Passes_1_plus_Passes_2 ? 5 : t4 < g->runs_size ? 7 : 4) : 1;
+                const ix row = MIN(ix, MAX(ix, 1 < joined_4 ? 0 : turn == g->Rounds_plus_one ? g->row_size : 1, 0), g->Rows_minus_one);
+                ix my_runs = 1;
+                if (1 < joined_4) {
+                    ix runs_prod = 1;
+                    for (ix earlier = 0; earlier < t4 + 1; earlier++) {
+                        const ix runs_choice = earlier < g->Passes_0 ? 2 : earlier < g->Passes_0_plus_Passes_1 ? 3 : earlier
+                            < g->Passes_0_plus_Passes_1_plus_Passes_2 ? 5 : earlier < g->runs_size ? 7 : 4;
+                        runs_prod *= runs_choice;
+                    }
+                    my_runs = FLOORDIV(ix, g->M, runs_prod);
+                }
+                const ix at_quotient = FLOORDIV(ix, g->M, joined_4);
+                const truth p_pair_index_inside = 0 <= p_pair_index && p_pair_index < 2;
+                for (ix n = team.member; n < g->M; n += TEAM) {
+                    const truth q_pair_test = 1 < row && 0 < n;
+                    const ix q_pair_min = MIN(ix, g->M - n, g->M_minus_one);
                     const ix s = MOD(ix, n, my_runs);
-                    const ix first_2 = p_pair_index_2 + s;
-                    T_wide_v p_pair_sum = (T_wide_v)0.0f, p_pair_sum_levels[3] = {(T_wide_v)0};
-                    for (ix j = 0; j < joined; j++) {
-                        const ix p_pair_index_3 = j * my_runs;
-                        const ix p_pair_place = first_2 + p_pair_index_3;
-                        const truth p_pair_place_inside = 0 <= p_pair_place && p_pair_place < g->N;
-                        const truth p_pair_inside = p_pair_index_inside && p_pair_place_inside;
-                        const T_wide_v p_pair_read = p_pair_inside ? p_pair[own + p_pair_index * g->N + p_pair_index_2 + s + p_pair_index_3]
-                            : (T_wide_v)0.0f;
-                        ix roots_index = 0;
-                        if (g->N_is_zero == 0) {
-                            const ix roots_product = j * k * my_runs;
-                            roots_index = roots_product - quotient(roots_product, g->by_N) * g->N;
+                    const ix root_place = n - s;
+                    const ix at_place = MOD(ix, root_place, at_quotient) * joined_4 + s;
+                    T_wide_v x = (T_wide_v)0.0f;
+                    T_wide_v y = (T_wide_v)0.0f;
+                    for (ix j = 0; j < joined_4; j++) {
+                        ix p_pair_index_2 = q_pair_min;
+                        if (!q_pair_test) {
+                            const ix at = MIN(ix, MAX(ix, at_place + j * my_runs, 0), g->M_minus_one);
+                            p_pair_index_2 = at;
                         }
-                        const T_wide_t roots_read = data.roots[affine_at(&g->roots_at, p) + roots_index];
-                        const T_wide_v q_pair_read = p_pair_inside ? q_pair[own + g->q_pair_at + p_pair_index * g->N + p_pair_index_2 + s
-                            + p_pair_index_3] : (T_wide_v)0.0f;
-                        const T_wide_t roots_read_2 = data.roots[affine_at(&g->roots_at_2, p) + roots_index];
-                        p_pair_sum += MULTIPLY_ADD(T_wide_v, p_pair_place_inside ? p_pair_read : (T_wide_v)0.0f, (T_wide_v)roots_read,
-                            -ROUNDED_PRODUCT(T_wide_v, p_pair_place_inside ? q_pair_read : (T_wide_v)0.0f, (T_wide_v)roots_read_2));
-                        CARRY(T_wide_v, p_pair_sum, p_pair_sum_levels, (j + 1));
-                    }
-                    ADD_LEVELS(T_wide_v, p_pair_sum, p_pair_sum_levels, joined);
-                    T_wide_v q_pair_sum = (T_wide_v)0.0f, q_pair_sum_levels[3] = {(T_wide_v)0};
-                    for (ix j = 0; j < joined; j++) {
-                        const ix p_pair_index_3 = j * my_runs;
-                        const ix q_pair_place = first_2 + p_pair_index_3;
-                        const truth q_pair_place_inside = 0 <= q_pair_place && q_pair_place < g->N;
-                        const truth p_pair_inside = p_pair_index_inside && q_pair_place_inside;
-                        const T_wide_v p_pair_read = p_pair_inside ? p_pair[own + p_pair_index * g->N + p_pair_index_2 + s + p_pair_index_3]
+                        const truth p_pair_inside = IS(ix, i32) || (p_pair_index_inside && (0 <= p_pair_index_2 && p_pair_index_2 < g->M));
+                        const T_wide_v re = p_pair_inside ? p_pair[own + p_pair_index * g->M_times_two + p_pair_index_2 * 2]
                             : (T_wide_v)0.0f;
-                        ix roots_index = 0;
-                        if (g->N_is_zero == 0) {
-                            const ix roots_product = j * k * my_runs;
-                            roots_index = roots_product - quotient(roots_product, g->by_N) * g->N;
+                        ix cosines_index = n;
+                        if (0 >= row) {
+                            cosines_index = 0;
+                            if (g->M_is_zero == 0) {
+                                const ix root_product = j * root_place;
+                                cosines_index = root_product - quotient(root_product, g->by_M) * g->M;
+                            }
                         }
-                        const T_wide_t roots_read = data.roots[affine_at(&g->roots_at_2, p) + roots_index];
-                        const T_wide_v q_pair_read = p_pair_inside ? q_pair[own + g->q_pair_at + p_pair_index * g->N + p_pair_index_2 + s
-                            + p_pair_index_3] : (T_wide_v)0.0f;
-                        const T_wide_t roots_read_2 = data.roots[affine_at(&g->roots_at, p) + roots_index];
-                        q_pair_sum += MULTIPLY_ADD(T_wide_v, q_pair_place_inside ? p_pair_read : (T_wide_v)0.0f, (T_wide_v)roots_read,
-                            ROUNDED_PRODUCT(T_wide_v, q_pair_place_inside ? q_pair_read : (T_wide_v)0.0f, (T_wide_v)roots_read_2));
-                        CARRY(T_wide_v, q_pair_sum, q_pair_sum_levels, (j + 1));
+                        const T_wide_t cosine = data.cosines[affine_at(&g->cosines_at, p) + row * g->M + cosines_index];
+                        const T_wide_v im = p_pair_inside ? q_pair[own + p_pair_index * g->M_times_two + p_pair_index_2 * 2 + 1]
+                            : (T_wide_v)0.0f;
+                        const T_wide_t sine = data.sines[affine_at(&g->sines_at, p) + row * g->M + cosines_index];
+                        const T_wide_v re_2 = MULTIPLY_ADD(T_wide_v, re, (T_wide_v)cosine, -ROUNDED_PRODUCT(T_wide_v, im, (T_wide_v)sine));
+                        const T_wide_v im_2 = MULTIPLY_ADD(T_wide_v, re, (T_wide_v)sine, ROUNDED_PRODUCT(T_wide_v, im, (T_wide_v)cosine));
+                        x += re_2;
+                        y += im_2;
                     }
-                    ADD_LEVELS(T_wide_v, q_pair_sum, q_pair_sum_levels, joined);
-                    p_pair[own + g->N + p_pair_index * g->minus_N + n] = p_pair_sum;
-                    q_pair[own + g->q_pair_at_2 + p_pair_index * g->minus_N + n] = q_pair_sum;
+                    p_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->M_times_two] = x;
+                    q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->M_times_two + 1] = y;
                 }
             }
         }
@@ -165,12 +404,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
             const Point p = moved(first, vector * VEC, 0, 0);
             const i32 live = live_in(length - vector * VEC);
             for (ix n = team.member; n < g->N; n += TEAM) {
-                const T_wide_v p_pair_read = p_pair[own + g->p_pair_at + n];
-                const T_wide_v q_pair_read = q_pair[own + g->q_pair_at_3 + n];
+                const truth p_pair_inside = g->q_pair_in_bounds != 0 && n < g->M;
+                const T_wide_v p_pair_read = p_pair_inside ? p_pair[own + n * 2 + g->p_pair_at_5] : (T_wide_v)0.0f;
+                const T_wide_v x = n < g->M ? p_pair_read : (T_wide_v)0.0f;
+                const T_wide_v q_pair_read = p_pair_inside ? q_pair[own + n * 2 + g->p_pair_at_5 + 1] : (T_wide_v)0.0f;
+                const T_wide_v y = n < g->M ? q_pair_read : (T_wide_v)0.0f;
                 WRITE_SQUARE(T_t, real_square, data.real, across(&g->real_at, p, n * g->real_per_n), n, g->real_per_n, g->N, live,
-                    CONVERT(T_v, T_wide_v, OPT_inverse ? p_pair_read / g->my_N_as_float : p_pair_read));
+                    CONVERT(T_v, T_wide_v, OPT_inverse ? x / g->my_N_as_float : x));
                 WRITE_SQUARE(T_t, imag_square, data.imag, across(&g->imag_at, p, n * g->imag_per_n), n, g->imag_per_n, g->N, live,
-                    CONVERT(T_v, T_wide_v, OPT_inverse ? q_pair_read / g->my_N_as_float : q_pair_read));
+                    CONVERT(T_v, T_wide_v, OPT_inverse ? y / g->my_N_as_float : y));
             }
         }
     }
@@ -178,264 +420,435 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
 }
 
 #include "frames/recurrence_local.cl"
-KERNEL(fft_repeat_steps)(GIVEN_GEOMETRY given, INPUT(T_t) re, INPUT(T_t) im, INPUT(T_wide_t) roots, OUTPUT(T_t) real, OUTPUT(T_t) imag) {
+KERNEL(fft_repeat_2_steps)(GIVEN_GEOMETRY given, INPUT(T_t) re, INPUT(T_t) im, INPUT(T_wide_t) cosines, INPUT(T_wide_t) sines,
+    OUTPUT(T_t) real, OUTPUT(T_t) imag) {
     OPEN_GEOMETRY(g, given);
     __local u64_v state[STATE];
-    run(g, (Buffers){re, im, roots, real, imag}, state);
+    run(g, (Buffers){re, im, cosines, sines, real, imag}, state);
 }
 #endif
 
-// ======== Stage 3: p_pair, q_pair ========
-#if BUILD_fft_2_map || BUILD_fft_2_general
-typedef struct SLOT { Nest nest; Affine p_pair_at, re_at, q_pair_at, im_at; Reach re_reach, im_reach, p_pair_reach, q_pair_reach;
-    } Geometry;
+// ======== Stage 5: p_pair, q_pair, by fft_3_map ========
+#if BUILD_fft_3_map
+typedef struct SLOT { Nest nest; Affine p_pair_at, re_at, q_pair_at, im_at; Box interior; Reach re_reach, im_reach, p_pair_reach,
+    q_pair_reach; } Geometry;
 typedef struct { __global const T_t *re, *im; __global T_wide_t *p_pair, *q_pair; } Buffers;
 
 // Writes p_pair, q_pair for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
-    const T_wide_v re_value = WIDEN(T_v, READ(T_t, data.re, across(&g->re_at, p, 0), live, g->re_reach));
-    const T_wide_v q_pair_choice = OPT_has_im ? WIDEN(T_v, READ(T_t, data.im, across(&g->im_at, p, 0), live, g->im_reach)) : (T_wide_v)0.0f;
-    WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at, p, 0), live, re_value);
-    WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at, p, 0), live, q_pair_choice);
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
+    const truth_v re_inside = EVERY(interior) | lanes_in_box(&g->interior, p);
+    const T_wide_v re_value = WIDEN(T_v, READ_IF(T_t, data.re, across(&g->re_at, p, 0), live, g->re_reach, re_inside));
+    const truth_v im_inside = EVERY(OPT_has_im) & re_inside;
+    const T_wide_v im_value = WIDEN(T_v, READ_IF(T_t, data.im, across(&g->im_at, p, 0), live, g->im_reach, im_inside));
+    WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at, p, 0), live, SELECT(T_wide_v, re_inside, re_value, (T_wide_v)0.0f));
+    WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at, p, 0), live, SELECT(T_wide_v, im_inside, im_value, (T_wide_v)0.0f));
 }
 
-#if BUILD_fft_2_map
-#include "frames/map_repeatable.cl"
-KERNEL(fft_2_map)(GIVEN_GEOMETRY given, INPUT(T_t) re, INPUT(T_t) im, OUTPUT(T_wide_t) p_pair, OUTPUT(T_wide_t) q_pair) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){re, im, p_pair, q_pair});
-}
-#elif BUILD_fft_2_general
-#include "frames/general_lanes.cl"
-__kernel void fft_2_general(GIVEN_GEOMETRY given, INPUT(T_t) re, INPUT(T_t) im, OUTPUT(T_wide_t) p_pair, OUTPUT(T_wide_t) q_pair) {
+#include "frames/map_interior_repeatable.cl"
+KERNEL(fft_3_map)(GIVEN_GEOMETRY given, INPUT(T_t) re, INPUT(T_t) im, OUTPUT(T_wide_t) p_pair, OUTPUT(T_wide_t) q_pair) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){re, im, p_pair, q_pair});
 }
 #endif
+
+// ======== Stage 5: p_pair, q_pair, by fft_3_general ========
+#if BUILD_fft_3_general
+typedef struct SLOT { Nest nest; Affine p_pair_at, n_at, re_at, q_pair_at, im_at; Reach re_reach, im_reach, p_pair_reach, q_pair_reach;
+    ix N; } Geometry;
+typedef struct { __global const T_t *re, *im; __global T_wide_t *p_pair, *q_pair; } Buffers;
+
+// Writes p_pair, q_pair at the point p.
+INLINE void compute(const Geometry *g, Buffers data, Point p) {
+    const ix n = affine_at(&g->n_at, p);
+    const T_wide_t p_pair_choice = n < g->N ? WIDEN(T_t, n < g->N ? data.re[affine_at(&g->re_at, p)] : (T_t)0) : (T_wide_t)0.0f;
+    const truth im_inside = OPT_has_im && n < g->N;
+    const T_wide_t q_pair_choice = im_inside ? WIDEN(T_t, im_inside ? data.im[affine_at(&g->im_at, p)] : (T_t)0) : (T_wide_t)0.0f;
+    data.p_pair[affine_at(&g->p_pair_at, p)] = p_pair_choice;
+    data.q_pair[affine_at(&g->q_pair_at, p)] = q_pair_choice;
+}
+
+#include "frames/general.cl"
+__kernel void fft_3_general(GIVEN_GEOMETRY given, INPUT(T_t) re, INPUT(T_t) im, OUTPUT(T_wide_t) p_pair, OUTPUT(T_wide_t) q_pair) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){re, im, p_pair, q_pair});
+}
 #endif
 
-// ======== Stage 4: p_pair, q_pair ========
-#if BUILD_fft_3_row || BUILD_fft_3_column || BUILD_fft_3_column_masked || BUILD_fft_3_general
+// ======== Stage 6: p_pair, q_pair ========
+#if BUILD_fft_4_map || BUILD_fft_4_map_masked || BUILD_fft_4_general
 typedef struct SLOT {
-    Nest nest; Affine p_pair_at, n_at, p_pair_at_2, roots_at, q_pair_at, roots_at_2, q_pair_at_2;
-    Reach roots_reach, p_pair_reach, q_pair_reach; Divisor by_runs, by_bins, by_N;
-    ix joined, bins_is_zero, bins, N_over_bins_times_joined, runs_is_zero, N, p_pair_per_step, p_pair_per_s, p_pair_per_j, q_pair_in_bounds,
-        N_is_zero, roots_per_step, q_pair_per_step, q_pair_per_s, q_pair_per_j;
+    Nest nest;
+    Affine p_pair_at, n_at, p_pair_at_2, p_pair_at_3, cosines_at, q_pair_at, sines_at, p_pair_at_4, q_pair_at_2, p_pair_at_5, q_pair_at_3,
+        q_pair_at_4, q_pair_at_5, p_pair_at_6, q_pair_at_6, p_pair_at_7, q_pair_at_7, p_pair_at_8, q_pair_at_8;
+    Reach cosines_reach, sines_reach, p_pair_reach, q_pair_reach;
+    ix minus_runs, first_size, p_pair_per_first, q_pair_in_bounds, M, two_times_runs, cosines_per_root, q_pair_per_first, sines_per_root,
+        my_runs, cosines_per_root_2, sines_per_root_2, q_pair_size, cosines_per_root_3, sines_per_root_3;
 } Geometry;
-typedef struct { __global const T_wide_t *roots; __global T_wide_t *p_pair, *q_pair; } Buffers;
+typedef struct { __global const T_wide_t *cosines, *sines; __global T_wide_t *p_pair, *q_pair; } Buffers;
 
-#if BUILD_fft_3_row
-// Writes p_pair, q_pair at the point p, with vectors along its long loops.
-INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
-    const ix skew = skew_of(&g->p_pair_at_2, p);
-    const ix n = affine_at(&g->n_at, p);
-    const ix k = quotient(n, g->by_runs);
-    const ix p_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->N_over_bins_times_joined;
-    const ix first = p_pair_index * g->joined * g->N_over_bins_times_joined + s;
-    // Pass 1: p_pair_sum, q_pair_sum.
-    RUNNING(T_wide_t) p_pair_sum_so_far = (RUNNING(T_wide_t))0.0f, p_pair_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    RUNNING(T_wide_t) q_pair_sum_so_far = (RUNNING(T_wide_t))0.0f, q_pair_sum_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 0)) EACH_VECTOR(team, g->joined, skew, j, live, slot, due, count, {
-        const ix_v q_pair_place = first + lanes_from(j) * g->N_over_bins_times_joined;
-        const truth_v q_pair_place_inside = MASK(0 <= q_pair_place) & MASK(q_pair_place < g->N);
-        const truth_v p_pair_inside = EVERY(g->q_pair_in_bounds != 0) & q_pair_place_inside;
-        const T_wide_v p_pair_read = READ_IF(T_wide_t, data.p_pair, along_row(&g->p_pair_at_2, p, j, g->p_pair_per_j,
-            p_pair_index * g->p_pair_per_step + s * g->p_pair_per_s), live, g->p_pair_reach, p_pair_inside);
-        const T_wide_v q_pair_choice = SELECT(T_wide_v, q_pair_place_inside, p_pair_read, (T_wide_v)0.0f);
-        ix_v roots_index = (ix_v)0;
-        if (g->N_is_zero == 0) {
-            const ix_v roots_product = lanes_from(j) * k * g->N_over_bins_times_joined;
-            roots_index = roots_product - quotient_lanes(roots_product, g->by_N) * g->N;
-        }
-        const T_wide_v roots_read = GATHER(T_wide_t, data.roots, affine_at(&g->roots_at, p) + roots_index * g->roots_per_step,
-            live_lanes(live));
-        const T_wide_v q_pair_read = READ_IF(T_wide_t, data.q_pair, along_row(&g->q_pair_at, p, j, g->q_pair_per_j,
-            p_pair_index * g->q_pair_per_step + s * g->q_pair_per_s), live, g->q_pair_reach, p_pair_inside);
-        const T_wide_v q_pair_choice_2 = SELECT(T_wide_v, q_pair_place_inside, q_pair_read, (T_wide_v)0.0f);
-        const T_wide_v roots_read_2 = GATHER(T_wide_t, data.roots, affine_at(&g->roots_at_2, p) + roots_index * g->roots_per_step,
-            live_lanes(live));
-        TAKE_SUM(T_wide_t, p_pair_sum_so_far, MULTIPLY_ADD(T_wide_v, q_pair_choice, roots_read, -ROUNDED_PRODUCT(T_wide_v, q_pair_choice_2,
-            roots_read_2)), live, due);
-        CARRY(RUNNING(T_wide_t), p_pair_sum_so_far, p_pair_sum_levels, count);
-        TAKE_SUM(T_wide_t, q_pair_sum_so_far, MULTIPLY_ADD(T_wide_v, q_pair_choice, roots_read_2, ROUNDED_PRODUCT(T_wide_v, q_pair_choice_2,
-            roots_read)), live, due);
-        CARRY(RUNNING(T_wide_t), q_pair_sum_so_far, q_pair_sum_levels, count);
-    });
-    ADD_LEVELS(RUNNING(T_wide_t), p_pair_sum_so_far, p_pair_sum_levels, most_count(g->joined, VEC));
-    T_wide_t p_pair_sum;
-    FINISH_SUM(T_wide_t, p_pair_sum, p_pair_sum_so_far);
-    COMBINE_ROW_SUM(T_wide_t, team, 0, 0, p_pair_sum);
-    ADD_LEVELS(RUNNING(T_wide_t), q_pair_sum_so_far, q_pair_sum_levels, most_count(g->joined, VEC));
-    T_wide_t q_pair_sum;
-    FINISH_SUM(T_wide_t, q_pair_sum, q_pair_sum_so_far);
-    COMBINE_ROW_SUM(T_wide_t, team, 0, 1, q_pair_sum);
-    if (runs(team, 1) && leads(team)) {
-        data.p_pair[affine_at(&g->p_pair_at, p)] = p_pair_sum;
-        data.q_pair[affine_at(&g->q_pair_at_2, p)] = q_pair_sum;
-    }
-}
-
-#include "frames/teams.cl"
-KERNEL(fft_3_row)(GIVEN_GEOMETRY given, INPUT(T_wide_t) roots, OUTPUT(T_wide_t) p_pair, OUTPUT(T_wide_t) q_pair) {
-    OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){roots, p_pair, q_pair}, scratch);
-}
-#endif
-
-#if BUILD_fft_3_column
+#if BUILD_fft_4_map
 // Writes p_pair, q_pair for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
     const ix n = affine_at(&g->n_at, p);
-    const ix k = quotient(n, g->by_runs);
-    const ix p_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->N_over_bins_times_joined;
-    const ix first = p_pair_index * g->joined * g->N_over_bins_times_joined + s;
-    // Pass 1: p_pair_sum, q_pair_sum.
-    T_wide_v p_pair_sum = (T_wide_v)0.0f, p_pair_sum_levels[3] = {(T_wide_v)0};
-    T_wide_v q_pair_sum = (T_wide_v)0.0f, q_pair_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 0)) EACH_STEP(team, g->joined, j, slot, due, count, {
-        const ix q_pair_place = first + j * g->N_over_bins_times_joined;
-        const truth q_pair_place_inside = 0 <= q_pair_place && q_pair_place < g->N;
-        const truth p_pair_inside = g->q_pair_in_bounds != 0 && q_pair_place_inside;
-        const T_wide_v p_pair_read = READ_WHEN(T_wide_t, data.p_pair, across(&g->p_pair_at_2, p, p_pair_index * g->p_pair_per_step + s
-            * g->p_pair_per_s + j * g->p_pair_per_j), live, g->p_pair_reach, p_pair_inside);
-        const T_wide_v q_pair_choice = q_pair_place_inside ? p_pair_read : (T_wide_v)0.0f;
-        ix roots_index = 0;
-        if (g->N_is_zero == 0) {
-            const ix roots_product = j * k * g->N_over_bins_times_joined;
-            roots_index = roots_product - quotient(roots_product, g->by_N) * g->N;
+    const ix root = MIN(ix, MAX(ix, n & g->minus_runs, 0), n);
+    const ix first = MIN(ix, n + 3 * root, g->first_size);
+    const truth p_pair_inside = IS(ix, i32) || (g->q_pair_in_bounds != 0 && (0 <= first && first < g->M));
+    const ix q_pair_place = first + g->two_times_runs;
+    const truth p_pair_inside_2 = IS(ix, i32) || (g->q_pair_in_bounds != 0 && (0 <= q_pair_place && q_pair_place < g->M));
+    const ix q_pair_place_2 = first + g->my_runs;
+    const truth p_pair_inside_3 = IS(ix, i32) || (g->q_pair_in_bounds != 0 && (0 <= q_pair_place_2 && q_pair_place_2 < g->M));
+    const ix q_pair_place_3 = first + g->q_pair_size;
+    const truth p_pair_inside_4 = IS(ix, i32) || (g->q_pair_in_bounds != 0 && (0 <= q_pair_place_3 && q_pair_place_3 < g->M));
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        for (ix vector = 0; vector < vectors; vector++) {
+            const Point here = moved(p, vector * VEC, 0, plane);
+            const T_wide_v x0 = READ_WHEN(T_wide_t, data.p_pair, across(&g->p_pair_at_2, here, first * g->p_pair_per_first), live,
+                g->p_pair_reach, p_pair_inside);
+            const T_wide_v re = READ_WHEN(T_wide_t, data.p_pair, across(&g->p_pair_at_3, here, first * g->p_pair_per_first), live,
+                g->p_pair_reach, p_pair_inside_2);
+            const T_wide_v cosine = READ(T_wide_t, data.cosines, across(&g->cosines_at, here, root * g->cosines_per_root), live,
+                g->cosines_reach);
+            const T_wide_v im = READ_WHEN(T_wide_t, data.q_pair, across(&g->q_pair_at, here, first * g->q_pair_per_first), live,
+                g->q_pair_reach, p_pair_inside_2);
+            const T_wide_v sine = READ(T_wide_t, data.sines, across(&g->sines_at, here, root * g->sines_per_root), live, g->sines_reach);
+            const T_wide_v x2 = MULTIPLY_ADD(T_wide_v, re, cosine, -ROUNDED_PRODUCT(T_wide_v, im, sine));
+            const T_wide_v p_pair_sum = x0 + x2;
+            const T_wide_v re_2 = READ_WHEN(T_wide_t, data.p_pair, across(&g->p_pair_at_4, here, first * g->p_pair_per_first), live,
+                g->p_pair_reach, p_pair_inside_3);
+            const T_wide_v cosine_2 = READ(T_wide_t, data.cosines, across(&g->cosines_at, here, root * g->cosines_per_root_2), live,
+                g->cosines_reach);
+            const T_wide_v im_2 = READ_WHEN(T_wide_t, data.q_pair, across(&g->q_pair_at_2, here, first * g->q_pair_per_first), live,
+                g->q_pair_reach, p_pair_inside_3);
+            const T_wide_v sine_2 = READ(T_wide_t, data.sines, across(&g->sines_at, here, root * g->sines_per_root_2), live,
+                g->sines_reach);
+            const T_wide_v x1 = MULTIPLY_ADD(T_wide_v, re_2, cosine_2, -ROUNDED_PRODUCT(T_wide_v, im_2, sine_2));
+            const T_wide_v re_3 = READ_WHEN(T_wide_t, data.p_pair, across(&g->p_pair_at_5, here, first * g->p_pair_per_first), live,
+                g->p_pair_reach, p_pair_inside_4);
+            const T_wide_v cosine_3 = READ(T_wide_t, data.cosines, across(&g->cosines_at, here, root * g->cosines_per_root_3), live,
+                g->cosines_reach);
+            const T_wide_v im_3 = READ_WHEN(T_wide_t, data.q_pair, across(&g->q_pair_at_3, here, first * g->q_pair_per_first), live,
+                g->q_pair_reach, p_pair_inside_4);
+            const T_wide_v sine_3 = READ(T_wide_t, data.sines, across(&g->sines_at, here, root * g->sines_per_root_3), live,
+                g->sines_reach);
+            const T_wide_v x3 = MULTIPLY_ADD(T_wide_v, re_3, cosine_3, -ROUNDED_PRODUCT(T_wide_v, im_3, sine_3));
+            const T_wide_v p_pair_sum_2 = x1 + x3;
+            const T_wide_v y0 = READ_WHEN(T_wide_t, data.q_pair, across(&g->q_pair_at_5, here, first * g->q_pair_per_first), live,
+                g->q_pair_reach, p_pair_inside);
+            const T_wide_v y2 = MULTIPLY_ADD(T_wide_v, re, sine, ROUNDED_PRODUCT(T_wide_v, im, cosine));
+            const T_wide_v q_pair_sum = y0 + y2;
+            const T_wide_v y1 = MULTIPLY_ADD(T_wide_v, re_2, sine_2, ROUNDED_PRODUCT(T_wide_v, im_2, cosine_2));
+            const T_wide_v y3 = MULTIPLY_ADD(T_wide_v, re_3, sine_3, ROUNDED_PRODUCT(T_wide_v, im_3, cosine_3));
+            const T_wide_v q_pair_sum_2 = y1 + y3;
+            const T_wide_v p_pair_difference = x0 - x2;
+            const T_wide_v x_turn = OPT_inverse ? y3 - y1 : y1 - y3;
+            const T_wide_v q_pair_difference = y0 - y2;
+            const T_wide_v y_turn = OPT_inverse ? x1 - x3 : x3 - x1;
+            WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at, here, 0), live, p_pair_sum + p_pair_sum_2);
+            WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_4, here, 0), live, q_pair_sum + q_pair_sum_2);
+            WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at_6, here, 0), live, p_pair_difference + x_turn);
+            WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_6, here, 0), live, q_pair_difference + y_turn);
+            WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at_7, here, 0), live, p_pair_sum - p_pair_sum_2);
+            WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_7, here, 0), live, q_pair_sum - q_pair_sum_2);
+            WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at_8, here, 0), live, p_pair_difference - x_turn);
+            WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_8, here, 0), live, q_pair_difference - y_turn);
         }
-        const T_wide_v roots_read = READ(T_wide_t, data.roots, across(&g->roots_at, p, roots_index * g->roots_per_step), live,
-            g->roots_reach);
-        const T_wide_v q_pair_read = READ_WHEN(T_wide_t, data.q_pair, across(&g->q_pair_at, p, p_pair_index * g->q_pair_per_step + s
-            * g->q_pair_per_s + j * g->q_pair_per_j), live, g->q_pair_reach, p_pair_inside);
-        const T_wide_v q_pair_choice_2 = q_pair_place_inside ? q_pair_read : (T_wide_v)0.0f;
-        const T_wide_v roots_read_2 = READ(T_wide_t, data.roots, across(&g->roots_at_2, p, roots_index * g->roots_per_step), live,
-            g->roots_reach);
-        p_pair_sum += due ? MULTIPLY_ADD(T_wide_v, q_pair_choice, roots_read, -ROUNDED_PRODUCT(T_wide_v, q_pair_choice_2, roots_read_2))
-            : (T_wide_v)0.0f;
-        CARRY(T_wide_v, p_pair_sum, p_pair_sum_levels, count);
-        q_pair_sum += due ? MULTIPLY_ADD(T_wide_v, q_pair_choice, roots_read_2, ROUNDED_PRODUCT(T_wide_v, q_pair_choice_2, roots_read))
-            : (T_wide_v)0.0f;
-        CARRY(T_wide_v, q_pair_sum, q_pair_sum_levels, count);
-    });
-    ADD_LEVELS(T_wide_v, p_pair_sum, p_pair_sum_levels, most_count(g->joined, 1));
-    COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, p_pair_sum);
-    ADD_LEVELS(T_wide_v, q_pair_sum, q_pair_sum_levels, most_count(g->joined, 1));
-    COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 1, q_pair_sum);
-    if (runs(team, 1) && leads(team)) {
-        WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at, p, 0), live, p_pair_sum);
-        WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_2, p, 0), live, q_pair_sum);
     }
 }
 
-#include "frames/teams_columns.cl"
-KERNEL(fft_3_column)(GIVEN_GEOMETRY given, INPUT(T_wide_t) roots, OUTPUT(T_wide_t) p_pair, OUTPUT(T_wide_t) q_pair) {
+#include "frames/map_coarsened_runs.cl"
+KERNEL(fft_4_map)(GIVEN_GEOMETRY given, INPUT(T_wide_t) cosines, INPUT(T_wide_t) sines, OUTPUT(T_wide_t) p_pair, OUTPUT(T_wide_t) q_pair) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){roots, p_pair, q_pair}, scratch);
+    run(g, (Buffers){cosines, sines, p_pair, q_pair});
 }
 #endif
 
-#if BUILD_fft_3_column_masked || BUILD_fft_3_general
+#if BUILD_fft_4_map_masked || BUILD_fft_4_general
 // Writes p_pair, q_pair for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
     const ix_v n = at_lanes(&g->n_at, p);
-    const ix_v k = quotient_lanes(n, g->by_runs);
-    const ix_v p_pair_index = g->bins_is_zero != 0 ? (ix_v)0 : k - quotient_lanes(k, g->by_bins) * g->bins;
-    const ix_v s = g->runs_is_zero != 0 ? (ix_v)0 : n - k * g->N_over_bins_times_joined;
-    const ix_v first = p_pair_index * g->joined * g->N_over_bins_times_joined + s;
-    // Pass 1: p_pair_sum, q_pair_sum.
-    T_wide_v p_pair_sum = (T_wide_v)0.0f, p_pair_sum_levels[3] = {(T_wide_v)0};
-    T_wide_v q_pair_sum = (T_wide_v)0.0f, q_pair_sum_levels[3] = {(T_wide_v)0};
-    if (runs(team, 0)) EACH_STEP(team, g->joined, j, slot, due, count, {
-        const ix_v q_pair_place = first + j * g->N_over_bins_times_joined;
-        const truth_v q_pair_place_inside = MASK(0 <= q_pair_place) & MASK(q_pair_place < g->N);
-        const truth_v p_pair_inside = EVERY(g->q_pair_in_bounds != 0) & q_pair_place_inside;
-        T_wide_v q_pair_choice = (T_wide_v)0.0f;
-        if (any_lane(q_pair_place_inside)) {
-            const T_wide_v p_pair_read = GATHER(T_wide_t, data.p_pair, at_lanes(&g->p_pair_at_2, p) + p_pair_index * g->p_pair_per_step + s
-                * g->p_pair_per_s + j * g->p_pair_per_j, p_pair_inside & live_lanes(live));
-            q_pair_choice = SELECT(T_wide_v, q_pair_place_inside, p_pair_read, q_pair_choice);
-        }
-        ix_v roots_index = (ix_v)0;
-        if (g->N_is_zero == 0) {
-            const ix_v roots_product = j * k * g->N_over_bins_times_joined;
-            roots_index = roots_product - quotient_lanes(roots_product, g->by_N) * g->N;
-        }
-        const T_wide_v roots_read = GATHER(T_wide_t, data.roots, at_lanes(&g->roots_at, p) + roots_index * g->roots_per_step,
+    const ix_v root = MIN(ix_v, MAX(ix_v, n & g->minus_runs, (ix_v)0), n);
+    const ix_v first = MIN(ix_v, n + 3 * root, (ix_v)(g->first_size));
+    const truth_v p_pair_inside = EVERY(IS(ix, i32)) | (EVERY(g->q_pair_in_bounds != 0) & (MASK(0 <= first) & MASK(first < g->M)));
+    const ix_v q_pair_place = first + g->two_times_runs;
+    const truth_v p_pair_inside_2 = EVERY(IS(ix, i32)) | (EVERY(g->q_pair_in_bounds != 0) & (MASK(0 <= q_pair_place)
+        & MASK(q_pair_place < g->M)));
+    const ix_v q_pair_place_2 = first + g->my_runs;
+    const truth_v p_pair_inside_3 = EVERY(IS(ix, i32)) | (EVERY(g->q_pair_in_bounds != 0) & (MASK(0 <= q_pair_place_2)
+        & MASK(q_pair_place_2 < g->M)));
+    const ix_v q_pair_place_3 = first + g->q_pair_size;
+    const truth_v p_pair_inside_4 = EVERY(IS(ix, i32)) | (EVERY(g->q_pair_in_bounds != 0) & (MASK(0 <= q_pair_place_3)
+        & MASK(q_pair_place_3 < g->M)));
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
+        const T_wide_v x0 = GATHER(T_wide_t, data.p_pair, at_lanes(&g->p_pair_at_2, here) + first * g->p_pair_per_first, p_pair_inside
+            & live_lanes(live));
+        const T_wide_v re = GATHER(T_wide_t, data.p_pair, at_lanes(&g->p_pair_at_3, here) + first * g->p_pair_per_first, p_pair_inside_2
+            & live_lanes(live));
+        const T_wide_v cosine = GATHER(T_wide_t, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root,
             live_lanes(live));
-        T_wide_v q_pair_choice_2 = (T_wide_v)0.0f;
-        if (any_lane(q_pair_place_inside)) {
-            const T_wide_v q_pair_read = GATHER(T_wide_t, data.q_pair, at_lanes(&g->q_pair_at, p) + p_pair_index * g->q_pair_per_step + s
-                * g->q_pair_per_s + j * g->q_pair_per_j, p_pair_inside & live_lanes(live));
-            q_pair_choice_2 = SELECT(T_wide_v, q_pair_place_inside, q_pair_read, q_pair_choice_2);
-        }
-        const T_wide_v roots_read_2 = GATHER(T_wide_t, data.roots, at_lanes(&g->roots_at_2, p) + roots_index * g->roots_per_step,
+        const T_wide_v im = GATHER(T_wide_t, data.q_pair, at_lanes(&g->q_pair_at, here) + first * g->q_pair_per_first, p_pair_inside_2
+            & live_lanes(live));
+        const T_wide_v sine = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, live_lanes(live));
+        const T_wide_v x2 = MULTIPLY_ADD(T_wide_v, re, cosine, -ROUNDED_PRODUCT(T_wide_v, im, sine));
+        const T_wide_v p_pair_sum = x0 + x2;
+        const T_wide_v re_2 = GATHER(T_wide_t, data.p_pair, at_lanes(&g->p_pair_at_4, here) + first * g->p_pair_per_first, p_pair_inside_3
+            & live_lanes(live));
+        const T_wide_v cosine_2 = GATHER(T_wide_t, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root_2,
             live_lanes(live));
-        p_pair_sum += due ? MULTIPLY_ADD(T_wide_v, q_pair_choice, roots_read, -ROUNDED_PRODUCT(T_wide_v, q_pair_choice_2, roots_read_2))
-            : (T_wide_v)0.0f;
-        CARRY(T_wide_v, p_pair_sum, p_pair_sum_levels, count);
-        q_pair_sum += due ? MULTIPLY_ADD(T_wide_v, q_pair_choice, roots_read_2, ROUNDED_PRODUCT(T_wide_v, q_pair_choice_2, roots_read))
-            : (T_wide_v)0.0f;
-        CARRY(T_wide_v, q_pair_sum, q_pair_sum_levels, count);
-    });
-    ADD_LEVELS(T_wide_v, p_pair_sum, p_pair_sum_levels, most_count(g->joined, 1));
-    COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, p_pair_sum);
-    ADD_LEVELS(T_wide_v, q_pair_sum, q_pair_sum_levels, most_count(g->joined, 1));
-    COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 1, q_pair_sum);
-    if (runs(team, 1) && leads(team)) {
-        WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at, p, 0), live, p_pair_sum);
-        WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_2, p, 0), live, q_pair_sum);
+        const T_wide_v im_2 = GATHER(T_wide_t, data.q_pair, at_lanes(&g->q_pair_at_2, here) + first * g->q_pair_per_first, p_pair_inside_3
+            & live_lanes(live));
+        const T_wide_v sine_2 = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root_2, live_lanes(live));
+        const T_wide_v x1 = MULTIPLY_ADD(T_wide_v, re_2, cosine_2, -ROUNDED_PRODUCT(T_wide_v, im_2, sine_2));
+        const T_wide_v re_3 = GATHER(T_wide_t, data.p_pair, at_lanes(&g->p_pair_at_5, here) + first * g->p_pair_per_first, p_pair_inside_4
+            & live_lanes(live));
+        const T_wide_v cosine_3 = GATHER(T_wide_t, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root_3,
+            live_lanes(live));
+        const T_wide_v im_3 = GATHER(T_wide_t, data.q_pair, at_lanes(&g->q_pair_at_3, here) + first * g->q_pair_per_first, p_pair_inside_4
+            & live_lanes(live));
+        const T_wide_v sine_3 = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root_3, live_lanes(live));
+        const T_wide_v x3 = MULTIPLY_ADD(T_wide_v, re_3, cosine_3, -ROUNDED_PRODUCT(T_wide_v, im_3, sine_3));
+        const T_wide_v p_pair_sum_2 = x1 + x3;
+        const T_wide_v y0 = GATHER(T_wide_t, data.q_pair, at_lanes(&g->q_pair_at_5, here) + first * g->q_pair_per_first, p_pair_inside
+            & live_lanes(live));
+        const T_wide_v y2 = MULTIPLY_ADD(T_wide_v, re, sine, ROUNDED_PRODUCT(T_wide_v, im, cosine));
+        const T_wide_v q_pair_sum = y0 + y2;
+        const T_wide_v y1 = MULTIPLY_ADD(T_wide_v, re_2, sine_2, ROUNDED_PRODUCT(T_wide_v, im_2, cosine_2));
+        const T_wide_v y3 = MULTIPLY_ADD(T_wide_v, re_3, sine_3, ROUNDED_PRODUCT(T_wide_v, im_3, cosine_3));
+        const T_wide_v q_pair_sum_2 = y1 + y3;
+        const T_wide_v p_pair_difference = x0 - x2;
+        const T_wide_v x_turn = OPT_inverse ? y3 - y1 : y1 - y3;
+        const T_wide_v q_pair_difference = y0 - y2;
+        const T_wide_v y_turn = OPT_inverse ? x1 - x3 : x3 - x1;
+        WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at, here, 0), live, p_pair_sum + p_pair_sum_2);
+        WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_4, here, 0), live, q_pair_sum + q_pair_sum_2);
+        WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at_6, here, 0), live, p_pair_difference + x_turn);
+        WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_6, here, 0), live, q_pair_difference + y_turn);
+        WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at_7, here, 0), live, p_pair_sum - p_pair_sum_2);
+        WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_7, here, 0), live, q_pair_sum - q_pair_sum_2);
+        WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at_8, here, 0), live, p_pair_difference - x_turn);
+        WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_8, here, 0), live, q_pair_difference - y_turn);
     }
 }
 
-#if BUILD_fft_3_column_masked
-#include "frames/teams_columns.cl"
-KERNEL(fft_3_column_masked)(GIVEN_GEOMETRY given, INPUT(T_wide_t) roots, OUTPUT(T_wide_t) p_pair, OUTPUT(T_wide_t) q_pair) {
+#if BUILD_fft_4_map_masked
+#include "frames/map_coarsened.cl"
+KERNEL(fft_4_map_masked)(GIVEN_GEOMETRY given, INPUT(T_wide_t) cosines, INPUT(T_wide_t) sines, OUTPUT(T_wide_t) p_pair,
+    OUTPUT(T_wide_t) q_pair) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){roots, p_pair, q_pair}, scratch);
+    run(g, (Buffers){cosines, sines, p_pair, q_pair});
 }
-#elif BUILD_fft_3_general
-#include "frames/general_lanes_team.cl"
-__kernel void fft_3_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) roots, OUTPUT(T_wide_t) p_pair, OUTPUT(T_wide_t) q_pair) {
+#elif BUILD_fft_4_general
+#include "frames/general_lanes_coarsened.cl"
+__kernel void fft_4_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) cosines, INPUT(T_wide_t) sines, OUTPUT(T_wide_t) p_pair,
+    OUTPUT(T_wide_t) q_pair) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){roots, p_pair, q_pair});
+    run(g, (Buffers){cosines, sines, p_pair, q_pair});
 }
 #endif
 #endif
 #endif
 
-// ======== Stage 5: real, imag ========
-#if BUILD_fft_4_map || BUILD_fft_4_general
-typedef struct SLOT { SLOT T_wide_t my_N_as_float; SLOT Nest nest; Affine real_at, p_pair_at, imag_at, q_pair_at; Reach p_pair_reach,
-    q_pair_reach, real_reach, imag_reach; } Geometry;
+// ======== Stage 7: p_pair, q_pair ========
+#if BUILD_fft_5_map || BUILD_fft_5_general
+typedef struct SLOT { Nest nest; Affine p_pair_at, p_pair_at_2, p_pair_at_3, q_pair_at, q_pair_at_2, q_pair_at_3, p_pair_at_4, q_pair_at_4;
+    Reach p_pair_reach, q_pair_reach; } Geometry;
+typedef struct { __global T_wide_t *p_pair, *q_pair; } Buffers;
+
+// Writes p_pair, q_pair for `live` points from p on.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
+    const T_wide_v p_pair_read = READ(T_wide_t, data.p_pair, across(&g->p_pair_at_2, p, 0), live, g->p_pair_reach);
+    const T_wide_v p_pair_read_2 = READ(T_wide_t, data.p_pair, across(&g->p_pair_at_3, p, 0), live, g->p_pair_reach);
+    const T_wide_v q_pair_read = READ(T_wide_t, data.q_pair, across(&g->q_pair_at_2, p, 0), live, g->q_pair_reach);
+    const T_wide_v q_pair_read_2 = READ(T_wide_t, data.q_pair, across(&g->q_pair_at_3, p, 0), live, g->q_pair_reach);
+    WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at, p, 0), live, p_pair_read + p_pair_read_2);
+    WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at, p, 0), live, q_pair_read + q_pair_read_2);
+    WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at_4, p, 0), live, p_pair_read - p_pair_read_2);
+    WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_4, p, 0), live, q_pair_read - q_pair_read_2);
+}
+
+#if BUILD_fft_5_map
+#include "frames/map.cl"
+KERNEL(fft_5_map)(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) p_pair, OUTPUT(T_wide_t) q_pair) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){p_pair, q_pair});
+}
+#elif BUILD_fft_5_general
+#include "frames/general_lanes.cl"
+__kernel void fft_5_general(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) p_pair, OUTPUT(T_wide_t) q_pair) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){p_pair, q_pair});
+}
+#endif
+#endif
+
+// ======== Stage 8: p_pair, q_pair ========
+#if BUILD_fft_6_stencil || BUILD_fft_6_stencil_masked || BUILD_fft_6_general
+typedef struct SLOT {
+    Nest nest; Affine p_pair_at, n_at, p_pair_at_2, cosines_at, q_pair_at, sines_at, q_pair_at_2;
+    Reach cosines_reach, sines_reach, p_pair_reach, q_pair_reach; Divisor by_runs, by_M_over_joined, by_M;
+    ix joined, one_below_row, M, M_minus_one, M_over_joined_is_zero, runs_is_zero, my_runs, M_over_joined, p_pair_per_step,
+        q_pair_in_bounds, M_is_zero, cosines_per_root, q_pair_per_step, sines_per_root;
+} Geometry;
+typedef struct { __global const T_wide_t *cosines, *sines; __global T_wide_t *p_pair, *q_pair; } Buffers;
+
+#if BUILD_fft_6_stencil
+// Writes p_pair, q_pair for `live` points from p on, which share their subscripts.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix n = affine_at(&g->n_at, p);
+    const truth q_pair_test = g->one_below_row != 0 && 0 < n;
+    const ix q_pair_min = MIN(ix, g->M - n, g->M_minus_one);
+    const ix s = g->runs_is_zero != 0 ? 0 : n - quotient(n, g->by_runs) * g->my_runs;
+    const ix root_place = n - s;
+    const ix at_place = (g->M_over_joined_is_zero != 0 ? 0 : root_place - quotient(root_place, g->by_M_over_joined) * g->M_over_joined)
+        * g->joined + s;
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        for (ix vector = 0; vector < vectors; vector++) {
+            const Point here = moved(p, vector * VEC, 0, plane);
+            T_wide_v x = (T_wide_v)0.0f;
+            T_wide_v y = (T_wide_v)0.0f;
+            for (ix j = 0; j < g->joined; j++) {
+                ix p_pair_index = q_pair_min;
+                if (!q_pair_test) {
+                    const ix at = MIN(ix, MAX(ix, at_place + j * g->my_runs, 0), g->M_minus_one);
+                    p_pair_index = at;
+                }
+                const truth p_pair_inside = IS(ix, i32) || (g->q_pair_in_bounds != 0 && (0 <= p_pair_index && p_pair_index < g->M));
+                const T_wide_v re = READ_WHEN(T_wide_t, data.p_pair, across(&g->p_pair_at_2, here, p_pair_index * g->p_pair_per_step), live,
+                    g->p_pair_reach, p_pair_inside);
+                ix root = 0;
+                if (g->M_is_zero == 0) {
+                    const ix root_product = j * root_place;
+                    root = root_product - quotient(root_product, g->by_M) * g->M;
+                }
+                const T_wide_v cosine = READ(T_wide_t, data.cosines, across(&g->cosines_at, here, root * g->cosines_per_root), live,
+                    g->cosines_reach);
+                const T_wide_v im = READ_WHEN(T_wide_t, data.q_pair, across(&g->q_pair_at, here, p_pair_index * g->q_pair_per_step), live,
+                    g->q_pair_reach, p_pair_inside);
+                const T_wide_v sine = READ(T_wide_t, data.sines, across(&g->sines_at, here, root * g->sines_per_root), live,
+                    g->sines_reach);
+                const T_wide_v re_2 = MULTIPLY_ADD(T_wide_v, re, cosine, -ROUNDED_PRODUCT(T_wide_v, im, sine));
+                const T_wide_v im_2 = MULTIPLY_ADD(T_wide_v, re, sine, ROUNDED_PRODUCT(T_wide_v, im, cosine));
+                x += re_2;
+                y += im_2;
+            }
+            WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at, here, 0), live, x);
+            WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_2, here, 0), live, y);
+        }
+    }
+}
+
+#include "frames/map_coarsened_runs.cl"
+KERNEL(fft_6_stencil)(GIVEN_GEOMETRY given, INPUT(T_wide_t) cosines, INPUT(T_wide_t) sines, OUTPUT(T_wide_t) p_pair,
+    OUTPUT(T_wide_t) q_pair) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){cosines, sines, p_pair, q_pair});
+}
+#endif
+
+#if BUILD_fft_6_stencil_masked || BUILD_fft_6_general
+// Writes p_pair, q_pair for `live` points from p on.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
+    const ix_v n = at_lanes(&g->n_at, p);
+    const truth_v q_pair_test = EVERY(g->one_below_row != 0) & MASK(0 < n);
+    const ix_v q_pair_min = MIN(ix_v, g->M - n, (ix_v)(g->M_minus_one));
+    const ix_v s = g->runs_is_zero != 0 ? (ix_v)0 : n - quotient_lanes(n, g->by_runs) * g->my_runs;
+    const ix_v root_place = n - s;
+    const ix_v at_product = (g->M_over_joined_is_zero != 0 ? (ix_v)0 : root_place - quotient_lanes(root_place, g->by_M_over_joined)
+        * g->M_over_joined) * g->joined;
+    const ix_v at_place = at_product + s;
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
+        T_wide_v x = (T_wide_v)0.0f;
+        T_wide_v y = (T_wide_v)0.0f;
+        for (ix j = 0; j < g->joined; j++) {
+            const ix_v at = MIN(ix_v, MAX(ix_v, at_place + j * g->my_runs, (ix_v)0), (ix_v)(g->M_minus_one));
+            const ix_v p_pair_index = SELECT(ix_v, q_pair_test, q_pair_min, at);
+            const truth_v p_pair_inside = EVERY(IS(ix, i32)) | (EVERY(g->q_pair_in_bounds != 0) & (MASK(0 <= p_pair_index)
+                & MASK(p_pair_index < g->M)));
+            const T_wide_v re = GATHER(T_wide_t, data.p_pair, at_lanes(&g->p_pair_at_2, here) + p_pair_index * g->p_pair_per_step,
+                p_pair_inside & live_lanes(live));
+            ix_v root = (ix_v)0;
+            if (g->M_is_zero == 0) {
+                const ix_v root_product = j * root_place;
+                root = root_product - quotient_lanes(root_product, g->by_M) * g->M;
+            }
+            const T_wide_v cosine = GATHER(T_wide_t, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root,
+                live_lanes(live));
+            const T_wide_v im = GATHER(T_wide_t, data.q_pair, at_lanes(&g->q_pair_at, here) + p_pair_index * g->q_pair_per_step,
+                p_pair_inside & live_lanes(live));
+            const T_wide_v sine = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, live_lanes(live));
+            const T_wide_v re_2 = MULTIPLY_ADD(T_wide_v, re, cosine, -ROUNDED_PRODUCT(T_wide_v, im, sine));
+            const T_wide_v im_2 = MULTIPLY_ADD(T_wide_v, re, sine, ROUNDED_PRODUCT(T_wide_v, im, cosine));
+            x += re_2;
+            y += im_2;
+        }
+        WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at, here, 0), live, x);
+        WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_2, here, 0), live, y);
+    }
+}
+
+#if BUILD_fft_6_stencil_masked
+#include "frames/map_coarsened.cl"
+KERNEL(fft_6_stencil_masked)(GIVEN_GEOMETRY given, INPUT(T_wide_t) cosines, INPUT(T_wide_t) sines, OUTPUT(T_wide_t) p_pair,
+    OUTPUT(T_wide_t) q_pair) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){cosines, sines, p_pair, q_pair});
+}
+#elif BUILD_fft_6_general
+#include "frames/general_lanes_coarsened.cl"
+__kernel void fft_6_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) cosines, INPUT(T_wide_t) sines, OUTPUT(T_wide_t) p_pair,
+    OUTPUT(T_wide_t) q_pair) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){cosines, sines, p_pair, q_pair});
+}
+#endif
+#endif
+#endif
+
+// ======== Stage 9: real, imag, by fft_7_map ========
+#if BUILD_fft_7_map
+typedef struct SLOT { SLOT T_wide_t my_N_as_float; SLOT Nest nest; Affine real_at, p_pair_at, imag_at, q_pair_at; Box interior;
+    Reach p_pair_reach, q_pair_reach, real_reach, imag_reach; ix q_pair_in_bounds; } Geometry;
 typedef struct { __global const T_wide_t *p_pair, *q_pair; __global T_t *real, *imag; } Buffers;
 
 // Writes real, imag for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
-    const T_wide_v p_pair_read = READ(T_wide_t, data.p_pair, across(&g->p_pair_at, p, 0), live, g->p_pair_reach);
-    const T_wide_v q_pair_read = READ(T_wide_t, data.q_pair, across(&g->q_pair_at, p, 0), live, g->q_pair_reach);
-    WRITE(T_t, data.real, across(&g->real_at, p, 0), live, CONVERT(T_v, T_wide_v, OPT_inverse ? p_pair_read / g->my_N_as_float
-        : p_pair_read));
-    WRITE(T_t, data.imag, across(&g->imag_at, p, 0), live, CONVERT(T_v, T_wide_v, OPT_inverse ? q_pair_read / g->my_N_as_float
-        : q_pair_read));
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
+    const truth_v y_test = EVERY(interior) | lanes_in_box(&g->interior, p);
+    const truth_v p_pair_inside = EVERY(g->q_pair_in_bounds != 0) & y_test;
+    const T_wide_v p_pair_read = READ_IF(T_wide_t, data.p_pair, across(&g->p_pair_at, p, 0), live, g->p_pair_reach, p_pair_inside);
+    const T_wide_v x = SELECT(T_wide_v, y_test, p_pair_read, (T_wide_v)0.0f);
+    const T_wide_v q_pair_read = READ_IF(T_wide_t, data.q_pair, across(&g->q_pair_at, p, 0), live, g->q_pair_reach, p_pair_inside);
+    const T_wide_v y = SELECT(T_wide_v, y_test, q_pair_read, (T_wide_v)0.0f);
+    WRITE(T_t, data.real, across(&g->real_at, p, 0), live, CONVERT(T_v, T_wide_v, OPT_inverse ? x / g->my_N_as_float : x));
+    WRITE(T_t, data.imag, across(&g->imag_at, p, 0), live, CONVERT(T_v, T_wide_v, OPT_inverse ? y / g->my_N_as_float : y));
 }
 
-#if BUILD_fft_4_map
-#include "frames/map_repeatable.cl"
-KERNEL(fft_4_map)(GIVEN_GEOMETRY given, INPUT(T_wide_t) p_pair, INPUT(T_wide_t) q_pair, OUTPUT(T_t) real, OUTPUT(T_t) imag) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){p_pair, q_pair, real, imag});
-}
-#elif BUILD_fft_4_general
-#include "frames/general_lanes.cl"
-__kernel void fft_4_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) p_pair, INPUT(T_wide_t) q_pair, OUTPUT(T_t) real, OUTPUT(T_t) imag) {
+#include "frames/map_interior_repeatable.cl"
+KERNEL(fft_7_map)(GIVEN_GEOMETRY given, INPUT(T_wide_t) p_pair, INPUT(T_wide_t) q_pair, OUTPUT(T_t) real, OUTPUT(T_t) imag) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){p_pair, q_pair, real, imag});
 }
 #endif
+
+// ======== Stage 9: real, imag, by fft_7_general ========
+#if BUILD_fft_7_general
+typedef struct SLOT { SLOT T_wide_t my_N_as_float; SLOT Nest nest; Affine real_at, n_at, p_pair_at, imag_at, q_pair_at; Reach p_pair_reach,
+    q_pair_reach, real_reach, imag_reach; ix M, q_pair_in_bounds; } Geometry;
+typedef struct { __global const T_wide_t *p_pair, *q_pair; __global T_t *real, *imag; } Buffers;
+
+// Writes real, imag at the point p.
+INLINE void compute(const Geometry *g, Buffers data, Point p) {
+    const ix n = affine_at(&g->n_at, p);
+    const truth p_pair_inside = g->q_pair_in_bounds != 0 && n < g->M;
+    const T_wide_t x = n < g->M ? (p_pair_inside ? data.p_pair[affine_at(&g->p_pair_at, p)] : (T_wide_t)0.0f) : (T_wide_t)0.0f;
+    const T_wide_t y = n < g->M ? (p_pair_inside ? data.q_pair[affine_at(&g->q_pair_at, p)] : (T_wide_t)0.0f) : (T_wide_t)0.0f;
+    data.real[affine_at(&g->real_at, p)] = CONVERT(T_t, T_wide_t, OPT_inverse ? x / g->my_N_as_float : x);
+    data.imag[affine_at(&g->imag_at, p)] = CONVERT(T_t, T_wide_t, OPT_inverse ? y / g->my_N_as_float : y);
+}
+
+#include "frames/general.cl"
+__kernel void fft_7_general(GIVEN_GEOMETRY given, INPUT(T_wide_t) p_pair, INPUT(T_wide_t) q_pair, OUTPUT(T_t) real, OUTPUT(T_t) imag) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){p_pair, q_pair, real, imag});
+}
 #endif

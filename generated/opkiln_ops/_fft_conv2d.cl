@@ -3,8 +3,8 @@
 // fft_conv2d(x: f32[N, P, Q, R], w: f32[O, C, KH, KW], bias: f32[O]?, pad: int[4] in 0.. = (0, 0, 0, 0), layout: Layout = "NCHW") ->
 //     (y: f32[N, U, V, Z])
 //
-// `conv2d` at stride 1, by way of `fft`, which pays for large kernels. Rounding errors are relative to the largest
-// values of a whole image, and one NaN or infinity spoils all of it.
+// `conv2d` at stride 1, by way of Fourier transforms, which pay for large kernels. Rounding errors are relative to the
+// largest values of a whole image, and one NaN or infinity spoils all of it.
 //
 // Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   OPT_layout           is_NCHW | is_NHWC
@@ -12,166 +12,128 @@
 
 enum { is_NCHW, is_NHWC };
 
-// ======== Stage 1: fft_roots, fft_roots_4 ========
+// ======== Stage 1: cosines, sines ========
 #if BUILD_fft_conv2d_1_map_masked || BUILD_fft_conv2d_1_general
-typedef struct SLOT { SLOT f32 my_FW_as_float; SLOT Nest nest; Affine fft_roots_at, p_at, n_at, fft_roots_4_at; Reach fft_roots_reach,
-    fft_roots_4_reach; Divisor by_FW; ix FW_is_zero, FW_over_two, FW; } Geometry;
-typedef struct { __global f32 *fft_roots, *fft_roots_4; } Buffers;
+typedef struct SLOT { Nest nest; Affine cosines_at, row_at, k_at, sines_at; Reach cosines_reach, sines_reach; ix FH, FW; } Geometry;
+typedef struct { __global f32 *cosines, *sines; } Buffers;
 
-// Writes fft_roots, fft_roots_4 for `live` points from p on.
+// Writes cosines, sines for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
-    const ix_v p2 = at_lanes(&g->p_at, p);
-    const ix_v n = at_lanes(&g->n_at, p);
-    ix_v halves_choice = (ix_v)0;
-    if (g->FW_is_zero == 0) {
-        const ix_v halves_place = -n + g->FW_over_two;
-        halves_choice = halves_place - quotient_lanes(halves_place, g->by_FW) * g->FW;
-    }
-    const f32_v halves = CAST(f32_v, 2 * (halves_choice - g->FW_over_two)) / g->my_FW_as_float;
-    const f32_v sine = sinpi_f32_v(halves);
+    const ix_v row = at_lanes(&g->row_at, p);
+    const ix_v k = at_lanes(&g->k_at, p);
+    const ix_v halves_choice = SELECT(ix_v, MASK(0 < row) & MASK(row < 3), (ix_v)(g->FH), (ix_v)(g->FW));
+    const ix_v halves_quotient = FLOORDIV(ix_v, halves_choice, (ix_v)2);
+    const f32_v halves = CAST(f32_v, 2 * (MOD(ix_v, SELECT(ix_v, MASK(row < 2), -k, k) + halves_quotient, halves_choice) - halves_quotient))
+        / CAST(f32_v, halves_choice);
     const f32_v cosine = cospi_f32_v(halves);
-    ix_v halves_choice_2 = (ix_v)0;
-    if (g->FW_is_zero == 0) {
-        const ix_v halves_place = n + g->FW_over_two;
-        halves_choice_2 = halves_place - quotient_lanes(halves_place, g->by_FW) * g->FW;
-    }
-    const f32_v halves_2 = CAST(f32_v, 2 * (halves_choice_2 - g->FW_over_two)) / g->my_FW_as_float;
-    const f32_v sine_2 = sinpi_f32_v(halves_2);
-    const f32_v cosine_2 = cospi_f32_v(halves_2);
+    const f32_v sine = sinpi_f32_v(halves);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        WRITE(f32, data.fft_roots, across(&g->fft_roots_at, here, 0), live, MASK(p2 == 1) ? sine : cosine);
-        WRITE(f32, data.fft_roots_4, across(&g->fft_roots_4_at, here, 0), live, MASK(p2 == 1) ? sine_2 : cosine_2);
+        WRITE(f32, data.cosines, across(&g->cosines_at, here, 0), live, cosine);
+        WRITE(f32, data.sines, across(&g->sines_at, here, 0), live, sine);
     }
 }
 
 #if BUILD_fft_conv2d_1_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(fft_conv2d_1_map_masked)(GIVEN_GEOMETRY given, OUTPUT(f32) fft_roots, OUTPUT(f32) fft_roots_4) {
+KERNEL(fft_conv2d_1_map_masked)(GIVEN_GEOMETRY given, OUTPUT(f32) cosines, OUTPUT(f32) sines) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){fft_roots, fft_roots_4});
+    run(g, (Buffers){cosines, sines});
 }
 #elif BUILD_fft_conv2d_1_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void fft_conv2d_1_general(GIVEN_GEOMETRY given, OUTPUT(f32) fft_roots, OUTPUT(f32) fft_roots_4) {
+__kernel void fft_conv2d_1_general(GIVEN_GEOMETRY given, OUTPUT(f32) cosines, OUTPUT(f32) sines) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){fft_roots, fft_roots_4});
+    run(g, (Buffers){cosines, sines});
 }
 #endif
 #endif
 
-// ======== Stage 2: fft_p_pair, fft_q_pair ========
+// ======== Stage 2: rows_re_pair, rows_im_pair ========
 #if BUILD_fft_conv2d_repeat_1_steps
 typedef struct SLOT {
-    Nest nest; Affine fft_p_pair_at, fft_p_pair_at_2, b1_at, a_at, x_at, fft_q_pair_at, fft_roots_at, fft_roots_at_2, fft_q_pair_at_2;
-    Reach x_reach, fft_roots_reach, fft_p_pair_reach, fft_q_pair_reach; Divisor by_FW;
-    ix zero_below_FW, FW, N_times_C, P, Q, R, x_per_n, fft_Rounds, fft_q_pair_size, fft_Passes, fft_Passes_plus_fft_Passes_2,
-        fft_Passes_plus_fft_Passes_2_plus_fft_Passes_3, bins_size, fft_q_pair_size_2, FW_is_zero;
+    Nest nest; Affine rows_re_pair_at, rows_re_pair_at_2, c_at, i_at, x_at, rows_im_pair_at, cosines_at, sines_at, rows_im_pair_at_2;
+    Reach x_reach, cosines_reach, sines_reach, rows_re_pair_reach, rows_im_pair_reach; Divisor by_FW;
+    ix zero_below_FW, FW, N_times_C, P, Q, R, x_per_j, at_size, rows_im_pair_size, Across_0, Across_0_plus_Across_1,
+        Across_0_plus_Across_1_plus_Across_2, at_size_2, FW_minus_one, rows_im_pair_size_2, FW_is_zero;
 } Geometry;
-typedef struct { __global const f32 *x, *fft_roots; __global f32 *fft_p_pair, *fft_q_pair; } Buffers;
+typedef struct { __global const f32 *x, *cosines, *sines; __global f32 *rows_re_pair, *rows_im_pair; } Buffers;
 
-// Writes fft_p_pair, fft_q_pair for `length` points from the first on, through all the turns of a `repeat`.
+// Writes rows_re_pair, rows_im_pair for `length` points from the first on, through all the turns of a `repeat`.
 INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Team team) {
     const ix vectors = vectors_in(length);
     f32_v x_square[SQUARE];
-    // Stores fft_p_pair, fft_q_pair.
+    // Stores rows_re_pair, rows_im_pair.
     if (team.active && g->zero_below_FW != 0) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point p = moved(first, vector * VEC, 0, 0);
             const i32 live = live_in(length - vector * VEC);
-            const ix_v b1 = at_lanes(&g->b1_at, p);
-            const ix_v a = at_lanes(&g->a_at, p);
-            const ix_v x_choice = OPT_layout == is_NCHW ? b1 : a;
+            const ix_v c = at_lanes(&g->c_at, p);
+            const ix_v i = at_lanes(&g->i_at, p);
+            const ix_v x_choice = OPT_layout == is_NCHW ? c : i;
             const truth_v x_choice_inside = MASK(0 <= x_choice) & MASK(x_choice < g->P);
-            for (ix n = team.member; n < g->FW; n += TEAM) {
-                READ_SQUARE(f32, x_square, data.x, across(&g->x_at, p, n * g->x_per_n), n, g->x_per_n, g->x_reach);
-                const ix_v x_choice_2 = OPT_layout == is_NCHW ? a : (ix_v)n;
-                const ix_v x_choice_3 = OPT_layout == is_NCHW ? (ix_v)n : b1;
+            for (ix j = team.member; j < g->FW; j += TEAM) {
+                READ_SQUARE(f32, x_square, data.x, across(&g->x_at, p, j * g->x_per_j), j, g->x_per_j, g->x_reach);
+                const ix_v x_choice_2 = OPT_layout == is_NCHW ? i : (ix_v)j;
+                const ix_v x_choice_3 = OPT_layout == is_NCHW ? (ix_v)j : c;
                 const truth_v x_inside = x_choice_inside & (MASK(0 <= x_choice_2) & MASK(x_choice_2 < g->Q)) & (MASK(0 <= x_choice_3)
                     & MASK(x_choice_3 < g->R));
-                const f32_v x_read = TILE ? x_square[in_square(n, g->x_per_n)] : READ_IF(f32, data.x, across(&g->x_at, p, n * g->x_per_n),
+                const f32_v x_read = TILE ? x_square[in_square(j, g->x_per_j)] : READ_IF(f32, data.x, across(&g->x_at, p, j * g->x_per_j),
                     live, g->x_reach, x_inside);
-                const f32_v fft_p_pair_choice = MASK(x_choice < g->P) & MASK(x_choice_2 < g->Q) & MASK(x_choice_3 < g->R) ? x_read
+                const f32_v rows_re_pair_choice = MASK(x_choice < g->P) & MASK(x_choice_2 < g->Q) & MASK(x_choice_3 < g->R) ? x_read
                     : (f32_v)0.0f;
-                WRITE(f32, data.fft_p_pair, across(&g->fft_p_pair_at_2, p, n * g->N_times_C), live, fft_p_pair_choice);
-                WRITE(f32, data.fft_q_pair, across(&g->fft_q_pair_at, p, n * g->N_times_C), live, (f32_v)0.0f);
+                WRITE(f32, data.rows_re_pair, across(&g->rows_re_pair_at_2, p, j * g->N_times_C), live, rows_re_pair_choice);
+                WRITE(f32, data.rows_im_pair, across(&g->rows_im_pair_at, p, j * g->N_times_C), live, (f32_v)0.0f);
             }
         }
     }
-    for (ix my_fft_t0 = 0; my_fft_t0 < g->fft_Rounds; my_fft_t0++) {
-        // Stores fft_p_pair, fft_q_pair.
+    for (ix t = 0; t < g->at_size; t++) {
+        // Stores rows_re_pair, rows_im_pair.
         if (team.active && g->zero_below_FW != 0) {
             for (ix vector = 0; vector < vectors; vector++) {
                 const Point p = moved(first, vector * VEC, 0, 0);
                 const i32 live = live_in(length - vector * VEC);
-                const ix fft_p_pair_index = MOD(ix, my_fft_t0, 2);
-                const ix joined = my_fft_t0 < g->fft_Passes ? 4 : my_fft_t0 < g->fft_Passes_plus_fft_Passes_2 ? 2 : my_fft_t0
-                    < g->fft_Passes_plus_fft_Passes_2_plus_fft_Passes_3 ? 3 : my_fft_t0 < g->bins_size ? 5 : 7;
-                ix bins = 1;
-                for (ix earlier = 0; earlier < my_fft_t0; earlier++) {
-                    const ix bins_choice = earlier < g->fft_Passes ? 4 : earlier < g->fft_Passes_plus_fft_Passes_2 ? 2 : earlier
-                        < g->fft_Passes_plus_fft_Passes_2_plus_fft_Passes_3 ? 3 : earlier < g->bins_size ? 5 : 7;
-                    bins *= bins_choice;
+                const ix rows_re_pair_index = MOD(ix, t, 2);
+                const ix at_choice = t < g->Across_0 ? 2 : t < g->Across_0_plus_Across_1 ? 3 : t < g->Across_0_plus_Across_1_plus_Across_2
+                    ? 5 : t < g->at_size_2 ? 7 : 4;
+                ix at_prod = 1;
+                for (ix earlier = 0; earlier < t + 1; earlier++) {
+                    const ix at_choice_2 = earlier < g->Across_0 ? 2 : earlier < g->Across_0_plus_Across_1 ? 3 : earlier
+                        < g->Across_0_plus_Across_1_plus_Across_2 ? 5 : earlier < g->at_size_2 ? 7 : 4;
+                    at_prod *= at_choice_2;
                 }
-                const ix my_runs = FLOORDIV(ix, g->FW, bins * joined);
-                const truth fft_p_pair_index_inside = 0 <= fft_p_pair_index && fft_p_pair_index < 2;
-                for (ix n = team.member; n < g->FW; n += TEAM) {
-                    const ix k = FLOORDIV(ix, n, my_runs);
-                    const ix fft_p_pair_index_2 = MOD(ix, k, bins) * joined * my_runs;
-                    const ix s = MOD(ix, n, my_runs);
-                    const ix first_2 = fft_p_pair_index_2 + s;
-                    f32_v fft_p_pair_sum = 0.0f, fft_p_pair_sum_levels[3] = {(f32_v)0};
-                    for (ix j = 0; j < joined; j++) {
-                        const ix fft_p_pair_index_3 = j * my_runs;
-                        const ix fft_p_pair_place = first_2 + fft_p_pair_index_3;
-                        const truth fft_p_pair_place_inside = 0 <= fft_p_pair_place && fft_p_pair_place < g->FW;
-                        const truth fft_p_pair_inside = fft_p_pair_index_inside && fft_p_pair_place_inside;
-                        const f32_v fft_p_pair_read = READ_WHEN(f32, data.fft_p_pair, across(&g->fft_p_pair_at_2, p, fft_p_pair_index
-                            * g->fft_q_pair_size_2 + fft_p_pair_index_2 * g->N_times_C + s * g->N_times_C + fft_p_pair_index_3
-                            * g->N_times_C), live, g->fft_p_pair_reach, fft_p_pair_inside);
-                        ix fft_roots_index = 0;
+                const ix at_quotient = FLOORDIV(ix, g->FW, at_prod);
+                const ix at_quotient_2 = FLOORDIV(ix, g->FW, at_choice);
+                const truth rows_re_pair_index_inside = 0 <= rows_re_pair_index && rows_re_pair_index < 2;
+                for (ix j = team.member; j < g->FW; j += TEAM) {
+                    const ix s = MOD(ix, j, at_quotient);
+                    const ix root_place = j - s;
+                    const ix at_place = MOD(ix, root_place, at_quotient_2) * at_choice + s;
+                    f32_v x = 0.0f;
+                    f32_v y = 0.0f;
+                    for (ix j2 = 0; j2 < at_choice; j2++) {
+                        const ix at = MIN(ix, MAX(ix, at_place + j2 * at_quotient, 0), g->FW_minus_one);
+                        const truth rows_re_pair_inside = IS(ix, i32) || (rows_re_pair_index_inside && (0 <= at && at < g->FW));
+                        const f32_v re = READ_WHEN(f32, data.rows_re_pair, across(&g->rows_re_pair_at_2, p, rows_re_pair_index
+                            * g->rows_im_pair_size_2 + at * g->N_times_C), live, g->rows_re_pair_reach, rows_re_pair_inside);
+                        ix root = 0;
                         if (g->FW_is_zero == 0) {
-                            const ix fft_roots_product = j * k * my_runs;
-                            fft_roots_index = fft_roots_product - quotient(fft_roots_product, g->by_FW) * g->FW;
+                            const ix root_product = j2 * root_place;
+                            root = root_product - quotient(root_product, g->by_FW) * g->FW;
                         }
-                        const f32 fft_roots_read = data.fft_roots[affine_at(&g->fft_roots_at, p) + fft_roots_index];
-                        const f32_v fft_q_pair_read = READ_WHEN(f32, data.fft_q_pair, across(&g->fft_q_pair_at, p, fft_p_pair_index
-                            * g->fft_q_pair_size_2 + fft_p_pair_index_2 * g->N_times_C + s * g->N_times_C + fft_p_pair_index_3
-                            * g->N_times_C), live, g->fft_q_pair_reach, fft_p_pair_inside);
-                        const f32 fft_roots_read_2 = data.fft_roots[affine_at(&g->fft_roots_at_2, p) + fft_roots_index];
-                        fft_p_pair_sum += multiply_add_f32_v(fft_p_pair_place_inside ? fft_p_pair_read : (f32_v)0.0f, (f32_v)fft_roots_read,
-                            -rounded_product_f32_v(fft_p_pair_place_inside ? fft_q_pair_read : (f32_v)0.0f, (f32_v)fft_roots_read_2));
-                        CARRY(f32_v, fft_p_pair_sum, fft_p_pair_sum_levels, (j + 1));
+                        const f32 cosine = data.cosines[affine_at(&g->cosines_at, p) + root];
+                        const f32_v im = READ_WHEN(f32, data.rows_im_pair, across(&g->rows_im_pair_at, p, rows_re_pair_index
+                            * g->rows_im_pair_size_2 + at * g->N_times_C), live, g->rows_im_pair_reach, rows_re_pair_inside);
+                        const f32 sine = data.sines[affine_at(&g->sines_at, p) + root];
+                        const f32_v re_2 = multiply_add_f32_v(re, (f32_v)cosine, -rounded_product_f32_v(im, (f32_v)sine));
+                        const f32_v im_2 = multiply_add_f32_v(re, (f32_v)sine, rounded_product_f32_v(im, (f32_v)cosine));
+                        x += re_2;
+                        y += im_2;
                     }
-                    ADD_LEVELS(f32_v, fft_p_pair_sum, fft_p_pair_sum_levels, joined);
-                    f32_v fft_q_pair_sum = 0.0f, fft_q_pair_sum_levels[3] = {(f32_v)0};
-                    for (ix j = 0; j < joined; j++) {
-                        const ix fft_p_pair_index_3 = j * my_runs;
-                        const ix fft_q_pair_place = first_2 + fft_p_pair_index_3;
-                        const truth fft_q_pair_place_inside = 0 <= fft_q_pair_place && fft_q_pair_place < g->FW;
-                        const truth fft_p_pair_inside = fft_p_pair_index_inside && fft_q_pair_place_inside;
-                        const f32_v fft_p_pair_read = READ_WHEN(f32, data.fft_p_pair, across(&g->fft_p_pair_at_2, p, fft_p_pair_index
-                            * g->fft_q_pair_size_2 + fft_p_pair_index_2 * g->N_times_C + s * g->N_times_C + fft_p_pair_index_3
-                            * g->N_times_C), live, g->fft_p_pair_reach, fft_p_pair_inside);
-                        ix fft_roots_index = 0;
-                        if (g->FW_is_zero == 0) {
-                            const ix fft_roots_product = j * k * my_runs;
-                            fft_roots_index = fft_roots_product - quotient(fft_roots_product, g->by_FW) * g->FW;
-                        }
-                        const f32 fft_roots_read = data.fft_roots[affine_at(&g->fft_roots_at_2, p) + fft_roots_index];
-                        const f32_v fft_q_pair_read = READ_WHEN(f32, data.fft_q_pair, across(&g->fft_q_pair_at, p, fft_p_pair_index
-                            * g->fft_q_pair_size_2 + fft_p_pair_index_2 * g->N_times_C + s * g->N_times_C + fft_p_pair_index_3
-                            * g->N_times_C), live, g->fft_q_pair_reach, fft_p_pair_inside);
-                        const f32 fft_roots_read_2 = data.fft_roots[affine_at(&g->fft_roots_at, p) + fft_roots_index];
-                        fft_q_pair_sum += multiply_add_f32_v(fft_q_pair_place_inside ? fft_p_pair_read : (f32_v)0.0f, (f32_v)fft_roots_read,
-                            rounded_product_f32_v(fft_q_pair_place_inside ? fft_q_pair_read : (f32_v)0.0f, (f32_v)fft_roots_read_2));
-                        CARRY(f32_v, fft_q_pair_sum, fft_q_pair_sum_levels, (j + 1));
-                    }
-                    ADD_LEVELS(f32_v, fft_q_pair_sum, fft_q_pair_sum_levels, joined);
-                    WRITE(f32, data.fft_p_pair, across(&g->fft_p_pair_at, p, fft_p_pair_index * g->fft_q_pair_size + n * g->N_times_C),
-                        live, fft_p_pair_sum);
-                    WRITE(f32, data.fft_q_pair, across(&g->fft_q_pair_at_2, p, fft_p_pair_index * g->fft_q_pair_size + n * g->N_times_C),
-                        live, fft_q_pair_sum);
+                    WRITE(f32, data.rows_re_pair, across(&g->rows_re_pair_at, p, rows_re_pair_index * g->rows_im_pair_size + j
+                        * g->N_times_C), live, x);
+                    WRITE(f32, data.rows_im_pair, across(&g->rows_im_pair_at_2, p, rows_re_pair_index * g->rows_im_pair_size + j
+                        * g->N_times_C), live, y);
                 }
             }
         }
@@ -179,30 +141,30 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
 }
 
 #include "frames/recurrence.cl"
-KERNEL(fft_conv2d_repeat_1_steps)(GIVEN_GEOMETRY given, INPUT(f32) x, INPUT(f32) fft_roots, OUTPUT(f32) fft_p_pair,
-    OUTPUT(f32) fft_q_pair) {
+KERNEL(fft_conv2d_repeat_1_steps)(GIVEN_GEOMETRY given, INPUT(f32) x, INPUT(f32) cosines, INPUT(f32) sines, OUTPUT(f32) rows_re_pair,
+    OUTPUT(f32) rows_im_pair) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, fft_roots, fft_p_pair, fft_q_pair});
+    run(g, (Buffers){x, cosines, sines, rows_re_pair, rows_im_pair});
 }
 #endif
 
-// ======== Stage 3: fft_p_pair, fft_q_pair ========
+// ======== Stage 3: rows_re_pair, rows_im_pair ========
 #if BUILD_fft_conv2d_2_map || BUILD_fft_conv2d_2_map_masked || BUILD_fft_conv2d_2_general
-typedef struct SLOT { Nest nest; Affine fft_p_pair_at, b1_at, a_at, n_at, x_at, fft_q_pair_at; Box interior; Reach x_reach,
-    fft_p_pair_reach, fft_q_pair_reach; ix P, Q, R; } Geometry;
-typedef struct { __global const f32 *x; __global f32 *fft_p_pair, *fft_q_pair; } Buffers;
+typedef struct SLOT { Nest nest; Affine rows_re_pair_at, c_at, i_at, j_at, x_at, rows_im_pair_at; Box interior; Reach x_reach,
+    rows_re_pair_reach, rows_im_pair_reach; ix P, Q, R; } Geometry;
+typedef struct { __global const f32 *x; __global f32 *rows_re_pair, *rows_im_pair; } Buffers;
 
 #if BUILD_fft_conv2d_2_map
-// Writes fft_p_pair, fft_q_pair for `live` points from p on, which share their subscripts.
+// Writes rows_re_pair, rows_im_pair for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
-    const ix b1 = affine_at(&g->b1_at, p);
-    const ix a = affine_at(&g->a_at, p);
-    const ix x_choice = OPT_layout == is_NCHW ? b1 : a;
+    const ix c = affine_at(&g->c_at, p);
+    const ix i = affine_at(&g->i_at, p);
+    const ix x_choice = OPT_layout == is_NCHW ? c : i;
     const truth x_choice_inside = interior || x_choice < g->P;
-    const ix n = affine_at(&g->n_at, p);
-    const ix x_choice_2 = OPT_layout == is_NCHW ? a : n;
+    const ix j = affine_at(&g->j_at, p);
+    const ix x_choice_2 = OPT_layout == is_NCHW ? i : j;
     const truth x_choice_inside_2 = interior || x_choice_2 < g->Q;
-    const ix x_choice_3 = OPT_layout == is_NCHW ? n : b1;
+    const ix x_choice_3 = OPT_layout == is_NCHW ? j : c;
     const truth x_choice_inside_3 = interior || x_choice_3 < g->R;
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
@@ -210,420 +172,259 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const truth x_inside = (interior || 0 <= x_choice) && x_choice_inside && ((interior || 0 <= x_choice_2) && x_choice_inside_2)
                 && ((interior || 0 <= x_choice_3) && x_choice_inside_3);
             const f32_v x_read = READ_WHEN(f32, data.x, across(&g->x_at, here, 0), live, g->x_reach, x_inside);
-            WRITE(f32, data.fft_p_pair, across(&g->fft_p_pair_at, here, 0), live, x_choice_inside && x_choice_inside_2 && x_choice_inside_3
-                ? x_read : (f32_v)0.0f);
-            WRITE(f32, data.fft_q_pair, across(&g->fft_q_pair_at, here, 0), live, (f32_v)0.0f);
+            WRITE(f32, data.rows_re_pair, across(&g->rows_re_pair_at, here, 0), live, x_choice_inside && x_choice_inside_2
+                && x_choice_inside_3 ? x_read : (f32_v)0.0f);
+            WRITE(f32, data.rows_im_pair, across(&g->rows_im_pair_at, here, 0), live, (f32_v)0.0f);
         }
     }
 }
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(fft_conv2d_2_map)(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) fft_p_pair, OUTPUT(f32) fft_q_pair) {
+KERNEL(fft_conv2d_2_map)(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) rows_re_pair, OUTPUT(f32) rows_im_pair) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, fft_p_pair, fft_q_pair});
+    run(g, (Buffers){x, rows_re_pair, rows_im_pair});
 }
 #endif
 
 #if BUILD_fft_conv2d_2_map_masked || BUILD_fft_conv2d_2_general
-// Writes fft_p_pair, fft_q_pair for `live` points from p on.
+// Writes rows_re_pair, rows_im_pair for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
-    const ix_v b1 = at_lanes(&g->b1_at, p);
-    const ix_v a = at_lanes(&g->a_at, p);
-    const ix_v x_choice = OPT_layout == is_NCHW ? b1 : a;
+    const ix_v c = at_lanes(&g->c_at, p);
+    const ix_v i = at_lanes(&g->i_at, p);
+    const ix_v x_choice = OPT_layout == is_NCHW ? c : i;
     const truth_v x_choice_inside = EVERY(interior) | MASK(x_choice < g->P);
-    const ix_v n = at_lanes(&g->n_at, p);
-    const ix_v x_choice_2 = OPT_layout == is_NCHW ? a : n;
+    const ix_v j = at_lanes(&g->j_at, p);
+    const ix_v x_choice_2 = OPT_layout == is_NCHW ? i : j;
     const truth_v x_choice_inside_2 = EVERY(interior) | MASK(x_choice_2 < g->Q);
-    const ix_v x_choice_3 = OPT_layout == is_NCHW ? n : b1;
+    const ix_v x_choice_3 = OPT_layout == is_NCHW ? j : c;
     const truth_v x_choice_inside_3 = EVERY(interior) | MASK(x_choice_3 < g->R);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
         const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_choice)) & x_choice_inside & ((EVERY(interior) | MASK(0 <= x_choice_2))
             & x_choice_inside_2) & ((EVERY(interior) | MASK(0 <= x_choice_3)) & x_choice_inside_3);
         const f32_v x_read = READ_IF(f32, data.x, across(&g->x_at, here, 0), live, g->x_reach, x_inside);
-        WRITE(f32, data.fft_p_pair, across(&g->fft_p_pair_at, here, 0), live, x_choice_inside & x_choice_inside_2 & x_choice_inside_3
+        WRITE(f32, data.rows_re_pair, across(&g->rows_re_pair_at, here, 0), live, x_choice_inside & x_choice_inside_2 & x_choice_inside_3
             ? x_read : (f32_v)0.0f);
-        WRITE(f32, data.fft_q_pair, across(&g->fft_q_pair_at, here, 0), live, (f32_v)0.0f);
+        WRITE(f32, data.rows_im_pair, across(&g->rows_im_pair_at, here, 0), live, (f32_v)0.0f);
     }
 }
 
 #if BUILD_fft_conv2d_2_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(fft_conv2d_2_map_masked)(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) fft_p_pair, OUTPUT(f32) fft_q_pair) {
+KERNEL(fft_conv2d_2_map_masked)(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) rows_re_pair, OUTPUT(f32) rows_im_pair) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, fft_p_pair, fft_q_pair});
+    run(g, (Buffers){x, rows_re_pair, rows_im_pair});
 }
 #elif BUILD_fft_conv2d_2_general
 #include "frames/general_lanes_coarsened_interior.cl"
-__kernel void fft_conv2d_2_general(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) fft_p_pair, OUTPUT(f32) fft_q_pair) {
+__kernel void fft_conv2d_2_general(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) rows_re_pair, OUTPUT(f32) rows_im_pair) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, fft_p_pair, fft_q_pair});
+    run(g, (Buffers){x, rows_re_pair, rows_im_pair});
 }
 #endif
 #endif
 #endif
 
-// ======== Stage 4: fft_p_pair, fft_q_pair ========
-#if BUILD_fft_conv2d_3_row || BUILD_fft_conv2d_3_column || BUILD_fft_conv2d_3_column_masked || BUILD_fft_conv2d_3_general
+// ======== Stage 4: rows_re_pair, rows_im_pair ========
+#if BUILD_fft_conv2d_3_stencil || BUILD_fft_conv2d_3_stencil_masked || BUILD_fft_conv2d_3_general
 typedef struct SLOT {
-    Nest nest; Affine fft_p_pair_at, n_at, fft_p_pair_at_2, fft_roots_at, fft_q_pair_at, fft_roots_at_2, fft_q_pair_at_2;
-    Reach fft_roots_reach, fft_p_pair_reach, fft_q_pair_reach; Divisor by_runs, by_bins, by_FW;
-    ix joined, bins_is_zero, bins, FW_over_bins_times_joined, runs_is_zero, FW, fft_p_pair_per_step, fft_p_pair_per_s, fft_p_pair_per_j,
-        fft_q_pair_in_bounds, FW_is_zero, fft_roots_per_step, fft_q_pair_per_step, fft_q_pair_per_s, fft_q_pair_per_j;
+    Nest nest; Affine rows_re_pair_at, j_at, rows_re_pair_at_2, cosines_at, rows_im_pair_at, sines_at, rows_im_pair_at_2;
+    Reach cosines_reach, sines_reach, rows_re_pair_reach, rows_im_pair_reach; Divisor by_size, by_size_2, by_FW;
+    ix at_size, at_in_bounds, s_in_bounds, at_size_2, at_size_3, FW_minus_one, rows_re_pair_per_at, rows_im_pair_in_bounds, FW, FW_is_zero,
+        cosines_per_root, rows_im_pair_per_at, sines_per_root;
 } Geometry;
-typedef struct { __global const f32 *fft_roots; __global f32 *fft_p_pair, *fft_q_pair; } Buffers;
+typedef struct { __global const f32 *cosines, *sines; __global f32 *rows_re_pair, *rows_im_pair; } Buffers;
 
-#if BUILD_fft_conv2d_3_row
-// Writes fft_p_pair, fft_q_pair at the point p, with vectors along its long loops.
-INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
-    const ix skew = skew_of(&g->fft_p_pair_at_2, p);
-    const ix n = affine_at(&g->n_at, p);
-    const ix k = quotient(n, g->by_runs);
-    const ix fft_p_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FW_over_bins_times_joined;
-    const ix first = fft_p_pair_index * g->joined * g->FW_over_bins_times_joined + s;
-    // Pass 1: fft_p_pair_sum, fft_q_pair_sum.
-    RUNNING(f32) fft_p_pair_sum_so_far = 0.0f, fft_p_pair_sum_levels[3] = {(RUNNING(f32))0};
-    RUNNING(f32) fft_q_pair_sum_so_far = 0.0f, fft_q_pair_sum_levels[3] = {(RUNNING(f32))0};
-    if (runs(team, 0)) EACH_VECTOR(team, g->joined, skew, j, live, slot, due, count, {
-        const ix_v fft_q_pair_place = first + lanes_from(j) * g->FW_over_bins_times_joined;
-        const truth_v fft_q_pair_place_inside = MASK(0 <= fft_q_pair_place) & MASK(fft_q_pair_place < g->FW);
-        const truth_v fft_p_pair_inside = EVERY(g->fft_q_pair_in_bounds != 0) & fft_q_pair_place_inside;
-        const f32_v fft_p_pair_read = READ_IF(f32, data.fft_p_pair, along_row(&g->fft_p_pair_at_2, p, j, g->fft_p_pair_per_j,
-            fft_p_pair_index * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s), live, g->fft_p_pair_reach, fft_p_pair_inside);
-        const f32_v fft_q_pair_choice = fft_q_pair_place_inside ? fft_p_pair_read : (f32_v)0.0f;
-        ix_v fft_roots_index = (ix_v)0;
-        if (g->FW_is_zero == 0) {
-            const ix_v fft_roots_product = lanes_from(j) * k * g->FW_over_bins_times_joined;
-            fft_roots_index = fft_roots_product - quotient_lanes(fft_roots_product, g->by_FW) * g->FW;
+#if BUILD_fft_conv2d_3_stencil
+// Writes rows_re_pair, rows_im_pair for `live` points from p on, which share their subscripts.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix j = affine_at(&g->j_at, p);
+    const ix s = g->s_in_bounds != 0 ? 0 : j - quotient(j, g->by_size) * g->at_size_2;
+    const ix root_place = j - s;
+    const ix at_place = (g->at_in_bounds != 0 ? 0 : root_place - quotient(root_place, g->by_size_2) * g->at_size_3) * g->at_size + s;
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        for (ix vector = 0; vector < vectors; vector++) {
+            const Point here = moved(p, vector * VEC, 0, plane);
+            f32_v x = 0.0f;
+            f32_v y = 0.0f;
+            for (ix j2 = 0; j2 < g->at_size; j2++) {
+                const ix at = MIN(ix, MAX(ix, at_place + j2 * g->at_size_2, 0), g->FW_minus_one);
+                const truth rows_re_pair_inside = IS(ix, i32) || (g->rows_im_pair_in_bounds != 0 && (0 <= at && at < g->FW));
+                const f32_v re = READ_WHEN(f32, data.rows_re_pair, across(&g->rows_re_pair_at_2, here, at * g->rows_re_pair_per_at), live,
+                    g->rows_re_pair_reach, rows_re_pair_inside);
+                ix root = 0;
+                if (g->FW_is_zero == 0) {
+                    const ix root_product = j2 * root_place;
+                    root = root_product - quotient(root_product, g->by_FW) * g->FW;
+                }
+                const f32_v cosine = READ(f32, data.cosines, across(&g->cosines_at, here, root * g->cosines_per_root), live,
+                    g->cosines_reach);
+                const f32_v im = READ_WHEN(f32, data.rows_im_pair, across(&g->rows_im_pair_at, here, at * g->rows_im_pair_per_at), live,
+                    g->rows_im_pair_reach, rows_re_pair_inside);
+                const f32_v sine = READ(f32, data.sines, across(&g->sines_at, here, root * g->sines_per_root), live, g->sines_reach);
+                const f32_v re_2 = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
+                const f32_v im_2 = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
+                x += re_2;
+                y += im_2;
+            }
+            WRITE(f32, data.rows_re_pair, across(&g->rows_re_pair_at, here, 0), live, x);
+            WRITE(f32, data.rows_im_pair, across(&g->rows_im_pair_at_2, here, 0), live, y);
         }
-        const f32_v fft_roots_read = GATHER(f32, data.fft_roots, affine_at(&g->fft_roots_at, p) + fft_roots_index * g->fft_roots_per_step,
-            live_lanes(live));
-        const f32_v fft_q_pair_read = READ_IF(f32, data.fft_q_pair, along_row(&g->fft_q_pair_at, p, j, g->fft_q_pair_per_j, fft_p_pair_index
-            * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s), live, g->fft_q_pair_reach, fft_p_pair_inside);
-        const f32_v fft_q_pair_choice_2 = fft_q_pair_place_inside ? fft_q_pair_read : (f32_v)0.0f;
-        const f32_v fft_roots_read_2 = GATHER(f32, data.fft_roots, affine_at(&g->fft_roots_at_2, p) + fft_roots_index
-            * g->fft_roots_per_step, live_lanes(live));
-        TAKE_SUM(f32, fft_p_pair_sum_so_far, multiply_add_f32_v(fft_q_pair_choice, fft_roots_read,
-            -rounded_product_f32_v(fft_q_pair_choice_2, fft_roots_read_2)), live, due);
-        CARRY(RUNNING(f32), fft_p_pair_sum_so_far, fft_p_pair_sum_levels, count);
-        TAKE_SUM(f32, fft_q_pair_sum_so_far, multiply_add_f32_v(fft_q_pair_choice, fft_roots_read_2,
-            rounded_product_f32_v(fft_q_pair_choice_2, fft_roots_read)), live, due);
-        CARRY(RUNNING(f32), fft_q_pair_sum_so_far, fft_q_pair_sum_levels, count);
-    });
-    ADD_LEVELS(RUNNING(f32), fft_p_pair_sum_so_far, fft_p_pair_sum_levels, most_count(g->joined, VEC));
-    f32 fft_p_pair_sum;
-    FINISH_SUM(f32, fft_p_pair_sum, fft_p_pair_sum_so_far);
-    COMBINE_ROW_SUM(f32, team, 0, 0, fft_p_pair_sum);
-    ADD_LEVELS(RUNNING(f32), fft_q_pair_sum_so_far, fft_q_pair_sum_levels, most_count(g->joined, VEC));
-    f32 fft_q_pair_sum;
-    FINISH_SUM(f32, fft_q_pair_sum, fft_q_pair_sum_so_far);
-    COMBINE_ROW_SUM(f32, team, 0, 1, fft_q_pair_sum);
-    if (runs(team, 1) && leads(team)) {
-        data.fft_p_pair[affine_at(&g->fft_p_pair_at, p)] = fft_p_pair_sum;
-        data.fft_q_pair[affine_at(&g->fft_q_pair_at_2, p)] = fft_q_pair_sum;
     }
 }
 
-#include "frames/teams.cl"
-KERNEL(fft_conv2d_3_row)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots, OUTPUT(f32) fft_p_pair, OUTPUT(f32) fft_q_pair) {
+#include "frames/map_coarsened_runs.cl"
+KERNEL(fft_conv2d_3_stencil)(GIVEN_GEOMETRY given, INPUT(f32) cosines, INPUT(f32) sines, OUTPUT(f32) rows_re_pair,
+    OUTPUT(f32) rows_im_pair) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){fft_roots, fft_p_pair, fft_q_pair}, scratch);
+    run(g, (Buffers){cosines, sines, rows_re_pair, rows_im_pair});
 }
 #endif
 
-#if BUILD_fft_conv2d_3_column
-// Writes fft_p_pair, fft_q_pair for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
-    const ix n = affine_at(&g->n_at, p);
-    const ix k = quotient(n, g->by_runs);
-    const ix fft_p_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FW_over_bins_times_joined;
-    const ix first = fft_p_pair_index * g->joined * g->FW_over_bins_times_joined + s;
-    // Pass 1: fft_p_pair_sum, fft_q_pair_sum.
-    f32_v fft_p_pair_sum = 0.0f, fft_p_pair_sum_levels[3] = {(f32_v)0};
-    f32_v fft_q_pair_sum = 0.0f, fft_q_pair_sum_levels[3] = {(f32_v)0};
-    if (runs(team, 0)) EACH_STEP(team, g->joined, j, slot, due, count, {
-        const ix fft_q_pair_place = first + j * g->FW_over_bins_times_joined;
-        const truth fft_q_pair_place_inside = 0 <= fft_q_pair_place && fft_q_pair_place < g->FW;
-        const truth fft_p_pair_inside = g->fft_q_pair_in_bounds != 0 && fft_q_pair_place_inside;
-        const f32_v fft_p_pair_read = READ_WHEN(f32, data.fft_p_pair, across(&g->fft_p_pair_at_2, p, fft_p_pair_index
-            * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s + j * g->fft_p_pair_per_j), live, g->fft_p_pair_reach, fft_p_pair_inside);
-        const f32_v fft_q_pair_choice = fft_q_pair_place_inside ? fft_p_pair_read : (f32_v)0.0f;
-        ix fft_roots_index = 0;
-        if (g->FW_is_zero == 0) {
-            const ix fft_roots_product = j * k * g->FW_over_bins_times_joined;
-            fft_roots_index = fft_roots_product - quotient(fft_roots_product, g->by_FW) * g->FW;
-        }
-        const f32_v fft_roots_read = READ(f32, data.fft_roots, across(&g->fft_roots_at, p, fft_roots_index * g->fft_roots_per_step), live,
-            g->fft_roots_reach);
-        const f32_v fft_q_pair_read = READ_WHEN(f32, data.fft_q_pair, across(&g->fft_q_pair_at, p, fft_p_pair_index * g->fft_q_pair_per_step
-            + s * g->fft_q_pair_per_s + j * g->fft_q_pair_per_j), live, g->fft_q_pair_reach, fft_p_pair_inside);
-        const f32_v fft_q_pair_choice_2 = fft_q_pair_place_inside ? fft_q_pair_read : (f32_v)0.0f;
-        const f32_v fft_roots_read_2 = READ(f32, data.fft_roots, across(&g->fft_roots_at_2, p, fft_roots_index * g->fft_roots_per_step),
-            live, g->fft_roots_reach);
-        fft_p_pair_sum += due ? multiply_add_f32_v(fft_q_pair_choice, fft_roots_read, -rounded_product_f32_v(fft_q_pair_choice_2,
-            fft_roots_read_2)) : (f32_v)0.0f;
-        CARRY(f32_v, fft_p_pair_sum, fft_p_pair_sum_levels, count);
-        fft_q_pair_sum += due ? multiply_add_f32_v(fft_q_pair_choice, fft_roots_read_2, rounded_product_f32_v(fft_q_pair_choice_2,
-            fft_roots_read)) : (f32_v)0.0f;
-        CARRY(f32_v, fft_q_pair_sum, fft_q_pair_sum_levels, count);
-    });
-    ADD_LEVELS(f32_v, fft_p_pair_sum, fft_p_pair_sum_levels, most_count(g->joined, 1));
-    COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, fft_p_pair_sum);
-    ADD_LEVELS(f32_v, fft_q_pair_sum, fft_q_pair_sum_levels, most_count(g->joined, 1));
-    COMBINE_COLUMNS_SUM(f32, team, live, 0, 1, fft_q_pair_sum);
-    if (runs(team, 1) && leads(team)) {
-        WRITE(f32, data.fft_p_pair, across(&g->fft_p_pair_at, p, 0), live, fft_p_pair_sum);
-        WRITE(f32, data.fft_q_pair, across(&g->fft_q_pair_at_2, p, 0), live, fft_q_pair_sum);
-    }
-}
-
-#include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_3_column)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots, OUTPUT(f32) fft_p_pair, OUTPUT(f32) fft_q_pair) {
-    OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){fft_roots, fft_p_pair, fft_q_pair}, scratch);
-}
-#endif
-
-#if BUILD_fft_conv2d_3_column_masked || BUILD_fft_conv2d_3_general
-// Writes fft_p_pair, fft_q_pair for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
-    const ix_v n = at_lanes(&g->n_at, p);
-    const ix_v k = quotient_lanes(n, g->by_runs);
-    const ix_v fft_p_pair_index = g->bins_is_zero != 0 ? (ix_v)0 : k - quotient_lanes(k, g->by_bins) * g->bins;
-    const ix_v s = g->runs_is_zero != 0 ? (ix_v)0 : n - k * g->FW_over_bins_times_joined;
-    const ix_v first = fft_p_pair_index * g->joined * g->FW_over_bins_times_joined + s;
-    // Pass 1: fft_p_pair_sum, fft_q_pair_sum.
-    f32_v fft_p_pair_sum = 0.0f, fft_p_pair_sum_levels[3] = {(f32_v)0};
-    f32_v fft_q_pair_sum = 0.0f, fft_q_pair_sum_levels[3] = {(f32_v)0};
-    if (runs(team, 0)) EACH_STEP(team, g->joined, j, slot, due, count, {
-        const ix_v fft_q_pair_place = first + j * g->FW_over_bins_times_joined;
-        const truth_v fft_q_pair_place_inside = MASK(0 <= fft_q_pair_place) & MASK(fft_q_pair_place < g->FW);
-        const truth_v fft_p_pair_inside = EVERY(g->fft_q_pair_in_bounds != 0) & fft_q_pair_place_inside;
-        f32_v fft_q_pair_choice = 0.0f;
-        if (any_lane(fft_q_pair_place_inside)) {
-            const f32_v fft_p_pair_read = GATHER(f32, data.fft_p_pair, at_lanes(&g->fft_p_pair_at_2, p) + fft_p_pair_index
-                * g->fft_p_pair_per_step + s * g->fft_p_pair_per_s + j * g->fft_p_pair_per_j, fft_p_pair_inside & live_lanes(live));
-            fft_q_pair_choice = fft_q_pair_place_inside ? fft_p_pair_read : fft_q_pair_choice;
-        }
-        ix_v fft_roots_index = (ix_v)0;
-        if (g->FW_is_zero == 0) {
-            const ix_v fft_roots_product = j * k * g->FW_over_bins_times_joined;
-            fft_roots_index = fft_roots_product - quotient_lanes(fft_roots_product, g->by_FW) * g->FW;
-        }
-        const f32_v fft_roots_read = GATHER(f32, data.fft_roots, at_lanes(&g->fft_roots_at, p) + fft_roots_index * g->fft_roots_per_step,
-            live_lanes(live));
-        f32_v fft_q_pair_choice_2 = 0.0f;
-        if (any_lane(fft_q_pair_place_inside)) {
-            const f32_v fft_q_pair_read = GATHER(f32, data.fft_q_pair, at_lanes(&g->fft_q_pair_at, p) + fft_p_pair_index
-                * g->fft_q_pair_per_step + s * g->fft_q_pair_per_s + j * g->fft_q_pair_per_j, fft_p_pair_inside & live_lanes(live));
-            fft_q_pair_choice_2 = fft_q_pair_place_inside ? fft_q_pair_read : fft_q_pair_choice_2;
-        }
-        const f32_v fft_roots_read_2 = GATHER(f32, data.fft_roots, at_lanes(&g->fft_roots_at_2, p) + fft_roots_index
-            * g->fft_roots_per_step, live_lanes(live));
-        fft_p_pair_sum += due ? multiply_add_f32_v(fft_q_pair_choice, fft_roots_read, -rounded_product_f32_v(fft_q_pair_choice_2,
-            fft_roots_read_2)) : (f32_v)0.0f;
-        CARRY(f32_v, fft_p_pair_sum, fft_p_pair_sum_levels, count);
-        fft_q_pair_sum += due ? multiply_add_f32_v(fft_q_pair_choice, fft_roots_read_2, rounded_product_f32_v(fft_q_pair_choice_2,
-            fft_roots_read)) : (f32_v)0.0f;
-        CARRY(f32_v, fft_q_pair_sum, fft_q_pair_sum_levels, count);
-    });
-    ADD_LEVELS(f32_v, fft_p_pair_sum, fft_p_pair_sum_levels, most_count(g->joined, 1));
-    COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, fft_p_pair_sum);
-    ADD_LEVELS(f32_v, fft_q_pair_sum, fft_q_pair_sum_levels, most_count(g->joined, 1));
-    COMBINE_COLUMNS_SUM(f32, team, live, 0, 1, fft_q_pair_sum);
-    if (runs(team, 1) && leads(team)) {
-        WRITE(f32, data.fft_p_pair, across(&g->fft_p_pair_at, p, 0), live, fft_p_pair_sum);
-        WRITE(f32, data.fft_q_pair, across(&g->fft_q_pair_at_2, p, 0), live, fft_q_pair_sum);
-    }
-}
-
-#if BUILD_fft_conv2d_3_column_masked
-#include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_3_column_masked)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots, OUTPUT(f32) fft_p_pair, OUTPUT(f32) fft_q_pair) {
-    OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){fft_roots, fft_p_pair, fft_q_pair}, scratch);
-}
-#elif BUILD_fft_conv2d_3_general
-#include "frames/general_lanes_team.cl"
-__kernel void fft_conv2d_3_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots, OUTPUT(f32) fft_p_pair, OUTPUT(f32) fft_q_pair) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){fft_roots, fft_p_pair, fft_q_pair});
-}
-#endif
-#endif
-#endif
-
-// ======== Stage 5: fft_roots_2, fft_roots_3 ========
-#if BUILD_fft_conv2d_4_map_masked || BUILD_fft_conv2d_4_general
-typedef struct SLOT { SLOT f32 my_FH_as_float; SLOT Nest nest; Affine fft_roots_2_at, p_at, n_at, fft_roots_3_at; Reach fft_roots_2_reach,
-    fft_roots_3_reach; Divisor by_FH; ix FH_is_zero, FH_over_two, FH; } Geometry;
-typedef struct { __global f32 *fft_roots_2, *fft_roots_3; } Buffers;
-
-// Writes fft_roots_2, fft_roots_3 for `live` points from p on.
+#if BUILD_fft_conv2d_3_stencil_masked || BUILD_fft_conv2d_3_general
+// Writes rows_re_pair, rows_im_pair for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
-    const ix_v p2 = at_lanes(&g->p_at, p);
-    const ix_v n = at_lanes(&g->n_at, p);
-    ix_v halves_choice = (ix_v)0;
-    if (g->FH_is_zero == 0) {
-        const ix_v halves_place = -n + g->FH_over_two;
-        halves_choice = halves_place - quotient_lanes(halves_place, g->by_FH) * g->FH;
-    }
-    const f32_v halves = CAST(f32_v, 2 * (halves_choice - g->FH_over_two)) / g->my_FH_as_float;
-    const f32_v sine = sinpi_f32_v(halves);
-    const f32_v cosine = cospi_f32_v(halves);
-    ix_v halves_choice_2 = (ix_v)0;
-    if (g->FH_is_zero == 0) {
-        const ix_v halves_place = n + g->FH_over_two;
-        halves_choice_2 = halves_place - quotient_lanes(halves_place, g->by_FH) * g->FH;
-    }
-    const f32_v halves_2 = CAST(f32_v, 2 * (halves_choice_2 - g->FH_over_two)) / g->my_FH_as_float;
-    const f32_v sine_2 = sinpi_f32_v(halves_2);
-    const f32_v cosine_2 = cospi_f32_v(halves_2);
+    const ix_v j = at_lanes(&g->j_at, p);
+    const ix_v s = g->s_in_bounds != 0 ? (ix_v)0 : j - quotient_lanes(j, g->by_size) * g->at_size_2;
+    const ix_v root_place = j - s;
+    const ix_v at_product = (g->at_in_bounds != 0 ? (ix_v)0 : root_place - quotient_lanes(root_place, g->by_size_2) * g->at_size_3)
+        * g->at_size;
+    const ix_v at_place = at_product + s;
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        WRITE(f32, data.fft_roots_2, across(&g->fft_roots_2_at, here, 0), live, MASK(p2 == 1) ? sine : cosine);
-        WRITE(f32, data.fft_roots_3, across(&g->fft_roots_3_at, here, 0), live, MASK(p2 == 1) ? sine_2 : cosine_2);
+        f32_v x = 0.0f;
+        f32_v y = 0.0f;
+        for (ix j2 = 0; j2 < g->at_size; j2++) {
+            const ix_v at = MIN(ix_v, MAX(ix_v, at_place + j2 * g->at_size_2, (ix_v)0), (ix_v)(g->FW_minus_one));
+            const truth_v rows_re_pair_inside = EVERY(IS(ix, i32)) | (EVERY(g->rows_im_pair_in_bounds != 0)
+                & (MASK(0 <= at) & MASK(at < g->FW)));
+            const f32_v re = GATHER(f32, data.rows_re_pair, at_lanes(&g->rows_re_pair_at_2, here) + at * g->rows_re_pair_per_at,
+                rows_re_pair_inside & live_lanes(live));
+            ix_v root = (ix_v)0;
+            if (g->FW_is_zero == 0) {
+                const ix_v root_product = j2 * root_place;
+                root = root_product - quotient_lanes(root_product, g->by_FW) * g->FW;
+            }
+            const f32_v cosine = GATHER(f32, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root, live_lanes(live));
+            const f32_v im = GATHER(f32, data.rows_im_pair, at_lanes(&g->rows_im_pair_at, here) + at * g->rows_im_pair_per_at,
+                rows_re_pair_inside & live_lanes(live));
+            const f32_v sine = GATHER(f32, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, live_lanes(live));
+            const f32_v re_2 = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
+            const f32_v im_2 = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
+            x += re_2;
+            y += im_2;
+        }
+        WRITE(f32, data.rows_re_pair, across(&g->rows_re_pair_at, here, 0), live, x);
+        WRITE(f32, data.rows_im_pair, across(&g->rows_im_pair_at_2, here, 0), live, y);
     }
 }
 
-#if BUILD_fft_conv2d_4_map_masked
-#include "frames/map_coarsened_repeatable.cl"
-KERNEL(fft_conv2d_4_map_masked)(GIVEN_GEOMETRY given, OUTPUT(f32) fft_roots_2, OUTPUT(f32) fft_roots_3) {
+#if BUILD_fft_conv2d_3_stencil_masked
+#include "frames/map_coarsened.cl"
+KERNEL(fft_conv2d_3_stencil_masked)(GIVEN_GEOMETRY given, INPUT(f32) cosines, INPUT(f32) sines, OUTPUT(f32) rows_re_pair,
+    OUTPUT(f32) rows_im_pair) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){fft_roots_2, fft_roots_3});
+    run(g, (Buffers){cosines, sines, rows_re_pair, rows_im_pair});
 }
-#elif BUILD_fft_conv2d_4_general
+#elif BUILD_fft_conv2d_3_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void fft_conv2d_4_general(GIVEN_GEOMETRY given, OUTPUT(f32) fft_roots_2, OUTPUT(f32) fft_roots_3) {
+__kernel void fft_conv2d_3_general(GIVEN_GEOMETRY given, INPUT(f32) cosines, INPUT(f32) sines, OUTPUT(f32) rows_re_pair,
+    OUTPUT(f32) rows_im_pair) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){fft_roots_2, fft_roots_3});
+    run(g, (Buffers){cosines, sines, rows_re_pair, rows_im_pair});
 }
+#endif
 #endif
 #endif
 
-// ======== Stage 6: fft_p_2_pair, fft_q_2_pair ========
+// ======== Stage 5: x_re_pair, x_im_pair ========
 #if BUILD_fft_conv2d_repeat_2_steps
 typedef struct SLOT {
     Nest nest;
-    Affine fft_p_2_pair_at, fft_p_2_pair_at_2, b0_at, fft_p_pair_at, fft_q_2_pair_at, fft_q_pair_at, fft_roots_2_at, fft_roots_2_at_2,
-        fft_q_2_pair_at_2;
-    Reach fft_p_pair_reach, fft_q_pair_reach, fft_roots_2_reach, fft_p_2_pair_reach, fft_q_2_pair_reach; Divisor by_FH;
-    ix zero_below_FH, FH, Half_times_N_times_C, H, FW_times_N_times_C, fft_q_pair_in_bounds, FW, fft_Rounds_2, fft_q_2_pair_size,
-        fft_Passes_6, fft_Passes_6_plus_fft_Passes_7, fft_Passes_6_plus_fft_Passes_7_plus_fft_Passes_8, bins_size, fft_q_2_pair_size_2,
-        FH_is_zero;
+    Affine x_re_pair_at, x_re_pair_at_2, j_at, rows_re_pair_at, x_im_pair_at, rows_im_pair_at, cosines_at, sines_at, x_im_pair_at_2;
+    Reach rows_re_pair_reach, rows_im_pair_reach, cosines_reach, sines_reach, x_re_pair_reach, x_im_pair_reach; Divisor by_FH;
+    ix zero_below_FH, FH, Half_times_N_times_C, H, FW, FW_times_N_times_C, rows_im_pair_in_bounds, at_size, x_im_pair_size, Down_0,
+        Down_0_plus_Down_1, Down_0_plus_Down_1_plus_Down_2, at_size_2, FH_minus_one, x_im_pair_size_2, FH_is_zero;
 } Geometry;
-typedef struct { __global const f32 *fft_p_pair, *fft_q_pair, *fft_roots_2; __global f32 *fft_p_2_pair, *fft_q_2_pair; } Buffers;
+typedef struct { __global const f32 *rows_re_pair, *rows_im_pair, *cosines, *sines; __global f32 *x_re_pair, *x_im_pair; } Buffers;
 
-// Writes fft_p_2_pair, fft_q_2_pair for `length` points from the first on, through all the turns of a `repeat`.
+// Writes x_re_pair, x_im_pair for `length` points from the first on, through all the turns of a `repeat`.
 INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Team team) {
     const ix vectors = vectors_in(length);
-    f32_v fft_p_pair_square[SQUARE], fft_q_pair_square[SQUARE];
-    // Stores fft_p_2_pair, fft_q_2_pair.
+    f32_v rows_re_pair_square[SQUARE], rows_im_pair_square[SQUARE];
+    // Stores x_re_pair, x_im_pair.
     if (team.active && g->zero_below_FH != 0) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point p = moved(first, vector * VEC, 0, 0);
             const i32 live = live_in(length - vector * VEC);
-            const ix_v b0 = at_lanes(&g->b0_at, p);
-            for (ix n = team.member; n < g->FH; n += TEAM) {
-                READ_SQUARE(f32, fft_p_pair_square, data.fft_p_pair, across(&g->fft_p_pair_at, p, n * g->FW_times_N_times_C), n,
-                    g->FW_times_N_times_C, g->fft_p_pair_reach);
-                READ_SQUARE(f32, fft_q_pair_square, data.fft_q_pair, across(&g->fft_q_pair_at, p, n * g->FW_times_N_times_C), n,
-                    g->FW_times_N_times_C, g->fft_q_pair_reach);
-                const truth_v fft_p_pair_inside = EVERY(g->fft_q_pair_in_bounds != 0 && n < g->H) & MASK(b0 < g->FW);
-                const f32_v fft_p_pair_read = TILE ? fft_p_pair_square[in_square(n, g->FW_times_N_times_C)] : READ_IF(f32, data.fft_p_pair,
-                    across(&g->fft_p_pair_at, p, n * g->FW_times_N_times_C), live, g->fft_p_pair_reach, fft_p_pair_inside);
-                const f32_v fft_q_pair_read = TILE ? fft_q_pair_square[in_square(n, g->FW_times_N_times_C)] : READ_IF(f32, data.fft_q_pair,
-                    across(&g->fft_q_pair_at, p, n * g->FW_times_N_times_C), live, g->fft_q_pair_reach, fft_p_pair_inside);
-                WRITE(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at_2, p, n * g->Half_times_N_times_C), live, n < g->H
-                    ? fft_p_pair_read : (f32_v)0.0f);
-                WRITE(f32, data.fft_q_2_pair, across(&g->fft_q_2_pair_at, p, n * g->Half_times_N_times_C), live, n < g->H ? fft_q_pair_read
+            const ix_v j = at_lanes(&g->j_at, p);
+            for (ix i = team.member; i < g->FH; i += TEAM) {
+                READ_SQUARE(f32, rows_re_pair_square, data.rows_re_pair, across(&g->rows_re_pair_at, p, i * g->FW_times_N_times_C), i,
+                    g->FW_times_N_times_C, g->rows_re_pair_reach);
+                READ_SQUARE(f32, rows_im_pair_square, data.rows_im_pair, across(&g->rows_im_pair_at, p, i * g->FW_times_N_times_C), i,
+                    g->FW_times_N_times_C, g->rows_im_pair_reach);
+                const truth_v j_inside = EVERY(i < g->H) & MASK(j < g->FW);
+                const truth_v rows_re_pair_inside = EVERY(g->rows_im_pair_in_bounds != 0 && i < g->H) & MASK(j < g->FW);
+                const f32_v rows_re_pair_read = TILE ? rows_re_pair_square[in_square(i, g->FW_times_N_times_C)]
+                    : READ_IF(f32, data.rows_re_pair, across(&g->rows_re_pair_at, p, i * g->FW_times_N_times_C), live,
+                    g->rows_re_pair_reach, rows_re_pair_inside);
+                const f32_v rows_im_pair_read = TILE ? rows_im_pair_square[in_square(i, g->FW_times_N_times_C)]
+                    : READ_IF(f32, data.rows_im_pair, across(&g->rows_im_pair_at, p, i * g->FW_times_N_times_C), live,
+                    g->rows_im_pair_reach, rows_re_pair_inside);
+                WRITE(f32, data.x_re_pair, across(&g->x_re_pair_at_2, p, i * g->Half_times_N_times_C), live, j_inside ? rows_re_pair_read
+                    : (f32_v)0.0f);
+                WRITE(f32, data.x_im_pair, across(&g->x_im_pair_at, p, i * g->Half_times_N_times_C), live, j_inside ? rows_im_pair_read
                     : (f32_v)0.0f);
             }
         }
     }
-    for (ix fft_t_2 = 0; fft_t_2 < g->fft_Rounds_2; fft_t_2++) {
-        // Stores fft_p_2_pair, fft_q_2_pair.
+    for (ix t_2 = 0; t_2 < g->at_size; t_2++) {
+        // Stores x_re_pair, x_im_pair.
         if (team.active && g->zero_below_FH != 0) {
             for (ix vector = 0; vector < vectors; vector++) {
                 const Point p = moved(first, vector * VEC, 0, 0);
                 const i32 live = live_in(length - vector * VEC);
-                const ix fft_p_2_pair_index = MOD(ix, fft_t_2, 2);
-                const ix joined = fft_t_2 < g->fft_Passes_6 ? 4 : fft_t_2 < g->fft_Passes_6_plus_fft_Passes_7 ? 2 : fft_t_2
-                    < g->fft_Passes_6_plus_fft_Passes_7_plus_fft_Passes_8 ? 3 : fft_t_2 < g->bins_size ? 5 : 7;
-                ix bins = 1;
-                for (ix earlier = 0; earlier < fft_t_2; earlier++) {
-                    const ix bins_choice = earlier < g->fft_Passes_6 ? 4 : earlier < g->fft_Passes_6_plus_fft_Passes_7 ? 2 : earlier
-                        < g->fft_Passes_6_plus_fft_Passes_7_plus_fft_Passes_8 ? 3 : earlier < g->bins_size ? 5 : 7;
-                    bins *= bins_choice;
+                const ix x_re_pair_index = MOD(ix, t_2, 2);
+                const ix at_choice = t_2 < g->Down_0 ? 2 : t_2 < g->Down_0_plus_Down_1 ? 3 : t_2 < g->Down_0_plus_Down_1_plus_Down_2 ? 5
+                    : t_2 < g->at_size_2 ? 7 : 4;
+                ix at_prod = 1;
+                for (ix earlier = 0; earlier < t_2 + 1; earlier++) {
+                    const ix at_choice_2 = earlier < g->Down_0 ? 2 : earlier < g->Down_0_plus_Down_1 ? 3 : earlier
+                        < g->Down_0_plus_Down_1_plus_Down_2 ? 5 : earlier < g->at_size_2 ? 7 : 4;
+                    at_prod *= at_choice_2;
                 }
-                const ix my_runs = FLOORDIV(ix, g->FH, bins * joined);
-                const truth fft_p_2_pair_index_inside = 0 <= fft_p_2_pair_index && fft_p_2_pair_index < 2;
-                for (ix n = team.member; n < g->FH; n += TEAM) {
-                    const ix k = FLOORDIV(ix, n, my_runs);
-                    const ix fft_p_2_pair_index_2 = MOD(ix, k, bins) * joined * my_runs;
-                    const ix s = MOD(ix, n, my_runs);
-                    const ix first_2 = fft_p_2_pair_index_2 + s;
-                    f32_v fft_p_2_pair_sum = 0.0f, fft_p_2_pair_sum_levels[3] = {(f32_v)0};
-                    for (ix j = 0; j < joined; j++) {
-                        const ix fft_p_2_pair_index_3 = j * my_runs;
-                        const ix fft_p_2_pair_place = first_2 + fft_p_2_pair_index_3;
-                        const truth fft_p_2_pair_place_inside = 0 <= fft_p_2_pair_place && fft_p_2_pair_place < g->FH;
-                        const truth fft_p_2_pair_inside = fft_p_2_pair_index_inside && fft_p_2_pair_place_inside;
-                        const f32_v fft_p_2_pair_read = READ_WHEN(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at_2, p,
-                            fft_p_2_pair_index * g->fft_q_2_pair_size_2 + fft_p_2_pair_index_2 * g->Half_times_N_times_C + s
-                            * g->Half_times_N_times_C + fft_p_2_pair_index_3 * g->Half_times_N_times_C), live, g->fft_p_2_pair_reach,
-                            fft_p_2_pair_inside);
-                        ix fft_roots_2_index = 0;
+                const ix at_quotient = FLOORDIV(ix, g->FH, at_prod);
+                const ix at_quotient_2 = FLOORDIV(ix, g->FH, at_choice);
+                const truth x_re_pair_index_inside = 0 <= x_re_pair_index && x_re_pair_index < 2;
+                for (ix i = team.member; i < g->FH; i += TEAM) {
+                    const ix s = MOD(ix, i, at_quotient);
+                    const ix root_place = i - s;
+                    const ix at_place = MOD(ix, root_place, at_quotient_2) * at_choice + s;
+                    f32_v x = 0.0f;
+                    f32_v y = 0.0f;
+                    for (ix j = 0; j < at_choice; j++) {
+                        const ix at = MIN(ix, MAX(ix, at_place + j * at_quotient, 0), g->FH_minus_one);
+                        const truth x_re_pair_inside = IS(ix, i32) || (x_re_pair_index_inside && (0 <= at && at < g->FH));
+                        const f32_v re = READ_WHEN(f32, data.x_re_pair, across(&g->x_re_pair_at_2, p, x_re_pair_index * g->x_im_pair_size_2
+                            + at * g->Half_times_N_times_C), live, g->x_re_pair_reach, x_re_pair_inside);
+                        ix root = 0;
                         if (g->FH_is_zero == 0) {
-                            const ix fft_roots_2_product = j * k * my_runs;
-                            fft_roots_2_index = fft_roots_2_product - quotient(fft_roots_2_product, g->by_FH) * g->FH;
+                            const ix root_product = j * root_place;
+                            root = root_product - quotient(root_product, g->by_FH) * g->FH;
                         }
-                        const f32 fft_roots_2_read = data.fft_roots_2[affine_at(&g->fft_roots_2_at, p) + fft_roots_2_index];
-                        const f32_v fft_q_2_pair_read = READ_WHEN(f32, data.fft_q_2_pair, across(&g->fft_q_2_pair_at, p, fft_p_2_pair_index
-                            * g->fft_q_2_pair_size_2 + fft_p_2_pair_index_2 * g->Half_times_N_times_C + s * g->Half_times_N_times_C
-                            + fft_p_2_pair_index_3 * g->Half_times_N_times_C), live, g->fft_q_2_pair_reach, fft_p_2_pair_inside);
-                        const f32 fft_roots_2_read_2 = data.fft_roots_2[affine_at(&g->fft_roots_2_at_2, p) + fft_roots_2_index];
-                        fft_p_2_pair_sum += multiply_add_f32_v(fft_p_2_pair_place_inside ? fft_p_2_pair_read : (f32_v)0.0f,
-                            (f32_v)fft_roots_2_read, -rounded_product_f32_v(fft_p_2_pair_place_inside ? fft_q_2_pair_read : (f32_v)0.0f,
-                            (f32_v)fft_roots_2_read_2));
-                        CARRY(f32_v, fft_p_2_pair_sum, fft_p_2_pair_sum_levels, (j + 1));
+                        const f32 cosine = data.cosines[affine_at(&g->cosines_at, p) + root];
+                        const f32_v im = READ_WHEN(f32, data.x_im_pair, across(&g->x_im_pair_at, p, x_re_pair_index * g->x_im_pair_size_2
+                            + at * g->Half_times_N_times_C), live, g->x_im_pair_reach, x_re_pair_inside);
+                        const f32 sine = data.sines[affine_at(&g->sines_at, p) + root];
+                        const f32_v re_2 = multiply_add_f32_v(re, (f32_v)cosine, -rounded_product_f32_v(im, (f32_v)sine));
+                        const f32_v im_2 = multiply_add_f32_v(re, (f32_v)sine, rounded_product_f32_v(im, (f32_v)cosine));
+                        x += re_2;
+                        y += im_2;
                     }
-                    ADD_LEVELS(f32_v, fft_p_2_pair_sum, fft_p_2_pair_sum_levels, joined);
-                    f32_v fft_q_2_pair_sum = 0.0f, fft_q_2_pair_sum_levels[3] = {(f32_v)0};
-                    for (ix j = 0; j < joined; j++) {
-                        const ix fft_p_2_pair_index_3 = j * my_runs;
-                        const ix fft_q_2_pair_place = first_2 + fft_p_2_pair_index_3;
-                        const truth fft_q_2_pair_place_inside = 0 <= fft_q_2_pair_place && fft_q_2_pair_place < g->FH;
-                        const truth fft_p_2_pair_inside = fft_p_2_pair_index_inside && fft_q_2_pair_place_inside;
-                        const f32_v fft_p_2_pair_read = READ_WHEN(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at_2, p,
-                            fft_p_2_pair_index * g->fft_q_2_pair_size_2 + fft_p_2_pair_index_2 * g->Half_times_N_times_C + s
-                            * g->Half_times_N_times_C + fft_p_2_pair_index_3 * g->Half_times_N_times_C), live, g->fft_p_2_pair_reach,
-                            fft_p_2_pair_inside);
-                        ix fft_roots_2_index = 0;
-                        if (g->FH_is_zero == 0) {
-                            const ix fft_roots_2_product = j * k * my_runs;
-                            fft_roots_2_index = fft_roots_2_product - quotient(fft_roots_2_product, g->by_FH) * g->FH;
-                        }
-                        const f32 fft_roots_2_read = data.fft_roots_2[affine_at(&g->fft_roots_2_at_2, p) + fft_roots_2_index];
-                        const f32_v fft_q_2_pair_read = READ_WHEN(f32, data.fft_q_2_pair, across(&g->fft_q_2_pair_at, p, fft_p_2_pair_index
-                            * g->fft_q_2_pair_size_2 + fft_p_2_pair_index_2 * g->Half_times_N_times_C + s * g->Half_times_N_times_C
-                            + fft_p_2_pair_index_3 * g->Half_times_N_times_C), live, g->fft_q_2_pair_reach, fft_p_2_pair_inside);
-                        const f32 fft_roots_2_read_2 = data.fft_roots_2[affine_at(&g->fft_roots_2_at, p) + fft_roots_2_index];
-                        fft_q_2_pair_sum += multiply_add_f32_v(fft_q_2_pair_place_inside ? fft_p_2_pair_read : (f32_v)0.0f,
-                            (f32_v)fft_roots_2_read, rounded_product_f32_v(fft_q_2_pair_place_inside ? fft_q_2_pair_read : (f32_v)0.0f,
-                            (f32_v)fft_roots_2_read_2));
-                        CARRY(f32_v, fft_q_2_pair_sum, fft_q_2_pair_sum_levels, (j + 1));
-                    }
-                    ADD_LEVELS(f32_v, fft_q_2_pair_sum, fft_q_2_pair_sum_levels, joined);
-                    WRITE(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at, p, fft_p_2_pair_index * g->fft_q_2_pair_size + n
-                        * g->Half_times_N_times_C), live, fft_p_2_pair_sum);
-                    WRITE(f32, data.fft_q_2_pair, across(&g->fft_q_2_pair_at_2, p, fft_p_2_pair_index * g->fft_q_2_pair_size + n
-                        * g->Half_times_N_times_C), live, fft_q_2_pair_sum);
+                    WRITE(f32, data.x_re_pair, across(&g->x_re_pair_at, p, x_re_pair_index * g->x_im_pair_size + i
+                        * g->Half_times_N_times_C), live, x);
+                    WRITE(f32, data.x_im_pair, across(&g->x_im_pair_at_2, p, x_re_pair_index * g->x_im_pair_size + i
+                        * g->Half_times_N_times_C), live, y);
                 }
             }
         }
@@ -631,265 +432,179 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
 }
 
 #include "frames/recurrence.cl"
-KERNEL(fft_conv2d_repeat_2_steps)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_pair, INPUT(f32) fft_q_pair, INPUT(f32) fft_roots_2,
-    OUTPUT(f32) fft_p_2_pair, OUTPUT(f32) fft_q_2_pair) {
+KERNEL(fft_conv2d_repeat_2_steps)(GIVEN_GEOMETRY given, INPUT(f32) rows_re_pair, INPUT(f32) rows_im_pair, INPUT(f32) cosines,
+    INPUT(f32) sines, OUTPUT(f32) x_re_pair, OUTPUT(f32) x_im_pair) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){fft_p_pair, fft_q_pair, fft_roots_2, fft_p_2_pair, fft_q_2_pair});
+    run(g, (Buffers){rows_re_pair, rows_im_pair, cosines, sines, x_re_pair, x_im_pair});
 }
 #endif
 
-// ======== Stage 7: fft_p_2_pair, fft_q_2_pair, by fft_conv2d_5_map ========
-#if BUILD_fft_conv2d_5_map
-typedef struct SLOT { Nest nest; Affine fft_p_2_pair_at, fft_p_pair_at, fft_q_2_pair_at, fft_q_pair_at; Box interior, box, box_2;
-    Reach fft_p_pair_reach, fft_q_pair_reach, fft_p_2_pair_reach, fft_q_2_pair_reach; ix fft_q_pair_in_bounds; } Geometry;
-typedef struct { __global const f32 *fft_p_pair, *fft_q_pair; __global f32 *fft_p_2_pair, *fft_q_2_pair; } Buffers;
+// ======== Stage 6: x_re_pair, x_im_pair, by fft_conv2d_4_map ========
+#if BUILD_fft_conv2d_4_map
+typedef struct SLOT { Nest nest; Affine x_re_pair_at, rows_re_pair_at, x_im_pair_at, rows_im_pair_at; Box interior, box, box_2;
+    Reach rows_re_pair_reach, rows_im_pair_reach, x_re_pair_reach, x_im_pair_reach; ix rows_im_pair_in_bounds; } Geometry;
+typedef struct { __global const f32 *rows_re_pair, *rows_im_pair; __global f32 *x_re_pair, *x_im_pair; } Buffers;
 
-// Writes fft_p_2_pair, fft_q_2_pair for `live` points from p on.
+// Writes x_re_pair, x_im_pair for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior) {
-    const truth_v fft_q_2_pair_test = EVERY(interior) | lanes_in_box(&g->box, p);
-    const truth_v fft_p_pair_inside = EVERY(g->fft_q_pair_in_bounds != 0) & fft_q_2_pair_test & (EVERY(interior) | lanes_in_box(&g->box_2,
-        p));
-    const f32_v fft_p_pair_read = READ_IF(f32, data.fft_p_pair, across(&g->fft_p_pair_at, p, 0), live, g->fft_p_pair_reach,
-        fft_p_pair_inside);
-    const f32_v fft_q_pair_read = READ_IF(f32, data.fft_q_pair, across(&g->fft_q_pair_at, p, 0), live, g->fft_q_pair_reach,
-        fft_p_pair_inside);
-    WRITE(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at, p, 0), live, fft_q_2_pair_test ? fft_p_pair_read : (f32_v)0.0f);
-    WRITE(f32, data.fft_q_2_pair, across(&g->fft_q_2_pair_at, p, 0), live, fft_q_2_pair_test ? fft_q_pair_read : (f32_v)0.0f);
+    const truth_v rows_im_pair_test = EVERY(interior) | lanes_in_box(&g->box, p);
+    const truth_v rows_im_pair_test_2 = EVERY(interior) | lanes_in_box(&g->box_2, p);
+    const truth_v x_im_pair_test = rows_im_pair_test & rows_im_pair_test_2;
+    const truth_v rows_re_pair_inside = EVERY(g->rows_im_pair_in_bounds != 0) & rows_im_pair_test & rows_im_pair_test_2;
+    const f32_v rows_re_pair_read = READ_IF(f32, data.rows_re_pair, across(&g->rows_re_pair_at, p, 0), live, g->rows_re_pair_reach,
+        rows_re_pair_inside);
+    const f32_v rows_im_pair_read = READ_IF(f32, data.rows_im_pair, across(&g->rows_im_pair_at, p, 0), live, g->rows_im_pair_reach,
+        rows_re_pair_inside);
+    WRITE(f32, data.x_re_pair, across(&g->x_re_pair_at, p, 0), live, x_im_pair_test ? rows_re_pair_read : (f32_v)0.0f);
+    WRITE(f32, data.x_im_pair, across(&g->x_im_pair_at, p, 0), live, x_im_pair_test ? rows_im_pair_read : (f32_v)0.0f);
 }
 
 #include "frames/map_interior_repeatable.cl"
-KERNEL(fft_conv2d_5_map)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_pair, INPUT(f32) fft_q_pair, OUTPUT(f32) fft_p_2_pair,
-    OUTPUT(f32) fft_q_2_pair) {
+KERNEL(fft_conv2d_4_map)(GIVEN_GEOMETRY given, INPUT(f32) rows_re_pair, INPUT(f32) rows_im_pair, OUTPUT(f32) x_re_pair,
+    OUTPUT(f32) x_im_pair) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){fft_p_pair, fft_q_pair, fft_p_2_pair, fft_q_2_pair});
+    run(g, (Buffers){rows_re_pair, rows_im_pair, x_re_pair, x_im_pair});
 }
 #endif
 
-// ======== Stage 7: fft_p_2_pair, fft_q_2_pair, by fft_conv2d_5_general ========
-#if BUILD_fft_conv2d_5_general
-typedef struct SLOT { Nest nest; Affine fft_p_2_pair_at, n_at, b0_at, fft_p_pair_at, fft_q_2_pair_at, fft_q_pair_at; Reach fft_p_pair_reach,
-    fft_q_pair_reach, fft_p_2_pair_reach, fft_q_2_pair_reach; ix H, fft_q_pair_in_bounds, FW; } Geometry;
-typedef struct { __global const f32 *fft_p_pair, *fft_q_pair; __global f32 *fft_p_2_pair, *fft_q_2_pair; } Buffers;
+// ======== Stage 6: x_re_pair, x_im_pair, by fft_conv2d_4_general ========
+#if BUILD_fft_conv2d_4_general
+typedef struct SLOT { Nest nest; Affine x_re_pair_at, i_at, j_at, rows_re_pair_at, x_im_pair_at, rows_im_pair_at; Reach rows_re_pair_reach,
+    rows_im_pair_reach, x_re_pair_reach, x_im_pair_reach; ix H, FW, rows_im_pair_in_bounds; } Geometry;
+typedef struct { __global const f32 *rows_re_pair, *rows_im_pair; __global f32 *x_re_pair, *x_im_pair; } Buffers;
 
-// Writes fft_p_2_pair, fft_q_2_pair at the point p.
+// Writes x_re_pair, x_im_pair at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
-    const ix n = affine_at(&g->n_at, p);
-    const ix b0 = affine_at(&g->b0_at, p);
-    const truth fft_p_pair_inside = g->fft_q_pair_in_bounds != 0 && n < g->H && b0 < g->FW;
-    const f32 fft_p_2_pair_choice = n < g->H ? (fft_p_pair_inside ? data.fft_p_pair[affine_at(&g->fft_p_pair_at, p)] : 0.0f) : 0.0f;
-    const f32 fft_q_2_pair_choice = n < g->H ? (fft_p_pair_inside ? data.fft_q_pair[affine_at(&g->fft_q_pair_at, p)] : 0.0f) : 0.0f;
-    data.fft_p_2_pair[affine_at(&g->fft_p_2_pair_at, p)] = fft_p_2_pair_choice;
-    data.fft_q_2_pair[affine_at(&g->fft_q_2_pair_at, p)] = fft_q_2_pair_choice;
+    const ix i = affine_at(&g->i_at, p);
+    const ix j = affine_at(&g->j_at, p);
+    const truth j_inside = i < g->H && j < g->FW;
+    const truth rows_re_pair_inside = g->rows_im_pair_in_bounds != 0 && i < g->H && j < g->FW;
+    const f32 x_re_pair_choice = j_inside ? (rows_re_pair_inside ? data.rows_re_pair[affine_at(&g->rows_re_pair_at, p)] : 0.0f) : 0.0f;
+    const f32 x_im_pair_choice = j_inside ? (rows_re_pair_inside ? data.rows_im_pair[affine_at(&g->rows_im_pair_at, p)] : 0.0f) : 0.0f;
+    data.x_re_pair[affine_at(&g->x_re_pair_at, p)] = x_re_pair_choice;
+    data.x_im_pair[affine_at(&g->x_im_pair_at, p)] = x_im_pair_choice;
 }
 
 #include "frames/general.cl"
-__kernel void fft_conv2d_5_general(GIVEN_GEOMETRY given, INPUT(f32) fft_p_pair, INPUT(f32) fft_q_pair, OUTPUT(f32) fft_p_2_pair,
-    OUTPUT(f32) fft_q_2_pair) {
+__kernel void fft_conv2d_4_general(GIVEN_GEOMETRY given, INPUT(f32) rows_re_pair, INPUT(f32) rows_im_pair, OUTPUT(f32) x_re_pair,
+    OUTPUT(f32) x_im_pair) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){fft_p_pair, fft_q_pair, fft_p_2_pair, fft_q_2_pair});
+    run(g, (Buffers){rows_re_pair, rows_im_pair, x_re_pair, x_im_pair});
 }
 #endif
 
-// ======== Stage 8: fft_p_2_pair, fft_q_2_pair ========
-#if BUILD_fft_conv2d_6_row || BUILD_fft_conv2d_6_column || BUILD_fft_conv2d_6_column_masked || BUILD_fft_conv2d_6_general
+// ======== Stage 7: x_re_pair, x_im_pair ========
+#if BUILD_fft_conv2d_5_stencil || BUILD_fft_conv2d_5_stencil_masked || BUILD_fft_conv2d_5_general
 typedef struct SLOT {
-    Nest nest; Affine fft_p_2_pair_at, n_at, fft_p_2_pair_at_2, fft_roots_2_at, fft_q_2_pair_at, fft_roots_2_at_2, fft_q_2_pair_at_2;
-    Reach fft_roots_2_reach, fft_p_2_pair_reach, fft_q_2_pair_reach; Divisor by_runs, by_bins, by_FH;
-    ix joined, bins_is_zero, bins, FH_over_bins_times_joined, runs_is_zero, FH, fft_p_2_pair_per_step, fft_p_2_pair_per_s,
-        fft_p_2_pair_per_j, fft_q_2_pair_in_bounds, FH_is_zero, fft_roots_2_per_step, fft_q_2_pair_per_step, fft_q_2_pair_per_s,
-        fft_q_2_pair_per_j;
+    Nest nest; Affine x_re_pair_at, i_at, x_re_pair_at_2, cosines_at, x_im_pair_at, sines_at, x_im_pair_at_2;
+    Reach cosines_reach, sines_reach, x_re_pair_reach, x_im_pair_reach; Divisor by_size, by_size_2, by_FH;
+    ix at_size, at_in_bounds, s_in_bounds, at_size_2, at_size_3, FH_minus_one, x_re_pair_per_at, x_im_pair_in_bounds, FH, FH_is_zero,
+        cosines_per_root, x_im_pair_per_at, sines_per_root;
 } Geometry;
-typedef struct { __global const f32 *fft_roots_2; __global f32 *fft_p_2_pair, *fft_q_2_pair; } Buffers;
+typedef struct { __global const f32 *cosines, *sines; __global f32 *x_re_pair, *x_im_pair; } Buffers;
 
-#if BUILD_fft_conv2d_6_row
-// Writes fft_p_2_pair, fft_q_2_pair at the point p, with vectors along its long loops.
-INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
-    const ix skew = skew_of(&g->fft_p_2_pair_at_2, p);
-    const ix n = affine_at(&g->n_at, p);
-    const ix k = quotient(n, g->by_runs);
-    const ix fft_p_2_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FH_over_bins_times_joined;
-    const ix first = fft_p_2_pair_index * g->joined * g->FH_over_bins_times_joined + s;
-    // Pass 1: fft_p_2_pair_sum, fft_q_2_pair_sum.
-    RUNNING(f32) fft_p_2_pair_sum_so_far = 0.0f, fft_p_2_pair_sum_levels[3] = {(RUNNING(f32))0};
-    RUNNING(f32) fft_q_2_pair_sum_so_far = 0.0f, fft_q_2_pair_sum_levels[3] = {(RUNNING(f32))0};
-    if (runs(team, 0)) EACH_VECTOR(team, g->joined, skew, j, live, slot, due, count, {
-        const ix_v fft_q_2_pair_place = first + lanes_from(j) * g->FH_over_bins_times_joined;
-        const truth_v fft_q_2_pair_place_inside = MASK(0 <= fft_q_2_pair_place) & MASK(fft_q_2_pair_place < g->FH);
-        const truth_v fft_p_2_pair_inside = EVERY(g->fft_q_2_pair_in_bounds != 0) & fft_q_2_pair_place_inside;
-        const f32_v fft_p_2_pair_read = READ_IF(f32, data.fft_p_2_pair, along_row(&g->fft_p_2_pair_at_2, p, j, g->fft_p_2_pair_per_j,
-            fft_p_2_pair_index * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s), live, g->fft_p_2_pair_reach, fft_p_2_pair_inside);
-        const f32_v fft_q_2_pair_choice = fft_q_2_pair_place_inside ? fft_p_2_pair_read : (f32_v)0.0f;
-        ix_v fft_roots_2_index = (ix_v)0;
-        if (g->FH_is_zero == 0) {
-            const ix_v fft_roots_2_product = lanes_from(j) * k * g->FH_over_bins_times_joined;
-            fft_roots_2_index = fft_roots_2_product - quotient_lanes(fft_roots_2_product, g->by_FH) * g->FH;
+#if BUILD_fft_conv2d_5_stencil
+// Writes x_re_pair, x_im_pair for `live` points from p on, which share their subscripts.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix i = affine_at(&g->i_at, p);
+    const ix s = g->s_in_bounds != 0 ? 0 : i - quotient(i, g->by_size) * g->at_size_2;
+    const ix root_place = i - s;
+    const ix at_place = (g->at_in_bounds != 0 ? 0 : root_place - quotient(root_place, g->by_size_2) * g->at_size_3) * g->at_size + s;
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        for (ix vector = 0; vector < vectors; vector++) {
+            const Point here = moved(p, vector * VEC, 0, plane);
+            f32_v x = 0.0f;
+            f32_v y = 0.0f;
+            for (ix j = 0; j < g->at_size; j++) {
+                const ix at = MIN(ix, MAX(ix, at_place + j * g->at_size_2, 0), g->FH_minus_one);
+                const truth x_re_pair_inside = IS(ix, i32) || (g->x_im_pair_in_bounds != 0 && (0 <= at && at < g->FH));
+                const f32_v re = READ_WHEN(f32, data.x_re_pair, across(&g->x_re_pair_at_2, here, at * g->x_re_pair_per_at), live,
+                    g->x_re_pair_reach, x_re_pair_inside);
+                ix root = 0;
+                if (g->FH_is_zero == 0) {
+                    const ix root_product = j * root_place;
+                    root = root_product - quotient(root_product, g->by_FH) * g->FH;
+                }
+                const f32_v cosine = READ(f32, data.cosines, across(&g->cosines_at, here, root * g->cosines_per_root), live,
+                    g->cosines_reach);
+                const f32_v im = READ_WHEN(f32, data.x_im_pair, across(&g->x_im_pair_at, here, at * g->x_im_pair_per_at), live,
+                    g->x_im_pair_reach, x_re_pair_inside);
+                const f32_v sine = READ(f32, data.sines, across(&g->sines_at, here, root * g->sines_per_root), live, g->sines_reach);
+                const f32_v re_2 = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
+                const f32_v im_2 = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
+                x += re_2;
+                y += im_2;
+            }
+            WRITE(f32, data.x_re_pair, across(&g->x_re_pair_at, here, 0), live, x);
+            WRITE(f32, data.x_im_pair, across(&g->x_im_pair_at_2, here, 0), live, y);
         }
-        const f32_v fft_roots_2_read = GATHER(f32, data.fft_roots_2, affine_at(&g->fft_roots_2_at, p) + fft_roots_2_index
-            * g->fft_roots_2_per_step, live_lanes(live));
-        const f32_v fft_q_2_pair_read = READ_IF(f32, data.fft_q_2_pair, along_row(&g->fft_q_2_pair_at, p, j, g->fft_q_2_pair_per_j,
-            fft_p_2_pair_index * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s), live, g->fft_q_2_pair_reach, fft_p_2_pair_inside);
-        const f32_v fft_q_2_pair_choice_2 = fft_q_2_pair_place_inside ? fft_q_2_pair_read : (f32_v)0.0f;
-        const f32_v fft_roots_2_read_2 = GATHER(f32, data.fft_roots_2, affine_at(&g->fft_roots_2_at_2, p) + fft_roots_2_index
-            * g->fft_roots_2_per_step, live_lanes(live));
-        TAKE_SUM(f32, fft_p_2_pair_sum_so_far, multiply_add_f32_v(fft_q_2_pair_choice, fft_roots_2_read,
-            -rounded_product_f32_v(fft_q_2_pair_choice_2, fft_roots_2_read_2)), live, due);
-        CARRY(RUNNING(f32), fft_p_2_pair_sum_so_far, fft_p_2_pair_sum_levels, count);
-        TAKE_SUM(f32, fft_q_2_pair_sum_so_far, multiply_add_f32_v(fft_q_2_pair_choice, fft_roots_2_read_2,
-            rounded_product_f32_v(fft_q_2_pair_choice_2, fft_roots_2_read)), live, due);
-        CARRY(RUNNING(f32), fft_q_2_pair_sum_so_far, fft_q_2_pair_sum_levels, count);
-    });
-    ADD_LEVELS(RUNNING(f32), fft_p_2_pair_sum_so_far, fft_p_2_pair_sum_levels, most_count(g->joined, VEC));
-    f32 fft_p_2_pair_sum;
-    FINISH_SUM(f32, fft_p_2_pair_sum, fft_p_2_pair_sum_so_far);
-    COMBINE_ROW_SUM(f32, team, 0, 0, fft_p_2_pair_sum);
-    ADD_LEVELS(RUNNING(f32), fft_q_2_pair_sum_so_far, fft_q_2_pair_sum_levels, most_count(g->joined, VEC));
-    f32 fft_q_2_pair_sum;
-    FINISH_SUM(f32, fft_q_2_pair_sum, fft_q_2_pair_sum_so_far);
-    COMBINE_ROW_SUM(f32, team, 0, 1, fft_q_2_pair_sum);
-    if (runs(team, 1) && leads(team)) {
-        data.fft_p_2_pair[affine_at(&g->fft_p_2_pair_at, p)] = fft_p_2_pair_sum;
-        data.fft_q_2_pair[affine_at(&g->fft_q_2_pair_at_2, p)] = fft_q_2_pair_sum;
     }
 }
 
-#include "frames/teams.cl"
-KERNEL(fft_conv2d_6_row)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_2, OUTPUT(f32) fft_p_2_pair, OUTPUT(f32) fft_q_2_pair) {
+#include "frames/map_coarsened_runs.cl"
+KERNEL(fft_conv2d_5_stencil)(GIVEN_GEOMETRY given, INPUT(f32) cosines, INPUT(f32) sines, OUTPUT(f32) x_re_pair, OUTPUT(f32) x_im_pair) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){fft_roots_2, fft_p_2_pair, fft_q_2_pair}, scratch);
+    run(g, (Buffers){cosines, sines, x_re_pair, x_im_pair});
 }
 #endif
 
-#if BUILD_fft_conv2d_6_column
-// Writes fft_p_2_pair, fft_q_2_pair for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
-    const ix n = affine_at(&g->n_at, p);
-    const ix k = quotient(n, g->by_runs);
-    const ix fft_p_2_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FH_over_bins_times_joined;
-    const ix first = fft_p_2_pair_index * g->joined * g->FH_over_bins_times_joined + s;
-    // Pass 1: fft_p_2_pair_sum, fft_q_2_pair_sum.
-    f32_v fft_p_2_pair_sum = 0.0f, fft_p_2_pair_sum_levels[3] = {(f32_v)0};
-    f32_v fft_q_2_pair_sum = 0.0f, fft_q_2_pair_sum_levels[3] = {(f32_v)0};
-    if (runs(team, 0)) EACH_STEP(team, g->joined, j, slot, due, count, {
-        const ix fft_q_2_pair_place = first + j * g->FH_over_bins_times_joined;
-        const truth fft_q_2_pair_place_inside = 0 <= fft_q_2_pair_place && fft_q_2_pair_place < g->FH;
-        const truth fft_p_2_pair_inside = g->fft_q_2_pair_in_bounds != 0 && fft_q_2_pair_place_inside;
-        const f32_v fft_p_2_pair_read = READ_WHEN(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at_2, p, fft_p_2_pair_index
-            * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s + j * g->fft_p_2_pair_per_j), live, g->fft_p_2_pair_reach,
-            fft_p_2_pair_inside);
-        const f32_v fft_q_2_pair_choice = fft_q_2_pair_place_inside ? fft_p_2_pair_read : (f32_v)0.0f;
-        ix fft_roots_2_index = 0;
-        if (g->FH_is_zero == 0) {
-            const ix fft_roots_2_product = j * k * g->FH_over_bins_times_joined;
-            fft_roots_2_index = fft_roots_2_product - quotient(fft_roots_2_product, g->by_FH) * g->FH;
+#if BUILD_fft_conv2d_5_stencil_masked || BUILD_fft_conv2d_5_general
+// Writes x_re_pair, x_im_pair for `live` points from p on.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
+    const ix_v i = at_lanes(&g->i_at, p);
+    const ix_v s = g->s_in_bounds != 0 ? (ix_v)0 : i - quotient_lanes(i, g->by_size) * g->at_size_2;
+    const ix_v root_place = i - s;
+    const ix_v at_product = (g->at_in_bounds != 0 ? (ix_v)0 : root_place - quotient_lanes(root_place, g->by_size_2) * g->at_size_3)
+        * g->at_size;
+    const ix_v at_place = at_product + s;
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
+        f32_v x = 0.0f;
+        f32_v y = 0.0f;
+        for (ix j = 0; j < g->at_size; j++) {
+            const ix_v at = MIN(ix_v, MAX(ix_v, at_place + j * g->at_size_2, (ix_v)0), (ix_v)(g->FH_minus_one));
+            const truth_v x_re_pair_inside = EVERY(IS(ix, i32)) | (EVERY(g->x_im_pair_in_bounds != 0) & (MASK(0 <= at) & MASK(at < g->FH)));
+            const f32_v re = GATHER(f32, data.x_re_pair, at_lanes(&g->x_re_pair_at_2, here) + at * g->x_re_pair_per_at, x_re_pair_inside
+                & live_lanes(live));
+            ix_v root = (ix_v)0;
+            if (g->FH_is_zero == 0) {
+                const ix_v root_product = j * root_place;
+                root = root_product - quotient_lanes(root_product, g->by_FH) * g->FH;
+            }
+            const f32_v cosine = GATHER(f32, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root, live_lanes(live));
+            const f32_v im = GATHER(f32, data.x_im_pair, at_lanes(&g->x_im_pair_at, here) + at * g->x_im_pair_per_at, x_re_pair_inside
+                & live_lanes(live));
+            const f32_v sine = GATHER(f32, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, live_lanes(live));
+            const f32_v re_2 = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
+            const f32_v im_2 = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
+            x += re_2;
+            y += im_2;
         }
-        const f32_v fft_roots_2_read = READ(f32, data.fft_roots_2, across(&g->fft_roots_2_at, p, fft_roots_2_index
-            * g->fft_roots_2_per_step), live, g->fft_roots_2_reach);
-        const f32_v fft_q_2_pair_read = READ_WHEN(f32, data.fft_q_2_pair, across(&g->fft_q_2_pair_at, p, fft_p_2_pair_index
-            * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s + j * g->fft_q_2_pair_per_j), live, g->fft_q_2_pair_reach,
-            fft_p_2_pair_inside);
-        const f32_v fft_q_2_pair_choice_2 = fft_q_2_pair_place_inside ? fft_q_2_pair_read : (f32_v)0.0f;
-        const f32_v fft_roots_2_read_2 = READ(f32, data.fft_roots_2, across(&g->fft_roots_2_at_2, p, fft_roots_2_index
-            * g->fft_roots_2_per_step), live, g->fft_roots_2_reach);
-        fft_p_2_pair_sum += due ? multiply_add_f32_v(fft_q_2_pair_choice, fft_roots_2_read, -rounded_product_f32_v(fft_q_2_pair_choice_2,
-            fft_roots_2_read_2)) : (f32_v)0.0f;
-        CARRY(f32_v, fft_p_2_pair_sum, fft_p_2_pair_sum_levels, count);
-        fft_q_2_pair_sum += due ? multiply_add_f32_v(fft_q_2_pair_choice, fft_roots_2_read_2, rounded_product_f32_v(fft_q_2_pair_choice_2,
-            fft_roots_2_read)) : (f32_v)0.0f;
-        CARRY(f32_v, fft_q_2_pair_sum, fft_q_2_pair_sum_levels, count);
-    });
-    ADD_LEVELS(f32_v, fft_p_2_pair_sum, fft_p_2_pair_sum_levels, most_count(g->joined, 1));
-    COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, fft_p_2_pair_sum);
-    ADD_LEVELS(f32_v, fft_q_2_pair_sum, fft_q_2_pair_sum_levels, most_count(g->joined, 1));
-    COMBINE_COLUMNS_SUM(f32, team, live, 0, 1, fft_q_2_pair_sum);
-    if (runs(team, 1) && leads(team)) {
-        WRITE(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at, p, 0), live, fft_p_2_pair_sum);
-        WRITE(f32, data.fft_q_2_pair, across(&g->fft_q_2_pair_at_2, p, 0), live, fft_q_2_pair_sum);
+        WRITE(f32, data.x_re_pair, across(&g->x_re_pair_at, here, 0), live, x);
+        WRITE(f32, data.x_im_pair, across(&g->x_im_pair_at_2, here, 0), live, y);
     }
 }
 
-#include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_6_column)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_2, OUTPUT(f32) fft_p_2_pair, OUTPUT(f32) fft_q_2_pair) {
+#if BUILD_fft_conv2d_5_stencil_masked
+#include "frames/map_coarsened.cl"
+KERNEL(fft_conv2d_5_stencil_masked)(GIVEN_GEOMETRY given, INPUT(f32) cosines, INPUT(f32) sines, OUTPUT(f32) x_re_pair,
+    OUTPUT(f32) x_im_pair) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){fft_roots_2, fft_p_2_pair, fft_q_2_pair}, scratch);
+    run(g, (Buffers){cosines, sines, x_re_pair, x_im_pair});
 }
-#endif
-
-#if BUILD_fft_conv2d_6_column_masked || BUILD_fft_conv2d_6_general
-// Writes fft_p_2_pair, fft_q_2_pair for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
-    const ix_v n = at_lanes(&g->n_at, p);
-    const ix_v k = quotient_lanes(n, g->by_runs);
-    const ix_v fft_p_2_pair_index = g->bins_is_zero != 0 ? (ix_v)0 : k - quotient_lanes(k, g->by_bins) * g->bins;
-    const ix_v s = g->runs_is_zero != 0 ? (ix_v)0 : n - k * g->FH_over_bins_times_joined;
-    const ix_v first = fft_p_2_pair_index * g->joined * g->FH_over_bins_times_joined + s;
-    // Pass 1: fft_p_2_pair_sum, fft_q_2_pair_sum.
-    f32_v fft_p_2_pair_sum = 0.0f, fft_p_2_pair_sum_levels[3] = {(f32_v)0};
-    f32_v fft_q_2_pair_sum = 0.0f, fft_q_2_pair_sum_levels[3] = {(f32_v)0};
-    if (runs(team, 0)) EACH_STEP(team, g->joined, j, slot, due, count, {
-        const ix_v fft_q_2_pair_place = first + j * g->FH_over_bins_times_joined;
-        const truth_v fft_q_2_pair_place_inside = MASK(0 <= fft_q_2_pair_place) & MASK(fft_q_2_pair_place < g->FH);
-        const truth_v fft_p_2_pair_inside = EVERY(g->fft_q_2_pair_in_bounds != 0) & fft_q_2_pair_place_inside;
-        f32_v fft_q_2_pair_choice = 0.0f;
-        if (any_lane(fft_q_2_pair_place_inside)) {
-            const f32_v fft_p_2_pair_read = GATHER(f32, data.fft_p_2_pair, at_lanes(&g->fft_p_2_pair_at_2, p) + fft_p_2_pair_index
-                * g->fft_p_2_pair_per_step + s * g->fft_p_2_pair_per_s + j * g->fft_p_2_pair_per_j, fft_p_2_pair_inside & live_lanes(live));
-            fft_q_2_pair_choice = fft_q_2_pair_place_inside ? fft_p_2_pair_read : fft_q_2_pair_choice;
-        }
-        ix_v fft_roots_2_index = (ix_v)0;
-        if (g->FH_is_zero == 0) {
-            const ix_v fft_roots_2_product = j * k * g->FH_over_bins_times_joined;
-            fft_roots_2_index = fft_roots_2_product - quotient_lanes(fft_roots_2_product, g->by_FH) * g->FH;
-        }
-        const f32_v fft_roots_2_read = GATHER(f32, data.fft_roots_2, at_lanes(&g->fft_roots_2_at, p) + fft_roots_2_index
-            * g->fft_roots_2_per_step, live_lanes(live));
-        f32_v fft_q_2_pair_choice_2 = 0.0f;
-        if (any_lane(fft_q_2_pair_place_inside)) {
-            const f32_v fft_q_2_pair_read = GATHER(f32, data.fft_q_2_pair, at_lanes(&g->fft_q_2_pair_at, p) + fft_p_2_pair_index
-                * g->fft_q_2_pair_per_step + s * g->fft_q_2_pair_per_s + j * g->fft_q_2_pair_per_j, fft_p_2_pair_inside & live_lanes(live));
-            fft_q_2_pair_choice_2 = fft_q_2_pair_place_inside ? fft_q_2_pair_read : fft_q_2_pair_choice_2;
-        }
-        const f32_v fft_roots_2_read_2 = GATHER(f32, data.fft_roots_2, at_lanes(&g->fft_roots_2_at_2, p) + fft_roots_2_index
-            * g->fft_roots_2_per_step, live_lanes(live));
-        fft_p_2_pair_sum += due ? multiply_add_f32_v(fft_q_2_pair_choice, fft_roots_2_read, -rounded_product_f32_v(fft_q_2_pair_choice_2,
-            fft_roots_2_read_2)) : (f32_v)0.0f;
-        CARRY(f32_v, fft_p_2_pair_sum, fft_p_2_pair_sum_levels, count);
-        fft_q_2_pair_sum += due ? multiply_add_f32_v(fft_q_2_pair_choice, fft_roots_2_read_2, rounded_product_f32_v(fft_q_2_pair_choice_2,
-            fft_roots_2_read)) : (f32_v)0.0f;
-        CARRY(f32_v, fft_q_2_pair_sum, fft_q_2_pair_sum_levels, count);
-    });
-    ADD_LEVELS(f32_v, fft_p_2_pair_sum, fft_p_2_pair_sum_levels, most_count(g->joined, 1));
-    COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, fft_p_2_pair_sum);
-    ADD_LEVELS(f32_v, fft_q_2_pair_sum, fft_q_2_pair_sum_levels, most_count(g->joined, 1));
-    COMBINE_COLUMNS_SUM(f32, team, live, 0, 1, fft_q_2_pair_sum);
-    if (runs(team, 1) && leads(team)) {
-        WRITE(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at, p, 0), live, fft_p_2_pair_sum);
-        WRITE(f32, data.fft_q_2_pair, across(&g->fft_q_2_pair_at_2, p, 0), live, fft_q_2_pair_sum);
-    }
-}
-
-#if BUILD_fft_conv2d_6_column_masked
-#include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_6_column_masked)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_2, OUTPUT(f32) fft_p_2_pair, OUTPUT(f32) fft_q_2_pair) {
+#elif BUILD_fft_conv2d_5_general
+#include "frames/general_lanes_coarsened.cl"
+__kernel void fft_conv2d_5_general(GIVEN_GEOMETRY given, INPUT(f32) cosines, INPUT(f32) sines, OUTPUT(f32) x_re_pair,
+    OUTPUT(f32) x_im_pair) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){fft_roots_2, fft_p_2_pair, fft_q_2_pair}, scratch);
-}
-#elif BUILD_fft_conv2d_6_general
-#include "frames/general_lanes_team.cl"
-__kernel void fft_conv2d_6_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_2, OUTPUT(f32) fft_p_2_pair, OUTPUT(f32) fft_q_2_pair) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){fft_roots_2, fft_p_2_pair, fft_q_2_pair});
+    run(g, (Buffers){cosines, sines, x_re_pair, x_im_pair});
 }
 #endif
 #endif
 #endif
 
-// ======== Stage 9: my_across ========
-#if BUILD_fft_conv2d_7_map_masked || BUILD_fft_conv2d_7_general
+// ======== Stage 8: my_across ========
+#if BUILD_fft_conv2d_6_map_masked || BUILD_fft_conv2d_6_general
 typedef struct SLOT { SLOT f32 my_FW_as_float; SLOT Nest nest; Affine across_at, part_at, band_at, j_at, v_at; Reach my_across_reach;
     Divisor by_FW; ix FW_is_zero, Band, FW_over_two, FW; } Geometry;
 typedef struct { __global f32 *my_across; } Buffers;
@@ -914,23 +629,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     }
 }
 
-#if BUILD_fft_conv2d_7_map_masked
+#if BUILD_fft_conv2d_6_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(fft_conv2d_7_map_masked)(GIVEN_GEOMETRY given, OUTPUT(f32) my_across) {
+KERNEL(fft_conv2d_6_map_masked)(GIVEN_GEOMETRY given, OUTPUT(f32) my_across) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){my_across});
 }
-#elif BUILD_fft_conv2d_7_general
+#elif BUILD_fft_conv2d_6_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void fft_conv2d_7_general(GIVEN_GEOMETRY given, OUTPUT(f32) my_across) {
+__kernel void fft_conv2d_6_general(GIVEN_GEOMETRY given, OUTPUT(f32) my_across) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){my_across});
 }
 #endif
 #endif
 
-// ======== Stage 10: down ========
-#if BUILD_fft_conv2d_8_map_masked || BUILD_fft_conv2d_8_general
+// ======== Stage 9: down ========
+#if BUILD_fft_conv2d_7_map_masked || BUILD_fft_conv2d_7_general
 typedef struct SLOT { SLOT f32 my_FH_as_float; SLOT Nest nest; Affine down_at, part_at, source_at, i_at, u_at; Reach down_reach;
     Divisor by_FH; ix FH_is_zero, FH_over_two, FH; } Geometry;
 typedef struct { __global f32 *down; } Buffers;
@@ -955,28 +670,28 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     }
 }
 
-#if BUILD_fft_conv2d_8_map_masked
+#if BUILD_fft_conv2d_7_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(fft_conv2d_8_map_masked)(GIVEN_GEOMETRY given, OUTPUT(f32) down) {
+KERNEL(fft_conv2d_7_map_masked)(GIVEN_GEOMETRY given, OUTPUT(f32) down) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){down});
 }
-#elif BUILD_fft_conv2d_8_general
+#elif BUILD_fft_conv2d_7_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void fft_conv2d_8_general(GIVEN_GEOMETRY given, OUTPUT(f32) down) {
+__kernel void fft_conv2d_7_general(GIVEN_GEOMETRY given, OUTPUT(f32) down) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){down});
 }
 #endif
 #endif
 
-// ======== Stage 11: spectra ========
-#if BUILD_fft_conv2d_9_map || BUILD_fft_conv2d_9_map_masked || BUILD_fft_conv2d_9_general
-typedef struct SLOT { Nest nest; Affine spectra_at, part_at, source_at, band_at, j_at, fft_p_2_pair_at, fft_q_2_pair_at; Box interior;
-    Reach fft_p_2_pair_reach, fft_q_2_pair_reach, spectra_reach; ix Band, Half, fft_q_2_pair_in_bounds; } Geometry;
-typedef struct { __global const f32 *fft_p_2_pair, *fft_q_2_pair; __global f32 *spectra; } Buffers;
+// ======== Stage 10: spectra ========
+#if BUILD_fft_conv2d_8_map || BUILD_fft_conv2d_8_map_masked || BUILD_fft_conv2d_8_general
+typedef struct SLOT { Nest nest; Affine spectra_at, part_at, source_at, band_at, j_at, x_re_pair_at, x_im_pair_at; Box interior;
+    Reach x_re_pair_reach, x_im_pair_reach, spectra_reach; ix Band, Half, x_im_pair_in_bounds; } Geometry;
+typedef struct { __global const f32 *x_re_pair, *x_im_pair; __global f32 *spectra; } Buffers;
 
-#if BUILD_fft_conv2d_9_map
+#if BUILD_fft_conv2d_8_map
 // Writes spectra for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
     const ix part = affine_at(&g->part_at, p);
@@ -985,29 +700,29 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix j = affine_at(&g->j_at, p);
     const ix bin = band * g->Band + j;
     const truth bin_inside = interior || bin < g->Half;
-    const truth fft_p_2_pair_inside = g->fft_q_2_pair_in_bounds != 0 && ((interior || 0 <= bin) && bin_inside);
+    const truth x_re_pair_inside = g->x_im_pair_in_bounds != 0 && ((interior || 0 <= bin) && bin_inside);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, plane);
-            const f32_v fft_p_2_pair_read = READ_WHEN(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at, here, 0), live,
-                g->fft_p_2_pair_reach, fft_p_2_pair_inside);
-            const f32_v re = bin_inside ? fft_p_2_pair_read : (f32_v)0.0f;
-            const f32_v fft_q_2_pair_read = READ_WHEN(f32, data.fft_q_2_pair, across(&g->fft_q_2_pair_at, here, 0), live,
-                g->fft_q_2_pair_reach, fft_p_2_pair_inside);
-            const f32_v im = bin_inside ? fft_q_2_pair_read : (f32_v)0.0f;
+            const f32_v x_re_pair_read = READ_WHEN(f32, data.x_re_pair, across(&g->x_re_pair_at, here, 0), live, g->x_re_pair_reach,
+                x_re_pair_inside);
+            const f32_v re = bin_inside ? x_re_pair_read : (f32_v)0.0f;
+            const f32_v x_im_pair_read = READ_WHEN(f32, data.x_im_pair, across(&g->x_im_pair_at, here, 0), live, g->x_im_pair_reach,
+                x_re_pair_inside);
+            const f32_v im = bin_inside ? x_im_pair_read : (f32_v)0.0f;
             WRITE(f32, data.spectra, across(&g->spectra_at, here, 0), live, part == source ? re : source < part ? im : -im);
         }
     }
 }
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(fft_conv2d_9_map)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_2_pair, INPUT(f32) fft_q_2_pair, OUTPUT(f32) spectra) {
+KERNEL(fft_conv2d_8_map)(GIVEN_GEOMETRY given, INPUT(f32) x_re_pair, INPUT(f32) x_im_pair, OUTPUT(f32) spectra) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){fft_p_2_pair, fft_q_2_pair, spectra});
+    run(g, (Buffers){x_re_pair, x_im_pair, spectra});
 }
 #endif
 
-#if BUILD_fft_conv2d_9_map_masked || BUILD_fft_conv2d_9_general
+#if BUILD_fft_conv2d_8_map_masked || BUILD_fft_conv2d_8_general
 // Writes spectra for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v part = at_lanes(&g->part_at, p);
@@ -1016,37 +731,37 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v j = at_lanes(&g->j_at, p);
     const ix_v bin = band * g->Band + j;
     const truth_v bin_inside = EVERY(interior) | MASK(bin < g->Half);
-    const truth_v fft_p_2_pair_inside = EVERY(g->fft_q_2_pair_in_bounds != 0) & ((EVERY(interior) | MASK(0 <= bin)) & bin_inside);
+    const truth_v x_re_pair_inside = EVERY(g->x_im_pair_in_bounds != 0) & ((EVERY(interior) | MASK(0 <= bin)) & bin_inside);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        const f32_v fft_p_2_pair_read = READ_IF(f32, data.fft_p_2_pair, across(&g->fft_p_2_pair_at, here, 0), live, g->fft_p_2_pair_reach,
-            fft_p_2_pair_inside);
-        const f32_v re = bin_inside ? fft_p_2_pair_read : (f32_v)0.0f;
-        const f32_v fft_q_2_pair_read = READ_IF(f32, data.fft_q_2_pair, across(&g->fft_q_2_pair_at, here, 0), live, g->fft_q_2_pair_reach,
-            fft_p_2_pair_inside);
-        const f32_v im = bin_inside ? fft_q_2_pair_read : (f32_v)0.0f;
+        const f32_v x_re_pair_read = READ_IF(f32, data.x_re_pair, across(&g->x_re_pair_at, here, 0), live, g->x_re_pair_reach,
+            x_re_pair_inside);
+        const f32_v re = bin_inside ? x_re_pair_read : (f32_v)0.0f;
+        const f32_v x_im_pair_read = READ_IF(f32, data.x_im_pair, across(&g->x_im_pair_at, here, 0), live, g->x_im_pair_reach,
+            x_re_pair_inside);
+        const f32_v im = bin_inside ? x_im_pair_read : (f32_v)0.0f;
         WRITE(f32, data.spectra, across(&g->spectra_at, here, 0), live, MASK(part == source) ? re : MASK(source < part) ? im : -im);
     }
 }
 
-#if BUILD_fft_conv2d_9_map_masked
+#if BUILD_fft_conv2d_8_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(fft_conv2d_9_map_masked)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_2_pair, INPUT(f32) fft_q_2_pair, OUTPUT(f32) spectra) {
+KERNEL(fft_conv2d_8_map_masked)(GIVEN_GEOMETRY given, INPUT(f32) x_re_pair, INPUT(f32) x_im_pair, OUTPUT(f32) spectra) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){fft_p_2_pair, fft_q_2_pair, spectra});
+    run(g, (Buffers){x_re_pair, x_im_pair, spectra});
 }
-#elif BUILD_fft_conv2d_9_general
+#elif BUILD_fft_conv2d_8_general
 #include "frames/general_lanes_coarsened_interior.cl"
-__kernel void fft_conv2d_9_general(GIVEN_GEOMETRY given, INPUT(f32) fft_p_2_pair, INPUT(f32) fft_q_2_pair, OUTPUT(f32) spectra) {
+__kernel void fft_conv2d_8_general(GIVEN_GEOMETRY given, INPUT(f32) x_re_pair, INPUT(f32) x_im_pair, OUTPUT(f32) spectra) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){fft_p_2_pair, fft_q_2_pair, spectra});
+    run(g, (Buffers){x_re_pair, x_im_pair, spectra});
 }
 #endif
 #endif
 #endif
 
-// ======== Stage 12: filter_rows, by fft_conv2d_10_contraction ========
-#if BUILD_fft_conv2d_10_contraction
+// ======== Stage 11: filter_rows, by fft_conv2d_9_contraction ========
+#if BUILD_fft_conv2d_9_contraction
 typedef struct SLOT { Product nest; Affine filter_rows_at, across_at, w_at; Reach my_across_reach, w_reach, filter_rows_reach; } Geometry;
 typedef struct { __global const f32 *my_across, *w; __global f32 *filter_rows; } Buffers;
 
@@ -1067,7 +782,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, f32_v su
 #define Sum f32
 #include "frames/factors_m_by_m.cl"
 #include "frames/contraction.cl"
-KERNEL(fft_conv2d_10_contraction)(GIVEN_GEOMETRY given, INPUT(f32) my_across, INPUT(f32) w, OUTPUT(f32) filter_rows) {
+KERNEL(fft_conv2d_9_contraction)(GIVEN_GEOMETRY given, INPUT(f32) my_across, INPUT(f32) w, OUTPUT(f32) filter_rows) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->across_at, g->w_at};
     __local f32 left_tile[LEFT_LENGTH] ALIGNED(32);
@@ -1076,13 +791,13 @@ KERNEL(fft_conv2d_10_contraction)(GIVEN_GEOMETRY given, INPUT(f32) my_across, IN
 }
 #endif
 
-// ======== Stage 12: filter_rows, by the fast kernels ========
-#if BUILD_fft_conv2d_10_row || BUILD_fft_conv2d_10_column || BUILD_fft_conv2d_10_general
+// ======== Stage 11: filter_rows, by the fast kernels ========
+#if BUILD_fft_conv2d_9_row || BUILD_fft_conv2d_9_column || BUILD_fft_conv2d_9_general
 typedef struct SLOT { Nest nest; Affine filter_rows_at, across_at, w_at; Reach my_across_reach, w_reach, filter_rows_reach; ix KW,
     across_per_v_step, w_per_v_step; } Geometry;
 typedef struct { __global const f32 *my_across, *w; __global f32 *filter_rows; } Buffers;
 
-#if BUILD_fft_conv2d_10_row
+#if BUILD_fft_conv2d_9_row
 // Writes filter_rows at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->across_at, p);
@@ -1103,14 +818,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 }
 
 #include "frames/teams.cl"
-KERNEL(fft_conv2d_10_row)(GIVEN_GEOMETRY given, INPUT(f32) my_across, INPUT(f32) w, OUTPUT(f32) filter_rows) {
+KERNEL(fft_conv2d_9_row)(GIVEN_GEOMETRY given, INPUT(f32) my_across, INPUT(f32) w, OUTPUT(f32) filter_rows) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){my_across, w, filter_rows}, scratch);
 }
 #endif
 
-#if BUILD_fft_conv2d_10_column || BUILD_fft_conv2d_10_general
+#if BUILD_fft_conv2d_9_column || BUILD_fft_conv2d_9_general
 // Writes filter_rows for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: filter_rows_sum.
@@ -1126,16 +841,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     if (runs(team, 1) && leads(team)) WRITE(f32, data.filter_rows, across(&g->filter_rows_at, p, 0), live, filter_rows_sum);
 }
 
-#if BUILD_fft_conv2d_10_column
+#if BUILD_fft_conv2d_9_column
 #include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_10_column)(GIVEN_GEOMETRY given, INPUT(f32) my_across, INPUT(f32) w, OUTPUT(f32) filter_rows) {
+KERNEL(fft_conv2d_9_column)(GIVEN_GEOMETRY given, INPUT(f32) my_across, INPUT(f32) w, OUTPUT(f32) filter_rows) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){my_across, w, filter_rows}, scratch);
 }
-#elif BUILD_fft_conv2d_10_general
+#elif BUILD_fft_conv2d_9_general
 #include "frames/general_lanes_team.cl"
-__kernel void fft_conv2d_10_general(GIVEN_GEOMETRY given, INPUT(f32) my_across, INPUT(f32) w, OUTPUT(f32) filter_rows) {
+__kernel void fft_conv2d_9_general(GIVEN_GEOMETRY given, INPUT(f32) my_across, INPUT(f32) w, OUTPUT(f32) filter_rows) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){my_across, w, filter_rows});
 }
@@ -1143,8 +858,8 @@ __kernel void fft_conv2d_10_general(GIVEN_GEOMETRY given, INPUT(f32) my_across, 
 #endif
 #endif
 
-// ======== Stage 13: filters, by fft_conv2d_11_contraction ========
-#if BUILD_fft_conv2d_11_contraction
+// ======== Stage 12: filters, by fft_conv2d_10_contraction ========
+#if BUILD_fft_conv2d_10_contraction
 typedef struct SLOT { Product nest; Affine filters_at, down_at, filter_rows_at; Reach down_reach, filter_rows_reach, filters_reach;
     } Geometry;
 typedef struct { __global const f32 *down, *filter_rows; __global f32 *filters; } Buffers;
@@ -1168,7 +883,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, f32_v su
 #define Sum f32
 #include "frames/factors_m_by_m.cl"
 #include "frames/contraction.cl"
-KERNEL(fft_conv2d_11_contraction)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f32) filter_rows, OUTPUT(f32) filters) {
+KERNEL(fft_conv2d_10_contraction)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f32) filter_rows, OUTPUT(f32) filters) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->down_at, g->filter_rows_at};
     __local f32 left_tile[LEFT_LENGTH] ALIGNED(32);
@@ -1177,13 +892,13 @@ KERNEL(fft_conv2d_11_contraction)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f
 }
 #endif
 
-// ======== Stage 13: filters, by the fast kernels ========
-#if BUILD_fft_conv2d_11_row || BUILD_fft_conv2d_11_column
+// ======== Stage 12: filters, by the fast kernels ========
+#if BUILD_fft_conv2d_10_row || BUILD_fft_conv2d_10_column
 typedef struct SLOT { Nest nest; Affine filters_at, down_at, filter_rows_at; Reach down_reach, filter_rows_reach, filters_reach;
     ix two_times_KH, down_per_su, filter_rows_per_su; } Geometry;
 typedef struct { __global const f32 *down, *filter_rows; __global f32 *filters; } Buffers;
 
-#if BUILD_fft_conv2d_11_row
+#if BUILD_fft_conv2d_10_row
 // Writes filters at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->down_at, p);
@@ -1204,14 +919,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 }
 
 #include "frames/teams.cl"
-KERNEL(fft_conv2d_11_row)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f32) filter_rows, OUTPUT(f32) filters) {
+KERNEL(fft_conv2d_10_row)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f32) filter_rows, OUTPUT(f32) filters) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){down, filter_rows, filters}, scratch);
 }
 #endif
 
-#if BUILD_fft_conv2d_11_column
+#if BUILD_fft_conv2d_10_column
 // Writes filters for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: filters_sum.
@@ -1229,7 +944,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 }
 
 #include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_11_column)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f32) filter_rows, OUTPUT(f32) filters) {
+KERNEL(fft_conv2d_10_column)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f32) filter_rows, OUTPUT(f32) filters) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){down, filter_rows, filters}, scratch);
@@ -1237,8 +952,8 @@ KERNEL(fft_conv2d_11_column)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f32) f
 #endif
 #endif
 
-// ======== Stage 13: filters, by fft_conv2d_11_general ========
-#if BUILD_fft_conv2d_11_general
+// ======== Stage 12: filters, by fft_conv2d_10_general ========
+#if BUILD_fft_conv2d_10_general
 typedef struct SLOT {
     Nest nest; Affine filters_at, down_at, filter_rows_at; Reach down_reach, filter_rows_reach, filters_reach;
     Divisor by_size, by_size_2, by_KH;
@@ -1267,14 +982,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
 }
 
 #include "frames/general.cl"
-__kernel void fft_conv2d_11_general(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f32) filter_rows, OUTPUT(f32) filters) {
+__kernel void fft_conv2d_10_general(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f32) filter_rows, OUTPUT(f32) filters) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){down, filter_rows, filters});
 }
 #endif
 
-// ======== Stage 14: mixed, by fft_conv2d_12_contraction ========
-#if BUILD_fft_conv2d_12_contraction
+// ======== Stage 13: mixed, by fft_conv2d_11_contraction ========
+#if BUILD_fft_conv2d_11_contraction
 typedef struct SLOT { Product nest; Affine mixed_at, spectra_at, filters_at; Reach spectra_reach, filters_reach, mixed_reach; } Geometry;
 typedef struct { __global const f32 *spectra, *filters; __global f32 *mixed; } Buffers;
 
@@ -1297,7 +1012,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, f32_v su
 #define Sum f32
 #include "frames/factors_m_by_m.cl"
 #include "frames/contraction.cl"
-KERNEL(fft_conv2d_12_contraction)(GIVEN_GEOMETRY given, INPUT(f32) spectra, INPUT(f32) filters, OUTPUT(f32) mixed) {
+KERNEL(fft_conv2d_11_contraction)(GIVEN_GEOMETRY given, INPUT(f32) spectra, INPUT(f32) filters, OUTPUT(f32) mixed) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->spectra_at, g->filters_at};
     __local f32 left_tile[LEFT_LENGTH] ALIGNED(32);
@@ -1306,13 +1021,13 @@ KERNEL(fft_conv2d_12_contraction)(GIVEN_GEOMETRY given, INPUT(f32) spectra, INPU
 }
 #endif
 
-// ======== Stage 14: mixed, by the fast kernels ========
-#if BUILD_fft_conv2d_12_row || BUILD_fft_conv2d_12_column || BUILD_fft_conv2d_12_general
+// ======== Stage 13: mixed, by the fast kernels ========
+#if BUILD_fft_conv2d_11_row || BUILD_fft_conv2d_11_column || BUILD_fft_conv2d_11_general
 typedef struct SLOT { Nest nest; Affine mixed_at, spectra_at, filters_at; Reach spectra_reach, filters_reach, mixed_reach; ix C,
     spectra_per_s, spectra_per_c, filters_per_s, filters_per_c; } Geometry;
 typedef struct { __global const f32 *spectra, *filters; __global f32 *mixed; } Buffers;
 
-#if BUILD_fft_conv2d_12_row
+#if BUILD_fft_conv2d_11_row
 // Writes mixed at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->spectra_at, p);
@@ -1338,14 +1053,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 }
 
 #include "frames/teams.cl"
-KERNEL(fft_conv2d_12_row)(GIVEN_GEOMETRY given, INPUT(f32) spectra, INPUT(f32) filters, OUTPUT(f32) mixed) {
+KERNEL(fft_conv2d_11_row)(GIVEN_GEOMETRY given, INPUT(f32) spectra, INPUT(f32) filters, OUTPUT(f32) mixed) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
     run(g, (Buffers){spectra, filters, mixed}, scratch);
 }
 #endif
 
-#if BUILD_fft_conv2d_12_column || BUILD_fft_conv2d_12_general
+#if BUILD_fft_conv2d_11_column || BUILD_fft_conv2d_11_general
 // Writes mixed for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
     // Pass 1: mixed_sum.
@@ -1367,16 +1082,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     if (runs(team, 1) && leads(team)) WRITE(f32, data.mixed, across(&g->mixed_at, p, 0), live, mixed_sum);
 }
 
-#if BUILD_fft_conv2d_12_column
+#if BUILD_fft_conv2d_11_column
 #include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_12_column)(GIVEN_GEOMETRY given, INPUT(f32) spectra, INPUT(f32) filters, OUTPUT(f32) mixed) {
+KERNEL(fft_conv2d_11_column)(GIVEN_GEOMETRY given, INPUT(f32) spectra, INPUT(f32) filters, OUTPUT(f32) mixed) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
     run(g, (Buffers){spectra, filters, mixed}, scratch);
 }
-#elif BUILD_fft_conv2d_12_general
+#elif BUILD_fft_conv2d_11_general
 #include "frames/general_lanes_team.cl"
-__kernel void fft_conv2d_12_general(GIVEN_GEOMETRY given, INPUT(f32) spectra, INPUT(f32) filters, OUTPUT(f32) mixed) {
+__kernel void fft_conv2d_11_general(GIVEN_GEOMETRY given, INPUT(f32) spectra, INPUT(f32) filters, OUTPUT(f32) mixed) {
     OPEN_GEOMETRY(g, given);
     run(g, (Buffers){spectra, filters, mixed});
 }
@@ -1384,130 +1099,96 @@ __kernel void fft_conv2d_12_general(GIVEN_GEOMETRY given, INPUT(f32) spectra, IN
 #endif
 #endif
 
-// ======== Stage 15: fft_p_3_pair, fft_q_3_pair ========
+// ======== Stage 14: y_re_pair, y_im_pair ========
 #if BUILD_fft_conv2d_repeat_3_steps
 typedef struct SLOT {
-    Nest nest;
-    Affine fft_p_3_pair_at, fft_p_3_pair_at_2, b0_at, mixed_at, fft_q_3_pair_at, mixed_at_2, fft_roots_3_at, fft_roots_3_at_2,
-        fft_q_3_pair_at_2;
-    Reach mixed_reach, fft_roots_3_reach, fft_p_3_pair_reach, fft_q_3_pair_reach; Divisor by_Band, by_FH;
-    ix zero_below_FH, FH, Half_times_N_times_O, Bands, Band_is_zero, Band, mixed_size, mixed_size_2, N_times_two_times_O, fft_Rounds_3,
-        fft_q_3_pair_size, fft_Passes_11, fft_Passes_11_plus_fft_Passes_12, fft_Passes_11_plus_fft_Passes_12_plus_fft_Passes_13, bins_size,
-        fft_q_3_pair_size_2, FH_is_zero;
+    Nest nest; Affine y_re_pair_at, y_re_pair_at_2, j_at, mixed_at, y_im_pair_at, mixed_at_2, cosines_at, sines_at, y_im_pair_at_2;
+    Reach mixed_reach, cosines_reach, sines_reach, y_re_pair_reach, y_im_pair_reach; Divisor by_Band, by_FH;
+    ix zero_below_FH, FH, Half_times_N_times_O, Bands, Band_is_zero, Band, mixed_size, mixed_size_2, N_times_two_times_O, at_size,
+        y_im_pair_size, Down_0, Down_0_plus_Down_1, Down_0_plus_Down_1_plus_Down_2, at_size_2, FH_minus_one, y_im_pair_size_2, FH_is_zero;
 } Geometry;
-typedef struct { __global const f32 *mixed, *fft_roots_3; __global f32 *fft_p_3_pair, *fft_q_3_pair; } Buffers;
+typedef struct { __global const f32 *mixed, *cosines, *sines; __global f32 *y_re_pair, *y_im_pair; } Buffers;
 
-// Writes fft_p_3_pair, fft_q_3_pair for `length` points from the first on, through all the turns of a `repeat`.
+// Writes y_re_pair, y_im_pair for `length` points from the first on, through all the turns of a `repeat`.
 INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Team team) {
     const ix vectors = vectors_in(length);
-    // Stores fft_p_3_pair, fft_q_3_pair.
+    // Stores y_re_pair, y_im_pair.
     if (team.active && g->zero_below_FH != 0) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point p = moved(first, vector * VEC, 0, 0);
             const i32 live = live_in(length - vector * VEC);
-            const ix_v b0 = at_lanes(&g->b0_at, p);
-            const ix_v mixed_index = quotient_lanes(b0, g->by_Band);
-            const ix_v mixed_index_2 = g->Band_is_zero != 0 ? (ix_v)0 : b0 - mixed_index * g->Band;
+            const ix_v j = at_lanes(&g->j_at, p);
+            const ix_v mixed_index = quotient_lanes(j, g->by_Band);
+            const ix_v mixed_index_2 = g->Band_is_zero != 0 ? (ix_v)0 : j - mixed_index * g->Band;
             const truth_v mixed_inside = MASK(0 <= mixed_index) & MASK(mixed_index < g->Bands) & (MASK(0 <= mixed_index_2)
                 & MASK(mixed_index_2 < g->Band));
-            for (ix n = team.member; n < g->FH; n += TEAM) {
-                const truth_v fft_p_3_pair_choice_test = MASK(mixed_index < g->Bands);
-                f32_v fft_p_3_pair_choice = 0.0f;
-                if (any_lane(fft_p_3_pair_choice_test)) {
-                    const f32_v mixed_read = GATHER(f32, data.mixed, at_lanes(&g->mixed_at, p) + n * g->mixed_size + mixed_index
+            for (ix i = team.member; i < g->FH; i += TEAM) {
+                const truth_v y_re_pair_choice_test = MASK(mixed_index < g->Bands);
+                f32_v y_re_pair_choice = 0.0f;
+                if (any_lane(y_re_pair_choice_test)) {
+                    const f32_v mixed_read = GATHER(f32, data.mixed, at_lanes(&g->mixed_at, p) + i * g->mixed_size + mixed_index
                         * g->mixed_size_2 + mixed_index_2 * g->N_times_two_times_O, mixed_inside & live_lanes(live));
-                    fft_p_3_pair_choice = fft_p_3_pair_choice_test ? mixed_read : fft_p_3_pair_choice;
+                    y_re_pair_choice = y_re_pair_choice_test ? mixed_read : y_re_pair_choice;
                 }
-                const truth_v fft_q_3_pair_choice_test = MASK(mixed_index < g->Bands);
-                f32_v fft_q_3_pair_choice = 0.0f;
-                if (any_lane(fft_q_3_pair_choice_test)) {
-                    const f32_v mixed_read = GATHER(f32, data.mixed, at_lanes(&g->mixed_at_2, p) + n * g->mixed_size + mixed_index
+                const truth_v y_im_pair_choice_test = MASK(mixed_index < g->Bands);
+                f32_v y_im_pair_choice = 0.0f;
+                if (any_lane(y_im_pair_choice_test)) {
+                    const f32_v mixed_read = GATHER(f32, data.mixed, at_lanes(&g->mixed_at_2, p) + i * g->mixed_size + mixed_index
                         * g->mixed_size_2 + mixed_index_2 * g->N_times_two_times_O, mixed_inside & live_lanes(live));
-                    fft_q_3_pair_choice = fft_q_3_pair_choice_test ? mixed_read : fft_q_3_pair_choice;
+                    y_im_pair_choice = y_im_pair_choice_test ? mixed_read : y_im_pair_choice;
                 }
-                WRITE(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at_2, p, n * g->Half_times_N_times_O), live, fft_p_3_pair_choice);
-                WRITE(f32, data.fft_q_3_pair, across(&g->fft_q_3_pair_at, p, n * g->Half_times_N_times_O), live, fft_q_3_pair_choice);
+                WRITE(f32, data.y_re_pair, across(&g->y_re_pair_at_2, p, i * g->Half_times_N_times_O), live, y_re_pair_choice);
+                WRITE(f32, data.y_im_pair, across(&g->y_im_pair_at, p, i * g->Half_times_N_times_O), live, y_im_pair_choice);
             }
         }
     }
-    for (ix fft_t_3 = 0; fft_t_3 < g->fft_Rounds_3; fft_t_3++) {
-        // Stores fft_p_3_pair, fft_q_3_pair.
+    for (ix t_3 = 0; t_3 < g->at_size; t_3++) {
+        // Stores y_re_pair, y_im_pair.
         if (team.active && g->zero_below_FH != 0) {
             for (ix vector = 0; vector < vectors; vector++) {
                 const Point p = moved(first, vector * VEC, 0, 0);
                 const i32 live = live_in(length - vector * VEC);
-                const ix fft_p_3_pair_index = MOD(ix, fft_t_3, 2);
-                const ix joined = fft_t_3 < g->fft_Passes_11 ? 4 : fft_t_3 < g->fft_Passes_11_plus_fft_Passes_12 ? 2 : fft_t_3
-                    < g->fft_Passes_11_plus_fft_Passes_12_plus_fft_Passes_13 ? 3 : fft_t_3 < g->bins_size ? 5 : 7;
-                ix bins = 1;
-                for (ix earlier = 0; earlier < fft_t_3; earlier++) {
-                    const ix bins_choice = earlier < g->fft_Passes_11 ? 4 : earlier < g->fft_Passes_11_plus_fft_Passes_12 ? 2 : earlier
-                        < g->fft_Passes_11_plus_fft_Passes_12_plus_fft_Passes_13 ? 3 : earlier < g->bins_size ? 5 : 7;
-                    bins *= bins_choice;
+                const ix y_re_pair_index = MOD(ix, t_3, 2);
+                const ix at_choice = t_3 < g->Down_0 ? 2 : t_3 < g->Down_0_plus_Down_1 ? 3 : t_3 < g->Down_0_plus_Down_1_plus_Down_2 ? 5
+                    : t_3 < g->at_size_2 ? 7 : 4;
+                ix at_prod = 1;
+                for (ix earlier = 0; earlier < t_3 + 1; earlier++) {
+                    const ix at_choice_2 = earlier < g->Down_0 ? 2 : earlier < g->Down_0_plus_Down_1 ? 3 : earlier
+                        < g->Down_0_plus_Down_1_plus_Down_2 ? 5 : earlier < g->at_size_2 ? 7 : 4;
+                    at_prod *= at_choice_2;
                 }
-                const ix my_runs = FLOORDIV(ix, g->FH, bins * joined);
-                const truth fft_p_3_pair_index_inside = 0 <= fft_p_3_pair_index && fft_p_3_pair_index < 2;
-                for (ix n = team.member; n < g->FH; n += TEAM) {
-                    const ix k = FLOORDIV(ix, n, my_runs);
-                    const ix fft_p_3_pair_index_2 = MOD(ix, k, bins) * joined * my_runs;
-                    const ix s = MOD(ix, n, my_runs);
-                    const ix first_2 = fft_p_3_pair_index_2 + s;
-                    f32_v fft_p_3_pair_sum = 0.0f, fft_p_3_pair_sum_levels[3] = {(f32_v)0};
-                    for (ix j = 0; j < joined; j++) {
-                        const ix fft_p_3_pair_index_3 = j * my_runs;
-                        const ix fft_p_3_pair_place = first_2 + fft_p_3_pair_index_3;
-                        const truth fft_p_3_pair_place_inside = 0 <= fft_p_3_pair_place && fft_p_3_pair_place < g->FH;
-                        const truth fft_p_3_pair_inside = fft_p_3_pair_index_inside && fft_p_3_pair_place_inside;
-                        const f32_v fft_p_3_pair_read = READ_WHEN(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at_2, p,
-                            fft_p_3_pair_index * g->fft_q_3_pair_size_2 + fft_p_3_pair_index_2 * g->Half_times_N_times_O + s
-                            * g->Half_times_N_times_O + fft_p_3_pair_index_3 * g->Half_times_N_times_O), live, g->fft_p_3_pair_reach,
-                            fft_p_3_pair_inside);
-                        ix fft_roots_3_index = 0;
+                const ix at_quotient = FLOORDIV(ix, g->FH, at_prod);
+                const ix at_quotient_2 = FLOORDIV(ix, g->FH, at_choice);
+                const truth y_re_pair_index_inside = 0 <= y_re_pair_index && y_re_pair_index < 2;
+                for (ix i = team.member; i < g->FH; i += TEAM) {
+                    const ix s = MOD(ix, i, at_quotient);
+                    const ix root_place = i - s;
+                    const ix at_place = MOD(ix, root_place, at_quotient_2) * at_choice + s;
+                    f32_v x = 0.0f;
+                    f32_v y = 0.0f;
+                    for (ix j = 0; j < at_choice; j++) {
+                        const ix at = MIN(ix, MAX(ix, at_place + j * at_quotient, 0), g->FH_minus_one);
+                        const truth y_re_pair_inside = IS(ix, i32) || (y_re_pair_index_inside && (0 <= at && at < g->FH));
+                        const f32_v re = READ_WHEN(f32, data.y_re_pair, across(&g->y_re_pair_at_2, p, y_re_pair_index * g->y_im_pair_size_2
+                            + at * g->Half_times_N_times_O), live, g->y_re_pair_reach, y_re_pair_inside);
+                        ix root = 0;
                         if (g->FH_is_zero == 0) {
-                            const ix fft_roots_3_product = j * k * my_runs;
-                            fft_roots_3_index = fft_roots_3_product - quotient(fft_roots_3_product, g->by_FH) * g->FH;
+                            const ix root_product = j * root_place;
+                            root = root_product - quotient(root_product, g->by_FH) * g->FH;
                         }
-                        const f32 fft_roots_3_read = data.fft_roots_3[affine_at(&g->fft_roots_3_at, p) + fft_roots_3_index];
-                        const f32_v fft_q_3_pair_read = READ_WHEN(f32, data.fft_q_3_pair, across(&g->fft_q_3_pair_at, p, fft_p_3_pair_index
-                            * g->fft_q_3_pair_size_2 + fft_p_3_pair_index_2 * g->Half_times_N_times_O + s * g->Half_times_N_times_O
-                            + fft_p_3_pair_index_3 * g->Half_times_N_times_O), live, g->fft_q_3_pair_reach, fft_p_3_pair_inside);
-                        const f32 fft_roots_3_read_2 = data.fft_roots_3[affine_at(&g->fft_roots_3_at_2, p) + fft_roots_3_index];
-                        fft_p_3_pair_sum += multiply_add_f32_v(fft_p_3_pair_place_inside ? fft_p_3_pair_read : (f32_v)0.0f,
-                            (f32_v)fft_roots_3_read, -rounded_product_f32_v(fft_p_3_pair_place_inside ? fft_q_3_pair_read : (f32_v)0.0f,
-                            (f32_v)fft_roots_3_read_2));
-                        CARRY(f32_v, fft_p_3_pair_sum, fft_p_3_pair_sum_levels, (j + 1));
+                        const f32 cosine = data.cosines[affine_at(&g->cosines_at, p) + root];
+                        const f32_v im = READ_WHEN(f32, data.y_im_pair, across(&g->y_im_pair_at, p, y_re_pair_index * g->y_im_pair_size_2
+                            + at * g->Half_times_N_times_O), live, g->y_im_pair_reach, y_re_pair_inside);
+                        const f32 sine = data.sines[affine_at(&g->sines_at, p) + root];
+                        const f32_v re_2 = multiply_add_f32_v(re, (f32_v)cosine, -rounded_product_f32_v(im, (f32_v)sine));
+                        const f32_v im_2 = multiply_add_f32_v(re, (f32_v)sine, rounded_product_f32_v(im, (f32_v)cosine));
+                        x += re_2;
+                        y += im_2;
                     }
-                    ADD_LEVELS(f32_v, fft_p_3_pair_sum, fft_p_3_pair_sum_levels, joined);
-                    f32_v fft_q_3_pair_sum = 0.0f, fft_q_3_pair_sum_levels[3] = {(f32_v)0};
-                    for (ix j = 0; j < joined; j++) {
-                        const ix fft_p_3_pair_index_3 = j * my_runs;
-                        const ix fft_q_3_pair_place = first_2 + fft_p_3_pair_index_3;
-                        const truth fft_q_3_pair_place_inside = 0 <= fft_q_3_pair_place && fft_q_3_pair_place < g->FH;
-                        const truth fft_p_3_pair_inside = fft_p_3_pair_index_inside && fft_q_3_pair_place_inside;
-                        const f32_v fft_p_3_pair_read = READ_WHEN(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at_2, p,
-                            fft_p_3_pair_index * g->fft_q_3_pair_size_2 + fft_p_3_pair_index_2 * g->Half_times_N_times_O + s
-                            * g->Half_times_N_times_O + fft_p_3_pair_index_3 * g->Half_times_N_times_O), live, g->fft_p_3_pair_reach,
-                            fft_p_3_pair_inside);
-                        ix fft_roots_3_index = 0;
-                        if (g->FH_is_zero == 0) {
-                            const ix fft_roots_3_product = j * k * my_runs;
-                            fft_roots_3_index = fft_roots_3_product - quotient(fft_roots_3_product, g->by_FH) * g->FH;
-                        }
-                        const f32 fft_roots_3_read = data.fft_roots_3[affine_at(&g->fft_roots_3_at_2, p) + fft_roots_3_index];
-                        const f32_v fft_q_3_pair_read = READ_WHEN(f32, data.fft_q_3_pair, across(&g->fft_q_3_pair_at, p, fft_p_3_pair_index
-                            * g->fft_q_3_pair_size_2 + fft_p_3_pair_index_2 * g->Half_times_N_times_O + s * g->Half_times_N_times_O
-                            + fft_p_3_pair_index_3 * g->Half_times_N_times_O), live, g->fft_q_3_pair_reach, fft_p_3_pair_inside);
-                        const f32 fft_roots_3_read_2 = data.fft_roots_3[affine_at(&g->fft_roots_3_at, p) + fft_roots_3_index];
-                        fft_q_3_pair_sum += multiply_add_f32_v(fft_q_3_pair_place_inside ? fft_p_3_pair_read : (f32_v)0.0f,
-                            (f32_v)fft_roots_3_read, rounded_product_f32_v(fft_q_3_pair_place_inside ? fft_q_3_pair_read : (f32_v)0.0f,
-                            (f32_v)fft_roots_3_read_2));
-                        CARRY(f32_v, fft_q_3_pair_sum, fft_q_3_pair_sum_levels, (j + 1));
-                    }
-                    ADD_LEVELS(f32_v, fft_q_3_pair_sum, fft_q_3_pair_sum_levels, joined);
-                    WRITE(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at, p, fft_p_3_pair_index * g->fft_q_3_pair_size + n
-                        * g->Half_times_N_times_O), live, fft_p_3_pair_sum);
-                    WRITE(f32, data.fft_q_3_pair, across(&g->fft_q_3_pair_at_2, p, fft_p_3_pair_index * g->fft_q_3_pair_size + n
-                        * g->Half_times_N_times_O), live, fft_q_3_pair_sum);
+                    WRITE(f32, data.y_re_pair, across(&g->y_re_pair_at, p, y_re_pair_index * g->y_im_pair_size + i
+                        * g->Half_times_N_times_O), live, x);
+                    WRITE(f32, data.y_im_pair, across(&g->y_im_pair_at_2, p, y_re_pair_index * g->y_im_pair_size + i
+                        * g->Half_times_N_times_O), live, y);
                 }
             }
         }
@@ -1515,25 +1196,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
 }
 
 #include "frames/recurrence.cl"
-KERNEL(fft_conv2d_repeat_3_steps)(GIVEN_GEOMETRY given, INPUT(f32) mixed, INPUT(f32) fft_roots_3, OUTPUT(f32) fft_p_3_pair,
-    OUTPUT(f32) fft_q_3_pair) {
+KERNEL(fft_conv2d_repeat_3_steps)(GIVEN_GEOMETRY given, INPUT(f32) mixed, INPUT(f32) cosines, INPUT(f32) sines, OUTPUT(f32) y_re_pair,
+    OUTPUT(f32) y_im_pair) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){mixed, fft_roots_3, fft_p_3_pair, fft_q_3_pair});
+    run(g, (Buffers){mixed, cosines, sines, y_re_pair, y_im_pair});
 }
 #endif
 
-// ======== Stage 16: fft_p_3_pair, fft_q_3_pair ========
-#if BUILD_fft_conv2d_13_map || BUILD_fft_conv2d_13_map_masked || BUILD_fft_conv2d_13_general
-typedef struct SLOT { Nest nest; Affine fft_p_3_pair_at, b0_at, mixed_at, fft_q_3_pair_at, mixed_at_2; Reach mixed_reach,
-    fft_p_3_pair_reach, fft_q_3_pair_reach; Divisor by_Band; ix Bands, Band_is_zero, Band, mixed_per_step, mixed_per_step_2; } Geometry;
-typedef struct { __global const f32 *mixed; __global f32 *fft_p_3_pair, *fft_q_3_pair; } Buffers;
+// ======== Stage 15: y_re_pair, y_im_pair ========
+#if BUILD_fft_conv2d_12_map || BUILD_fft_conv2d_12_map_masked || BUILD_fft_conv2d_12_general
+typedef struct SLOT { Nest nest; Affine y_re_pair_at, j_at, mixed_at, y_im_pair_at, mixed_at_2; Reach mixed_reach, y_re_pair_reach,
+    y_im_pair_reach; Divisor by_Band; ix Bands, Band_is_zero, Band, mixed_per_step, mixed_per_step_2; } Geometry;
+typedef struct { __global const f32 *mixed; __global f32 *y_re_pair, *y_im_pair; } Buffers;
 
-#if BUILD_fft_conv2d_13_map
-// Writes fft_p_3_pair, fft_q_3_pair for `live` points from p on, which share their subscripts.
+#if BUILD_fft_conv2d_12_map
+// Writes y_re_pair, y_im_pair for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
-    const ix b0 = affine_at(&g->b0_at, p);
-    const ix mixed_index = quotient(b0, g->by_Band);
-    const ix mixed_index_2 = g->Band_is_zero != 0 ? 0 : b0 - mixed_index * g->Band;
+    const ix j = affine_at(&g->j_at, p);
+    const ix mixed_index = quotient(j, g->by_Band);
+    const ix mixed_index_2 = g->Band_is_zero != 0 ? 0 : j - mixed_index * g->Band;
     const truth mixed_inside = 0 <= mixed_index && mixed_index < g->Bands && (0 <= mixed_index_2 && mixed_index_2 < g->Band);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
@@ -1542,279 +1223,191 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                 * g->mixed_per_step_2), live, g->mixed_reach, mixed_inside);
             const f32_v mixed_read_2 = READ_WHEN(f32, data.mixed, across(&g->mixed_at_2, here, mixed_index * g->mixed_per_step
                 + mixed_index_2 * g->mixed_per_step_2), live, g->mixed_reach, mixed_inside);
-            WRITE(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at, here, 0), live, mixed_index < g->Bands ? mixed_read : (f32_v)0.0f);
-            WRITE(f32, data.fft_q_3_pair, across(&g->fft_q_3_pair_at, here, 0), live, mixed_index < g->Bands ? mixed_read_2 : (f32_v)0.0f);
+            WRITE(f32, data.y_re_pair, across(&g->y_re_pair_at, here, 0), live, mixed_index < g->Bands ? mixed_read : (f32_v)0.0f);
+            WRITE(f32, data.y_im_pair, across(&g->y_im_pair_at, here, 0), live, mixed_index < g->Bands ? mixed_read_2 : (f32_v)0.0f);
         }
     }
 }
 
 #include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(fft_conv2d_13_map)(GIVEN_GEOMETRY given, INPUT(f32) mixed, OUTPUT(f32) fft_p_3_pair, OUTPUT(f32) fft_q_3_pair) {
+KERNEL(fft_conv2d_12_map)(GIVEN_GEOMETRY given, INPUT(f32) mixed, OUTPUT(f32) y_re_pair, OUTPUT(f32) y_im_pair) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){mixed, fft_p_3_pair, fft_q_3_pair});
+    run(g, (Buffers){mixed, y_re_pair, y_im_pair});
 }
 #endif
 
-#if BUILD_fft_conv2d_13_map_masked || BUILD_fft_conv2d_13_general
-// Writes fft_p_3_pair, fft_q_3_pair for `live` points from p on.
+#if BUILD_fft_conv2d_12_map_masked || BUILD_fft_conv2d_12_general
+// Writes y_re_pair, y_im_pair for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
-    const ix_v b0 = at_lanes(&g->b0_at, p);
-    const ix_v mixed_index = quotient_lanes(b0, g->by_Band);
-    const ix_v mixed_index_2 = g->Band_is_zero != 0 ? (ix_v)0 : b0 - mixed_index * g->Band;
+    const ix_v j = at_lanes(&g->j_at, p);
+    const ix_v mixed_index = quotient_lanes(j, g->by_Band);
+    const ix_v mixed_index_2 = g->Band_is_zero != 0 ? (ix_v)0 : j - mixed_index * g->Band;
     const truth_v mixed_inside = MASK(0 <= mixed_index) & MASK(mixed_index < g->Bands) & (MASK(0 <= mixed_index_2)
         & MASK(mixed_index_2 < g->Band));
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        const truth_v fft_p_3_pair_choice_test = MASK(mixed_index < g->Bands);
-        f32_v fft_p_3_pair_choice = 0.0f;
-        if (any_lane(fft_p_3_pair_choice_test)) {
+        const truth_v y_re_pair_choice_test = MASK(mixed_index < g->Bands);
+        f32_v y_re_pair_choice = 0.0f;
+        if (any_lane(y_re_pair_choice_test)) {
             const f32_v mixed_read = GATHER(f32, data.mixed, at_lanes(&g->mixed_at, here) + mixed_index * g->mixed_per_step + mixed_index_2
                 * g->mixed_per_step_2, mixed_inside & live_lanes(live));
-            fft_p_3_pair_choice = fft_p_3_pair_choice_test ? mixed_read : fft_p_3_pair_choice;
+            y_re_pair_choice = y_re_pair_choice_test ? mixed_read : y_re_pair_choice;
         }
-        const truth_v fft_q_3_pair_choice_test = MASK(mixed_index < g->Bands);
-        f32_v fft_q_3_pair_choice = 0.0f;
-        if (any_lane(fft_q_3_pair_choice_test)) {
+        const truth_v y_im_pair_choice_test = MASK(mixed_index < g->Bands);
+        f32_v y_im_pair_choice = 0.0f;
+        if (any_lane(y_im_pair_choice_test)) {
             const f32_v mixed_read = GATHER(f32, data.mixed, at_lanes(&g->mixed_at_2, here) + mixed_index * g->mixed_per_step
                 + mixed_index_2 * g->mixed_per_step_2, mixed_inside & live_lanes(live));
-            fft_q_3_pair_choice = fft_q_3_pair_choice_test ? mixed_read : fft_q_3_pair_choice;
+            y_im_pair_choice = y_im_pair_choice_test ? mixed_read : y_im_pair_choice;
         }
-        WRITE(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at, here, 0), live, fft_p_3_pair_choice);
-        WRITE(f32, data.fft_q_3_pair, across(&g->fft_q_3_pair_at, here, 0), live, fft_q_3_pair_choice);
+        WRITE(f32, data.y_re_pair, across(&g->y_re_pair_at, here, 0), live, y_re_pair_choice);
+        WRITE(f32, data.y_im_pair, across(&g->y_im_pair_at, here, 0), live, y_im_pair_choice);
     }
 }
 
-#if BUILD_fft_conv2d_13_map_masked
+#if BUILD_fft_conv2d_12_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(fft_conv2d_13_map_masked)(GIVEN_GEOMETRY given, INPUT(f32) mixed, OUTPUT(f32) fft_p_3_pair, OUTPUT(f32) fft_q_3_pair) {
+KERNEL(fft_conv2d_12_map_masked)(GIVEN_GEOMETRY given, INPUT(f32) mixed, OUTPUT(f32) y_re_pair, OUTPUT(f32) y_im_pair) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){mixed, fft_p_3_pair, fft_q_3_pair});
+    run(g, (Buffers){mixed, y_re_pair, y_im_pair});
+}
+#elif BUILD_fft_conv2d_12_general
+#include "frames/general_lanes_coarsened.cl"
+__kernel void fft_conv2d_12_general(GIVEN_GEOMETRY given, INPUT(f32) mixed, OUTPUT(f32) y_re_pair, OUTPUT(f32) y_im_pair) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){mixed, y_re_pair, y_im_pair});
+}
+#endif
+#endif
+#endif
+
+// ======== Stage 16: y_re_pair, y_im_pair ========
+#if BUILD_fft_conv2d_13_stencil || BUILD_fft_conv2d_13_stencil_masked || BUILD_fft_conv2d_13_general
+typedef struct SLOT {
+    Nest nest; Affine y_re_pair_at, i_at, y_re_pair_at_2, cosines_at, y_im_pair_at, sines_at, y_im_pair_at_2;
+    Reach cosines_reach, sines_reach, y_re_pair_reach, y_im_pair_reach; Divisor by_size, by_size_2, by_FH;
+    ix at_size, at_in_bounds, s_in_bounds, at_size_2, at_size_3, FH_minus_one, y_re_pair_per_at, y_im_pair_in_bounds, FH, FH_is_zero,
+        cosines_per_root, y_im_pair_per_at, sines_per_root;
+} Geometry;
+typedef struct { __global const f32 *cosines, *sines; __global f32 *y_re_pair, *y_im_pair; } Buffers;
+
+#if BUILD_fft_conv2d_13_stencil
+// Writes y_re_pair, y_im_pair for `live` points from p on, which share their subscripts.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix i = affine_at(&g->i_at, p);
+    const ix s = g->s_in_bounds != 0 ? 0 : i - quotient(i, g->by_size) * g->at_size_2;
+    const ix root_place = i - s;
+    const ix at_place = (g->at_in_bounds != 0 ? 0 : root_place - quotient(root_place, g->by_size_2) * g->at_size_3) * g->at_size + s;
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        for (ix vector = 0; vector < vectors; vector++) {
+            const Point here = moved(p, vector * VEC, 0, plane);
+            f32_v x = 0.0f;
+            f32_v y = 0.0f;
+            for (ix j = 0; j < g->at_size; j++) {
+                const ix at = MIN(ix, MAX(ix, at_place + j * g->at_size_2, 0), g->FH_minus_one);
+                const truth y_re_pair_inside = IS(ix, i32) || (g->y_im_pair_in_bounds != 0 && (0 <= at && at < g->FH));
+                const f32_v re = READ_WHEN(f32, data.y_re_pair, across(&g->y_re_pair_at_2, here, at * g->y_re_pair_per_at), live,
+                    g->y_re_pair_reach, y_re_pair_inside);
+                ix root = 0;
+                if (g->FH_is_zero == 0) {
+                    const ix root_product = j * root_place;
+                    root = root_product - quotient(root_product, g->by_FH) * g->FH;
+                }
+                const f32_v cosine = READ(f32, data.cosines, across(&g->cosines_at, here, root * g->cosines_per_root), live,
+                    g->cosines_reach);
+                const f32_v im = READ_WHEN(f32, data.y_im_pair, across(&g->y_im_pair_at, here, at * g->y_im_pair_per_at), live,
+                    g->y_im_pair_reach, y_re_pair_inside);
+                const f32_v sine = READ(f32, data.sines, across(&g->sines_at, here, root * g->sines_per_root), live, g->sines_reach);
+                const f32_v re_2 = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
+                const f32_v im_2 = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
+                x += re_2;
+                y += im_2;
+            }
+            WRITE(f32, data.y_re_pair, across(&g->y_re_pair_at, here, 0), live, x);
+            WRITE(f32, data.y_im_pair, across(&g->y_im_pair_at_2, here, 0), live, y);
+        }
+    }
+}
+
+#include "frames/map_coarsened_runs.cl"
+KERNEL(fft_conv2d_13_stencil)(GIVEN_GEOMETRY given, INPUT(f32) cosines, INPUT(f32) sines, OUTPUT(f32) y_re_pair, OUTPUT(f32) y_im_pair) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){cosines, sines, y_re_pair, y_im_pair});
+}
+#endif
+
+#if BUILD_fft_conv2d_13_stencil_masked || BUILD_fft_conv2d_13_general
+// Writes y_re_pair, y_im_pair for `live` points from p on.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
+    const ix_v i = at_lanes(&g->i_at, p);
+    const ix_v s = g->s_in_bounds != 0 ? (ix_v)0 : i - quotient_lanes(i, g->by_size) * g->at_size_2;
+    const ix_v root_place = i - s;
+    const ix_v at_product = (g->at_in_bounds != 0 ? (ix_v)0 : root_place - quotient_lanes(root_place, g->by_size_2) * g->at_size_3)
+        * g->at_size;
+    const ix_v at_place = at_product + s;
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
+        f32_v x = 0.0f;
+        f32_v y = 0.0f;
+        for (ix j = 0; j < g->at_size; j++) {
+            const ix_v at = MIN(ix_v, MAX(ix_v, at_place + j * g->at_size_2, (ix_v)0), (ix_v)(g->FH_minus_one));
+            const truth_v y_re_pair_inside = EVERY(IS(ix, i32)) | (EVERY(g->y_im_pair_in_bounds != 0) & (MASK(0 <= at) & MASK(at < g->FH)));
+            const f32_v re = GATHER(f32, data.y_re_pair, at_lanes(&g->y_re_pair_at_2, here) + at * g->y_re_pair_per_at, y_re_pair_inside
+                & live_lanes(live));
+            ix_v root = (ix_v)0;
+            if (g->FH_is_zero == 0) {
+                const ix_v root_product = j * root_place;
+                root = root_product - quotient_lanes(root_product, g->by_FH) * g->FH;
+            }
+            const f32_v cosine = GATHER(f32, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root, live_lanes(live));
+            const f32_v im = GATHER(f32, data.y_im_pair, at_lanes(&g->y_im_pair_at, here) + at * g->y_im_pair_per_at, y_re_pair_inside
+                & live_lanes(live));
+            const f32_v sine = GATHER(f32, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, live_lanes(live));
+            const f32_v re_2 = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
+            const f32_v im_2 = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
+            x += re_2;
+            y += im_2;
+        }
+        WRITE(f32, data.y_re_pair, across(&g->y_re_pair_at, here, 0), live, x);
+        WRITE(f32, data.y_im_pair, across(&g->y_im_pair_at_2, here, 0), live, y);
+    }
+}
+
+#if BUILD_fft_conv2d_13_stencil_masked
+#include "frames/map_coarsened.cl"
+KERNEL(fft_conv2d_13_stencil_masked)(GIVEN_GEOMETRY given, INPUT(f32) cosines, INPUT(f32) sines, OUTPUT(f32) y_re_pair,
+    OUTPUT(f32) y_im_pair) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){cosines, sines, y_re_pair, y_im_pair});
 }
 #elif BUILD_fft_conv2d_13_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void fft_conv2d_13_general(GIVEN_GEOMETRY given, INPUT(f32) mixed, OUTPUT(f32) fft_p_3_pair, OUTPUT(f32) fft_q_3_pair) {
+__kernel void fft_conv2d_13_general(GIVEN_GEOMETRY given, INPUT(f32) cosines, INPUT(f32) sines, OUTPUT(f32) y_re_pair,
+    OUTPUT(f32) y_im_pair) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){mixed, fft_p_3_pair, fft_q_3_pair});
+    run(g, (Buffers){cosines, sines, y_re_pair, y_im_pair});
 }
 #endif
 #endif
 #endif
 
-// ======== Stage 17: fft_p_3_pair, fft_q_3_pair ========
-#if BUILD_fft_conv2d_14_row || BUILD_fft_conv2d_14_column || BUILD_fft_conv2d_14_column_masked || BUILD_fft_conv2d_14_general
-typedef struct SLOT {
-    Nest nest; Affine fft_p_3_pair_at, n_at, fft_p_3_pair_at_2, fft_roots_3_at, fft_q_3_pair_at, fft_roots_3_at_2, fft_q_3_pair_at_2;
-    Reach fft_roots_3_reach, fft_p_3_pair_reach, fft_q_3_pair_reach; Divisor by_runs, by_bins, by_FH;
-    ix joined, bins_is_zero, bins, FH_over_bins_times_joined, runs_is_zero, FH, fft_p_3_pair_per_step, fft_p_3_pair_per_s,
-        fft_p_3_pair_per_j, fft_q_3_pair_in_bounds, FH_is_zero, fft_roots_3_per_step, fft_q_3_pair_per_step, fft_q_3_pair_per_s,
-        fft_q_3_pair_per_j;
-} Geometry;
-typedef struct { __global const f32 *fft_roots_3; __global f32 *fft_p_3_pair, *fft_q_3_pair; } Buffers;
-
-#if BUILD_fft_conv2d_14_row
-// Writes fft_p_3_pair, fft_q_3_pair at the point p, with vectors along its long loops.
-INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
-    const ix skew = skew_of(&g->fft_p_3_pair_at_2, p);
-    const ix n = affine_at(&g->n_at, p);
-    const ix k = quotient(n, g->by_runs);
-    const ix fft_p_3_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FH_over_bins_times_joined;
-    const ix first = fft_p_3_pair_index * g->joined * g->FH_over_bins_times_joined + s;
-    // Pass 1: fft_p_3_pair_sum, fft_q_3_pair_sum.
-    RUNNING(f32) fft_p_3_pair_sum_so_far = 0.0f, fft_p_3_pair_sum_levels[3] = {(RUNNING(f32))0};
-    RUNNING(f32) fft_q_3_pair_sum_so_far = 0.0f, fft_q_3_pair_sum_levels[3] = {(RUNNING(f32))0};
-    if (runs(team, 0)) EACH_VECTOR(team, g->joined, skew, j, live, slot, due, count, {
-        const ix_v fft_q_3_pair_place = first + lanes_from(j) * g->FH_over_bins_times_joined;
-        const truth_v fft_q_3_pair_place_inside = MASK(0 <= fft_q_3_pair_place) & MASK(fft_q_3_pair_place < g->FH);
-        const truth_v fft_p_3_pair_inside = EVERY(g->fft_q_3_pair_in_bounds != 0) & fft_q_3_pair_place_inside;
-        const f32_v fft_p_3_pair_read = READ_IF(f32, data.fft_p_3_pair, along_row(&g->fft_p_3_pair_at_2, p, j, g->fft_p_3_pair_per_j,
-            fft_p_3_pair_index * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s), live, g->fft_p_3_pair_reach, fft_p_3_pair_inside);
-        const f32_v fft_q_3_pair_choice = fft_q_3_pair_place_inside ? fft_p_3_pair_read : (f32_v)0.0f;
-        ix_v fft_roots_3_index = (ix_v)0;
-        if (g->FH_is_zero == 0) {
-            const ix_v fft_roots_3_product = lanes_from(j) * k * g->FH_over_bins_times_joined;
-            fft_roots_3_index = fft_roots_3_product - quotient_lanes(fft_roots_3_product, g->by_FH) * g->FH;
-        }
-        const f32_v fft_roots_3_read = GATHER(f32, data.fft_roots_3, affine_at(&g->fft_roots_3_at, p) + fft_roots_3_index
-            * g->fft_roots_3_per_step, live_lanes(live));
-        const f32_v fft_q_3_pair_read = READ_IF(f32, data.fft_q_3_pair, along_row(&g->fft_q_3_pair_at, p, j, g->fft_q_3_pair_per_j,
-            fft_p_3_pair_index * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s), live, g->fft_q_3_pair_reach, fft_p_3_pair_inside);
-        const f32_v fft_q_3_pair_choice_2 = fft_q_3_pair_place_inside ? fft_q_3_pair_read : (f32_v)0.0f;
-        const f32_v fft_roots_3_read_2 = GATHER(f32, data.fft_roots_3, affine_at(&g->fft_roots_3_at_2, p) + fft_roots_3_index
-            * g->fft_roots_3_per_step, live_lanes(live));
-        TAKE_SUM(f32, fft_p_3_pair_sum_so_far, multiply_add_f32_v(fft_q_3_pair_choice, fft_roots_3_read,
-            -rounded_product_f32_v(fft_q_3_pair_choice_2, fft_roots_3_read_2)), live, due);
-        CARRY(RUNNING(f32), fft_p_3_pair_sum_so_far, fft_p_3_pair_sum_levels, count);
-        TAKE_SUM(f32, fft_q_3_pair_sum_so_far, multiply_add_f32_v(fft_q_3_pair_choice, fft_roots_3_read_2,
-            rounded_product_f32_v(fft_q_3_pair_choice_2, fft_roots_3_read)), live, due);
-        CARRY(RUNNING(f32), fft_q_3_pair_sum_so_far, fft_q_3_pair_sum_levels, count);
-    });
-    ADD_LEVELS(RUNNING(f32), fft_p_3_pair_sum_so_far, fft_p_3_pair_sum_levels, most_count(g->joined, VEC));
-    f32 fft_p_3_pair_sum;
-    FINISH_SUM(f32, fft_p_3_pair_sum, fft_p_3_pair_sum_so_far);
-    COMBINE_ROW_SUM(f32, team, 0, 0, fft_p_3_pair_sum);
-    ADD_LEVELS(RUNNING(f32), fft_q_3_pair_sum_so_far, fft_q_3_pair_sum_levels, most_count(g->joined, VEC));
-    f32 fft_q_3_pair_sum;
-    FINISH_SUM(f32, fft_q_3_pair_sum, fft_q_3_pair_sum_so_far);
-    COMBINE_ROW_SUM(f32, team, 0, 1, fft_q_3_pair_sum);
-    if (runs(team, 1) && leads(team)) {
-        data.fft_p_3_pair[affine_at(&g->fft_p_3_pair_at, p)] = fft_p_3_pair_sum;
-        data.fft_q_3_pair[affine_at(&g->fft_q_3_pair_at_2, p)] = fft_q_3_pair_sum;
-    }
-}
-
-#include "frames/teams.cl"
-KERNEL(fft_conv2d_14_row)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_3, OUTPUT(f32) fft_p_3_pair, OUTPUT(f32) fft_q_3_pair) {
-    OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){fft_roots_3, fft_p_3_pair, fft_q_3_pair}, scratch);
-}
-#endif
-
-#if BUILD_fft_conv2d_14_column
-// Writes fft_p_3_pair, fft_q_3_pair for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
-    const ix n = affine_at(&g->n_at, p);
-    const ix k = quotient(n, g->by_runs);
-    const ix fft_p_3_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FH_over_bins_times_joined;
-    const ix first = fft_p_3_pair_index * g->joined * g->FH_over_bins_times_joined + s;
-    // Pass 1: fft_p_3_pair_sum, fft_q_3_pair_sum.
-    f32_v fft_p_3_pair_sum = 0.0f, fft_p_3_pair_sum_levels[3] = {(f32_v)0};
-    f32_v fft_q_3_pair_sum = 0.0f, fft_q_3_pair_sum_levels[3] = {(f32_v)0};
-    if (runs(team, 0)) EACH_STEP(team, g->joined, j, slot, due, count, {
-        const ix fft_q_3_pair_place = first + j * g->FH_over_bins_times_joined;
-        const truth fft_q_3_pair_place_inside = 0 <= fft_q_3_pair_place && fft_q_3_pair_place < g->FH;
-        const truth fft_p_3_pair_inside = g->fft_q_3_pair_in_bounds != 0 && fft_q_3_pair_place_inside;
-        const f32_v fft_p_3_pair_read = READ_WHEN(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at_2, p, fft_p_3_pair_index
-            * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s + j * g->fft_p_3_pair_per_j), live, g->fft_p_3_pair_reach,
-            fft_p_3_pair_inside);
-        const f32_v fft_q_3_pair_choice = fft_q_3_pair_place_inside ? fft_p_3_pair_read : (f32_v)0.0f;
-        ix fft_roots_3_index = 0;
-        if (g->FH_is_zero == 0) {
-            const ix fft_roots_3_product = j * k * g->FH_over_bins_times_joined;
-            fft_roots_3_index = fft_roots_3_product - quotient(fft_roots_3_product, g->by_FH) * g->FH;
-        }
-        const f32_v fft_roots_3_read = READ(f32, data.fft_roots_3, across(&g->fft_roots_3_at, p, fft_roots_3_index
-            * g->fft_roots_3_per_step), live, g->fft_roots_3_reach);
-        const f32_v fft_q_3_pair_read = READ_WHEN(f32, data.fft_q_3_pair, across(&g->fft_q_3_pair_at, p, fft_p_3_pair_index
-            * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s + j * g->fft_q_3_pair_per_j), live, g->fft_q_3_pair_reach,
-            fft_p_3_pair_inside);
-        const f32_v fft_q_3_pair_choice_2 = fft_q_3_pair_place_inside ? fft_q_3_pair_read : (f32_v)0.0f;
-        const f32_v fft_roots_3_read_2 = READ(f32, data.fft_roots_3, across(&g->fft_roots_3_at_2, p, fft_roots_3_index
-            * g->fft_roots_3_per_step), live, g->fft_roots_3_reach);
-        fft_p_3_pair_sum += due ? multiply_add_f32_v(fft_q_3_pair_choice, fft_roots_3_read, -rounded_product_f32_v(fft_q_3_pair_choice_2,
-            fft_roots_3_read_2)) : (f32_v)0.0f;
-        CARRY(f32_v, fft_p_3_pair_sum, fft_p_3_pair_sum_levels, count);
-        fft_q_3_pair_sum += due ? multiply_add_f32_v(fft_q_3_pair_choice, fft_roots_3_read_2, rounded_product_f32_v(fft_q_3_pair_choice_2,
-            fft_roots_3_read)) : (f32_v)0.0f;
-        CARRY(f32_v, fft_q_3_pair_sum, fft_q_3_pair_sum_levels, count);
-    });
-    ADD_LEVELS(f32_v, fft_p_3_pair_sum, fft_p_3_pair_sum_levels, most_count(g->joined, 1));
-    COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, fft_p_3_pair_sum);
-    ADD_LEVELS(f32_v, fft_q_3_pair_sum, fft_q_3_pair_sum_levels, most_count(g->joined, 1));
-    COMBINE_COLUMNS_SUM(f32, team, live, 0, 1, fft_q_3_pair_sum);
-    if (runs(team, 1) && leads(team)) {
-        WRITE(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at, p, 0), live, fft_p_3_pair_sum);
-        WRITE(f32, data.fft_q_3_pair, across(&g->fft_q_3_pair_at_2, p, 0), live, fft_q_3_pair_sum);
-    }
-}
-
-#include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_14_column)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_3, OUTPUT(f32) fft_p_3_pair, OUTPUT(f32) fft_q_3_pair) {
-    OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){fft_roots_3, fft_p_3_pair, fft_q_3_pair}, scratch);
-}
-#endif
-
-#if BUILD_fft_conv2d_14_column_masked || BUILD_fft_conv2d_14_general
-// Writes fft_p_3_pair, fft_q_3_pair for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
-    const ix_v n = at_lanes(&g->n_at, p);
-    const ix_v k = quotient_lanes(n, g->by_runs);
-    const ix_v fft_p_3_pair_index = g->bins_is_zero != 0 ? (ix_v)0 : k - quotient_lanes(k, g->by_bins) * g->bins;
-    const ix_v s = g->runs_is_zero != 0 ? (ix_v)0 : n - k * g->FH_over_bins_times_joined;
-    const ix_v first = fft_p_3_pair_index * g->joined * g->FH_over_bins_times_joined + s;
-    // Pass 1: fft_p_3_pair_sum, fft_q_3_pair_sum.
-    f32_v fft_p_3_pair_sum = 0.0f, fft_p_3_pair_sum_levels[3] = {(f32_v)0};
-    f32_v fft_q_3_pair_sum = 0.0f, fft_q_3_pair_sum_levels[3] = {(f32_v)0};
-    if (runs(team, 0)) EACH_STEP(team, g->joined, j, slot, due, count, {
-        const ix_v fft_q_3_pair_place = first + j * g->FH_over_bins_times_joined;
-        const truth_v fft_q_3_pair_place_inside = MASK(0 <= fft_q_3_pair_place) & MASK(fft_q_3_pair_place < g->FH);
-        const truth_v fft_p_3_pair_inside = EVERY(g->fft_q_3_pair_in_bounds != 0) & fft_q_3_pair_place_inside;
-        f32_v fft_q_3_pair_choice = 0.0f;
-        if (any_lane(fft_q_3_pair_place_inside)) {
-            const f32_v fft_p_3_pair_read = GATHER(f32, data.fft_p_3_pair, at_lanes(&g->fft_p_3_pair_at_2, p) + fft_p_3_pair_index
-                * g->fft_p_3_pair_per_step + s * g->fft_p_3_pair_per_s + j * g->fft_p_3_pair_per_j, fft_p_3_pair_inside & live_lanes(live));
-            fft_q_3_pair_choice = fft_q_3_pair_place_inside ? fft_p_3_pair_read : fft_q_3_pair_choice;
-        }
-        ix_v fft_roots_3_index = (ix_v)0;
-        if (g->FH_is_zero == 0) {
-            const ix_v fft_roots_3_product = j * k * g->FH_over_bins_times_joined;
-            fft_roots_3_index = fft_roots_3_product - quotient_lanes(fft_roots_3_product, g->by_FH) * g->FH;
-        }
-        const f32_v fft_roots_3_read = GATHER(f32, data.fft_roots_3, at_lanes(&g->fft_roots_3_at, p) + fft_roots_3_index
-            * g->fft_roots_3_per_step, live_lanes(live));
-        f32_v fft_q_3_pair_choice_2 = 0.0f;
-        if (any_lane(fft_q_3_pair_place_inside)) {
-            const f32_v fft_q_3_pair_read = GATHER(f32, data.fft_q_3_pair, at_lanes(&g->fft_q_3_pair_at, p) + fft_p_3_pair_index
-                * g->fft_q_3_pair_per_step + s * g->fft_q_3_pair_per_s + j * g->fft_q_3_pair_per_j, fft_p_3_pair_inside & live_lanes(live));
-            fft_q_3_pair_choice_2 = fft_q_3_pair_place_inside ? fft_q_3_pair_read : fft_q_3_pair_choice_2;
-        }
-        const f32_v fft_roots_3_read_2 = GATHER(f32, data.fft_roots_3, at_lanes(&g->fft_roots_3_at_2, p) + fft_roots_3_index
-            * g->fft_roots_3_per_step, live_lanes(live));
-        fft_p_3_pair_sum += due ? multiply_add_f32_v(fft_q_3_pair_choice, fft_roots_3_read, -rounded_product_f32_v(fft_q_3_pair_choice_2,
-            fft_roots_3_read_2)) : (f32_v)0.0f;
-        CARRY(f32_v, fft_p_3_pair_sum, fft_p_3_pair_sum_levels, count);
-        fft_q_3_pair_sum += due ? multiply_add_f32_v(fft_q_3_pair_choice, fft_roots_3_read_2, rounded_product_f32_v(fft_q_3_pair_choice_2,
-            fft_roots_3_read)) : (f32_v)0.0f;
-        CARRY(f32_v, fft_q_3_pair_sum, fft_q_3_pair_sum_levels, count);
-    });
-    ADD_LEVELS(f32_v, fft_p_3_pair_sum, fft_p_3_pair_sum_levels, most_count(g->joined, 1));
-    COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, fft_p_3_pair_sum);
-    ADD_LEVELS(f32_v, fft_q_3_pair_sum, fft_q_3_pair_sum_levels, most_count(g->joined, 1));
-    COMBINE_COLUMNS_SUM(f32, team, live, 0, 1, fft_q_3_pair_sum);
-    if (runs(team, 1) && leads(team)) {
-        WRITE(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at, p, 0), live, fft_p_3_pair_sum);
-        WRITE(f32, data.fft_q_3_pair, across(&g->fft_q_3_pair_at_2, p, 0), live, fft_q_3_pair_sum);
-    }
-}
-
-#if BUILD_fft_conv2d_14_column_masked
-#include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_14_column_masked)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_3, OUTPUT(f32) fft_p_3_pair, OUTPUT(f32) fft_q_3_pair) {
-    OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){fft_roots_3, fft_p_3_pair, fft_q_3_pair}, scratch);
-}
-#elif BUILD_fft_conv2d_14_general
-#include "frames/general_lanes_team.cl"
-__kernel void fft_conv2d_14_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_3, OUTPUT(f32) fft_p_3_pair, OUTPUT(f32) fft_q_3_pair) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){fft_roots_3, fft_p_3_pair, fft_q_3_pair});
-}
-#endif
-#endif
-#endif
-
-// ======== Stage 18: fft_p_4_pair ========
+// ======== Stage 17: whole_re_pair ========
 #if BUILD_fft_conv2d_repeat_4_steps
 typedef struct SLOT {
     SLOT f32 my_FH_as_float; SLOT Nest nest;
-    Affine fft_p_4_pair_at, fft_p_4_pair_at_2, a_at, fft_p_3_pair_at, fft_q_3_pair_at, fft_roots_4_at, fft_roots_4_at_2;
-    Reach fft_p_3_pair_reach, fft_q_3_pair_reach, fft_roots_4_reach, fft_p_4_pair_reach; Divisor by_FH, by_FW;
-    ix zero_below_FW, FW, N_times_O, Half, FH_is_zero, pad_0, FH, Half_times_N_times_O, fft_q_3_pair_in_bounds, fft_Rounds_4,
-        fft_p_4_pair_size, fft_Passes_16, fft_Passes_16_plus_fft_Passes_17, fft_Passes_16_plus_fft_Passes_17_plus_fft_Passes_18, bins_size,
-        fft_p_4_pair_size_2, FW_is_zero, minus_FW;
+    Affine whole_re_pair_at, whole_re_pair_at_2, i_at, y_re_pair_at, y_im_pair_at, cosines_at, sines_at;
+    Reach y_re_pair_reach, y_im_pair_reach, cosines_reach, sines_reach, whole_re_pair_reach; Divisor by_FH, by_FW;
+    ix zero_below_FW, FW, N_times_O, FH_is_zero, pad_0, FH, Half, Half_times_N_times_O, y_im_pair_in_bounds, minus_FH, at_size,
+        whole_re_pair_size, Across_0, Across_0_plus_Across_1, Across_0_plus_Across_1_plus_Across_2, at_size_2, FW_minus_one,
+        whole_re_pair_size_2, FW_is_zero, minus_FW;
 } Geometry;
-typedef struct { __global const f32 *fft_p_3_pair, *fft_q_3_pair, *fft_roots_4; __global f32 *fft_p_4_pair; } Buffers;
+typedef struct { __global const f32 *y_re_pair, *y_im_pair, *cosines, *sines; __global f32 *whole_re_pair; } Buffers;
 
-// Writes fft_p_4_pair for `length` points from the first on, through all the turns of a `repeat`.
+// Writes whole_re_pair for `length` points from the first on, through all the turns of a `repeat`.
 INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Team team) {
     const ix vectors = vectors_in(length);
-    __local f32_v *fft_q_4_pair = (__local f32_v *)team.scratch;
-    // Stores fft_p_4_pair, fft_q_4_pair.
+    __local f32_v *whole_im_pair = (__local f32_v *)team.scratch;
+    // Stores whole_re_pair, whole_im_pair.
     if (team.active && g->zero_below_FW != 0) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Offset own = start_of_state(team, vector, 4);
@@ -1822,106 +1415,80 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
             const i32 live = live_in(length - vector * VEC);
             ix_v row = (ix_v)0;
             if (g->FH_is_zero == 0) {
-                const ix_v a = at_lanes(&g->a_at, p);
-                const ix_v row_place = a - g->pad_0;
+                const ix_v i = at_lanes(&g->i_at, p);
+                const ix_v row_place = i - g->pad_0;
                 row = row_place - quotient_lanes(row_place, g->by_FH) * g->FH;
             }
-            const truth_v row_inside = EVERY(g->fft_q_3_pair_in_bounds != 0) & (MASK(0 <= row) & MASK(row < g->FH));
-            for (ix n = team.member; n < g->FW; n += TEAM) {
-                const ix column = MIN(ix, n, g->FW - n);
-                const truth_v fft_p_3_pair_inside = row_inside & EVERY(0 <= column && column < g->Half);
-                f32_v fft_p_4_pair_choice = 0.0f;
-                if (column < g->Half) {
-                    const f32_v fft_p_3_pair_read = GATHER(f32, data.fft_p_3_pair, at_lanes(&g->fft_p_3_pair_at, p) + row
-                        * g->Half_times_N_times_O + column * g->N_times_O, fft_p_3_pair_inside & live_lanes(live));
-                    fft_p_4_pair_choice = fft_p_3_pair_read / g->my_FH_as_float;
+            const truth_v row_inside = EVERY(g->y_im_pair_in_bounds != 0) & (MASK(0 <= row) & MASK(row < g->FH));
+            for (ix j = team.member; j < g->FW; j += TEAM) {
+                const ix column = MIN(ix, j, g->FW - j);
+                const truth_v column_inside = MASK(row < g->FH) & EVERY(column < g->Half);
+                const truth_v y_re_pair_inside = row_inside & EVERY(0 <= column && column < g->Half);
+                f32_v whole_re_pair_choice = 0.0f;
+                if (any_lane(column_inside)) {
+                    const f32_v y_re_pair_read = GATHER(f32, data.y_re_pair, at_lanes(&g->y_re_pair_at, p) + row * g->Half_times_N_times_O
+                        + column * g->N_times_O, y_re_pair_inside & live_lanes(live));
+                    whole_re_pair_choice = column_inside ? y_re_pair_read : whole_re_pair_choice;
                 }
-                f32_v fft_q_4_pair_choice = 0.0f;
-                if (column < g->Half) {
-                    const f32_v fft_q_3_pair_read = GATHER(f32, data.fft_q_3_pair, at_lanes(&g->fft_q_3_pair_at, p) + row
-                        * g->Half_times_N_times_O + column * g->N_times_O, fft_p_3_pair_inside & live_lanes(live));
-                    fft_q_4_pair_choice = fft_q_3_pair_read / g->my_FH_as_float;
+                f32_v whole_im_pair_choice = 0.0f;
+                if (any_lane(column_inside)) {
+                    const f32_v y_im_pair_read = GATHER(f32, data.y_im_pair, at_lanes(&g->y_im_pair_at, p) + row * g->Half_times_N_times_O
+                        + column * g->N_times_O, y_re_pair_inside & live_lanes(live));
+                    whole_im_pair_choice = column_inside ? y_im_pair_read : whole_im_pair_choice;
                 }
-                WRITE(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at_2, p, n * g->N_times_O), live, fft_p_4_pair_choice);
-                fft_q_4_pair[own + n] = fft_q_4_pair_choice * (f32)(n < g->Half ? 1 : -1);
+                WRITE(f32, data.whole_re_pair, across(&g->whole_re_pair_at_2, p, j * g->N_times_O), live, whole_re_pair_choice
+                    / g->my_FH_as_float);
+                whole_im_pair[own + j] = whole_im_pair_choice / (f32)(j < g->Half ? g->FH : g->minus_FH);
             }
         }
     }
     end_step();
-    for (ix fft_t_4 = 0; fft_t_4 < g->fft_Rounds_4; fft_t_4++) {
-        // Stores fft_p_4_pair, fft_q_4_pair.
+    for (ix t_4 = 0; t_4 < g->at_size; t_4++) {
+        // Stores whole_re_pair, whole_im_pair.
         if (team.active && g->zero_below_FW != 0) {
             for (ix vector = 0; vector < vectors; vector++) {
                 const Offset own = start_of_state(team, vector, 4);
                 const Point p = moved(first, vector * VEC, 0, 0);
                 const i32 live = live_in(length - vector * VEC);
-                const ix fft_p_4_pair_index = MOD(ix, fft_t_4, 2);
-                const ix joined = fft_t_4 < g->fft_Passes_16 ? 4 : fft_t_4 < g->fft_Passes_16_plus_fft_Passes_17 ? 2 : fft_t_4
-                    < g->fft_Passes_16_plus_fft_Passes_17_plus_fft_Passes_18 ? 3 : fft_t_4 < g->bins_size ? 5 : 7;
-                ix bins = 1;
-                for (ix earlier = 0; earlier < fft_t_4; earlier++) {
-                    const ix bins_choice = earlier < g->fft_Passes_16 ? 4 : earlier < g->fft_Passes_16_plus_fft_Passes_17 ? 2 : earlier
-                        < g->fft_Passes_16_plus_fft_Passes_17_plus_fft_Passes_18 ? 3 : earlier < g->bins_size ? 5 : 7;
-                    bins *= bins_choice;
+                const ix whole_re_pair_index = MOD(ix, t_4, 2);
+                const ix at_choice = t_4 < g->Across_0 ? 2 : t_4 < g->Across_0_plus_Across_1 ? 3
+                    : t_4 < g->Across_0_plus_Across_1_plus_Across_2 ? 5 : t_4 < g->at_size_2 ? 7 : 4;
+                ix at_prod = 1;
+                for (ix earlier = 0; earlier < t_4 + 1; earlier++) {
+                    const ix at_choice_2 = earlier < g->Across_0 ? 2 : earlier < g->Across_0_plus_Across_1 ? 3 : earlier
+                        < g->Across_0_plus_Across_1_plus_Across_2 ? 5 : earlier < g->at_size_2 ? 7 : 4;
+                    at_prod *= at_choice_2;
                 }
-                const ix my_runs = FLOORDIV(ix, g->FW, bins * joined);
-                const truth fft_p_4_pair_index_inside = 0 <= fft_p_4_pair_index && fft_p_4_pair_index < 2;
-                for (ix n = team.member; n < g->FW; n += TEAM) {
-                    const ix k = FLOORDIV(ix, n, my_runs);
-                    const ix fft_p_4_pair_index_2 = MOD(ix, k, bins) * joined * my_runs;
-                    const ix s = MOD(ix, n, my_runs);
-                    const ix first_2 = fft_p_4_pair_index_2 + s;
-                    f32_v fft_p_4_pair_sum = 0.0f, fft_p_4_pair_sum_levels[3] = {(f32_v)0};
-                    for (ix j = 0; j < joined; j++) {
-                        const ix fft_p_4_pair_index_3 = j * my_runs;
-                        const ix fft_p_4_pair_place = first_2 + fft_p_4_pair_index_3;
-                        const truth fft_p_4_pair_place_inside = 0 <= fft_p_4_pair_place && fft_p_4_pair_place < g->FW;
-                        const truth fft_p_4_pair_inside = fft_p_4_pair_index_inside && fft_p_4_pair_place_inside;
-                        const f32_v fft_p_4_pair_read = READ_WHEN(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at_2, p,
-                            fft_p_4_pair_index * g->fft_p_4_pair_size_2 + fft_p_4_pair_index_2 * g->N_times_O + s * g->N_times_O
-                            + fft_p_4_pair_index_3 * g->N_times_O), live, g->fft_p_4_pair_reach, fft_p_4_pair_inside);
-                        ix fft_roots_4_index = 0;
+                const ix at_quotient = FLOORDIV(ix, g->FW, at_prod);
+                const ix at_quotient_2 = FLOORDIV(ix, g->FW, at_choice);
+                const truth whole_re_pair_index_inside = 0 <= whole_re_pair_index && whole_re_pair_index < 2;
+                for (ix j = team.member; j < g->FW; j += TEAM) {
+                    const ix s = MOD(ix, j, at_quotient);
+                    const ix root_place = j - s;
+                    const ix at_place = MOD(ix, root_place, at_quotient_2) * at_choice + s;
+                    f32_v x = 0.0f;
+                    f32_v y = 0.0f;
+                    for (ix j2 = 0; j2 < at_choice; j2++) {
+                        const ix at = MIN(ix, MAX(ix, at_place + j2 * at_quotient, 0), g->FW_minus_one);
+                        const truth whole_re_pair_inside = IS(ix, i32) || (whole_re_pair_index_inside && (0 <= at && at < g->FW));
+                        const f32_v re = READ_WHEN(f32, data.whole_re_pair, across(&g->whole_re_pair_at_2, p, whole_re_pair_index
+                            * g->whole_re_pair_size_2 + at * g->N_times_O), live, g->whole_re_pair_reach, whole_re_pair_inside);
+                        ix root = 0;
                         if (g->FW_is_zero == 0) {
-                            const ix fft_roots_4_product = j * k * my_runs;
-                            fft_roots_4_index = fft_roots_4_product - quotient(fft_roots_4_product, g->by_FW) * g->FW;
+                            const ix root_product = j2 * root_place;
+                            root = root_product - quotient(root_product, g->by_FW) * g->FW;
                         }
-                        const f32 fft_roots_4_read = data.fft_roots_4[affine_at(&g->fft_roots_4_at, p) + fft_roots_4_index];
-                        const f32_v fft_q_4_pair_read = fft_p_4_pair_inside ? fft_q_4_pair[own + fft_p_4_pair_index * g->FW
-                            + fft_p_4_pair_index_2 + s + fft_p_4_pair_index_3] : (f32_v)0.0f;
-                        const f32 fft_roots_4_read_2 = data.fft_roots_4[affine_at(&g->fft_roots_4_at_2, p) + fft_roots_4_index];
-                        fft_p_4_pair_sum += multiply_add_f32_v(fft_p_4_pair_place_inside ? fft_p_4_pair_read : (f32_v)0.0f,
-                            (f32_v)fft_roots_4_read, -rounded_product_f32_v(fft_p_4_pair_place_inside ? fft_q_4_pair_read : (f32_v)0.0f,
-                            (f32_v)fft_roots_4_read_2));
-                        CARRY(f32_v, fft_p_4_pair_sum, fft_p_4_pair_sum_levels, (j + 1));
+                        const f32 cosine = data.cosines[affine_at(&g->cosines_at, p) + root];
+                        const f32_v im = whole_re_pair_inside ? whole_im_pair[own + whole_re_pair_index * g->FW + at] : (f32_v)0.0f;
+                        const f32 sine = data.sines[affine_at(&g->sines_at, p) + root];
+                        const f32_v re_2 = multiply_add_f32_v(re, (f32_v)cosine, -rounded_product_f32_v(im, (f32_v)sine));
+                        const f32_v im_2 = multiply_add_f32_v(re, (f32_v)sine, rounded_product_f32_v(im, (f32_v)cosine));
+                        x += re_2;
+                        y += im_2;
                     }
-                    ADD_LEVELS(f32_v, fft_p_4_pair_sum, fft_p_4_pair_sum_levels, joined);
-                    f32_v fft_q_4_pair_sum = 0.0f, fft_q_4_pair_sum_levels[3] = {(f32_v)0};
-                    for (ix j = 0; j < joined; j++) {
-                        const ix fft_p_4_pair_index_3 = j * my_runs;
-                        const ix fft_q_4_pair_place = first_2 + fft_p_4_pair_index_3;
-                        const truth fft_q_4_pair_place_inside = 0 <= fft_q_4_pair_place && fft_q_4_pair_place < g->FW;
-                        const truth fft_p_4_pair_inside = fft_p_4_pair_index_inside && fft_q_4_pair_place_inside;
-                        const f32_v fft_p_4_pair_read = READ_WHEN(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at_2, p,
-                            fft_p_4_pair_index * g->fft_p_4_pair_size_2 + fft_p_4_pair_index_2 * g->N_times_O + s * g->N_times_O
-                            + fft_p_4_pair_index_3 * g->N_times_O), live, g->fft_p_4_pair_reach, fft_p_4_pair_inside);
-                        ix fft_roots_4_index = 0;
-                        if (g->FW_is_zero == 0) {
-                            const ix fft_roots_4_product = j * k * my_runs;
-                            fft_roots_4_index = fft_roots_4_product - quotient(fft_roots_4_product, g->by_FW) * g->FW;
-                        }
-                        const f32 fft_roots_4_read = data.fft_roots_4[affine_at(&g->fft_roots_4_at_2, p) + fft_roots_4_index];
-                        const f32_v fft_q_4_pair_read = fft_p_4_pair_inside ? fft_q_4_pair[own + fft_p_4_pair_index * g->FW
-                            + fft_p_4_pair_index_2 + s + fft_p_4_pair_index_3] : (f32_v)0.0f;
-                        const f32 fft_roots_4_read_2 = data.fft_roots_4[affine_at(&g->fft_roots_4_at, p) + fft_roots_4_index];
-                        fft_q_4_pair_sum += multiply_add_f32_v(fft_q_4_pair_place_inside ? fft_p_4_pair_read : (f32_v)0.0f,
-                            (f32_v)fft_roots_4_read, rounded_product_f32_v(fft_q_4_pair_place_inside ? fft_q_4_pair_read : (f32_v)0.0f,
-                            (f32_v)fft_roots_4_read_2));
-                        CARRY(f32_v, fft_q_4_pair_sum, fft_q_4_pair_sum_levels, (j + 1));
-                    }
-                    ADD_LEVELS(f32_v, fft_q_4_pair_sum, fft_q_4_pair_sum_levels, joined);
-                    WRITE(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at, p, fft_p_4_pair_index * g->fft_p_4_pair_size + n
-                        * g->N_times_O), live, fft_p_4_pair_sum);
-                    fft_q_4_pair[own + g->FW + fft_p_4_pair_index * g->minus_FW + n] = fft_q_4_pair_sum;
+                    WRITE(f32, data.whole_re_pair, across(&g->whole_re_pair_at, p, whole_re_pair_index * g->whole_re_pair_size + j
+                        * g->N_times_O), live, x);
+                    whole_im_pair[own + whole_re_pair_index * g->minus_FW + j + g->FW] = y;
                 }
             }
         }
@@ -1930,326 +1497,234 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
 }
 
 #include "frames/recurrence_local.cl"
-KERNEL(fft_conv2d_repeat_4_steps)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_3_pair, INPUT(f32) fft_q_3_pair, INPUT(f32) fft_roots_4,
-    OUTPUT(f32) fft_p_4_pair) {
+KERNEL(fft_conv2d_repeat_4_steps)(GIVEN_GEOMETRY given, INPUT(f32) y_re_pair, INPUT(f32) y_im_pair, INPUT(f32) cosines, INPUT(f32) sines,
+    OUTPUT(f32) whole_re_pair) {
     OPEN_GEOMETRY(g, given);
     __local u64_v state[STATE];
-    run(g, (Buffers){fft_p_3_pair, fft_q_3_pair, fft_roots_4, fft_p_4_pair}, state);
+    run(g, (Buffers){y_re_pair, y_im_pair, cosines, sines, whole_re_pair}, state);
 }
 #endif
 
-// ======== Stage 19: fft_p_4_pair, fft_q_4_pair ========
-#if BUILD_fft_conv2d_15_map || BUILD_fft_conv2d_15_map_masked || BUILD_fft_conv2d_15_general
+// ======== Stage 18: whole_re_pair, whole_im_pair ========
+#if BUILD_fft_conv2d_14_map || BUILD_fft_conv2d_14_map_masked || BUILD_fft_conv2d_14_general
 typedef struct SLOT {
-    SLOT f32 my_FH_as_float; SLOT Nest nest; Affine fft_p_4_pair_at, n_at, a_at, fft_p_3_pair_at, fft_q_4_pair_at, fft_q_3_pair_at;
-    Reach fft_p_3_pair_reach, fft_q_3_pair_reach, fft_p_4_pair_reach, fft_q_4_pair_reach; Divisor by_FH;
-    ix FW, Half, FH_is_zero, pad_0, FH, fft_p_3_pair_per_row, fft_p_3_pair_per_column, fft_q_3_pair_in_bounds, fft_q_3_pair_per_row,
-        fft_q_3_pair_per_column;
+    SLOT f32 my_FH_as_float; SLOT Nest nest; Affine whole_re_pair_at, i_at, j_at, y_re_pair_at, whole_im_pair_at, y_im_pair_at;
+    Reach y_re_pair_reach, y_im_pair_reach, whole_re_pair_reach, whole_im_pair_reach; Divisor by_FH;
+    ix FH_is_zero, pad_0, FH, FW, Half, y_re_pair_per_row, y_re_pair_per_column, y_im_pair_in_bounds, y_im_pair_per_row,
+        y_im_pair_per_column, minus_FH;
 } Geometry;
-typedef struct { __global const f32 *fft_p_3_pair, *fft_q_3_pair; __global f32 *fft_p_4_pair, *fft_q_4_pair; } Buffers;
+typedef struct { __global const f32 *y_re_pair, *y_im_pair; __global f32 *whole_re_pair, *whole_im_pair; } Buffers;
 
-#if BUILD_fft_conv2d_15_map
-// Writes fft_p_4_pair, fft_q_4_pair for `live` points from p on, which share their subscripts.
+#if BUILD_fft_conv2d_14_map
+// Writes whole_re_pair, whole_im_pair for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
-    const ix n = affine_at(&g->n_at, p);
-    const ix column = MIN(ix, n, g->FW - n);
     ix row = 0;
     if (g->FH_is_zero == 0) {
-        const ix a = affine_at(&g->a_at, p);
-        const ix row_place = a - g->pad_0;
+        const ix i = affine_at(&g->i_at, p);
+        const ix row_place = i - g->pad_0;
         row = row_place - quotient(row_place, g->by_FH) * g->FH;
     }
-    const truth fft_p_3_pair_inside = g->fft_q_3_pair_in_bounds != 0 && (0 <= row && row < g->FH) && (0 <= column && column < g->Half);
+    const ix j = affine_at(&g->j_at, p);
+    const ix column = MIN(ix, j, g->FW - j);
+    const truth column_inside = row < g->FH && column < g->Half;
+    const truth y_re_pair_inside = g->y_im_pair_in_bounds != 0 && (0 <= row && row < g->FH) && (0 <= column && column < g->Half);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, plane);
-            f32_v fft_p_4_pair_choice = 0.0f;
-            if (column < g->Half) {
-                const f32_v fft_p_3_pair_read = READ_WHEN(f32, data.fft_p_3_pair, across(&g->fft_p_3_pair_at, here,
-                    row * g->fft_p_3_pair_per_row + column * g->fft_p_3_pair_per_column), live, g->fft_p_3_pair_reach, fft_p_3_pair_inside);
-                fft_p_4_pair_choice = fft_p_3_pair_read / g->my_FH_as_float;
-            }
-            f32_v fft_q_4_pair_choice = 0.0f;
-            if (column < g->Half) {
-                const f32_v fft_q_3_pair_read = READ_WHEN(f32, data.fft_q_3_pair, across(&g->fft_q_3_pair_at, here,
-                    row * g->fft_q_3_pair_per_row + column * g->fft_q_3_pair_per_column), live, g->fft_q_3_pair_reach, fft_p_3_pair_inside);
-                fft_q_4_pair_choice = fft_q_3_pair_read / g->my_FH_as_float;
-            }
-            WRITE(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at, here, 0), live, fft_p_4_pair_choice);
-            WRITE(f32, data.fft_q_4_pair, across(&g->fft_q_4_pair_at, here, 0), live, fft_q_4_pair_choice * (f32)(n < g->Half ? 1 : -1));
+            const f32_v y_re_pair_read = READ_WHEN(f32, data.y_re_pair, across(&g->y_re_pair_at, here, row * g->y_re_pair_per_row + column
+                * g->y_re_pair_per_column), live, g->y_re_pair_reach, y_re_pair_inside);
+            const f32_v y_im_pair_read = READ_WHEN(f32, data.y_im_pair, across(&g->y_im_pair_at, here, row * g->y_im_pair_per_row + column
+                * g->y_im_pair_per_column), live, g->y_im_pair_reach, y_re_pair_inside);
+            WRITE(f32, data.whole_re_pair, across(&g->whole_re_pair_at, here, 0), live, (column_inside ? y_re_pair_read : (f32_v)0.0f)
+                / g->my_FH_as_float);
+            WRITE(f32, data.whole_im_pair, across(&g->whole_im_pair_at, here, 0), live, (column_inside ? y_im_pair_read : (f32_v)0.0f)
+                / (f32)(j < g->Half ? g->FH : g->minus_FH));
         }
     }
 }
 
 #include "frames/map_coarsened_runs_repeatable.cl"
-KERNEL(fft_conv2d_15_map)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_3_pair, INPUT(f32) fft_q_3_pair, OUTPUT(f32) fft_p_4_pair,
-    OUTPUT(f32) fft_q_4_pair) {
+KERNEL(fft_conv2d_14_map)(GIVEN_GEOMETRY given, INPUT(f32) y_re_pair, INPUT(f32) y_im_pair, OUTPUT(f32) whole_re_pair,
+    OUTPUT(f32) whole_im_pair) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){fft_p_3_pair, fft_q_3_pair, fft_p_4_pair, fft_q_4_pair});
+    run(g, (Buffers){y_re_pair, y_im_pair, whole_re_pair, whole_im_pair});
 }
 #endif
 
-#if BUILD_fft_conv2d_15_map_masked || BUILD_fft_conv2d_15_general
-// Writes fft_p_4_pair, fft_q_4_pair for `live` points from p on.
+#if BUILD_fft_conv2d_14_map_masked || BUILD_fft_conv2d_14_general
+// Writes whole_re_pair, whole_im_pair for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
-    const ix_v n = at_lanes(&g->n_at, p);
-    const ix_v column = MIN(ix_v, n, g->FW - n);
     ix_v row = (ix_v)0;
     if (g->FH_is_zero == 0) {
-        const ix_v a = at_lanes(&g->a_at, p);
-        const ix_v row_place = a - g->pad_0;
+        const ix_v i = at_lanes(&g->i_at, p);
+        const ix_v row_place = i - g->pad_0;
         row = row_place - quotient_lanes(row_place, g->by_FH) * g->FH;
     }
-    const truth_v fft_p_3_pair_inside = EVERY(g->fft_q_3_pair_in_bounds != 0) & (MASK(0 <= row) & MASK(row < g->FH))
+    const ix_v j = at_lanes(&g->j_at, p);
+    const ix_v column = MIN(ix_v, j, g->FW - j);
+    const truth_v column_inside = MASK(row < g->FH) & MASK(column < g->Half);
+    const truth_v y_re_pair_inside = EVERY(g->y_im_pair_in_bounds != 0) & (MASK(0 <= row) & MASK(row < g->FH))
         & (MASK(0 <= column) & MASK(column < g->Half));
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        const truth_v fft_p_4_pair_choice_test = MASK(column < g->Half);
-        f32_v fft_p_4_pair_choice = 0.0f;
-        if (any_lane(fft_p_4_pair_choice_test)) {
-            const f32_v fft_p_3_pair_read = GATHER(f32, data.fft_p_3_pair, at_lanes(&g->fft_p_3_pair_at, here) + row
-                * g->fft_p_3_pair_per_row + column * g->fft_p_3_pair_per_column, fft_p_3_pair_inside & live_lanes(live));
-            fft_p_4_pair_choice = fft_p_4_pair_choice_test ? fft_p_3_pair_read / g->my_FH_as_float : fft_p_4_pair_choice;
+        f32_v whole_re_pair_choice = 0.0f;
+        if (any_lane(column_inside)) {
+            const f32_v y_re_pair_read = GATHER(f32, data.y_re_pair, at_lanes(&g->y_re_pair_at, here) + row * g->y_re_pair_per_row + column
+                * g->y_re_pair_per_column, y_re_pair_inside & live_lanes(live));
+            whole_re_pair_choice = column_inside ? y_re_pair_read : whole_re_pair_choice;
         }
-        const truth_v fft_q_4_pair_choice_test = MASK(column < g->Half);
-        f32_v fft_q_4_pair_choice = 0.0f;
-        if (any_lane(fft_q_4_pair_choice_test)) {
-            const f32_v fft_q_3_pair_read = GATHER(f32, data.fft_q_3_pair, at_lanes(&g->fft_q_3_pair_at, here) + row
-                * g->fft_q_3_pair_per_row + column * g->fft_q_3_pair_per_column, fft_p_3_pair_inside & live_lanes(live));
-            fft_q_4_pair_choice = fft_q_4_pair_choice_test ? fft_q_3_pair_read / g->my_FH_as_float : fft_q_4_pair_choice;
+        f32_v whole_im_pair_choice = 0.0f;
+        if (any_lane(column_inside)) {
+            const f32_v y_im_pair_read = GATHER(f32, data.y_im_pair, at_lanes(&g->y_im_pair_at, here) + row * g->y_im_pair_per_row + column
+                * g->y_im_pair_per_column, y_re_pair_inside & live_lanes(live));
+            whole_im_pair_choice = column_inside ? y_im_pair_read : whole_im_pair_choice;
         }
-        WRITE(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at, here, 0), live, fft_p_4_pair_choice);
-        WRITE(f32, data.fft_q_4_pair, across(&g->fft_q_4_pair_at, here, 0), live, fft_q_4_pair_choice * CAST(f32_v,
-            SELECT(ix_v, MASK(n < g->Half), (ix_v)1, (ix_v)(-1))));
+        WRITE(f32, data.whole_re_pair, across(&g->whole_re_pair_at, here, 0), live, whole_re_pair_choice / g->my_FH_as_float);
+        WRITE(f32, data.whole_im_pair, across(&g->whole_im_pair_at, here, 0), live, whole_im_pair_choice / CAST(f32_v,
+            SELECT(ix_v, MASK(j < g->Half), (ix_v)(g->FH), (ix_v)(g->minus_FH))));
     }
 }
 
-#if BUILD_fft_conv2d_15_map_masked
+#if BUILD_fft_conv2d_14_map_masked
 #include "frames/map_coarsened_repeatable.cl"
-KERNEL(fft_conv2d_15_map_masked)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_3_pair, INPUT(f32) fft_q_3_pair, OUTPUT(f32) fft_p_4_pair,
-    OUTPUT(f32) fft_q_4_pair) {
+KERNEL(fft_conv2d_14_map_masked)(GIVEN_GEOMETRY given, INPUT(f32) y_re_pair, INPUT(f32) y_im_pair, OUTPUT(f32) whole_re_pair,
+    OUTPUT(f32) whole_im_pair) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){fft_p_3_pair, fft_q_3_pair, fft_p_4_pair, fft_q_4_pair});
+    run(g, (Buffers){y_re_pair, y_im_pair, whole_re_pair, whole_im_pair});
+}
+#elif BUILD_fft_conv2d_14_general
+#include "frames/general_lanes_coarsened.cl"
+__kernel void fft_conv2d_14_general(GIVEN_GEOMETRY given, INPUT(f32) y_re_pair, INPUT(f32) y_im_pair, OUTPUT(f32) whole_re_pair,
+    OUTPUT(f32) whole_im_pair) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){y_re_pair, y_im_pair, whole_re_pair, whole_im_pair});
+}
+#endif
+#endif
+#endif
+
+// ======== Stage 19: whole_re_pair, whole_im_pair ========
+#if BUILD_fft_conv2d_15_stencil || BUILD_fft_conv2d_15_stencil_masked || BUILD_fft_conv2d_15_general
+typedef struct SLOT {
+    Nest nest; Affine whole_re_pair_at, j_at, whole_re_pair_at_2, cosines_at, whole_im_pair_at, sines_at, whole_im_pair_at_2;
+    Reach cosines_reach, sines_reach, whole_re_pair_reach, whole_im_pair_reach; Divisor by_size, by_size_2, by_FW;
+    ix at_size, at_in_bounds, s_in_bounds, at_size_2, at_size_3, FW_minus_one, whole_re_pair_per_at, whole_im_pair_in_bounds, FW,
+        FW_is_zero, cosines_per_root, whole_im_pair_per_at, sines_per_root;
+} Geometry;
+typedef struct { __global const f32 *cosines, *sines; __global f32 *whole_re_pair, *whole_im_pair; } Buffers;
+
+#if BUILD_fft_conv2d_15_stencil
+// Writes whole_re_pair, whole_im_pair for `live` points from p on, which share their subscripts.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening, ix vectors) {
+    const ix j = affine_at(&g->j_at, p);
+    const ix s = g->s_in_bounds != 0 ? 0 : j - quotient(j, g->by_size) * g->at_size_2;
+    const ix root_place = j - s;
+    const ix at_place = (g->at_in_bounds != 0 ? 0 : root_place - quotient(root_place, g->by_size_2) * g->at_size_3) * g->at_size + s;
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        for (ix vector = 0; vector < vectors; vector++) {
+            const Point here = moved(p, vector * VEC, 0, plane);
+            f32_v x = 0.0f;
+            f32_v y = 0.0f;
+            for (ix j2 = 0; j2 < g->at_size; j2++) {
+                const ix at = MIN(ix, MAX(ix, at_place + j2 * g->at_size_2, 0), g->FW_minus_one);
+                const truth whole_re_pair_inside = IS(ix, i32) || (g->whole_im_pair_in_bounds != 0 && (0 <= at && at < g->FW));
+                const f32_v re = READ_WHEN(f32, data.whole_re_pair, across(&g->whole_re_pair_at_2, here, at * g->whole_re_pair_per_at),
+                    live, g->whole_re_pair_reach, whole_re_pair_inside);
+                ix root = 0;
+                if (g->FW_is_zero == 0) {
+                    const ix root_product = j2 * root_place;
+                    root = root_product - quotient(root_product, g->by_FW) * g->FW;
+                }
+                const f32_v cosine = READ(f32, data.cosines, across(&g->cosines_at, here, root * g->cosines_per_root), live,
+                    g->cosines_reach);
+                const f32_v im = READ_WHEN(f32, data.whole_im_pair, across(&g->whole_im_pair_at, here, at * g->whole_im_pair_per_at), live,
+                    g->whole_im_pair_reach, whole_re_pair_inside);
+                const f32_v sine = READ(f32, data.sines, across(&g->sines_at, here, root * g->sines_per_root), live, g->sines_reach);
+                const f32_v re_2 = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
+                const f32_v im_2 = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
+                x += re_2;
+                y += im_2;
+            }
+            WRITE(f32, data.whole_re_pair, across(&g->whole_re_pair_at, here, 0), live, x);
+            WRITE(f32, data.whole_im_pair, across(&g->whole_im_pair_at_2, here, 0), live, y);
+        }
+    }
+}
+
+#include "frames/map_coarsened_runs.cl"
+KERNEL(fft_conv2d_15_stencil)(GIVEN_GEOMETRY given, INPUT(f32) cosines, INPUT(f32) sines, OUTPUT(f32) whole_re_pair,
+    OUTPUT(f32) whole_im_pair) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){cosines, sines, whole_re_pair, whole_im_pair});
+}
+#endif
+
+#if BUILD_fft_conv2d_15_stencil_masked || BUILD_fft_conv2d_15_general
+// Writes whole_re_pair, whole_im_pair for `live` points from p on.
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
+    const ix_v j = at_lanes(&g->j_at, p);
+    const ix_v s = g->s_in_bounds != 0 ? (ix_v)0 : j - quotient_lanes(j, g->by_size) * g->at_size_2;
+    const ix_v root_place = j - s;
+    const ix_v at_product = (g->at_in_bounds != 0 ? (ix_v)0 : root_place - quotient_lanes(root_place, g->by_size_2) * g->at_size_3)
+        * g->at_size;
+    const ix_v at_place = at_product + s;
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
+        f32_v x = 0.0f;
+        f32_v y = 0.0f;
+        for (ix j2 = 0; j2 < g->at_size; j2++) {
+            const ix_v at = MIN(ix_v, MAX(ix_v, at_place + j2 * g->at_size_2, (ix_v)0), (ix_v)(g->FW_minus_one));
+            const truth_v whole_re_pair_inside = EVERY(IS(ix, i32)) | (EVERY(g->whole_im_pair_in_bounds != 0)
+                & (MASK(0 <= at) & MASK(at < g->FW)));
+            const f32_v re = GATHER(f32, data.whole_re_pair, at_lanes(&g->whole_re_pair_at_2, here) + at * g->whole_re_pair_per_at,
+                whole_re_pair_inside & live_lanes(live));
+            ix_v root = (ix_v)0;
+            if (g->FW_is_zero == 0) {
+                const ix_v root_product = j2 * root_place;
+                root = root_product - quotient_lanes(root_product, g->by_FW) * g->FW;
+            }
+            const f32_v cosine = GATHER(f32, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root, live_lanes(live));
+            const f32_v im = GATHER(f32, data.whole_im_pair, at_lanes(&g->whole_im_pair_at, here) + at * g->whole_im_pair_per_at,
+                whole_re_pair_inside & live_lanes(live));
+            const f32_v sine = GATHER(f32, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, live_lanes(live));
+            const f32_v re_2 = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
+            const f32_v im_2 = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
+            x += re_2;
+            y += im_2;
+        }
+        WRITE(f32, data.whole_re_pair, across(&g->whole_re_pair_at, here, 0), live, x);
+        WRITE(f32, data.whole_im_pair, across(&g->whole_im_pair_at_2, here, 0), live, y);
+    }
+}
+
+#if BUILD_fft_conv2d_15_stencil_masked
+#include "frames/map_coarsened.cl"
+KERNEL(fft_conv2d_15_stencil_masked)(GIVEN_GEOMETRY given, INPUT(f32) cosines, INPUT(f32) sines, OUTPUT(f32) whole_re_pair,
+    OUTPUT(f32) whole_im_pair) {
+    OPEN_GEOMETRY(g, given);
+    run(g, (Buffers){cosines, sines, whole_re_pair, whole_im_pair});
 }
 #elif BUILD_fft_conv2d_15_general
 #include "frames/general_lanes_coarsened.cl"
-__kernel void fft_conv2d_15_general(GIVEN_GEOMETRY given, INPUT(f32) fft_p_3_pair, INPUT(f32) fft_q_3_pair, OUTPUT(f32) fft_p_4_pair,
-    OUTPUT(f32) fft_q_4_pair) {
+__kernel void fft_conv2d_15_general(GIVEN_GEOMETRY given, INPUT(f32) cosines, INPUT(f32) sines, OUTPUT(f32) whole_re_pair,
+    OUTPUT(f32) whole_im_pair) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){fft_p_3_pair, fft_q_3_pair, fft_p_4_pair, fft_q_4_pair});
+    run(g, (Buffers){cosines, sines, whole_re_pair, whole_im_pair});
 }
 #endif
 #endif
 #endif
 
-// ======== Stage 20: fft_p_4_pair, fft_q_4_pair ========
-#if BUILD_fft_conv2d_16_row || BUILD_fft_conv2d_16_column || BUILD_fft_conv2d_16_column_masked || BUILD_fft_conv2d_16_general
+// ======== Stage 20: y ========
+#if BUILD_fft_conv2d_16_map || BUILD_fft_conv2d_16_map_masked || BUILD_fft_conv2d_16_general
 typedef struct SLOT {
-    Nest nest; Affine fft_p_4_pair_at, n_at, fft_p_4_pair_at_2, fft_roots_4_at, fft_q_4_pair_at, fft_roots_4_at_2, fft_q_4_pair_at_2;
-    Reach fft_roots_4_reach, fft_p_4_pair_reach, fft_q_4_pair_reach; Divisor by_runs, by_bins, by_FW;
-    ix joined, bins_is_zero, bins, FW_over_bins_times_joined, runs_is_zero, FW, fft_p_4_pair_per_step, fft_p_4_pair_per_s,
-        fft_p_4_pair_per_j, fft_q_4_pair_in_bounds, FW_is_zero, fft_roots_4_per_step, fft_q_4_pair_per_step, fft_q_4_pair_per_s,
-        fft_q_4_pair_per_j;
+    SLOT f32 my_FW_as_float; SLOT Nest nest; Affine y_at, q_at, p_at, r_at, whole_re_pair_at, bias_at; Box interior;
+    Reach whole_re_pair_reach, bias_reach, y_reach; Divisor by_FW;
+    ix OH, FW_is_zero, pad_1, FW, O, whole_re_pair_per_step, whole_re_pair_in_bounds;
 } Geometry;
-typedef struct { __global const f32 *fft_roots_4; __global f32 *fft_p_4_pair, *fft_q_4_pair; } Buffers;
+typedef struct { __global const f32 *whole_re_pair, *bias; __global f32 *y; } Buffers;
 
-#if BUILD_fft_conv2d_16_row
-// Writes fft_p_4_pair, fft_q_4_pair at the point p, with vectors along its long loops.
-INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
-    const ix skew = skew_of(&g->fft_p_4_pair_at_2, p);
-    const ix n = affine_at(&g->n_at, p);
-    const ix k = quotient(n, g->by_runs);
-    const ix fft_p_4_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FW_over_bins_times_joined;
-    const ix first = fft_p_4_pair_index * g->joined * g->FW_over_bins_times_joined + s;
-    // Pass 1: fft_p_4_pair_sum, fft_q_4_pair_sum.
-    RUNNING(f32) fft_p_4_pair_sum_so_far = 0.0f, fft_p_4_pair_sum_levels[3] = {(RUNNING(f32))0};
-    RUNNING(f32) fft_q_4_pair_sum_so_far = 0.0f, fft_q_4_pair_sum_levels[3] = {(RUNNING(f32))0};
-    if (runs(team, 0)) EACH_VECTOR(team, g->joined, skew, j, live, slot, due, count, {
-        const ix_v fft_q_4_pair_place = first + lanes_from(j) * g->FW_over_bins_times_joined;
-        const truth_v fft_q_4_pair_place_inside = MASK(0 <= fft_q_4_pair_place) & MASK(fft_q_4_pair_place < g->FW);
-        const truth_v fft_p_4_pair_inside = EVERY(g->fft_q_4_pair_in_bounds != 0) & fft_q_4_pair_place_inside;
-        const f32_v fft_p_4_pair_read = READ_IF(f32, data.fft_p_4_pair, along_row(&g->fft_p_4_pair_at_2, p, j, g->fft_p_4_pair_per_j,
-            fft_p_4_pair_index * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s), live, g->fft_p_4_pair_reach, fft_p_4_pair_inside);
-        const f32_v fft_q_4_pair_choice = fft_q_4_pair_place_inside ? fft_p_4_pair_read : (f32_v)0.0f;
-        ix_v fft_roots_4_index = (ix_v)0;
-        if (g->FW_is_zero == 0) {
-            const ix_v fft_roots_4_product = lanes_from(j) * k * g->FW_over_bins_times_joined;
-            fft_roots_4_index = fft_roots_4_product - quotient_lanes(fft_roots_4_product, g->by_FW) * g->FW;
-        }
-        const f32_v fft_roots_4_read = GATHER(f32, data.fft_roots_4, affine_at(&g->fft_roots_4_at, p) + fft_roots_4_index
-            * g->fft_roots_4_per_step, live_lanes(live));
-        const f32_v fft_q_4_pair_read = READ_IF(f32, data.fft_q_4_pair, along_row(&g->fft_q_4_pair_at, p, j, g->fft_q_4_pair_per_j,
-            fft_p_4_pair_index * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s), live, g->fft_q_4_pair_reach, fft_p_4_pair_inside);
-        const f32_v fft_q_4_pair_choice_2 = fft_q_4_pair_place_inside ? fft_q_4_pair_read : (f32_v)0.0f;
-        const f32_v fft_roots_4_read_2 = GATHER(f32, data.fft_roots_4, affine_at(&g->fft_roots_4_at_2, p) + fft_roots_4_index
-            * g->fft_roots_4_per_step, live_lanes(live));
-        TAKE_SUM(f32, fft_p_4_pair_sum_so_far, multiply_add_f32_v(fft_q_4_pair_choice, fft_roots_4_read,
-            -rounded_product_f32_v(fft_q_4_pair_choice_2, fft_roots_4_read_2)), live, due);
-        CARRY(RUNNING(f32), fft_p_4_pair_sum_so_far, fft_p_4_pair_sum_levels, count);
-        TAKE_SUM(f32, fft_q_4_pair_sum_so_far, multiply_add_f32_v(fft_q_4_pair_choice, fft_roots_4_read_2,
-            rounded_product_f32_v(fft_q_4_pair_choice_2, fft_roots_4_read)), live, due);
-        CARRY(RUNNING(f32), fft_q_4_pair_sum_so_far, fft_q_4_pair_sum_levels, count);
-    });
-    ADD_LEVELS(RUNNING(f32), fft_p_4_pair_sum_so_far, fft_p_4_pair_sum_levels, most_count(g->joined, VEC));
-    f32 fft_p_4_pair_sum;
-    FINISH_SUM(f32, fft_p_4_pair_sum, fft_p_4_pair_sum_so_far);
-    COMBINE_ROW_SUM(f32, team, 0, 0, fft_p_4_pair_sum);
-    ADD_LEVELS(RUNNING(f32), fft_q_4_pair_sum_so_far, fft_q_4_pair_sum_levels, most_count(g->joined, VEC));
-    f32 fft_q_4_pair_sum;
-    FINISH_SUM(f32, fft_q_4_pair_sum, fft_q_4_pair_sum_so_far);
-    COMBINE_ROW_SUM(f32, team, 0, 1, fft_q_4_pair_sum);
-    if (runs(team, 1) && leads(team)) {
-        data.fft_p_4_pair[affine_at(&g->fft_p_4_pair_at, p)] = fft_p_4_pair_sum;
-        data.fft_q_4_pair[affine_at(&g->fft_q_4_pair_at_2, p)] = fft_q_4_pair_sum;
-    }
-}
-
-#include "frames/teams.cl"
-KERNEL(fft_conv2d_16_row)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_4, OUTPUT(f32) fft_p_4_pair, OUTPUT(f32) fft_q_4_pair) {
-    OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){fft_roots_4, fft_p_4_pair, fft_q_4_pair}, scratch);
-}
-#endif
-
-#if BUILD_fft_conv2d_16_column
-// Writes fft_p_4_pair, fft_q_4_pair for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
-    const ix n = affine_at(&g->n_at, p);
-    const ix k = quotient(n, g->by_runs);
-    const ix fft_p_4_pair_index = g->bins_is_zero != 0 ? 0 : k - quotient(k, g->by_bins) * g->bins;
-    const ix s = g->runs_is_zero != 0 ? 0 : n - k * g->FW_over_bins_times_joined;
-    const ix first = fft_p_4_pair_index * g->joined * g->FW_over_bins_times_joined + s;
-    // Pass 1: fft_p_4_pair_sum, fft_q_4_pair_sum.
-    f32_v fft_p_4_pair_sum = 0.0f, fft_p_4_pair_sum_levels[3] = {(f32_v)0};
-    f32_v fft_q_4_pair_sum = 0.0f, fft_q_4_pair_sum_levels[3] = {(f32_v)0};
-    if (runs(team, 0)) EACH_STEP(team, g->joined, j, slot, due, count, {
-        const ix fft_q_4_pair_place = first + j * g->FW_over_bins_times_joined;
-        const truth fft_q_4_pair_place_inside = 0 <= fft_q_4_pair_place && fft_q_4_pair_place < g->FW;
-        const truth fft_p_4_pair_inside = g->fft_q_4_pair_in_bounds != 0 && fft_q_4_pair_place_inside;
-        const f32_v fft_p_4_pair_read = READ_WHEN(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at_2, p, fft_p_4_pair_index
-            * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s + j * g->fft_p_4_pair_per_j), live, g->fft_p_4_pair_reach,
-            fft_p_4_pair_inside);
-        const f32_v fft_q_4_pair_choice = fft_q_4_pair_place_inside ? fft_p_4_pair_read : (f32_v)0.0f;
-        ix fft_roots_4_index = 0;
-        if (g->FW_is_zero == 0) {
-            const ix fft_roots_4_product = j * k * g->FW_over_bins_times_joined;
-            fft_roots_4_index = fft_roots_4_product - quotient(fft_roots_4_product, g->by_FW) * g->FW;
-        }
-        const f32_v fft_roots_4_read = READ(f32, data.fft_roots_4, across(&g->fft_roots_4_at, p, fft_roots_4_index
-            * g->fft_roots_4_per_step), live, g->fft_roots_4_reach);
-        const f32_v fft_q_4_pair_read = READ_WHEN(f32, data.fft_q_4_pair, across(&g->fft_q_4_pair_at, p, fft_p_4_pair_index
-            * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s + j * g->fft_q_4_pair_per_j), live, g->fft_q_4_pair_reach,
-            fft_p_4_pair_inside);
-        const f32_v fft_q_4_pair_choice_2 = fft_q_4_pair_place_inside ? fft_q_4_pair_read : (f32_v)0.0f;
-        const f32_v fft_roots_4_read_2 = READ(f32, data.fft_roots_4, across(&g->fft_roots_4_at_2, p, fft_roots_4_index
-            * g->fft_roots_4_per_step), live, g->fft_roots_4_reach);
-        fft_p_4_pair_sum += due ? multiply_add_f32_v(fft_q_4_pair_choice, fft_roots_4_read, -rounded_product_f32_v(fft_q_4_pair_choice_2,
-            fft_roots_4_read_2)) : (f32_v)0.0f;
-        CARRY(f32_v, fft_p_4_pair_sum, fft_p_4_pair_sum_levels, count);
-        fft_q_4_pair_sum += due ? multiply_add_f32_v(fft_q_4_pair_choice, fft_roots_4_read_2, rounded_product_f32_v(fft_q_4_pair_choice_2,
-            fft_roots_4_read)) : (f32_v)0.0f;
-        CARRY(f32_v, fft_q_4_pair_sum, fft_q_4_pair_sum_levels, count);
-    });
-    ADD_LEVELS(f32_v, fft_p_4_pair_sum, fft_p_4_pair_sum_levels, most_count(g->joined, 1));
-    COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, fft_p_4_pair_sum);
-    ADD_LEVELS(f32_v, fft_q_4_pair_sum, fft_q_4_pair_sum_levels, most_count(g->joined, 1));
-    COMBINE_COLUMNS_SUM(f32, team, live, 0, 1, fft_q_4_pair_sum);
-    if (runs(team, 1) && leads(team)) {
-        WRITE(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at, p, 0), live, fft_p_4_pair_sum);
-        WRITE(f32, data.fft_q_4_pair, across(&g->fft_q_4_pair_at_2, p, 0), live, fft_q_4_pair_sum);
-    }
-}
-
-#include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_16_column)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_4, OUTPUT(f32) fft_p_4_pair, OUTPUT(f32) fft_q_4_pair) {
-    OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){fft_roots_4, fft_p_4_pair, fft_q_4_pair}, scratch);
-}
-#endif
-
-#if BUILD_fft_conv2d_16_column_masked || BUILD_fft_conv2d_16_general
-// Writes fft_p_4_pair, fft_q_4_pair for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
-    const ix_v n = at_lanes(&g->n_at, p);
-    const ix_v k = quotient_lanes(n, g->by_runs);
-    const ix_v fft_p_4_pair_index = g->bins_is_zero != 0 ? (ix_v)0 : k - quotient_lanes(k, g->by_bins) * g->bins;
-    const ix_v s = g->runs_is_zero != 0 ? (ix_v)0 : n - k * g->FW_over_bins_times_joined;
-    const ix_v first = fft_p_4_pair_index * g->joined * g->FW_over_bins_times_joined + s;
-    // Pass 1: fft_p_4_pair_sum, fft_q_4_pair_sum.
-    f32_v fft_p_4_pair_sum = 0.0f, fft_p_4_pair_sum_levels[3] = {(f32_v)0};
-    f32_v fft_q_4_pair_sum = 0.0f, fft_q_4_pair_sum_levels[3] = {(f32_v)0};
-    if (runs(team, 0)) EACH_STEP(team, g->joined, j, slot, due, count, {
-        const ix_v fft_q_4_pair_place = first + j * g->FW_over_bins_times_joined;
-        const truth_v fft_q_4_pair_place_inside = MASK(0 <= fft_q_4_pair_place) & MASK(fft_q_4_pair_place < g->FW);
-        const truth_v fft_p_4_pair_inside = EVERY(g->fft_q_4_pair_in_bounds != 0) & fft_q_4_pair_place_inside;
-        f32_v fft_q_4_pair_choice = 0.0f;
-        if (any_lane(fft_q_4_pair_place_inside)) {
-            const f32_v fft_p_4_pair_read = GATHER(f32, data.fft_p_4_pair, at_lanes(&g->fft_p_4_pair_at_2, p) + fft_p_4_pair_index
-                * g->fft_p_4_pair_per_step + s * g->fft_p_4_pair_per_s + j * g->fft_p_4_pair_per_j, fft_p_4_pair_inside & live_lanes(live));
-            fft_q_4_pair_choice = fft_q_4_pair_place_inside ? fft_p_4_pair_read : fft_q_4_pair_choice;
-        }
-        ix_v fft_roots_4_index = (ix_v)0;
-        if (g->FW_is_zero == 0) {
-            const ix_v fft_roots_4_product = j * k * g->FW_over_bins_times_joined;
-            fft_roots_4_index = fft_roots_4_product - quotient_lanes(fft_roots_4_product, g->by_FW) * g->FW;
-        }
-        const f32_v fft_roots_4_read = GATHER(f32, data.fft_roots_4, at_lanes(&g->fft_roots_4_at, p) + fft_roots_4_index
-            * g->fft_roots_4_per_step, live_lanes(live));
-        f32_v fft_q_4_pair_choice_2 = 0.0f;
-        if (any_lane(fft_q_4_pair_place_inside)) {
-            const f32_v fft_q_4_pair_read = GATHER(f32, data.fft_q_4_pair, at_lanes(&g->fft_q_4_pair_at, p) + fft_p_4_pair_index
-                * g->fft_q_4_pair_per_step + s * g->fft_q_4_pair_per_s + j * g->fft_q_4_pair_per_j, fft_p_4_pair_inside & live_lanes(live));
-            fft_q_4_pair_choice_2 = fft_q_4_pair_place_inside ? fft_q_4_pair_read : fft_q_4_pair_choice_2;
-        }
-        const f32_v fft_roots_4_read_2 = GATHER(f32, data.fft_roots_4, at_lanes(&g->fft_roots_4_at_2, p) + fft_roots_4_index
-            * g->fft_roots_4_per_step, live_lanes(live));
-        fft_p_4_pair_sum += due ? multiply_add_f32_v(fft_q_4_pair_choice, fft_roots_4_read, -rounded_product_f32_v(fft_q_4_pair_choice_2,
-            fft_roots_4_read_2)) : (f32_v)0.0f;
-        CARRY(f32_v, fft_p_4_pair_sum, fft_p_4_pair_sum_levels, count);
-        fft_q_4_pair_sum += due ? multiply_add_f32_v(fft_q_4_pair_choice, fft_roots_4_read_2, rounded_product_f32_v(fft_q_4_pair_choice_2,
-            fft_roots_4_read)) : (f32_v)0.0f;
-        CARRY(f32_v, fft_q_4_pair_sum, fft_q_4_pair_sum_levels, count);
-    });
-    ADD_LEVELS(f32_v, fft_p_4_pair_sum, fft_p_4_pair_sum_levels, most_count(g->joined, 1));
-    COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, fft_p_4_pair_sum);
-    ADD_LEVELS(f32_v, fft_q_4_pair_sum, fft_q_4_pair_sum_levels, most_count(g->joined, 1));
-    COMBINE_COLUMNS_SUM(f32, team, live, 0, 1, fft_q_4_pair_sum);
-    if (runs(team, 1) && leads(team)) {
-        WRITE(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at, p, 0), live, fft_p_4_pair_sum);
-        WRITE(f32, data.fft_q_4_pair, across(&g->fft_q_4_pair_at_2, p, 0), live, fft_q_4_pair_sum);
-    }
-}
-
-#if BUILD_fft_conv2d_16_column_masked
-#include "frames/teams_columns.cl"
-KERNEL(fft_conv2d_16_column_masked)(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_4, OUTPUT(f32) fft_p_4_pair, OUTPUT(f32) fft_q_4_pair) {
-    OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){fft_roots_4, fft_p_4_pair, fft_q_4_pair}, scratch);
-}
-#elif BUILD_fft_conv2d_16_general
-#include "frames/general_lanes_team.cl"
-__kernel void fft_conv2d_16_general(GIVEN_GEOMETRY given, INPUT(f32) fft_roots_4, OUTPUT(f32) fft_p_4_pair, OUTPUT(f32) fft_q_4_pair) {
-    OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){fft_roots_4, fft_p_4_pair, fft_q_4_pair});
-}
-#endif
-#endif
-#endif
-
-// ======== Stage 21: y ========
-#if BUILD_fft_conv2d_17_map || BUILD_fft_conv2d_17_map_masked || BUILD_fft_conv2d_17_general
-typedef struct SLOT {
-    SLOT f32 my_FW_as_float; SLOT Nest nest; Affine y_at, q_at, p_at, r_at, fft_p_4_pair_at, bias_at; Box interior;
-    Reach fft_p_4_pair_reach, bias_reach, y_reach; Divisor by_FW;
-    ix OH, O, FW_is_zero, pad_1, FW, fft_p_4_pair_per_step, fft_p_4_pair_in_bounds;
-} Geometry;
-typedef struct { __global const f32 *fft_p_4_pair, *bias; __global f32 *y; } Buffers;
-
-#if BUILD_fft_conv2d_17_map
+#if BUILD_fft_conv2d_16_map
 // Writes y for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
     const ix q = affine_at(&g->q_at, p);
@@ -2257,41 +1732,38 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix i = OPT_layout == is_NCHW ? q : p2;
     const truth i_inside = interior || i < g->OH;
     const ix r = affine_at(&g->r_at, p);
+    ix whole_re_pair_index = 0;
+    if (g->FW_is_zero == 0) {
+        const ix j = OPT_layout == is_NCHW ? r : q;
+        const ix whole_re_pair_place = j - g->pad_1;
+        whole_re_pair_index = whole_re_pair_place - quotient(whole_re_pair_place, g->by_FW) * g->FW;
+    }
     const ix o = OPT_layout == is_NCHW ? p2 : r;
     const truth o_inside = interior || o < g->O;
     const truth o_inside_2 = (interior || 0 <= o) && o_inside;
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, plane);
-            f32_v y_choice = 0.0f;
-            if (i_inside && o_inside) {
-                ix fft_p_4_pair_index = 0;
-                if (g->FW_is_zero == 0) {
-                    const ix j = OPT_layout == is_NCHW ? r : q;
-                    const ix fft_p_4_pair_place = j - g->pad_1;
-                    fft_p_4_pair_index = fft_p_4_pair_place - quotient(fft_p_4_pair_place, g->by_FW) * g->FW;
-                }
-                const truth fft_p_4_pair_index_inside = g->fft_p_4_pair_in_bounds != 0 && ((interior || 0 <= i) && i_inside)
-                    && (0 <= fft_p_4_pair_index && fft_p_4_pair_index < g->FW);
-                const f32_v fft_p_4_pair_read = READ_WHEN(f32, data.fft_p_4_pair, across(&g->fft_p_4_pair_at, here, fft_p_4_pair_index
-                    * g->fft_p_4_pair_per_step), live, g->fft_p_4_pair_reach, fft_p_4_pair_index_inside && o_inside_2);
-                y_choice = fft_p_4_pair_read / g->my_FW_as_float;
-            }
-            const f32_v y_choice_2 = OPT_has_bias && o_inside ? READ_WHEN(f32, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach,
+            const truth whole_re_pair_index_inside = g->whole_re_pair_in_bounds != 0 && ((interior || 0 <= i) && i_inside)
+                && (0 <= whole_re_pair_index && whole_re_pair_index < g->FW);
+            const f32_v whole_re_pair_read = READ_WHEN(f32, data.whole_re_pair, across(&g->whole_re_pair_at, here, whole_re_pair_index
+                * g->whole_re_pair_per_step), live, g->whole_re_pair_reach, whole_re_pair_index_inside && o_inside_2);
+            const f32_v y_choice = OPT_has_bias && o_inside ? READ_WHEN(f32, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach,
                 o_inside_2) : (f32_v)0.0f;
-            WRITE(f32, data.y, across(&g->y_at, here, 0), live, y_choice + y_choice_2);
+            WRITE(f32, data.y, across(&g->y_at, here, 0), live, (i_inside && whole_re_pair_index < g->FW && o_inside ? whole_re_pair_read
+                : (f32_v)0.0f) / g->my_FW_as_float + y_choice);
         }
     }
 }
 
 #include "frames/map_coarsened_runs_interior_repeatable.cl"
-KERNEL(fft_conv2d_17_map)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_4_pair, INPUT(f32) bias, OUTPUT(f32) y) {
+KERNEL(fft_conv2d_16_map)(GIVEN_GEOMETRY given, INPUT(f32) whole_re_pair, INPUT(f32) bias, OUTPUT(f32) y) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){fft_p_4_pair, bias, y});
+    run(g, (Buffers){whole_re_pair, bias, y});
 }
 #endif
 
-#if BUILD_fft_conv2d_17_map_masked || BUILD_fft_conv2d_17_general
+#if BUILD_fft_conv2d_16_map_masked || BUILD_fft_conv2d_16_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix_v q = at_lanes(&g->q_at, p);
@@ -2299,43 +1771,44 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v i = OPT_layout == is_NCHW ? q : p2;
     const truth_v i_inside = EVERY(interior) | MASK(i < g->OH);
     const ix_v r = at_lanes(&g->r_at, p);
+    ix_v whole_re_pair_index = (ix_v)0;
+    if (g->FW_is_zero == 0) {
+        const ix_v j = OPT_layout == is_NCHW ? r : q;
+        const ix_v whole_re_pair_place = j - g->pad_1;
+        whole_re_pair_index = whole_re_pair_place - quotient_lanes(whole_re_pair_place, g->by_FW) * g->FW;
+    }
     const ix_v o = OPT_layout == is_NCHW ? p2 : r;
     const truth_v o_inside = EVERY(interior) | MASK(o < g->O);
     const truth_v o_inside_2 = (EVERY(interior) | MASK(0 <= o)) & o_inside;
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        const truth_v y_choice_test = i_inside & o_inside;
+        const truth_v y_choice_test = i_inside & MASK(whole_re_pair_index < g->FW) & o_inside;
         f32_v y_choice = 0.0f;
         if (any_lane(y_choice_test)) {
-            ix_v fft_p_4_pair_index = (ix_v)0;
-            if (g->FW_is_zero == 0) {
-                const ix_v j = OPT_layout == is_NCHW ? r : q;
-                const ix_v fft_p_4_pair_place = j - g->pad_1;
-                fft_p_4_pair_index = fft_p_4_pair_place - quotient_lanes(fft_p_4_pair_place, g->by_FW) * g->FW;
-            }
-            const truth_v fft_p_4_pair_index_inside = EVERY(g->fft_p_4_pair_in_bounds != 0) & ((EVERY(interior) | MASK(0 <= i)) & i_inside)
-                & (MASK(0 <= fft_p_4_pair_index) & MASK(fft_p_4_pair_index < g->FW));
-            const f32_v fft_p_4_pair_read = GATHER(f32, data.fft_p_4_pair, at_lanes(&g->fft_p_4_pair_at, here) + fft_p_4_pair_index
-                * g->fft_p_4_pair_per_step, fft_p_4_pair_index_inside & o_inside_2 & live_lanes(live));
-            y_choice = y_choice_test ? fft_p_4_pair_read / g->my_FW_as_float : y_choice;
+            const truth_v whole_re_pair_index_inside = EVERY(g->whole_re_pair_in_bounds != 0) & ((EVERY(interior) | MASK(0 <= i))
+                & i_inside) & (MASK(0 <= whole_re_pair_index) & MASK(whole_re_pair_index < g->FW));
+            const f32_v whole_re_pair_read = GATHER(f32, data.whole_re_pair, at_lanes(&g->whole_re_pair_at, here) + whole_re_pair_index
+                * g->whole_re_pair_per_step, whole_re_pair_index_inside & o_inside_2 & live_lanes(live));
+            y_choice = y_choice_test ? whole_re_pair_read : y_choice;
         }
         const f32_v bias_read = READ_IF(f32, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach, EVERY(OPT_has_bias)
             & o_inside_2);
-        WRITE(f32, data.y, across(&g->y_at, here, 0), live, y_choice + (EVERY(OPT_has_bias) & o_inside ? bias_read : (f32_v)0.0f));
+        WRITE(f32, data.y, across(&g->y_at, here, 0), live, y_choice / g->my_FW_as_float + (EVERY(OPT_has_bias) & o_inside ? bias_read
+            : (f32_v)0.0f));
     }
 }
 
-#if BUILD_fft_conv2d_17_map_masked
+#if BUILD_fft_conv2d_16_map_masked
 #include "frames/map_coarsened_interior_repeatable.cl"
-KERNEL(fft_conv2d_17_map_masked)(GIVEN_GEOMETRY given, INPUT(f32) fft_p_4_pair, INPUT(f32) bias, OUTPUT(f32) y) {
+KERNEL(fft_conv2d_16_map_masked)(GIVEN_GEOMETRY given, INPUT(f32) whole_re_pair, INPUT(f32) bias, OUTPUT(f32) y) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){fft_p_4_pair, bias, y});
+    run(g, (Buffers){whole_re_pair, bias, y});
 }
-#elif BUILD_fft_conv2d_17_general
+#elif BUILD_fft_conv2d_16_general
 #include "frames/general_lanes_coarsened_interior.cl"
-__kernel void fft_conv2d_17_general(GIVEN_GEOMETRY given, INPUT(f32) fft_p_4_pair, INPUT(f32) bias, OUTPUT(f32) y) {
+__kernel void fft_conv2d_16_general(GIVEN_GEOMETRY given, INPUT(f32) whole_re_pair, INPUT(f32) bias, OUTPUT(f32) y) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){fft_p_4_pair, bias, y});
+    run(g, (Buffers){whole_re_pair, bias, y});
 }
 #endif
 #endif

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (ABSENT, Call, Op, Parameter, RunOptions, Sequence, affine, arguments, at, between, ceildiv, compute, convert,
     define, exactly, flat_step, floordiv, ints, is_exact, is_flat, limit, mod, optional, place, power, prod, reach, reduce, replace,
-    require, require_least, require_length, require_sizes, reserve, row_major, shl, span_join, span_min, temp, typed, whole_box)
+    require, require_least, require_length, require_sizes, reserve, row_major, shl, span_join, span_max, span_min, temp, typed, whole_box)
 from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, in_one_launch,
     recurrence, row, unchanged, vectors)
 
@@ -43,315 +43,251 @@ def plan(call: Call) -> None:
                         float(power(3, a) * power(5, b) * power(7, c))), 1.0))), "int")) for a in range(4) for b in range(3)
             for c in range(2)))
     Half = FW // 2 + 1
-    require(call, FW > 0, "fft: the axis is empty")
     twos = sum(1 for e in range(40) if mod(FW, power(2, 1 + e)) == 0)
-    fft_Passes, second_fft_Passes = twos // 2, twos % 2
-    third_fft_Passes = sum(1 for e in range(22) if mod(FW, power(3, 1 + e)) == 0)
-    fourth_fft_Passes = sum(1 for e in range(22) if mod(FW, power(5, 1 + e)) == 0)
-    fifth_fft_Passes = sum(1 for e in range(22) if mod(FW, power(7, 1 + e)) == 0)
-    fft_Rounds = fft_Passes + second_fft_Passes + third_fft_Passes + fourth_fft_Passes + fifth_fft_Passes
-    require(call, reduce("prod", "int", (4 if t < fft_Passes else 2 if t < fft_Passes + second_fft_Passes else 3 if t < fft_Passes
-                + second_fft_Passes + third_fft_Passes else 5 if t < fft_Passes + second_fft_Passes + third_fft_Passes + fourth_fft_Passes
-                else 7 for t in range(fft_Rounds))) == FW, "fft: the length may have no prime factors but 2, 3, 5 and 7")
-    require(call, FH > 0, "fft: the axis is empty")
+    Across = (twos % 2, sum(1 for e in range(22) if mod(FW, power(3, 1 + e)) == 0),
+        sum(1 for e in range(22) if mod(FW, power(5, 1 + e)) == 0), sum(1 for e in range(22) if mod(FW, power(7, 1 + e)) == 0), twos // 2)
     FH_twos = sum(1 for e in range(40) if mod(FH, power(2, 1 + e)) == 0)
-    sixth_fft_Passes, seventh_fft_Passes = FH_twos // 2, FH_twos % 2
-    eighth_fft_Passes = sum(1 for e in range(22) if mod(FH, power(3, 1 + e)) == 0)
-    ninth_fft_Passes = sum(1 for e in range(22) if mod(FH, power(5, 1 + e)) == 0)
-    tenth_fft_Passes = sum(1 for e in range(22) if mod(FH, power(7, 1 + e)) == 0)
-    second_fft_Rounds = sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes + tenth_fft_Passes
-    require(call, reduce("prod", "int", (4 if t < sixth_fft_Passes else 2 if t < sixth_fft_Passes + seventh_fft_Passes
-                else 3 if t < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes else 5 if t < sixth_fft_Passes + seventh_fft_Passes
-                + eighth_fft_Passes + ninth_fft_Passes else 7 for t in range(second_fft_Rounds))) == FH,
-        "fft: the length may have no prime factors but 2, 3, 5 and 7")
+    Down = (FH_twos % 2, sum(1 for e in range(22) if mod(FH, power(3, 1 + e)) == 0),
+        sum(1 for e in range(22) if mod(FH, power(5, 1 + e)) == 0), sum(1 for e in range(22) if mod(FH, power(7, 1 + e)) == 0),
+        FH_twos // 2)
     Band = min(max(floordiv(2 * Half * N * (C + O_), max(C * O_, 1)), 4), Half)
     Bands = ceildiv(Half, Band)
     require_sizes(call, FH=FH, FW=FW)
-    require(call, fft_Passes >= 0 and third_fft_Passes >= 0 and fourth_fft_Passes >= 0 and fifth_fft_Passes >= 0,
-        "fft: Passes would be {}, but a size cannot be negative", (fft_Passes, second_fft_Passes, third_fft_Passes, fourth_fft_Passes,
-            fifth_fft_Passes))
-    require(call, sixth_fft_Passes >= 0 and eighth_fft_Passes >= 0 and ninth_fft_Passes >= 0 and tenth_fft_Passes >= 0,
-        "fft: Passes would be {}, but a size cannot be negative",
-        (sixth_fft_Passes, seventh_fft_Passes, eighth_fft_Passes, ninth_fft_Passes, tenth_fft_Passes))
+    require(call, at(Across, 0) >= 0 and at(Across, 1) >= 0 and at(Across, 2) >= 0 and at(Across, 3) >= 0 and at(Across, 4) >= 0,
+        "Across would be {}, but a size cannot be negative", Across)
+    require(call, at(Down, 0) >= 0 and at(Down, 1) >= 0 and at(Down, 2) >= 0 and at(Down, 3) >= 0 and at(Down, 4) >= 0,
+        "Down would be {}, but a size cannot be negative", Down)
     y = call.output("y", "f32", (N, U, V, Z))
     if (target := call.target) is None:
         return
     H_product, FH_product = max(2 * H * FW * N * C, 0) * 4, max(2 * FH * Half * N * C, 0) * 4
     O_FH_product, OH_product = max(2 * FH * Half * N * O_, 0) * 4, max(2 * OH * FW * N * O_, 0) * 4
-    fourth_fft_q_pair_bytes = ceildiv(2 * FW * 4, 4) * 4
+    fourth_fft_conv2d_repeat_bytes = ceildiv(2 * FW * 4, 4) * 4
     fourth_fft_conv2d_repeat_fused = in_one_launch(Stage(call, target, "fft_conv2d_repeat_4"), OH * N * O_, FW,
-        state_bytes=fourth_fft_q_pair_bytes)
-    offsets = reserve(call, (max(2 * FW, 0) * 4, max(2 * FW, 0) * 4, H_product, H_product, max(2 * FH, 0) * 4, max(2 * FH, 0) * 4,
-            FH_product, FH_product, max(Bands * 2 * Band * KW, 0) * 4, max(2 * FH * 2 * KH, 0) * 4,
-            max(FH * Bands * Band * N * 2 * 2 * C, 0) * 4, max(2 * KH * Band * C * O_, 0) * 4, max(2 * FH * Band * C * O_, 0) * 4,
-            max(FH * Bands * Band * N * 2 * O_, 0) * 4, O_FH_product, O_FH_product, OH_product,
-            OH_product if not fourth_fft_conv2d_repeat_fused else 0), (0, 0, 1, 1, 3, 3, 4, 4, 6, 7, 8, 9, 9, 9, 12, 12, 14, 14),
-        (2, 15, 5, 5, 5, 13, 8, 8, 11, 11, 11, 11, 11, 13, 15, 15, 16, 15))
-    fft_roots, fourth_fft_roots = temp("f32", (2, FW), offsets[0]), temp("f32", (2, FW), offsets[1])
-    fft_p_pair, fft_q_pair = temp("f32", (2, H, FW, N, C), offsets[2]), temp("f32", (2, H, FW, N, C), offsets[3])
-    second_fft_roots, third_fft_roots = temp("f32", (2, FH), offsets[4]), temp("f32", (2, FH), offsets[5])
-    second_fft_p_pair, second_fft_q_pair = temp("f32", (2, FH, Half, N, C), offsets[6]), temp("f32", (2, FH, Half, N, C), offsets[7])
-    across, down = temp("f32", (Bands, 2, Band, KW), offsets[8]), temp("f32", (2, FH, 2, KH), offsets[9])
-    spectra, filter_rows = temp("f32", (FH, Bands, Band, N, 2, 2, C), offsets[10]), temp("f32", (2, KH, Band, C, O_), offsets[11])
-    filters, mixed = temp("f32", (2, FH, Band, C, O_), offsets[12]), temp("f32", (FH, Bands, Band, N, 2, O_), offsets[13])
-    third_fft_p_pair, third_fft_q_pair = temp("f32", (2, FH, Half, N, O_), offsets[14]), temp("f32", (2, FH, Half, N, O_), offsets[15])
-    fourth_fft_p_pair, fourth_fft_q_pair = temp("f32", (2, OH, FW, N, O_), offsets[16]), temp("f32", (2, OH, FW, N, O_), offsets[17])
-    if 2 * FW > 0:  # Computes fft_roots, fft_roots_4.
-        extent, fft_roots_at, p_at, n_at = ints(2, FW), ints(fft_roots.offset, *fft_roots.strides), ints(0, 1, 0), ints(0, 0, 1)
-        fourth_fft_roots_at, n_span = ints(fourth_fft_roots.offset, *fourth_fft_roots.strides), reach(extent, (0, 1))
-        FW_packed = ints(FW // 2, FW // 2)
-        FW_n_span = n_span * between(-1, 1) + between(*FW_packed)
-        block = Block(Stage(call, target, "fft_conv2d_1"), extent, (*fft_roots_at, *p_at, *n_at, *fourth_fft_roots_at),
-            (changed(fft_roots), changed(fourth_fft_roots)), scalars=(typed("f32", FW),), values=(FW == 0, FW // 2, FW), divisors=(FW,),
-            spans=(*FW_n_span, *((span_join(0, FW_n_span - FW_n_span // FW * FW) - between(*FW_packed)) * 2),
-                *(n_span + between(*FW_packed)),
-                *((span_join(0, n_span + between(*FW_packed) - (n_span + between(*FW_packed)) // FW * FW) - between(*FW_packed)) * 2)),
-            item=4, costly=True, shares=True, steady=(*p_at, *n_at), shares_much=True)
-        lanes = Lanes((), (Access(fft_roots_at), Access(fourth_fft_roots_at)), 4)
+        state_bytes=fourth_fft_conv2d_repeat_bytes)
+    offsets = reserve(call, (max(4 * max(FH, FW), 0) * 4, max(4 * max(FH, FW), 0) * 4, H_product, H_product, FH_product, FH_product,
+            max(Bands * 2 * Band * KW, 0) * 4, max(2 * FH * 2 * KH, 0) * 4, max(FH * Bands * Band * N * 2 * 2 * C, 0) * 4,
+            max(2 * KH * Band * C * O_, 0) * 4, max(2 * FH * Band * C * O_, 0) * 4, max(FH * Bands * Band * N * 2 * O_, 0) * 4,
+            O_FH_product, O_FH_product, OH_product, OH_product if not fourth_fft_conv2d_repeat_fused else 0),
+        (0, 0, 1, 1, 3, 3, 5, 6, 7, 8, 8, 8, 11, 11, 13, 13), (14, 14, 4, 4, 7, 7, 10, 10, 10, 10, 10, 12, 14, 14, 15, 14))
+    cosines, sines = temp("f32", (4, max(FH, FW)), offsets[0]), temp("f32", (4, max(FH, FW)), offsets[1])
+    rows_re_pair, rows_im_pair = temp("f32", (2, H, FW, N, C), offsets[2]), temp("f32", (2, H, FW, N, C), offsets[3])
+    x_re_pair, x_im_pair = temp("f32", (2, FH, Half, N, C), offsets[4]), temp("f32", (2, FH, Half, N, C), offsets[5])
+    across, down = temp("f32", (Bands, 2, Band, KW), offsets[6]), temp("f32", (2, FH, 2, KH), offsets[7])
+    spectra, filter_rows = temp("f32", (FH, Bands, Band, N, 2, 2, C), offsets[8]), temp("f32", (2, KH, Band, C, O_), offsets[9])
+    filters, mixed = temp("f32", (2, FH, Band, C, O_), offsets[10]), temp("f32", (FH, Bands, Band, N, 2, O_), offsets[11])
+    y_re_pair, y_im_pair = temp("f32", (2, FH, Half, N, O_), offsets[12]), temp("f32", (2, FH, Half, N, O_), offsets[13])
+    whole_re_pair, whole_im_pair = temp("f32", (2, OH, FW, N, O_), offsets[14]), temp("f32", (2, OH, FW, N, O_), offsets[15])
+    if 4 * max(FH, FW) > 0:  # Computes cosines, sines.
+        extent, cosines_at, row_at, k_at = ints(4, max(FH, FW)), ints(cosines.offset, *cosines.strides), (0, 1, 0), (0, 0, 1)
+        sines_at, k_span, FH_span = ints(sines.offset, *sines.strides), reach(extent, (0, 1)), span_join(FH, FW)
+        block = Block(Stage(call, target, "fft_conv2d_1"), extent, (*cosines_at, *row_at, *k_at, *sines_at),
+            (changed(cosines), changed(sines)), values=(FH, FW),
+            spans=(*(((span_join(k_span * between(-1, 1), k_span) + FH_span // 2) % FH_span - FH_span // 2) * 2), *FH_span), item=4,
+            costly=True, shares=True, steady=(*row_at, *k_at), shares_much=True)
+        lanes = Lanes((), (Access(cosines_at), Access(sines_at)), 4)
         vectors(block, lanes, "map_masked", coarsens=True) or general(block)
     fft_conv2d_repeat_1_fused, extent = in_one_launch(Stage(call, target, "fft_conv2d_repeat_1"), H * N * C, FW), ints(H, N, C)
 
-    if fft_conv2d_repeat_1_fused and prod(extent) > 0:  # Computes fft_p_pair, fft_q_pair, all turns in one launch.
-        fft_p_pair_at = ints(fft_p_pair.offset + fft_p_pair.strides[0], fft_p_pair.strides[1], *fft_p_pair.strides[3:])
-        second_fft_p_pair_at = ints(fft_p_pair.offset, fft_p_pair.strides[1], *fft_p_pair.strides[3:])
+    if fft_conv2d_repeat_1_fused and prod(extent) > 0:  # Computes rows_re_pair, rows_im_pair, all turns in one launch.
+        rows_re_pair_at = ints(rows_re_pair.offset + rows_re_pair.strides[0], rows_re_pair.strides[1], *rows_re_pair.strides[3:])
+        second_rows_re_pair_at = ints(rows_re_pair.offset, rows_re_pair.strides[1], *rows_re_pair.strides[3:])
         x_at = ints(x.offset, x.strides[2] if planar else x.strides[1], x.strides[0], x.strides[1] if planar else x.strides[3])
-        fft_q_pair_at = ints(fft_q_pair.offset, fft_q_pair.strides[1], *fft_q_pair.strides[3:])
-        second_fft_q_pair_at = ints(fft_q_pair.offset + fft_q_pair.strides[0], fft_q_pair.strides[1], *fft_q_pair.strides[3:])
-        second_H_product, span_, second_span = H * FW * N * C, reach(extent, (0, 0, 1)), reach(extent, (1, 0, 0))
-        third_span = span_join(4, span_join(2, span_join(3, span_join(5, 7))))
-        fft_Rounds_span = ints(reduce("min", "int",
-                (reduce("prod", "int", (4 if earlier < fft_Passes else 2 if earlier < fft_Passes + second_fft_Passes
-                            else 3 if earlier < fft_Passes + second_fft_Passes + third_fft_Passes else 5 if earlier < fft_Passes
-                            + second_fft_Passes + third_fft_Passes + fourth_fft_Passes else 7 for earlier in range(fft_t)))
-                    for fft_t in range(fft_Rounds))),
-            reduce("max", "int", (reduce("prod", "int", (4 if earlier < fft_Passes else 2 if earlier < fft_Passes + second_fft_Passes
-                            else 3 if earlier < fft_Passes + second_fft_Passes + third_fft_Passes else 5 if earlier < fft_Passes
-                            + second_fft_Passes + third_fft_Passes + fourth_fft_Passes else 7 for earlier in range(fft_t)))
-                    for fft_t in range(fft_Rounds))))
-        FW_span = exactly(FW) // (between(*fft_Rounds_span) * third_span)
-        fourth_span = between(0, FW - 1) // FW_span
-        fft_span, fifth_span = fourth_span % between(*fft_Rounds_span) * third_span * FW_span, between(0, FW - 1) % FW_span
-        sixth_span = span_join(0, third_span)
-        seventh_span, eighth_span = sixth_span * FW_span, sixth_span * fourth_span * FW_span
-        block = Block(Stage(call, target, "fft_conv2d_repeat_1"), extent, (*fft_p_pair_at, *second_fft_p_pair_at, 0, 0, 0, 1, 0, 1, 0, 0,
-                *x_at, *fft_q_pair_at, fft_roots.offset, 0, 0, 0, fft_roots.offset + fft_roots.strides[0], 0, 0, 0, *second_fft_q_pair_at),
-            (unchanged(x, "x"), unchanged(fft_roots), changed(fft_p_pair), changed(fft_q_pair)), options={"OPT_layout": layout},
-            values=(FW > 0, FW, N * C, P, Q, R, x.strides[3] if planar else x.strides[2], fft_Rounds, -second_H_product, fft_Passes,
-                fft_Passes + second_fft_Passes, fft_Passes + second_fft_Passes + third_fft_Passes, fft_Passes + second_fft_Passes
-                + third_fft_Passes + fourth_fft_Passes, second_H_product, FW == 0), divisors=(FW,),
-            spans=(*span_join(span_, second_span), *span_join(second_span, (0, FW - 1)), *span_join((0, FW - 1), span_),
-                *(between(0, fft_Rounds - 1) % 2), *third_span, *span_join(0, (0, fft_Rounds - 1)), *(fft_span + fifth_span + seventh_span),
-                *fft_span, *fifth_span, *seventh_span, *eighth_span, *span_join(0, eighth_span - eighth_span // FW * FW), *sixth_span),
-            item=4)
-        lanes = Lanes((Access(second_fft_p_pair_at, factors=(second_H_product, N * C, N * C, N * C)),
-                Access(fft_q_pair_at, factors=(second_H_product, N * C, N * C, N * C)),
+        rows_im_pair_at = ints(rows_im_pair.offset, rows_im_pair.strides[1], *rows_im_pair.strides[3:])
+        second_rows_im_pair_at = ints(rows_im_pair.offset + rows_im_pair.strides[0], rows_im_pair.strides[1], *rows_im_pair.strides[3:])
+        Across_sum = Across[0] + Across[1]
+        second_Across_sum, second_H_product, span_ = Across_sum + Across[2] + Across[3], H * FW * N * C, reach(extent, (0, 0, 1))
+        second_span, third_span = reach(extent, (1, 0, 0)), span_join(2, span_join(3, span_join(5, span_join(7, 4))))
+        Across_span = between(0, second_Across_sum + Across[4] - 1) + 1
+        FW_span = exactly(FW) // between(reduce("min", "int",
+                (reduce("prod", "int", (2 if earlier < Across[0] else 3 if earlier < Across_sum else 5 if earlier < Across_sum + Across[2]
+                            else 7 if earlier < second_Across_sum else 4 for earlier in range(t + 1)))
+                    for t in range(second_Across_sum + Across[4]))),
+            reduce("max", "int", (reduce("prod", "int",
+                        (2 if earlier < Across[0] else 3 if earlier < Across_sum else 5 if earlier < Across_sum + Across[2]
+                            else 7 if earlier < second_Across_sum else 4 for earlier in range(t + 1)))
+                    for t in range(second_Across_sum + Across[4]))))
+        fourth_span = between(0, FW - 1) % FW_span
+        fifth_span, sixth_span = between(0, FW - 1) - fourth_span, span_join(0, third_span)
+        seventh_span = sixth_span * fifth_span
+        block = Block(Stage(call, target, "fft_conv2d_repeat_1"), extent, (*rows_re_pair_at, *second_rows_re_pair_at, 0, 0, 0, 1, 0, 1, 0,
+                0, *x_at, *rows_im_pair_at, cosines.offset, 0, 0, 0, sines.offset, 0, 0, 0, *second_rows_im_pair_at),
+            (unchanged(x, "x"), unchanged(cosines), unchanged(sines), changed(rows_re_pair), changed(rows_im_pair)),
+            options={"OPT_layout": layout}, values=(FW > 0, FW, N * C, P, Q, R, x.strides[3] if planar else x.strides[2],
+                second_Across_sum + Across[4], -second_H_product, Across[0], Across_sum, Across_sum + Across[2], second_Across_sum, FW - 1,
+                second_H_product, FW == 0), divisors=(FW,), spans=(*span_join(span_, second_span), *span_join(second_span, (0, FW - 1)),
+                *span_join((0, FW - 1), span_), *(between(0, second_Across_sum + Across[4] - 1) % 2), *third_span, *Across_span,
+                *span_join(0, Across_span), *span_min(span_max(fifth_span % (exactly(FW) // third_span) * third_span + fourth_span
+                        + sixth_span * FW_span, 0), FW - 1), *seventh_span, *span_join(0, seventh_span - seventh_span // FW * FW),
+                *sixth_span), item=4)
+        lanes = Lanes((Access(second_rows_re_pair_at, factors=(second_H_product, N * C)),
+                Access(rows_im_pair_at, factors=(second_H_product, N * C)),
                 Access(x_at, factors=(x.strides[3] if planar else x.strides[2],))),
-            (Access(fft_p_pair_at, factors=(-second_H_product, N * C)), Access(second_fft_q_pair_at, factors=(-second_H_product, N * C)),
-                Access(second_fft_p_pair_at, factors=(N * C,)), Access(fft_q_pair_at, factors=(N * C,))), 4)
-        recurrence(block, lanes, fft_Rounds, rereads=True, along=(x.strides[3] if planar else x.strides[2],))
+            (Access(rows_re_pair_at, factors=(-second_H_product, N * C)),
+                Access(second_rows_im_pair_at, factors=(-second_H_product, N * C)), Access(second_rows_re_pair_at, factors=(N * C,)),
+                Access(rows_im_pair_at, factors=(N * C,))), 4)
+        recurrence(block, lanes, second_Across_sum + Across[4], rereads=True, along=(x.strides[3] if planar else x.strides[2],))
     if not fft_conv2d_repeat_1_fused:
 
-        if H * FW * N * C > 0:  # Computes fft_p_pair, fft_q_pair.
+        if H * FW * N * C > 0:  # Computes rows_re_pair, rows_im_pair.
             FW_extent = ints(H, FW, N, C)
             interior = limit(whole_box(FW_extent), (P - 1, 0 if planar else -1, 0, 0, -1 if planar else 0),
                 (Q - 1, -1 if planar else 0, 0 if planar else -1, 0, 0), (R - 1, 0, -1 if planar else 0, 0, 0 if planar else -1),
                 (0, 0 if planar else 1, 0, 0, 1 if planar else 0), (0, 1 if planar else 0, 0 if planar else 1, 0, 0),
                 (0, 0, 1 if planar else 0, 0, 0 if planar else 1))
-            fft_p_pair_at, b1_at, a_at = ints(fft_p_pair.offset, *fft_p_pair.strides[1:]), (0, 0, 0, 0, 1), ints(0, 1, 0, 0, 0)
-            n_at = ints(0, 0, 1, 0, 0)
+            rows_re_pair_at, c_at, i_at = ints(rows_re_pair.offset, *rows_re_pair.strides[1:]), (0, 0, 0, 0, 1), ints(0, 1, 0, 0, 0)
+            j_at = ints(0, 0, 1, 0, 0)
             x_at = ints(x.offset, x.strides[2] if planar else x.strides[1], x.strides[3] if planar else x.strides[2], x.strides[0],
                 x.strides[1] if planar else x.strides[3])
-            fft_q_pair_at, b1_span = ints(fft_q_pair.offset, *fft_q_pair.strides[1:]), reach(FW_extent, (0, 0, 0, 1))
-            a_span, n_span = reach(FW_extent, (1, 0, 0, 0)), reach(FW_extent, (0, 1, 0, 0))
-            block = Block(Stage(call, target, "fft_conv2d_2"), FW_extent, (*fft_p_pair_at, *b1_at, *a_at, *n_at, *x_at, *fft_q_pair_at),
-                (unchanged(x, "x"), changed(fft_p_pair), changed(fft_q_pair)), options={"OPT_layout": layout}, values=(P, Q, R),
-                spans=(*span_join(b1_span, a_span), *span_join(a_span, n_span), *span_join(n_span, b1_span)), boxes=interior, item=4,
-                shares=True, steady=(*b1_at, *a_at, *n_at))
-            lanes = Lanes((Access(x_at),), (Access(fft_p_pair_at), Access(fft_q_pair_at)), 4)
+            rows_im_pair_at, c_span = ints(rows_im_pair.offset, *rows_im_pair.strides[1:]), reach(FW_extent, (0, 0, 0, 1))
+            i_span, j_span = reach(FW_extent, (1, 0, 0, 0)), reach(FW_extent, (0, 1, 0, 0))
+            block = Block(Stage(call, target, "fft_conv2d_2"), FW_extent, (*rows_re_pair_at, *c_at, *i_at, *j_at, *x_at, *rows_im_pair_at),
+                (unchanged(x, "x"), changed(rows_re_pair), changed(rows_im_pair)), options={"OPT_layout": layout}, values=(P, Q, R),
+                spans=(*span_join(c_span, i_span), *span_join(i_span, j_span), *span_join(j_span, c_span)), boxes=interior, item=4,
+                shares=True, steady=(*c_at, *i_at, *j_at))
+            lanes = Lanes((Access(x_at),), (Access(rows_re_pair_at), Access(rows_im_pair_at)), 4)
             vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, lanes, "map_masked", coarsens=True) or general(block)
-        for fft_t in range(fft_Rounds):
-            if H * FW * N * C > 0:  # Computes fft_p_pair, fft_q_pair.
+        for t in range(Across[0] + Across[1] + Across[2] + Across[3] + Across[4]):
+            if H * FW * N * C > 0:  # Computes rows_re_pair, rows_im_pair.
                 FW_extent = ints(H, FW, N, C)
-                fft_p_pair_at = ints(fft_p_pair.offset + (1 - fft_t % 2) * fft_p_pair.strides[0], *fft_p_pair.strides[1:])
-                n_at = ints(0, 0, 1, 0, 0)
-                second_fft_p_pair_at = ints(fft_p_pair.offset + fft_t % 2 * fft_p_pair.strides[0], fft_p_pair.strides[1], 0,
-                    *fft_p_pair.strides[3:])
-                fft_roots_at = ints(fft_roots.offset, 0, 0, 0, 0)
-                fft_q_pair_at = ints(fft_q_pair.offset + fft_t % 2 * fft_q_pair.strides[0], fft_q_pair.strides[1], 0,
-                    *fft_q_pair.strides[3:])
-                second_fft_roots_at = (fft_roots.offset + fft_roots.strides[0], 0, 0, 0, 0)
-                second_fft_q_pair_at = ints(fft_q_pair.offset + (1 - fft_t % 2) * fft_q_pair.strides[0], *fft_q_pair.strides[1:])
-                fft_t_choice = (4 if fft_t < fft_Passes else 2 if fft_t < fft_Passes + second_fft_Passes else 3 if fft_t < fft_Passes
-                    + second_fft_Passes + third_fft_Passes else 5 if fft_t < fft_Passes + second_fft_Passes + third_fft_Passes
-                    + fourth_fft_Passes else 7)
-                fft_t_prod = reduce("prod", "int", (4 if earlier < fft_Passes else 2 if earlier < fft_Passes + second_fft_Passes
-                        else 3 if earlier < fft_Passes + second_fft_Passes + third_fft_Passes else 5 if earlier < fft_Passes
-                        + second_fft_Passes + third_fft_Passes + fourth_fft_Passes else 7 for earlier in range(fft_t)))
-                runs, n_span = floordiv(FW, fft_t_prod * fft_t_choice), reach(FW_extent, (0, 1, 0, 0))
-                k_span = n_span // runs
-                fft_k_span = span_join(0, k_span - k_span // fft_t_prod * fft_t_prod)
-                FW_packed = ints(floordiv(FW, fft_t_prod * fft_t_choice), floordiv(FW, fft_t_prod * fft_t_choice))
-                s_span = span_join(0, n_span - k_span * between(*FW_packed))
-                fft_span = between(0, fft_t_choice - 1) * k_span * between(*FW_packed)
+                rows_re_pair_at = ints(rows_re_pair.offset + (1 - t % 2) * rows_re_pair.strides[0], *rows_re_pair.strides[1:])
+                j_at = ints(0, 0, 1, 0, 0)
+                second_rows_re_pair_at = ints(rows_re_pair.offset + t % 2 * rows_re_pair.strides[0], rows_re_pair.strides[1], 0,
+                    *rows_re_pair.strides[3:])
+                cosines_at = ints(cosines.offset, 0, 0, 0, 0)
+                rows_im_pair_at = ints(rows_im_pair.offset + t % 2 * rows_im_pair.strides[0], rows_im_pair.strides[1], 0,
+                    *rows_im_pair.strides[3:])
+                sines_at = ints(sines.offset, 0, 0, 0, 0)
+                second_rows_im_pair_at = ints(rows_im_pair.offset + (1 - t % 2) * rows_im_pair.strides[0], *rows_im_pair.strides[1:])
+                Across_sum = Across[0] + Across[1]
+                t_choice = (2 if t < Across[0] else 3 if t < Across_sum else 5 if t < Across_sum + Across[2] else 7 if t < Across_sum
+                    + Across[2] + Across[3] else 4)
+                FW_quotient = floordiv(FW, reduce("prod", "int",
+                        (2 if earlier < Across[0] else 3 if earlier < Across_sum else 5 if earlier < Across_sum + Across[2]
+                            else 7 if earlier < Across_sum + Across[2] + Across[3] else 4 for earlier in range(t + 1))))
+                j_span = reach(FW_extent, (0, 1, 0, 0))
+                s_span = span_join(0, j_span - j_span // FW_quotient * FW_quotient)
+                t_span = between(0, t_choice - 1) * (j_span - s_span)
                 block = Block(Stage(call, target, "fft_conv2d_3"), FW_extent,
-                    (*fft_p_pair_at, *n_at, *second_fft_p_pair_at, *fft_roots_at, *fft_q_pair_at, *second_fft_roots_at,
-                        *second_fft_q_pair_at), (unchanged(fft_roots), changed(fft_p_pair), changed(fft_q_pair)),
-                    values=(fft_t_choice, fft_t_prod == 0, fft_t_prod, floordiv(FW, fft_t_prod * fft_t_choice), runs == 0, FW,
-                        fft_p_pair.strides[2] * runs * fft_t_choice, fft_p_pair.strides[2], fft_p_pair.strides[2] * runs,
-                        fft_t % 2 >= 0 and fft_t % 2 < 2, FW == 0, fft_roots.strides[1], fft_q_pair.strides[2] * runs * fft_t_choice,
-                        fft_q_pair.strides[2], fft_q_pair.strides[2] * runs), divisors=(runs, fft_t_prod, FW),
-                    spans=(*k_span, *(fft_k_span * fft_t_choice * between(*FW_packed) + s_span + between(0, fft_t_choice - 1)
-                            * between(*FW_packed)), *fft_k_span, *s_span, *fft_span, *span_join(0, fft_span - fft_span // FW * FW)),
-                    lengths=(fft_t_choice,), item=4, leader=second_fft_p_pair_at, shares=True, steady=n_at)
-                fft_p_pair_read = Access(second_fft_p_pair_at,
-                    factors=(fft_p_pair.strides[2] * runs, fft_p_pair.strides[2] * runs * fft_t_choice, fft_p_pair.strides[2]))
-                fft_q_pair_read = Access(fft_q_pair_at, factors=(fft_q_pair.strides[2] * runs, fft_q_pair.strides[2] * runs * fft_t_choice,
-                        fft_q_pair.strides[2]))
-                lanes = Lanes((fft_p_pair_read, fft_q_pair_read), (), 4)
-                sharing_lanes = Lanes((fft_p_pair_read, Access(fft_roots_at, factors=(fft_roots.strides[1],)), fft_q_pair_read,
-                        Access(second_fft_roots_at, factors=(fft_roots.strides[1],))),
-                    (Access(fft_p_pair_at), Access(second_fft_q_pair_at)), 4)
-                outer_lanes = Lanes((), (Access(fft_p_pair_at), Access(second_fft_q_pair_at)), 4)
-                row(block, lanes) or column(block, sharing_lanes, shares=True) or column(block, outer_lanes, masked=True) or general(block)
-
-    if 2 * FH > 0:  # Computes fft_roots_2, fft_roots_3.
-        FH_extent, second_fft_roots_at_, p_at = ints(2, FH), ints(second_fft_roots.offset, *second_fft_roots.strides), ints(0, 1, 0)
-        n_at, third_fft_roots_at, n_span = ints(0, 0, 1), ints(third_fft_roots.offset, *third_fft_roots.strides), reach(FH_extent, (0, 1))
-        FH_packed = ints(FH // 2, FH // 2)
-        second_n_span = n_span * between(-1, 1) + between(*FH_packed)
-        block = Block(Stage(call, target, "fft_conv2d_4"), FH_extent, (*second_fft_roots_at_, *p_at, *n_at, *third_fft_roots_at),
-            (changed(second_fft_roots), changed(third_fft_roots)), scalars=(typed("f32", FH),), values=(FH == 0, FH // 2, FH),
-            divisors=(FH,), spans=(*second_n_span, *((span_join(0, second_n_span - second_n_span // FH * FH) - between(*FH_packed)) * 2),
-                *(n_span + between(*FH_packed)),
-                *((span_join(0, n_span + between(*FH_packed) - (n_span + between(*FH_packed)) // FH * FH) - between(*FH_packed)) * 2)),
-            item=4, costly=True, shares=True, steady=(*p_at, *n_at), shares_much=True)
-        lanes = Lanes((), (Access(second_fft_roots_at_), Access(third_fft_roots_at)), 4)
-        vectors(block, lanes, "map_masked", coarsens=True) or general(block)
+                    (*rows_re_pair_at, *j_at, *second_rows_re_pair_at, *cosines_at, *rows_im_pair_at, *sines_at, *second_rows_im_pair_at),
+                    (unchanged(cosines), unchanged(sines), changed(rows_re_pair), changed(rows_im_pair)),
+                    values=(t_choice, floordiv(FW, t_choice) == 0, FW_quotient == 0, FW_quotient, floordiv(FW, t_choice), FW - 1,
+                        rows_re_pair.strides[2], t % 2 >= 0 and t % 2 < 2, FW, FW == 0, cosines.strides[1], rows_im_pair.strides[2],
+                        sines.strides[1]), divisors=(FW_quotient, floordiv(FW, t_choice), FW),
+                    spans=(*(j_span - s_span),
+                        *span_min(span_max(span_join(0, j_span - s_span - (j_span - s_span) // floordiv(FW, t_choice)
+                                    * floordiv(FW, t_choice)) * t_choice + s_span + between(0, t_choice - 1) * FW_quotient, 0), FW - 1),
+                        *t_span, *span_join(0, t_span - t_span // FW * FW)), item=4, shares=True, steady=j_at)
+                lanes = Lanes((Access(second_rows_re_pair_at, factors=(rows_re_pair.strides[2],)),
+                        Access(cosines_at, factors=(cosines.strides[1],)), Access(rows_im_pair_at, factors=(rows_im_pair.strides[2],)),
+                        Access(sines_at, factors=(sines.strides[1],))), (Access(rows_re_pair_at), Access(second_rows_im_pair_at)), 4)
+                outer_lanes = Lanes((), (Access(rows_re_pair_at), Access(second_rows_im_pair_at)), 4)
+                (vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True)
+                    or vectors(block, outer_lanes, "stencil_masked", is_stencil=True, coarsens=True) or general(block))
     second_fft_conv2d_repeat_fused, Half_extent = in_one_launch(Stage(call, target, "fft_conv2d_repeat_2"), Half * N * C, FH), (Half, N, C)
 
-    # Computes fft_p_2_pair, fft_q_2_pair, all turns in one launch.
+    # Computes x_re_pair, x_im_pair, all turns in one launch.
     if second_fft_conv2d_repeat_fused and prod(Half_extent) > 0:
-        second_fft_p_pair_at_ = ints(second_fft_p_pair.offset + second_fft_p_pair.strides[0], *second_fft_p_pair.strides[2:])
-        second_fft_p_pair_at_second = ints(second_fft_p_pair.offset, *second_fft_p_pair.strides[2:])
-        fft_p_pair_at = ints(fft_p_pair.offset + max(fft_Rounds, 0) % 2 * fft_p_pair.strides[0], *fft_p_pair.strides[2:])
-        second_fft_q_pair_at_ = ints(second_fft_q_pair.offset, *second_fft_q_pair.strides[2:])
-        fft_q_pair_at = ints(fft_q_pair.offset + max(fft_Rounds, 0) % 2 * fft_q_pair.strides[0], *fft_q_pair.strides[2:])
-        second_fft_q_pair_at_second = ints(second_fft_q_pair.offset + second_fft_q_pair.strides[0], *second_fft_q_pair.strides[2:])
-        second_FH_product, span_ = FH * Half * N * C, span_join(4, span_join(2, span_join(3, span_join(5, 7))))
-        second_fft_Rounds_span = ints(reduce("min", "int",
-                (reduce("prod", "int", (4 if earlier < sixth_fft_Passes else 2 if earlier < sixth_fft_Passes + seventh_fft_Passes
-                            else 3 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes
-                            else 5 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes else 7
-                            for earlier in range(second_fft_t))) for second_fft_t in range(second_fft_Rounds))),
+        x_re_pair_at = ints(x_re_pair.offset + x_re_pair.strides[0], *x_re_pair.strides[2:])
+        second_x_re_pair_at = ints(x_re_pair.offset, *x_re_pair.strides[2:])
+        Across_remainder = max(Across[0] + Across[1] + Across[2] + Across[3] + Across[4], 0) % 2
+        rows_re_pair_at = ints(rows_re_pair.offset + Across_remainder * rows_re_pair.strides[0], *rows_re_pair.strides[2:])
+        x_im_pair_at = ints(x_im_pair.offset, *x_im_pair.strides[2:])
+        rows_im_pair_at = ints(rows_im_pair.offset + Across_remainder * rows_im_pair.strides[0], *rows_im_pair.strides[2:])
+        second_x_im_pair_at, Down_sum = ints(x_im_pair.offset + x_im_pair.strides[0], *x_im_pair.strides[2:]), Down[0] + Down[1]
+        second_Down_sum, second_FH_product = Down_sum + Down[2] + Down[3], FH * Half * N * C
+        span_, Down_span = span_join(2, span_join(3, span_join(5, span_join(7, 4)))), between(0, second_Down_sum + Down[4] - 1) + 1
+        FH_span = exactly(FH) // between(reduce("min", "int",
+                (reduce("prod", "int", (2 if earlier < Down[0] else 3 if earlier < Down_sum else 5 if earlier < Down_sum + Down[2]
+                            else 7 if earlier < second_Down_sum else 4 for earlier in range(second_t + 1)))
+                    for second_t in range(second_Down_sum + Down[4]))),
             reduce("max", "int", (reduce("prod", "int",
-                        (4 if earlier < sixth_fft_Passes else 2 if earlier < sixth_fft_Passes + seventh_fft_Passes
-                            else 3 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes
-                            else 5 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes else 7
-                            for earlier in range(second_fft_t))) for second_fft_t in range(second_fft_Rounds))))
-        FH_span = exactly(FH) // (between(*second_fft_Rounds_span) * span_)
-        second_span = between(0, FH - 1) // FH_span
-        fft_span, third_span = second_span % between(*second_fft_Rounds_span) * span_ * FH_span, between(0, FH - 1) % FH_span
-        fourth_span = span_join(0, span_)
-        fifth_span, sixth_span = fourth_span * FH_span, fourth_span * second_span * FH_span
+                        (2 if earlier < Down[0] else 3 if earlier < Down_sum else 5 if earlier < Down_sum + Down[2]
+                            else 7 if earlier < second_Down_sum else 4 for earlier in range(second_t + 1)))
+                    for second_t in range(second_Down_sum + Down[4]))))
+        second_span = between(0, FH - 1) % FH_span
+        third_span, fourth_span = between(0, FH - 1) - second_span, span_join(0, span_)
+        fifth_span = fourth_span * third_span
         block = Block(Stage(call, target, "fft_conv2d_repeat_2"), Half_extent,
-            (*second_fft_p_pair_at_, *second_fft_p_pair_at_second, 0, 1, 0, 0, *fft_p_pair_at, *second_fft_q_pair_at_, *fft_q_pair_at,
-                second_fft_roots.offset, 0, 0, 0, second_fft_roots.offset + second_fft_roots.strides[0], 0, 0, 0,
-                *second_fft_q_pair_at_second), (unchanged(fft_p_pair), unchanged(fft_q_pair), unchanged(second_fft_roots),
-                changed(second_fft_p_pair), changed(second_fft_q_pair)),
-            values=(FH > 0, FH, Half * N * C, H, FW * N * C, max(fft_Rounds, 0) % 2 >= 0 and max(fft_Rounds, 0) % 2 < 2, FW,
-                second_fft_Rounds, -second_FH_product, sixth_fft_Passes, sixth_fft_Passes + seventh_fft_Passes,
-                sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes, sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes
-                + ninth_fft_Passes, second_FH_product, FH == 0), divisors=(FH,),
-            spans=(*(between(0, second_fft_Rounds - 1) % 2), *span_, *span_join(0, (0, second_fft_Rounds - 1)),
-                *(fft_span + third_span + fifth_span), *fft_span, *third_span, *fifth_span, *sixth_span,
-                *span_join(0, sixth_span - sixth_span // FH * FH), *fourth_span), item=4)
-        FH_packed = ints(second_FH_product, Half * N * C, Half * N * C, Half * N * C)
-        lanes = Lanes((Access(second_fft_p_pair_at_second, factors=FH_packed), Access(second_fft_q_pair_at_, factors=FH_packed),
-                Access(fft_p_pair_at, factors=(FW * N * C,)), Access(fft_q_pair_at, factors=(FW * N * C,))),
-            (Access(second_fft_p_pair_at_, factors=(-second_FH_product, Half * N * C)),
-                Access(second_fft_q_pair_at_second, factors=(-second_FH_product, Half * N * C)),
-                Access(second_fft_p_pair_at_second, factors=(Half * N * C,)), Access(second_fft_q_pair_at_, factors=(Half * N * C,))), 4)
-        recurrence(block, lanes, second_fft_Rounds, rereads=True, along=(FW * N * C,))
+            (*x_re_pair_at, *second_x_re_pair_at, 0, 1, 0, 0, *rows_re_pair_at, *x_im_pair_at, *rows_im_pair_at,
+                cosines.offset + cosines.strides[0], 0, 0, 0, sines.offset + sines.strides[0], 0, 0, 0, *second_x_im_pair_at),
+            (unchanged(rows_re_pair), unchanged(rows_im_pair), unchanged(cosines), unchanged(sines), changed(x_re_pair),
+                changed(x_im_pair)), values=(FH > 0, FH, Half * N * C, H, FW, FW * N * C, Across_remainder >= 0 and Across_remainder < 2,
+                second_Down_sum + Down[4], -second_FH_product, Down[0], Down_sum, Down_sum + Down[2], second_Down_sum, FH - 1,
+                second_FH_product, FH == 0), divisors=(FH,), spans=(*(between(0, second_Down_sum + Down[4] - 1) % 2), *span_, *Down_span,
+                *span_join(0, Down_span), *span_min(span_max(third_span % (exactly(FH) // span_) * span_ + second_span + fourth_span
+                        * FH_span, 0), FH - 1), *fifth_span, *span_join(0, fifth_span - fifth_span // FH * FH), *fourth_span), item=4)
+        lanes = Lanes((Access(second_x_re_pair_at, factors=(second_FH_product, Half * N * C)),
+                Access(x_im_pair_at, factors=(second_FH_product, Half * N * C)), Access(rows_re_pair_at, factors=(FW * N * C,)),
+                Access(rows_im_pair_at, factors=(FW * N * C,))), (Access(x_re_pair_at, factors=(-second_FH_product, Half * N * C)),
+                Access(second_x_im_pair_at, factors=(-second_FH_product, Half * N * C)),
+                Access(second_x_re_pair_at, factors=(Half * N * C,)), Access(x_im_pair_at, factors=(Half * N * C,))), 4)
+        recurrence(block, lanes, second_Down_sum + Down[4], rereads=True, along=(FW * N * C,))
     if not second_fft_conv2d_repeat_fused:
 
-        if FH * Half * N * C > 0:  # Computes fft_p_2_pair, fft_q_2_pair.
+        if FH * Half * N * C > 0:  # Computes x_re_pair, x_im_pair.
             FH_extent = ints(FH, Half, N, C)
             interior = limit(whole_box(FH_extent), (H - 1, -1, 0, 0, 0), (FW - 1, 0, -1, 0, 0))
             box, second_box = limit(whole_box(FH_extent), (H - 1, -1, 0, 0, 0)), limit(whole_box(FH_extent), (FW - 1, 0, -1, 0, 0))
-            second_fft_p_pair_at_ = ints(second_fft_p_pair.offset, *second_fft_p_pair.strides[1:])
-            fft_p_pair_at = ints(fft_p_pair.offset + max(fft_Rounds, 0) % 2 * fft_p_pair.strides[0], *fft_p_pair.strides[1:])
-            second_fft_q_pair_at_ = ints(second_fft_q_pair.offset, *second_fft_q_pair.strides[1:])
-            fft_q_pair_at = ints(fft_q_pair.offset + max(fft_Rounds, 0) % 2 * fft_q_pair.strides[0], *fft_q_pair.strides[1:])
-            fft_Rounds_holds = max(fft_Rounds, 0) % 2 >= 0 and max(fft_Rounds, 0) % 2 < 2
-            block = Block(Stage(call, target, "fft_conv2d_5"), FH_extent, (*second_fft_p_pair_at_, *fft_p_pair_at, *second_fft_q_pair_at_,
-                    *fft_q_pair_at), (unchanged(fft_p_pair), unchanged(fft_q_pair), changed(second_fft_p_pair), changed(second_fft_q_pair)),
-                values=(fft_Rounds_holds,), boxes=(*interior, *box, *second_box),
+            x_re_pair_at = ints(x_re_pair.offset, *x_re_pair.strides[1:])
+            Across_remainder = max(Across[0] + Across[1] + Across[2] + Across[3] + Across[4], 0) % 2
+            rows_re_pair_at = ints(rows_re_pair.offset + Across_remainder * rows_re_pair.strides[0], *rows_re_pair.strides[1:])
+            x_im_pair_at = ints(x_im_pair.offset, *x_im_pair.strides[1:])
+            rows_im_pair_at = ints(rows_im_pair.offset + Across_remainder * rows_im_pair.strides[0], *rows_im_pair.strides[1:])
+            block = Block(Stage(call, target, "fft_conv2d_4"), FH_extent,
+                (*x_re_pair_at, *rows_re_pair_at, *x_im_pair_at, *rows_im_pair_at),
+                (unchanged(rows_re_pair), unchanged(rows_im_pair), changed(x_re_pair), changed(x_im_pair)),
+                values=(Across_remainder >= 0 and Across_remainder < 2,), boxes=(*interior, *box, *second_box),
                 assumes=((is_exact(box) and is_exact(second_box), "a subscript mixes several axes"),), item=4)
-            lanes = Lanes((Access(fft_p_pair_at), Access(fft_q_pair_at)), (Access(second_fft_p_pair_at_), Access(second_fft_q_pair_at_)), 4)
+            lanes = Lanes((Access(rows_re_pair_at), Access(rows_im_pair_at)), (Access(x_re_pair_at), Access(x_im_pair_at)), 4)
             if not vectors(block, lanes, "map"):
-                block = replace(block, affines=(*second_fft_p_pair_at_, 0, 1, 0, 0, 0, 0, 0, 1, 0, 0, *fft_p_pair_at,
-                        *second_fft_q_pair_at_, *fft_q_pair_at), values=(H, fft_Rounds_holds, FW))
+                block = replace(block, affines=(*x_re_pair_at, 0, 1, 0, 0, 0, 0, 0, 1, 0, 0, *rows_re_pair_at, *x_im_pair_at,
+                        *rows_im_pair_at), values=(H, FW, Across_remainder >= 0 and Across_remainder < 2))
                 general(block, anew=True)
-        for second_fft_t in range(second_fft_Rounds):
-            if FH * Half * N * C > 0:  # Computes fft_p_2_pair, fft_q_2_pair.
+        for second_t in range(Down[0] + Down[1] + Down[2] + Down[3] + Down[4]):
+            if FH * Half * N * C > 0:  # Computes x_re_pair, x_im_pair.
                 FH_extent = ints(FH, Half, N, C)
-                second_fft_p_pair_at_ = ints(second_fft_p_pair.offset + (1 - second_fft_t % 2) * second_fft_p_pair.strides[0],
-                    *second_fft_p_pair.strides[1:])
-                n_at = ints(0, 1, 0, 0, 0)
-                second_fft_p_pair_at_second = ints(second_fft_p_pair.offset + second_fft_t % 2 * second_fft_p_pair.strides[0], 0,
-                    *second_fft_p_pair.strides[2:])
-                second_fft_roots_at_ = ints(second_fft_roots.offset, 0, 0, 0, 0)
-                second_fft_q_pair_at_ = ints(second_fft_q_pair.offset + second_fft_t % 2 * second_fft_q_pair.strides[0], 0,
-                    *second_fft_q_pair.strides[2:])
-                second_fft_roots_at_second = (second_fft_roots.offset + second_fft_roots.strides[0], 0, 0, 0, 0)
-                second_fft_q_pair_at_second = ints(second_fft_q_pair.offset + (1 - second_fft_t % 2) * second_fft_q_pair.strides[0],
-                    *second_fft_q_pair.strides[1:])
-                second_fft_t_choice = (4 if second_fft_t < sixth_fft_Passes else 2 if second_fft_t < sixth_fft_Passes + seventh_fft_Passes
-                    else 3 if second_fft_t < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes else 5 if second_fft_t
-                    < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes else 7)
-                second_fft_t_prod = reduce("prod", "int",
-                    (4 if earlier < sixth_fft_Passes else 2 if earlier < sixth_fft_Passes + seventh_fft_Passes
-                        else 3 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes else 5 if earlier < sixth_fft_Passes
-                        + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes else 7 for earlier in range(second_fft_t)))
-                runs, n_span = floordiv(FH, second_fft_t_prod * second_fft_t_choice), reach(FH_extent, (1, 0, 0, 0))
-                k_span = n_span // runs
-                fft_k_span = span_join(0, k_span - k_span // second_fft_t_prod * second_fft_t_prod)
-                FH_packed = ints(floordiv(FH, second_fft_t_prod * second_fft_t_choice),
-                    floordiv(FH, second_fft_t_prod * second_fft_t_choice))
-                s_span = span_join(0, n_span - k_span * between(*FH_packed))
-                fft_span = between(0, second_fft_t_choice - 1) * k_span * between(*FH_packed)
-                block = Block(Stage(call, target, "fft_conv2d_6"), FH_extent,
-                    (*second_fft_p_pair_at_, *n_at, *second_fft_p_pair_at_second, *second_fft_roots_at_, *second_fft_q_pair_at_,
-                        *second_fft_roots_at_second, *second_fft_q_pair_at_second),
-                    (unchanged(second_fft_roots), changed(second_fft_p_pair), changed(second_fft_q_pair)),
-                    values=(second_fft_t_choice, second_fft_t_prod == 0, second_fft_t_prod,
-                        floordiv(FH, second_fft_t_prod * second_fft_t_choice), runs == 0, FH,
-                        second_fft_p_pair.strides[1] * runs * second_fft_t_choice, second_fft_p_pair.strides[1],
-                        second_fft_p_pair.strides[1] * runs, second_fft_t % 2 >= 0 and second_fft_t % 2 < 2, FH == 0,
-                        second_fft_roots.strides[1], second_fft_q_pair.strides[1] * runs * second_fft_t_choice,
-                        second_fft_q_pair.strides[1], second_fft_q_pair.strides[1] * runs), divisors=(runs, second_fft_t_prod, FH),
-                    spans=(*k_span, *(fft_k_span * second_fft_t_choice * between(*FH_packed) + s_span + between(0, second_fft_t_choice - 1)
-                            * between(*FH_packed)), *fft_k_span, *s_span, *fft_span, *span_join(0, fft_span - fft_span // FH * FH)),
-                    lengths=(second_fft_t_choice,), item=4, leader=second_fft_p_pair_at_second, shares=True, steady=n_at)
-                second_fft_p_pair_read = Access(second_fft_p_pair_at_second,
-                    factors=(second_fft_p_pair.strides[1] * runs, second_fft_p_pair.strides[1] * runs * second_fft_t_choice,
-                        second_fft_p_pair.strides[1]))
-                second_fft_q_pair_read = Access(second_fft_q_pair_at_,
-                    factors=(second_fft_q_pair.strides[1] * runs, second_fft_q_pair.strides[1] * runs * second_fft_t_choice,
-                        second_fft_q_pair.strides[1]))
-                lanes = Lanes((second_fft_p_pair_read, second_fft_q_pair_read), (), 4)
-                sharing_lanes = Lanes((second_fft_p_pair_read, Access(second_fft_roots_at_, factors=(second_fft_roots.strides[1],)),
-                        second_fft_q_pair_read, Access(second_fft_roots_at_second, factors=(second_fft_roots.strides[1],))),
-                    (Access(second_fft_p_pair_at_), Access(second_fft_q_pair_at_second)), 4)
-                outer_lanes = Lanes((), (Access(second_fft_p_pair_at_), Access(second_fft_q_pair_at_second)), 4)
-                row(block, lanes) or column(block, sharing_lanes, shares=True) or column(block, outer_lanes, masked=True) or general(block)
+                x_re_pair_at = ints(x_re_pair.offset + (1 - second_t % 2) * x_re_pair.strides[0], *x_re_pair.strides[1:])
+                i_at = ints(0, 1, 0, 0, 0)
+                second_x_re_pair_at = ints(x_re_pair.offset + second_t % 2 * x_re_pair.strides[0], 0, *x_re_pair.strides[2:])
+                cosines_at = ints(cosines.offset + cosines.strides[0], 0, 0, 0, 0)
+                x_im_pair_at = ints(x_im_pair.offset + second_t % 2 * x_im_pair.strides[0], 0, *x_im_pair.strides[2:])
+                sines_at = ints(sines.offset + sines.strides[0], 0, 0, 0, 0)
+                second_x_im_pair_at = ints(x_im_pair.offset + (1 - second_t % 2) * x_im_pair.strides[0], *x_im_pair.strides[1:])
+                Down_sum = Down[0] + Down[1]
+                second_t_choice = (2 if second_t < Down[0] else 3 if second_t < Down_sum else 5 if second_t < Down_sum + Down[2]
+                    else 7 if second_t < Down_sum + Down[2] + Down[3] else 4)
+                FH_quotient = floordiv(FH, reduce("prod", "int",
+                        (2 if earlier < Down[0] else 3 if earlier < Down_sum else 5 if earlier < Down_sum + Down[2]
+                            else 7 if earlier < Down_sum + Down[2] + Down[3] else 4 for earlier in range(second_t + 1))))
+                i_span = reach(FH_extent, (1, 0, 0, 0))
+                s_span = span_join(0, i_span - i_span // FH_quotient * FH_quotient)
+                t_span = between(0, second_t_choice - 1) * (i_span - s_span)
+                block = Block(Stage(call, target, "fft_conv2d_5"), FH_extent,
+                    (*x_re_pair_at, *i_at, *second_x_re_pair_at, *cosines_at, *x_im_pair_at, *sines_at, *second_x_im_pair_at),
+                    (unchanged(cosines), unchanged(sines), changed(x_re_pair), changed(x_im_pair)),
+                    values=(second_t_choice, floordiv(FH, second_t_choice) == 0, FH_quotient == 0, FH_quotient,
+                        floordiv(FH, second_t_choice), FH - 1, x_re_pair.strides[1], second_t % 2 >= 0 and second_t % 2 < 2, FH, FH == 0,
+                        cosines.strides[1], x_im_pair.strides[1], sines.strides[1]),
+                    divisors=(FH_quotient, floordiv(FH, second_t_choice), FH),
+                    spans=(*(i_span - s_span),
+                        *span_min(span_max(span_join(0, i_span - s_span - (i_span - s_span) // floordiv(FH, second_t_choice)
+                                    * floordiv(FH, second_t_choice)) * second_t_choice + s_span + between(0, second_t_choice - 1)
+                                * FH_quotient, 0), FH - 1), *t_span, *span_join(0, t_span - t_span // FH * FH)), item=4, shares=True,
+                    steady=i_at)
+                lanes = Lanes((Access(second_x_re_pair_at, factors=(x_re_pair.strides[1],)),
+                        Access(cosines_at, factors=(cosines.strides[1],)), Access(x_im_pair_at, factors=(x_im_pair.strides[1],)),
+                        Access(sines_at, factors=(sines.strides[1],))), (Access(x_re_pair_at), Access(second_x_im_pair_at)), 4)
+                outer_lanes = Lanes((), (Access(x_re_pair_at), Access(second_x_im_pair_at)), 4)
+                (vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True)
+                    or vectors(block, outer_lanes, "stencil_masked", is_stencil=True, coarsens=True) or general(block))
 
     if Bands * 2 * Band * KW > 0:  # Computes across.
         Bands_extent, across_at, part_at = (Bands, 2, Band, KW), ints(across.offset, *across.strides), ints(0, 0, 1, 0, 0)
         band_at, j_at, v_at = ints(0, 1, 0, 0, 0), ints(0, 0, 0, 1, 0), (0, 0, 0, 0, 1)
         Bands_span = ((reach(Bands_extent, (1, 0, 0, 0)) * Band + reach(Bands_extent, (0, 0, 1, 0))) * reach(Bands_extent, (0, 0, 0, 1))
             + FW // 2)
-        block = Block(Stage(call, target, "fft_conv2d_7"), Bands_extent, (*across_at, *part_at, *band_at, *j_at, *v_at), (changed(across),),
+        block = Block(Stage(call, target, "fft_conv2d_6"), Bands_extent, (*across_at, *part_at, *band_at, *j_at, *v_at), (changed(across),),
             scalars=(typed("f32", FW),), values=(FW == 0, Band, FW // 2, FW), divisors=(FW,),
             spans=(*Bands_span, *((span_join(0, Bands_span - Bands_span // FW * FW) - FW // 2) * 2)), item=4, costly=True, shares=True,
             steady=(*part_at, *band_at, *j_at, *v_at), shares_much=True)
@@ -360,9 +296,9 @@ def plan(call: Call) -> None:
 
     if 2 * FH * 2 * KH > 0:  # Computes down.
         FH_extent, down_at, part_at = ints(2, FH, 2, KH), ints(down.offset, *down.strides), ints(0, 1, 0, 0, 0)
-        source_at, i_at, u_at = ints(0, 0, 0, 1, 0), (0, 0, 1, 0, 0), (0, 0, 0, 0, 1)
+        source_at, i_at, u_at = ints(0, 0, 0, 1, 0), ints(0, 0, 1, 0, 0), (0, 0, 0, 0, 1)
         FH_span = reach(FH_extent, (0, 1, 0, 0)) * reach(FH_extent, (0, 0, 0, 1)) + FH // 2
-        block = Block(Stage(call, target, "fft_conv2d_8"), FH_extent, (*down_at, *part_at, *source_at, *i_at, *u_at), (changed(down),),
+        block = Block(Stage(call, target, "fft_conv2d_7"), FH_extent, (*down_at, *part_at, *source_at, *i_at, *u_at), (changed(down),),
             scalars=(typed("f32", FH),), values=(FH == 0, FH // 2, FH), divisors=(FH,),
             spans=(*FH_span, *((span_join(0, FH_span - FH_span // FH * FH) - FH // 2) * 2)), item=4, costly=True, shares=True,
             steady=(*part_at, *source_at, *i_at, *u_at), shares_much=True)
@@ -374,25 +310,22 @@ def plan(call: Call) -> None:
         interior = limit(whole_box(FH_extent), (Half - 1, 0, -Band, -1, 0, 0, 0, 0), (0, 0, Band, 1, 0, 0, 0, 0))
         spectra_at, part_at, source_at = ints(spectra.offset, *spectra.strides), ints(0, 0, 0, 0, 0, 1, 0, 0), ints(0, 0, 0, 0, 0, 0, 1, 0)
         band_at, j_at = ints(0, 0, 1, 0, 0, 0, 0, 0), ints(0, 0, 0, 1, 0, 0, 0, 0)
-        second_fft_p_pair_at_ = ints(second_fft_p_pair.offset + max(second_fft_Rounds, 0) % 2 * second_fft_p_pair.strides[0],
-            second_fft_p_pair.strides[1], second_fft_p_pair.strides[2] * Band, *second_fft_p_pair.strides[2:4], 0, 0,
-            second_fft_p_pair.strides[4])
-        second_fft_q_pair_at_ = ints(second_fft_q_pair.offset + max(second_fft_Rounds, 0) % 2 * second_fft_q_pair.strides[0],
-            second_fft_q_pair.strides[1], second_fft_q_pair.strides[2] * Band, *second_fft_q_pair.strides[2:4], 0, 0,
-            second_fft_q_pair.strides[4])
-        block = Block(Stage(call, target, "fft_conv2d_9"), FH_extent,
-            (*spectra_at, *part_at, *source_at, *band_at, *j_at, *second_fft_p_pair_at_, *second_fft_q_pair_at_),
-            (unchanged(second_fft_p_pair), unchanged(second_fft_q_pair), changed(spectra)),
-            values=(Band, Half, max(second_fft_Rounds, 0) % 2 >= 0 and max(second_fft_Rounds, 0) % 2 < 2),
-            spans=reach(FH_extent, (0, 1, 0, 0, 0, 0, 0)) * Band + reach(FH_extent, (0, 0, 1, 0, 0, 0, 0)), boxes=interior, item=4,
-            shares=True, steady=(*part_at, *source_at, *band_at, *j_at))
-        lanes = Lanes((Access(second_fft_p_pair_at_), Access(second_fft_q_pair_at_)), (Access(spectra_at),), 4)
+        Down_remainder = max(Down[0] + Down[1] + Down[2] + Down[3] + Down[4], 0) % 2
+        x_re_pair_at = ints(x_re_pair.offset + Down_remainder * x_re_pair.strides[0], x_re_pair.strides[1], x_re_pair.strides[2] * Band,
+            *x_re_pair.strides[2:4], 0, 0, x_re_pair.strides[4])
+        x_im_pair_at = ints(x_im_pair.offset + Down_remainder * x_im_pair.strides[0], x_im_pair.strides[1], x_im_pair.strides[2] * Band,
+            *x_im_pair.strides[2:4], 0, 0, x_im_pair.strides[4])
+        block = Block(Stage(call, target, "fft_conv2d_8"), FH_extent, (*spectra_at, *part_at, *source_at, *band_at, *j_at, *x_re_pair_at,
+                *x_im_pair_at), (unchanged(x_re_pair), unchanged(x_im_pair), changed(spectra)),
+            values=(Band, Half, Down_remainder >= 0 and Down_remainder < 2), spans=reach(FH_extent, (0, 1, 0, 0, 0, 0, 0)) * Band
+            + reach(FH_extent, (0, 0, 1, 0, 0, 0, 0)), boxes=interior, item=4, shares=True, steady=(*part_at, *source_at, *band_at, *j_at))
+        lanes = Lanes((Access(x_re_pair_at), Access(x_im_pair_at)), (Access(spectra_at),), 4)
         vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, lanes, "map_masked", coarsens=True) or general(block)
     for band in range(Bands):
         if 2 * KH * Band * C * O_ > 0:  # Computes filter_rows.
             product_across_at = (across.offset + band * across.strides[0], across.strides[1], 0, across.strides[2], 0, 0, across.strides[3])
             product_w_at = (w.offset, 0, w.strides[2], 0, w.strides[1], w.strides[0], w.strides[3])
-            block = Block(Stage(call, target, "fft_conv2d_10"), (2, KH, Band, C, O_, KW),
+            block = Block(Stage(call, target, "fft_conv2d_9"), (2, KH, Band, C, O_, KW),
                 (*place(filter_rows, (0, 0, 0, 0, 0, 0)), *product_across_at, *product_w_at),
                 (unchanged(across), unchanged(w, "w"), changed(filter_rows)))
             if not contraction(block, Factor(product_across_at, product_across_at), Factor(product_w_at, product_w_at),
@@ -410,7 +343,7 @@ def plan(call: Call) -> None:
         if 2 * FH * Band * C * O_ > 0:  # Computes filters.
             product_down_at = (down.offset, *down.strides[:2], 0, 0, 0, *down.strides[2:])
             product_filter_rows_at = (filter_rows.offset, 0, 0, *filter_rows.strides[2:], *filter_rows.strides[:2])
-            block = Block(Stage(call, target, "fft_conv2d_11"), (2, FH, Band, C, O_, 2, KH),
+            block = Block(Stage(call, target, "fft_conv2d_10"), (2, FH, Band, C, O_, 2, KH),
                 (*place(filters, (0, 0, 0, 0, 0, 0, 0)), *product_down_at, *product_filter_rows_at),
                 (unchanged(down), unchanged(filter_rows), changed(filters)))
             if not contraction(block, Factor(product_down_at, product_down_at), Factor(product_filter_rows_at, product_filter_rows_at),
@@ -437,7 +370,7 @@ def plan(call: Call) -> None:
             product_spectra_at = (spectra.offset + band * spectra.strides[1], spectra.strides[0], *spectra.strides[2:5], 0,
                 *spectra.strides[5:])
             product_filters_at = (filters.offset, *filters.strides[1:3], 0, 0, filters.strides[4], filters.strides[0], filters.strides[3])
-            block = Block(Stage(call, target, "fft_conv2d_12"), (FH, Band, N, 2, O_, 2, C),
+            block = Block(Stage(call, target, "fft_conv2d_11"), (FH, Band, N, 2, O_, 2, C),
                 (*affine(mixed.offset + band * mixed.strides[1], (mixed.strides[0], *mixed.strides[2:]), (0, 0, 0, 0, 0, 0, 0)),
                     *product_spectra_at, *product_filters_at), (unchanged(spectra), unchanged(filters), changed(mixed)))
             if not contraction(block, Factor(product_spectra_at, product_spectra_at), Factor(product_filters_at, product_filters_at),
@@ -454,258 +387,222 @@ def plan(call: Call) -> None:
                 row(block, lanes) or column(block, outer_lanes) or general(block)
     third_fft_conv2d_repeat_fused, O_extent = in_one_launch(Stage(call, target, "fft_conv2d_repeat_3"), Half * N * O_, FH), (Half, N, O_)
 
-    # Computes fft_p_3_pair, fft_q_3_pair, all turns in one launch.
-    if third_fft_conv2d_repeat_fused and prod(O_extent) > 0:
-        third_fft_p_pair_at = ints(third_fft_p_pair.offset + third_fft_p_pair.strides[0], *third_fft_p_pair.strides[2:])
-        third_fft_p_pair_at_second = ints(third_fft_p_pair.offset, *third_fft_p_pair.strides[2:])
-        third_fft_q_pair_at = ints(third_fft_q_pair.offset, *third_fft_q_pair.strides[2:])
-        third_fft_q_pair_at_second = ints(third_fft_q_pair.offset + third_fft_q_pair.strides[0], *third_fft_q_pair.strides[2:])
-        second_FH_product, span_ = FH * Half * N * O_, reach(O_extent, (1, 0, 0))
-        Band_span, second_span = span_ // Band, span_join(4, span_join(2, span_join(3, span_join(5, 7))))
-        second_fft_Rounds_span = ints(reduce("min", "int",
-                (reduce("prod", "int", (4 if earlier < sixth_fft_Passes else 2 if earlier < sixth_fft_Passes + seventh_fft_Passes
-                            else 3 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes
-                            else 5 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes else 7
-                            for earlier in range(third_fft_t))) for third_fft_t in range(second_fft_Rounds))),
+    if third_fft_conv2d_repeat_fused and prod(O_extent) > 0:  # Computes y_re_pair, y_im_pair, all turns in one launch.
+        y_re_pair_at = ints(y_re_pair.offset + y_re_pair.strides[0], *y_re_pair.strides[2:])
+        second_y_re_pair_at, y_im_pair_at = ints(y_re_pair.offset, *y_re_pair.strides[2:]), ints(y_im_pair.offset, *y_im_pair.strides[2:])
+        second_y_im_pair_at, Down_sum = ints(y_im_pair.offset + y_im_pair.strides[0], *y_im_pair.strides[2:]), Down[0] + Down[1]
+        second_Down_sum, second_FH_product, span_ = Down_sum + Down[2] + Down[3], FH * Half * N * O_, reach(O_extent, (1, 0, 0))
+        Band_span, second_span = span_ // Band, span_join(2, span_join(3, span_join(5, span_join(7, 4))))
+        Down_span = between(0, second_Down_sum + Down[4] - 1) + 1
+        FH_span = exactly(FH) // between(reduce("min", "int",
+                (reduce("prod", "int", (2 if earlier < Down[0] else 3 if earlier < Down_sum else 5 if earlier < Down_sum + Down[2]
+                            else 7 if earlier < second_Down_sum else 4 for earlier in range(third_t + 1)))
+                    for third_t in range(second_Down_sum + Down[4]))),
             reduce("max", "int", (reduce("prod", "int",
-                        (4 if earlier < sixth_fft_Passes else 2 if earlier < sixth_fft_Passes + seventh_fft_Passes
-                            else 3 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes
-                            else 5 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes else 7
-                            for earlier in range(third_fft_t))) for third_fft_t in range(second_fft_Rounds))))
-        FH_span = exactly(FH) // (between(*second_fft_Rounds_span) * second_span)
-        third_span = between(0, FH - 1) // FH_span
-        fft_span, fourth_span = third_span % between(*second_fft_Rounds_span) * second_span * FH_span, between(0, FH - 1) % FH_span
-        fifth_span = span_join(0, second_span)
-        sixth_span, seventh_span = fifth_span * FH_span, fifth_span * third_span * FH_span
-        block = Block(Stage(call, target, "fft_conv2d_repeat_3"), O_extent, (*third_fft_p_pair_at, *third_fft_p_pair_at_second, 0, 1, 0, 0,
-                mixed.offset, 0, mixed.strides[3], mixed.strides[5], *third_fft_q_pair_at, mixed.offset + mixed.strides[4], 0,
-                mixed.strides[3], mixed.strides[5], third_fft_roots.offset, 0, 0, 0, third_fft_roots.offset + third_fft_roots.strides[0], 0,
-                0, 0, *third_fft_q_pair_at_second), (unchanged(mixed), unchanged(third_fft_roots), changed(third_fft_p_pair),
-                changed(third_fft_q_pair)), values=(FH > 0, FH, Half * N * O_, Bands, Band == 0, Band, Bands * Band * N * 2 * O_,
-                Band * N * 2 * O_, N * 2 * O_, second_fft_Rounds, -second_FH_product, sixth_fft_Passes,
-                sixth_fft_Passes + seventh_fft_Passes, sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes,
-                sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes, second_FH_product, FH == 0),
-            divisors=(Band, FH), spans=(*Band_span, *span_join(0, span_ - Band_span * Band), *(between(0, second_fft_Rounds - 1) % 2),
-                *second_span, *span_join(0, (0, second_fft_Rounds - 1)), *(fft_span + fourth_span + sixth_span), *fft_span, *fourth_span,
-                *sixth_span, *seventh_span, *span_join(0, seventh_span - seventh_span // FH * FH), *fifth_span), item=4)
-        FH_packed = ints(second_FH_product, Half * N * O_, Half * N * O_, Half * N * O_)
-        lanes = Lanes((Access(third_fft_p_pair_at_second, factors=FH_packed), Access(third_fft_q_pair_at, factors=FH_packed)),
-            (Access(third_fft_p_pair_at, factors=(-second_FH_product, Half * N * O_)),
-                Access(third_fft_q_pair_at_second, factors=(-second_FH_product, Half * N * O_)),
-                Access(third_fft_p_pair_at_second, factors=(Half * N * O_,)), Access(third_fft_q_pair_at, factors=(Half * N * O_,))), 4)
-        recurrence(block, lanes, second_fft_Rounds, rereads=True)
+                        (2 if earlier < Down[0] else 3 if earlier < Down_sum else 5 if earlier < Down_sum + Down[2]
+                            else 7 if earlier < second_Down_sum else 4 for earlier in range(third_t + 1)))
+                    for third_t in range(second_Down_sum + Down[4]))))
+        third_span = between(0, FH - 1) % FH_span
+        fourth_span, fifth_span = between(0, FH - 1) - third_span, span_join(0, second_span)
+        sixth_span = fifth_span * fourth_span
+        block = Block(Stage(call, target, "fft_conv2d_repeat_3"), O_extent, (*y_re_pair_at, *second_y_re_pair_at, 0, 1, 0, 0, mixed.offset,
+                0, mixed.strides[3], mixed.strides[5], *y_im_pair_at, mixed.offset + mixed.strides[4], 0, mixed.strides[3],
+                mixed.strides[5], cosines.offset + 2 * cosines.strides[0], 0, 0, 0, sines.offset + 2 * sines.strides[0], 0, 0, 0,
+                *second_y_im_pair_at), (unchanged(mixed), unchanged(cosines), unchanged(sines), changed(y_re_pair), changed(y_im_pair)),
+            values=(FH > 0, FH, Half * N * O_, Bands, Band == 0, Band, Bands * Band * N * 2 * O_, Band * N * 2 * O_, N * 2 * O_,
+                second_Down_sum + Down[4], -second_FH_product, Down[0], Down_sum, Down_sum + Down[2], second_Down_sum, FH - 1,
+                second_FH_product, FH == 0), divisors=(Band, FH),
+            spans=(*Band_span, *span_join(0, span_ - Band_span * Band), *(between(0, second_Down_sum + Down[4] - 1) % 2), *second_span,
+                *Down_span, *span_join(0, Down_span),
+                *span_min(span_max(fourth_span % (exactly(FH) // second_span) * second_span + third_span + fifth_span * FH_span, 0),
+                    FH - 1), *sixth_span, *span_join(0, sixth_span - sixth_span // FH * FH), *fifth_span), item=4)
+        lanes = Lanes((Access(second_y_re_pair_at, factors=(second_FH_product, Half * N * O_)),
+                Access(y_im_pair_at, factors=(second_FH_product, Half * N * O_))),
+            (Access(y_re_pair_at, factors=(-second_FH_product, Half * N * O_)),
+                Access(second_y_im_pair_at, factors=(-second_FH_product, Half * N * O_)),
+                Access(second_y_re_pair_at, factors=(Half * N * O_,)), Access(y_im_pair_at, factors=(Half * N * O_,))), 4)
+        recurrence(block, lanes, second_Down_sum + Down[4], rereads=True)
     if not third_fft_conv2d_repeat_fused:
 
-        if FH * Half * N * O_ > 0:  # Computes fft_p_3_pair, fft_q_3_pair.
-            FH_extent, third_fft_p_pair_at = ints(FH, Half, N, O_), ints(third_fft_p_pair.offset, *third_fft_p_pair.strides[1:])
-            b0_at, mixed_at = (0, 0, 1, 0, 0), ints(mixed.offset, mixed.strides[0], 0, mixed.strides[3], mixed.strides[5])
-            third_fft_q_pair_at = ints(third_fft_q_pair.offset, *third_fft_q_pair.strides[1:])
+        if FH * Half * N * O_ > 0:  # Computes y_re_pair, y_im_pair.
+            FH_extent, y_re_pair_at, j_at = ints(FH, Half, N, O_), ints(y_re_pair.offset, *y_re_pair.strides[1:]), ints(0, 0, 1, 0, 0)
+            mixed_at = ints(mixed.offset, mixed.strides[0], 0, mixed.strides[3], mixed.strides[5])
+            y_im_pair_at = ints(y_im_pair.offset, *y_im_pair.strides[1:])
             second_mixed_at = (mixed.offset + mixed.strides[4], mixed.strides[0], 0, mixed.strides[3], mixed.strides[5])
-            b0_span = reach(FH_extent, (0, 1, 0, 0))
-            block = Block(Stage(call, target, "fft_conv2d_13"), FH_extent, (*third_fft_p_pair_at, *b0_at, *mixed_at, *third_fft_q_pair_at,
-                    *second_mixed_at), (unchanged(mixed), changed(third_fft_p_pair), changed(third_fft_q_pair)),
-                values=(Bands, Band == 0, Band, *mixed.strides[1:3]), divisors=(Band,),
-                spans=(*(b0_span // Band), *span_join(0, b0_span - b0_span // Band * Band)), item=4, shares=True, steady=b0_at)
+            j_span = reach(FH_extent, (0, 1, 0, 0))
+            block = Block(Stage(call, target, "fft_conv2d_12"), FH_extent,
+                (*y_re_pair_at, *j_at, *mixed_at, *y_im_pair_at, *second_mixed_at),
+                (unchanged(mixed), changed(y_re_pair), changed(y_im_pair)), values=(Bands, Band == 0, Band, *mixed.strides[1:3]),
+                divisors=(Band,), spans=(*(j_span // Band), *span_join(0, j_span - j_span // Band * Band)), item=4, shares=True,
+                steady=j_at)
             lanes = Lanes((Access(mixed_at, factors=mixed.strides[1:3]), Access(second_mixed_at, factors=mixed.strides[1:3])),
-                (Access(third_fft_p_pair_at), Access(third_fft_q_pair_at)), 4)
-            outer_lanes = Lanes((), (Access(third_fft_p_pair_at), Access(third_fft_q_pair_at)), 4)
+                (Access(y_re_pair_at), Access(y_im_pair_at)), 4)
+            outer_lanes = Lanes((), (Access(y_re_pair_at), Access(y_im_pair_at)), 4)
             (vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, outer_lanes, "map_masked", coarsens=True)
                 or general(block))
-        for third_fft_t in range(second_fft_Rounds):
-            if FH * Half * N * O_ > 0:  # Computes fft_p_3_pair, fft_q_3_pair.
+        for third_t in range(Down[0] + Down[1] + Down[2] + Down[3] + Down[4]):
+            if FH * Half * N * O_ > 0:  # Computes y_re_pair, y_im_pair.
                 FH_extent = ints(FH, Half, N, O_)
-                third_fft_p_pair_at = ints(third_fft_p_pair.offset + (1 - third_fft_t % 2) * third_fft_p_pair.strides[0],
-                    *third_fft_p_pair.strides[1:])
-                n_at = ints(0, 1, 0, 0, 0)
-                third_fft_p_pair_at_second = ints(third_fft_p_pair.offset + third_fft_t % 2 * third_fft_p_pair.strides[0], 0,
-                    *third_fft_p_pair.strides[2:])
-                third_fft_roots_at = ints(third_fft_roots.offset, 0, 0, 0, 0)
-                third_fft_q_pair_at = ints(third_fft_q_pair.offset + third_fft_t % 2 * third_fft_q_pair.strides[0], 0,
-                    *third_fft_q_pair.strides[2:])
-                third_fft_roots_at_second = (third_fft_roots.offset + third_fft_roots.strides[0], 0, 0, 0, 0)
-                third_fft_q_pair_at_second = ints(third_fft_q_pair.offset + (1 - third_fft_t % 2) * third_fft_q_pair.strides[0],
-                    *third_fft_q_pair.strides[1:])
-                third_fft_t_choice = (4 if third_fft_t < sixth_fft_Passes else 2 if third_fft_t < sixth_fft_Passes + seventh_fft_Passes
-                    else 3 if third_fft_t < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes else 5 if third_fft_t
-                    < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes else 7)
-                third_fft_t_prod = reduce("prod", "int",
-                    (4 if earlier < sixth_fft_Passes else 2 if earlier < sixth_fft_Passes + seventh_fft_Passes
-                        else 3 if earlier < sixth_fft_Passes + seventh_fft_Passes + eighth_fft_Passes else 5 if earlier < sixth_fft_Passes
-                        + seventh_fft_Passes + eighth_fft_Passes + ninth_fft_Passes else 7 for earlier in range(third_fft_t)))
-                runs, n_span = floordiv(FH, third_fft_t_prod * third_fft_t_choice), reach(FH_extent, (1, 0, 0, 0))
-                k_span = n_span // runs
-                fft_k_span = span_join(0, k_span - k_span // third_fft_t_prod * third_fft_t_prod)
-                FH_packed = ints(floordiv(FH, third_fft_t_prod * third_fft_t_choice), floordiv(FH, third_fft_t_prod * third_fft_t_choice))
-                s_span = span_join(0, n_span - k_span * between(*FH_packed))
-                fft_span = between(0, third_fft_t_choice - 1) * k_span * between(*FH_packed)
-                block = Block(Stage(call, target, "fft_conv2d_14"), FH_extent,
-                    (*third_fft_p_pair_at, *n_at, *third_fft_p_pair_at_second, *third_fft_roots_at, *third_fft_q_pair_at,
-                        *third_fft_roots_at_second, *third_fft_q_pair_at_second),
-                    (unchanged(third_fft_roots), changed(third_fft_p_pair), changed(third_fft_q_pair)),
-                    values=(third_fft_t_choice, third_fft_t_prod == 0, third_fft_t_prod,
-                        floordiv(FH, third_fft_t_prod * third_fft_t_choice), runs == 0, FH,
-                        third_fft_p_pair.strides[1] * runs * third_fft_t_choice, third_fft_p_pair.strides[1],
-                        third_fft_p_pair.strides[1] * runs, third_fft_t % 2 >= 0 and third_fft_t % 2 < 2, FH == 0,
-                        third_fft_roots.strides[1], third_fft_q_pair.strides[1] * runs * third_fft_t_choice, third_fft_q_pair.strides[1],
-                        third_fft_q_pair.strides[1] * runs), divisors=(runs, third_fft_t_prod, FH),
-                    spans=(*k_span, *(fft_k_span * third_fft_t_choice * between(*FH_packed) + s_span + between(0, third_fft_t_choice - 1)
-                            * between(*FH_packed)), *fft_k_span, *s_span, *fft_span, *span_join(0, fft_span - fft_span // FH * FH)),
-                    lengths=(third_fft_t_choice,), item=4, leader=third_fft_p_pair_at_second, shares=True, steady=n_at)
-                third_fft_p_pair_read = Access(third_fft_p_pair_at_second,
-                    factors=(third_fft_p_pair.strides[1] * runs, third_fft_p_pair.strides[1] * runs * third_fft_t_choice,
-                        third_fft_p_pair.strides[1]))
-                third_fft_q_pair_read = Access(third_fft_q_pair_at,
-                    factors=(third_fft_q_pair.strides[1] * runs, third_fft_q_pair.strides[1] * runs * third_fft_t_choice,
-                        third_fft_q_pair.strides[1]))
-                lanes = Lanes((third_fft_p_pair_read, third_fft_q_pair_read), (), 4)
-                sharing_lanes = Lanes((third_fft_p_pair_read, Access(third_fft_roots_at, factors=(third_fft_roots.strides[1],)),
-                        third_fft_q_pair_read, Access(third_fft_roots_at_second, factors=(third_fft_roots.strides[1],))),
-                    (Access(third_fft_p_pair_at), Access(third_fft_q_pair_at_second)), 4)
-                outer_lanes = Lanes((), (Access(third_fft_p_pair_at), Access(third_fft_q_pair_at_second)), 4)
-                row(block, lanes) or column(block, sharing_lanes, shares=True) or column(block, outer_lanes, masked=True) or general(block)
+                y_re_pair_at = ints(y_re_pair.offset + (1 - third_t % 2) * y_re_pair.strides[0], *y_re_pair.strides[1:])
+                i_at = ints(0, 1, 0, 0, 0)
+                second_y_re_pair_at = ints(y_re_pair.offset + third_t % 2 * y_re_pair.strides[0], 0, *y_re_pair.strides[2:])
+                cosines_at = ints(cosines.offset + 2 * cosines.strides[0], 0, 0, 0, 0)
+                y_im_pair_at = ints(y_im_pair.offset + third_t % 2 * y_im_pair.strides[0], 0, *y_im_pair.strides[2:])
+                sines_at = ints(sines.offset + 2 * sines.strides[0], 0, 0, 0, 0)
+                second_y_im_pair_at = ints(y_im_pair.offset + (1 - third_t % 2) * y_im_pair.strides[0], *y_im_pair.strides[1:])
+                Down_sum = Down[0] + Down[1]
+                third_t_choice = (2 if third_t < Down[0] else 3 if third_t < Down_sum else 5 if third_t < Down_sum + Down[2]
+                    else 7 if third_t < Down_sum + Down[2] + Down[3] else 4)
+                FH_quotient = floordiv(FH, reduce("prod", "int",
+                        (2 if earlier < Down[0] else 3 if earlier < Down_sum else 5 if earlier < Down_sum + Down[2]
+                            else 7 if earlier < Down_sum + Down[2] + Down[3] else 4 for earlier in range(third_t + 1))))
+                i_span = reach(FH_extent, (1, 0, 0, 0))
+                s_span = span_join(0, i_span - i_span // FH_quotient * FH_quotient)
+                t_span = between(0, third_t_choice - 1) * (i_span - s_span)
+                block = Block(Stage(call, target, "fft_conv2d_13"), FH_extent,
+                    (*y_re_pair_at, *i_at, *second_y_re_pair_at, *cosines_at, *y_im_pair_at, *sines_at, *second_y_im_pair_at),
+                    (unchanged(cosines), unchanged(sines), changed(y_re_pair), changed(y_im_pair)),
+                    values=(third_t_choice, floordiv(FH, third_t_choice) == 0, FH_quotient == 0, FH_quotient, floordiv(FH, third_t_choice),
+                        FH - 1, y_re_pair.strides[1], third_t % 2 >= 0 and third_t % 2 < 2, FH, FH == 0, cosines.strides[1],
+                        y_im_pair.strides[1], sines.strides[1]), divisors=(FH_quotient, floordiv(FH, third_t_choice), FH),
+                    spans=(*(i_span - s_span),
+                        *span_min(span_max(span_join(0, i_span - s_span - (i_span - s_span) // floordiv(FH, third_t_choice)
+                                    * floordiv(FH, third_t_choice)) * third_t_choice + s_span + between(0, third_t_choice - 1)
+                                * FH_quotient, 0), FH - 1), *t_span, *span_join(0, t_span - t_span // FH * FH)), item=4, shares=True,
+                    steady=i_at)
+                lanes = Lanes((Access(second_y_re_pair_at, factors=(y_re_pair.strides[1],)),
+                        Access(cosines_at, factors=(cosines.strides[1],)), Access(y_im_pair_at, factors=(y_im_pair.strides[1],)),
+                        Access(sines_at, factors=(sines.strides[1],))), (Access(y_re_pair_at), Access(second_y_im_pair_at)), 4)
+                outer_lanes = Lanes((), (Access(y_re_pair_at), Access(second_y_im_pair_at)), 4)
+                (vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True)
+                    or vectors(block, outer_lanes, "stencil_masked", is_stencil=True, coarsens=True) or general(block))
     OH_extent = (OH, N, O_)
 
-    if fourth_fft_conv2d_repeat_fused and prod(OH_extent) > 0:  # Computes fft_p_4_pair, all turns in one launch.
-        fourth_fft_p_pair_at = ints(fourth_fft_p_pair.offset + fourth_fft_p_pair.strides[0], fourth_fft_p_pair.strides[1],
-            *fourth_fft_p_pair.strides[3:])
-        fourth_fft_p_pair_at_second = ints(fourth_fft_p_pair.offset, fourth_fft_p_pair.strides[1], *fourth_fft_p_pair.strides[3:])
-        second_OH_product, span_ = OH * FW * N * O_, reach(OH_extent, (1, 0, 0)) - pad[0]
-        second_span = span_join(4, span_join(2, span_join(3, span_join(5, 7))))
-        fft_Rounds_span = ints(reduce("min", "int",
-                (reduce("prod", "int", (4 if earlier < fft_Passes else 2 if earlier < fft_Passes + second_fft_Passes
-                            else 3 if earlier < fft_Passes + second_fft_Passes + third_fft_Passes else 5 if earlier < fft_Passes
-                            + second_fft_Passes + third_fft_Passes + fourth_fft_Passes else 7 for earlier in range(fourth_fft_t)))
-                    for fourth_fft_t in range(fft_Rounds))),
-            reduce("max", "int", (reduce("prod", "int", (4 if earlier < fft_Passes else 2 if earlier < fft_Passes + second_fft_Passes
-                            else 3 if earlier < fft_Passes + second_fft_Passes + third_fft_Passes else 5 if earlier < fft_Passes
-                            + second_fft_Passes + third_fft_Passes + fourth_fft_Passes else 7 for earlier in range(fourth_fft_t)))
-                    for fourth_fft_t in range(fft_Rounds))))
-        FW_span = exactly(FW) // (between(*fft_Rounds_span) * second_span)
-        third_span = between(0, FW - 1) // FW_span
-        fft_span, fourth_span = third_span % between(*fft_Rounds_span) * second_span * FW_span, between(0, FW - 1) % FW_span
-        fifth_span = span_join(0, second_span)
-        sixth_span, seventh_span = fifth_span * FW_span, fifth_span * third_span * FW_span
+    if fourth_fft_conv2d_repeat_fused and prod(OH_extent) > 0:  # Computes whole_re_pair, all turns in one launch.
+        whole_re_pair_at = ints(whole_re_pair.offset + whole_re_pair.strides[0], whole_re_pair.strides[1], *whole_re_pair.strides[3:])
+        second_whole_re_pair_at = ints(whole_re_pair.offset, whole_re_pair.strides[1], *whole_re_pair.strides[3:])
+        Down_remainder, Across_sum = max(Down[0] + Down[1] + Down[2] + Down[3] + Down[4], 0) % 2, Across[0] + Across[1]
+        second_Across_sum, second_OH_product = Across_sum + Across[2] + Across[3], OH * FW * N * O_
+        span_, second_span = reach(OH_extent, (1, 0, 0)) - pad[0], span_join(2, span_join(3, span_join(5, span_join(7, 4))))
+        Across_span = between(0, second_Across_sum + Across[4] - 1) + 1
+        FW_span = exactly(FW) // between(reduce("min", "int",
+                (reduce("prod", "int", (2 if earlier < Across[0] else 3 if earlier < Across_sum else 5 if earlier < Across_sum + Across[2]
+                            else 7 if earlier < second_Across_sum else 4 for earlier in range(fourth_t + 1)))
+                    for fourth_t in range(second_Across_sum + Across[4]))),
+            reduce("max", "int", (reduce("prod", "int",
+                        (2 if earlier < Across[0] else 3 if earlier < Across_sum else 5 if earlier < Across_sum + Across[2]
+                            else 7 if earlier < second_Across_sum else 4 for earlier in range(fourth_t + 1)))
+                    for fourth_t in range(second_Across_sum + Across[4]))))
+        third_span = between(0, FW - 1) % FW_span
+        fourth_span, fifth_span = between(0, FW - 1) - third_span, span_join(0, second_span)
+        sixth_span = fifth_span * fourth_span
         block = Block(Stage(call, target, "fft_conv2d_repeat_4"), OH_extent,
-            (*fourth_fft_p_pair_at, *fourth_fft_p_pair_at_second, 0, 1, 0, 0, third_fft_p_pair.offset + max(second_fft_Rounds, 0) % 2
-                * third_fft_p_pair.strides[0], 0, *third_fft_p_pair.strides[3:], third_fft_q_pair.offset + max(second_fft_Rounds, 0) % 2
-                * third_fft_q_pair.strides[0], 0, *third_fft_q_pair.strides[3:], fourth_fft_roots.offset, 0, 0, 0,
-                fourth_fft_roots.offset + fourth_fft_roots.strides[0], 0, 0, 0),
-            (unchanged(third_fft_p_pair), unchanged(third_fft_q_pair), unchanged(fourth_fft_roots), changed(fourth_fft_p_pair)),
-            scalars=(typed("f32", FH),), values=(FW > 0, FW, N * O_, Half, FH == 0, pad[0], FH, Half * N * O_, max(second_fft_Rounds, 0) % 2
-                >= 0 and max(second_fft_Rounds, 0) % 2 < 2, fft_Rounds, -second_OH_product, fft_Passes, fft_Passes + second_fft_Passes,
-                fft_Passes + second_fft_Passes + third_fft_Passes, fft_Passes + second_fft_Passes + third_fft_Passes + fourth_fft_Passes,
-                second_OH_product, FW == 0, -FW), divisors=(FH, FW), spans=(*span_min((0, FW - 1), exactly(FW) - between(0, FW - 1)),
-                *span_, *span_join(0, span_ - span_ // FH * FH), *span_join(1, -1), *(between(0, fft_Rounds - 1) % 2), *second_span,
-                *span_join(0, (0, fft_Rounds - 1)), *(fft_span + fourth_span + sixth_span), *fft_span, *fourth_span, *sixth_span,
-                *seventh_span, *span_join(0, seventh_span - seventh_span // FW * FW), *fifth_span), item=4)
-        lanes = Lanes((Access(fourth_fft_p_pair_at_second, factors=(second_OH_product, N * O_, N * O_, N * O_)),),
-            (Access(fourth_fft_p_pair_at, factors=(-second_OH_product, N * O_)), Access(fourth_fft_p_pair_at_second, factors=(N * O_,))), 4)
-        recurrence(block, lanes, fft_Rounds, state_bytes=fourth_fft_q_pair_bytes, unit=4, rereads=True)
+            (*whole_re_pair_at, *second_whole_re_pair_at, 0, 1, 0, 0, y_re_pair.offset + Down_remainder * y_re_pair.strides[0], 0,
+                *y_re_pair.strides[3:], y_im_pair.offset + Down_remainder * y_im_pair.strides[0], 0, *y_im_pair.strides[3:],
+                cosines.offset + 3 * cosines.strides[0], 0, 0, 0, sines.offset + 3 * sines.strides[0], 0, 0, 0),
+            (unchanged(y_re_pair), unchanged(y_im_pair), unchanged(cosines), unchanged(sines), changed(whole_re_pair)),
+            scalars=(typed("f32", FH),), values=(FW > 0, FW, N * O_, FH == 0, pad[0], FH, Half, Half * N * O_, Down_remainder >= 0
+                and Down_remainder < 2, -FH, second_Across_sum + Across[4], -second_OH_product, Across[0], Across_sum,
+                Across_sum + Across[2], second_Across_sum, FW - 1, second_OH_product, FW == 0, -FW), divisors=(FH, FW),
+            spans=(*span_, *span_join(0, span_ - span_ // FH * FH), *span_min((0, FW - 1), exactly(FW) - between(0, FW - 1)),
+                *span_join(FH, -FH), *(between(0, second_Across_sum + Across[4] - 1) % 2), *second_span, *Across_span,
+                *span_join(0, Across_span), *span_min(span_max(fourth_span % (exactly(FW) // second_span) * second_span + third_span
+                        + fifth_span * FW_span, 0), FW - 1), *sixth_span, *span_join(0, sixth_span - sixth_span // FW * FW), *fifth_span),
+            item=4)
+        lanes = Lanes((Access(second_whole_re_pair_at, factors=(second_OH_product, N * O_)),),
+            (Access(whole_re_pair_at, factors=(-second_OH_product, N * O_)), Access(second_whole_re_pair_at, factors=(N * O_,))), 4)
+        recurrence(block, lanes, second_Across_sum + Across[4], state_bytes=fourth_fft_conv2d_repeat_bytes, unit=4, rereads=True)
     if not fourth_fft_conv2d_repeat_fused:
 
-        if OH * FW * N * O_ > 0:  # Computes fft_p_4_pair, fft_q_4_pair.
-            FW_extent, fourth_fft_p_pair_at = ints(OH, FW, N, O_), ints(fourth_fft_p_pair.offset, *fourth_fft_p_pair.strides[1:])
-            n_at, a_at = ints(0, 0, 1, 0, 0), ints(0, 1, 0, 0, 0)
-            third_fft_p_pair_at = ints(third_fft_p_pair.offset + max(second_fft_Rounds, 0) % 2 * third_fft_p_pair.strides[0], 0, 0,
-                *third_fft_p_pair.strides[3:])
-            fourth_fft_q_pair_at = ints(fourth_fft_q_pair.offset, *fourth_fft_q_pair.strides[1:])
-            third_fft_q_pair_at = ints(third_fft_q_pair.offset + max(second_fft_Rounds, 0) % 2 * third_fft_q_pair.strides[0], 0, 0,
-                *third_fft_q_pair.strides[3:])
-            n_span, FW_span = reach(FW_extent, (0, 1, 0, 0)), reach(FW_extent, (1, 0, 0, 0)) - pad[0]
-            block = Block(Stage(call, target, "fft_conv2d_15"), FW_extent,
-                (*fourth_fft_p_pair_at, *n_at, *a_at, *third_fft_p_pair_at, *fourth_fft_q_pair_at, *third_fft_q_pair_at),
-                (unchanged(third_fft_p_pair), unchanged(third_fft_q_pair), changed(fourth_fft_p_pair), changed(fourth_fft_q_pair)),
-                scalars=(typed("f32", FH),), values=(FW, Half, FH == 0, pad[0], FH, *third_fft_p_pair.strides[1:3],
-                    max(second_fft_Rounds, 0) % 2 >= 0 and max(second_fft_Rounds, 0) % 2 < 2, *third_fft_q_pair.strides[1:3]),
-                divisors=(FH,), spans=(*span_min(n_span, exactly(FW) - n_span), *FW_span, *span_join(0, FW_span - FW_span // FH * FH),
-                    *span_join(1, -1)), item=4, shares=True, steady=(*n_at, *a_at))
-            lanes = Lanes((Access(third_fft_p_pair_at, factors=third_fft_p_pair.strides[1:3]),
-                    Access(third_fft_q_pair_at, factors=third_fft_q_pair.strides[1:3])),
-                (Access(fourth_fft_p_pair_at), Access(fourth_fft_q_pair_at)), 4)
-            outer_lanes = Lanes((), (Access(fourth_fft_p_pair_at), Access(fourth_fft_q_pair_at)), 4)
+        if OH * FW * N * O_ > 0:  # Computes whole_re_pair, whole_im_pair.
+            FW_extent, whole_re_pair_at = ints(OH, FW, N, O_), ints(whole_re_pair.offset, *whole_re_pair.strides[1:])
+            i_at, j_at = ints(0, 1, 0, 0, 0), ints(0, 0, 1, 0, 0)
+            Down_remainder = max(Down[0] + Down[1] + Down[2] + Down[3] + Down[4], 0) % 2
+            y_re_pair_at = ints(y_re_pair.offset + Down_remainder * y_re_pair.strides[0], 0, 0, *y_re_pair.strides[3:])
+            whole_im_pair_at = ints(whole_im_pair.offset, *whole_im_pair.strides[1:])
+            y_im_pair_at = ints(y_im_pair.offset + Down_remainder * y_im_pair.strides[0], 0, 0, *y_im_pair.strides[3:])
+            FW_span, j_span = reach(FW_extent, (1, 0, 0, 0)) - pad[0], reach(FW_extent, (0, 1, 0, 0))
+            block = Block(Stage(call, target, "fft_conv2d_14"), FW_extent,
+                (*whole_re_pair_at, *i_at, *j_at, *y_re_pair_at, *whole_im_pair_at, *y_im_pair_at),
+                (unchanged(y_re_pair), unchanged(y_im_pair), changed(whole_re_pair), changed(whole_im_pair)), scalars=(typed("f32", FH),),
+                values=(FH == 0, pad[0], FH, FW, Half, *y_re_pair.strides[1:3], Down_remainder >= 0 and Down_remainder < 2,
+                    *y_im_pair.strides[1:3], -FH), divisors=(FH,),
+                spans=(*FW_span, *span_join(0, FW_span - FW_span // FH * FH), *span_min(j_span, exactly(FW) - j_span), *span_join(FH, -FH)),
+                item=4, shares=True, steady=(*i_at, *j_at))
+            lanes = Lanes((Access(y_re_pair_at, factors=y_re_pair.strides[1:3]), Access(y_im_pair_at, factors=y_im_pair.strides[1:3])),
+                (Access(whole_re_pair_at), Access(whole_im_pair_at)), 4)
+            outer_lanes = Lanes((), (Access(whole_re_pair_at), Access(whole_im_pair_at)), 4)
             (vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, outer_lanes, "map_masked", coarsens=True)
                 or general(block))
-        for fourth_fft_t in range(fft_Rounds):
-            if OH * FW * N * O_ > 0:  # Computes fft_p_4_pair, fft_q_4_pair.
+        for fourth_t in range(Across[0] + Across[1] + Across[2] + Across[3] + Across[4]):
+            if OH * FW * N * O_ > 0:  # Computes whole_re_pair, whole_im_pair.
                 FW_extent = ints(OH, FW, N, O_)
-                fourth_fft_p_pair_at = ints(fourth_fft_p_pair.offset + (1 - fourth_fft_t % 2) * fourth_fft_p_pair.strides[0],
-                    *fourth_fft_p_pair.strides[1:])
-                n_at = ints(0, 0, 1, 0, 0)
-                fourth_fft_p_pair_at_second = ints(fourth_fft_p_pair.offset + fourth_fft_t % 2 * fourth_fft_p_pair.strides[0],
-                    fourth_fft_p_pair.strides[1], 0, *fourth_fft_p_pair.strides[3:])
-                fourth_fft_roots_at = ints(fourth_fft_roots.offset, 0, 0, 0, 0)
-                fourth_fft_q_pair_at = ints(fourth_fft_q_pair.offset + fourth_fft_t % 2 * fourth_fft_q_pair.strides[0],
-                    fourth_fft_q_pair.strides[1], 0, *fourth_fft_q_pair.strides[3:])
-                fourth_fft_roots_at_second = (fourth_fft_roots.offset + fourth_fft_roots.strides[0], 0, 0, 0, 0)
-                fourth_fft_q_pair_at_second = (fourth_fft_q_pair.offset + (1 - fourth_fft_t % 2) * fourth_fft_q_pair.strides[0],
-                    *fourth_fft_q_pair.strides[1:])
-                fourth_fft_t_choice = (4 if fourth_fft_t < fft_Passes else 2 if fourth_fft_t < fft_Passes + second_fft_Passes
-                    else 3 if fourth_fft_t < fft_Passes + second_fft_Passes + third_fft_Passes else 5 if fourth_fft_t < fft_Passes
-                    + second_fft_Passes + third_fft_Passes + fourth_fft_Passes else 7)
-                fourth_fft_t_prod = reduce("prod", "int", (4 if earlier < fft_Passes else 2 if earlier < fft_Passes + second_fft_Passes
-                        else 3 if earlier < fft_Passes + second_fft_Passes + third_fft_Passes else 5 if earlier < fft_Passes
-                        + second_fft_Passes + third_fft_Passes + fourth_fft_Passes else 7 for earlier in range(fourth_fft_t)))
-                runs, n_span = floordiv(FW, fourth_fft_t_prod * fourth_fft_t_choice), reach(FW_extent, (0, 1, 0, 0))
-                k_span = n_span // runs
-                fft_k_span = span_join(0, k_span - k_span // fourth_fft_t_prod * fourth_fft_t_prod)
-                FW_packed = ints(floordiv(FW, fourth_fft_t_prod * fourth_fft_t_choice),
-                    floordiv(FW, fourth_fft_t_prod * fourth_fft_t_choice))
-                s_span = span_join(0, n_span - k_span * between(*FW_packed))
-                fft_span = between(0, fourth_fft_t_choice - 1) * k_span * between(*FW_packed)
-                block = Block(Stage(call, target, "fft_conv2d_16"), FW_extent,
-                    (*fourth_fft_p_pair_at, *n_at, *fourth_fft_p_pair_at_second, *fourth_fft_roots_at, *fourth_fft_q_pair_at,
-                        *fourth_fft_roots_at_second, *fourth_fft_q_pair_at_second),
-                    (unchanged(fourth_fft_roots), changed(fourth_fft_p_pair), changed(fourth_fft_q_pair)),
-                    values=(fourth_fft_t_choice, fourth_fft_t_prod == 0, fourth_fft_t_prod,
-                        floordiv(FW, fourth_fft_t_prod * fourth_fft_t_choice), runs == 0, FW,
-                        fourth_fft_p_pair.strides[2] * runs * fourth_fft_t_choice, fourth_fft_p_pair.strides[2],
-                        fourth_fft_p_pair.strides[2] * runs, fourth_fft_t % 2 >= 0 and fourth_fft_t % 2 < 2, FW == 0,
-                        fourth_fft_roots.strides[1], fourth_fft_q_pair.strides[2] * runs * fourth_fft_t_choice,
-                        fourth_fft_q_pair.strides[2], fourth_fft_q_pair.strides[2] * runs), divisors=(runs, fourth_fft_t_prod, FW),
-                    spans=(*k_span, *(fft_k_span * fourth_fft_t_choice * between(*FW_packed) + s_span + between(0, fourth_fft_t_choice - 1)
-                            * between(*FW_packed)), *fft_k_span, *s_span, *fft_span, *span_join(0, fft_span - fft_span // FW * FW)),
-                    lengths=(fourth_fft_t_choice,), item=4, leader=fourth_fft_p_pair_at_second, shares=True, steady=n_at)
-                fourth_fft_p_pair_read = Access(fourth_fft_p_pair_at_second,
-                    factors=(fourth_fft_p_pair.strides[2] * runs, fourth_fft_p_pair.strides[2] * runs * fourth_fft_t_choice,
-                        fourth_fft_p_pair.strides[2]))
-                fourth_fft_q_pair_read = Access(fourth_fft_q_pair_at,
-                    factors=(fourth_fft_q_pair.strides[2] * runs, fourth_fft_q_pair.strides[2] * runs * fourth_fft_t_choice,
-                        fourth_fft_q_pair.strides[2]))
-                lanes = Lanes((fourth_fft_p_pair_read, fourth_fft_q_pair_read), (), 4)
-                sharing_lanes = Lanes((fourth_fft_p_pair_read, Access(fourth_fft_roots_at, factors=(fourth_fft_roots.strides[1],)),
-                        fourth_fft_q_pair_read, Access(fourth_fft_roots_at_second, factors=(fourth_fft_roots.strides[1],))),
-                    (Access(fourth_fft_p_pair_at), Access(fourth_fft_q_pair_at_second)), 4)
-                outer_lanes = Lanes((), (Access(fourth_fft_p_pair_at), Access(fourth_fft_q_pair_at_second)), 4)
-                row(block, lanes) or column(block, sharing_lanes, shares=True) or column(block, outer_lanes, masked=True) or general(block)
+                whole_re_pair_at = ints(whole_re_pair.offset + (1 - fourth_t % 2) * whole_re_pair.strides[0], *whole_re_pair.strides[1:])
+                j_at = ints(0, 0, 1, 0, 0)
+                second_whole_re_pair_at = ints(whole_re_pair.offset + fourth_t % 2 * whole_re_pair.strides[0], whole_re_pair.strides[1], 0,
+                    *whole_re_pair.strides[3:])
+                cosines_at = ints(cosines.offset + 3 * cosines.strides[0], 0, 0, 0, 0)
+                whole_im_pair_at = ints(whole_im_pair.offset + fourth_t % 2 * whole_im_pair.strides[0], whole_im_pair.strides[1], 0,
+                    *whole_im_pair.strides[3:])
+                sines_at = ints(sines.offset + 3 * sines.strides[0], 0, 0, 0, 0)
+                second_whole_im_pair_at = (whole_im_pair.offset + (1 - fourth_t % 2) * whole_im_pair.strides[0], *whole_im_pair.strides[1:])
+                Across_sum = Across[0] + Across[1]
+                fourth_t_choice = (2 if fourth_t < Across[0] else 3 if fourth_t < Across_sum else 5 if fourth_t < Across_sum + Across[2]
+                    else 7 if fourth_t < Across_sum + Across[2] + Across[3] else 4)
+                FW_quotient = floordiv(FW, reduce("prod", "int",
+                        (2 if earlier < Across[0] else 3 if earlier < Across_sum else 5 if earlier < Across_sum + Across[2]
+                            else 7 if earlier < Across_sum + Across[2] + Across[3] else 4 for earlier in range(fourth_t + 1))))
+                j_span = reach(FW_extent, (0, 1, 0, 0))
+                s_span = span_join(0, j_span - j_span // FW_quotient * FW_quotient)
+                t_span = between(0, fourth_t_choice - 1) * (j_span - s_span)
+                block = Block(Stage(call, target, "fft_conv2d_15"), FW_extent,
+                    (*whole_re_pair_at, *j_at, *second_whole_re_pair_at, *cosines_at, *whole_im_pair_at, *sines_at,
+                        *second_whole_im_pair_at), (unchanged(cosines), unchanged(sines), changed(whole_re_pair), changed(whole_im_pair)),
+                    values=(fourth_t_choice, floordiv(FW, fourth_t_choice) == 0, FW_quotient == 0, FW_quotient,
+                        floordiv(FW, fourth_t_choice), FW - 1, whole_re_pair.strides[2], fourth_t % 2 >= 0 and fourth_t % 2 < 2, FW,
+                        FW == 0, cosines.strides[1], whole_im_pair.strides[2], sines.strides[1]),
+                    divisors=(FW_quotient, floordiv(FW, fourth_t_choice), FW),
+                    spans=(*(j_span - s_span),
+                        *span_min(span_max(span_join(0, j_span - s_span - (j_span - s_span) // floordiv(FW, fourth_t_choice)
+                                    * floordiv(FW, fourth_t_choice)) * fourth_t_choice + s_span + between(0, fourth_t_choice - 1)
+                                * FW_quotient, 0), FW - 1), *t_span, *span_join(0, t_span - t_span // FW * FW)), item=4, shares=True,
+                    steady=j_at)
+                lanes = Lanes((Access(second_whole_re_pair_at, factors=(whole_re_pair.strides[2],)),
+                        Access(cosines_at, factors=(cosines.strides[1],)), Access(whole_im_pair_at, factors=(whole_im_pair.strides[2],)),
+                        Access(sines_at, factors=(sines.strides[1],))), (Access(whole_re_pair_at), Access(second_whole_im_pair_at)), 4)
+                outer_lanes = Lanes((), (Access(whole_re_pair_at), Access(second_whole_im_pair_at)), 4)
+                (vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True)
+                    or vectors(block, outer_lanes, "stencil_masked", is_stencil=True, coarsens=True) or general(block))
 
     if N * U * V * Z > 0:  # Computes y.
         U_extent = (N, U, V, Z)
         interior = limit(whole_box(U_extent), (OH - 1, 0, 0 if planar else -1, -1 if planar else 0, 0),
             (O_ - 1, 0, -1 if planar else 0, 0, 0 if planar else -1), (0, 0, 0 if planar else 1, 1 if planar else 0, 0),
             (0, 0, 1 if planar else 0, 0, 0 if planar else 1))
-        y_at, q_at, p_at, r_at = (y.offset, *y.strides), (0, 0, 0, 1, 0), ints(0, 0, 1, 0, 0), (0, 0, 0, 0, 1)
-        fourth_fft_p_pair_at = ints(fourth_fft_p_pair.offset + max(fft_Rounds, 0) % 2 * fourth_fft_p_pair.strides[0],
-            fourth_fft_p_pair.strides[3], fourth_fft_p_pair.strides[4] if planar else fourth_fft_p_pair.strides[1],
-            fourth_fft_p_pair.strides[1] if planar else 0, 0 if planar else fourth_fft_p_pair.strides[4])
+        y_at, q_at, p_at, r_at = (y.offset, *y.strides), (0, 0, 0, 1, 0), (0, 0, 1, 0, 0), (0, 0, 0, 0, 1)
+        Across_remainder = max(Across[0] + Across[1] + Across[2] + Across[3] + Across[4], 0) % 2
+        whole_re_pair_at = ints(whole_re_pair.offset + Across_remainder * whole_re_pair.strides[0], whole_re_pair.strides[3],
+            whole_re_pair.strides[4] if planar else whole_re_pair.strides[1], whole_re_pair.strides[1] if planar else 0, 0 if planar
+            else whole_re_pair.strides[4])
         bias_at = (bias.offset, 0, at(bias.strides, 0) if planar else 0, 0, 0 if planar else at(bias.strides, 0))
         q_span, p_span, r_span = reach(U_extent, (0, 0, 1, 0)), reach(U_extent, (0, 1, 0, 0)), reach(U_extent, (0, 0, 0, 1))
         q_r_span = span_join(r_span, q_span) - pad[1]
-        block = Block(Stage(call, target, "fft_conv2d_17"), U_extent, (*y_at, *q_at, *p_at, *r_at, *fourth_fft_p_pair_at, *bias_at),
-            (unchanged(fourth_fft_p_pair), unchanged(bias, "bias"), changed(y, "y")),
+        block = Block(Stage(call, target, "fft_conv2d_16"), U_extent, (*y_at, *q_at, *p_at, *r_at, *whole_re_pair_at, *bias_at),
+            (unchanged(whole_re_pair), unchanged(bias, "bias"), changed(y, "y")),
             options={"OPT_layout": layout, "OPT_has_bias": bias is not ABSENT}, scalars=(typed("f32", FW),),
-            values=(OH, O_, FW == 0, pad[1], FW, fourth_fft_p_pair.strides[2], max(fft_Rounds, 0) % 2 >= 0 and max(fft_Rounds, 0) % 2 < 2),
-            divisors=(FW,), spans=(*span_join(q_span, p_span), *span_join(p_span, r_span), *q_r_span,
-                *span_join(0, q_r_span - q_r_span // FW * FW)), boxes=interior, item=4, shares=True, steady=(*q_at, *p_at, *r_at))
+            values=(OH, FW == 0, pad[1], FW, O_, whole_re_pair.strides[2], Across_remainder >= 0 and Across_remainder < 2), divisors=(FW,),
+            spans=(*span_join(q_span, p_span), *q_r_span, *span_join(0, q_r_span - q_r_span // FW * FW), *span_join(p_span, r_span)),
+            boxes=interior, item=4, shares=True, steady=(*q_at, *p_at, *r_at))
         bias_read = Access(bias_at, unused=bias is ABSENT)
-        lanes = Lanes((Access(fourth_fft_p_pair_at, factors=(fourth_fft_p_pair.strides[2],)), bias_read), (Access(y_at),), 4)
+        lanes = Lanes((Access(whole_re_pair_at, factors=(whole_re_pair.strides[2],)), bias_read), (Access(y_at),), 4)
         outer_lanes = Lanes((bias_read,), (Access(y_at),), 4)
         (vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, outer_lanes, "map_masked", coarsens=True)
             or general(block))
 
 
 class FftConv2dOp(Op):
-    """`conv2d` at stride 1, by way of `fft`, which pays for large kernels. Rounding errors are relative to the largest
-    values of a whole image, and one NaN or infinity spoils all of it.
+    """`conv2d` at stride 1, by way of Fourier transforms, which pay for large kernels. Rounding errors are relative to the
+    largest values of a whole image, and one NaN or infinity spoils all of it.
 
     fft_conv2d(x: f32[N, P, Q, R], w: f32[O, C, KH, KW], bias: f32[O]?, pad: int[4] in 0.. = (0, 0, 0, 0), layout: Layout = "NCHW")
     -> (y: f32[N, U, V, Z])
@@ -716,7 +613,7 @@ class FftConv2dOp(Op):
         'layout: Layout = "NCHW") -> (y: f32[N, U, V, Z])', ("y",), Parameter("x", "tensor", "f32"), Parameter("w", "tensor", "f32"),
         optional("bias", "tensor", "None", type="f32"), optional("pad", "ints", "(0, 0, 0, 0)", length=4),
         optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), windows=False,
-        digests={"_fft_conv2d.cl": "12cbfb1d", "specs/spectral.op": "3a029702", "specs/contraction.op": "4b8bd76f",
+        digests={"_fft_conv2d.cl": "f477c993", "specs/spectral.op": "d9d087f2", "specs/contraction.op": "4b8bd76f",
             "specs/activation.op": "cb82b4d6", "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, pad: int | Sequence[int] = (0, 0, 0, 0),

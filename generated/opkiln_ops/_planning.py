@@ -219,6 +219,10 @@ def shl(a: int, b: int) -> Any:
     return compute("shl", "int", a, b)
 
 
+def shr(a: int, b: int) -> Any:
+    return compute("shr", "int", a, b)
+
+
 def power(a: int, b: int) -> Any:
     return compute("pow", "int", a, b)
 
@@ -547,6 +551,10 @@ def span_max(left: Ints | int, right: Ints | int) -> Span:
 
 def span_join(left: Ints | int, right: Ints | int) -> Span:
     return _on_spans(left, right, lambda *ends: ends)
+
+
+def span_bits(left: Ints | int, right: Ints | int) -> Span:
+    return _on_spans(left, right, lambda a, b, c, d: (-(top := 1 << max(-a, b, -c, d, 0).bit_length()), top - 1))
 
 
 def span_shl(left: Ints | int, right: Ints | int) -> Span:

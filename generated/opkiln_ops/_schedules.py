@@ -27,7 +27,7 @@ DIGESTS = {"prelude.cl": "49090929", "frames/contraction.cl": "e78bc537", "frame
     "frames/general_lanes_coarsened_interior.cl": "02718429", "frames/general_lanes_interior_team.cl": "4a43c6d5",
     "frames/general_lanes_returns.cl": "0db10b3d", "frames/general_lanes_returns_interior.cl": "26f83aa6",
     "frames/general_lanes_team.cl": "fddb2805", "frames/histogram.cl": "ee3e6e25", "frames/lookup.cl": "33dcd30d",
-    "frames/map_coarsened.cl": "df1b4b35", "frames/map_coarsened_interior_repeatable.cl": "aefd2c30",
+    "frames/map.cl": "b62dd155", "frames/map_coarsened.cl": "df1b4b35", "frames/map_coarsened_interior_repeatable.cl": "aefd2c30",
     "frames/map_coarsened_repeatable.cl": "cadad0d9", "frames/map_coarsened_runs.cl": "ec3de65a",
     "frames/map_coarsened_runs_interior_repeatable.cl": "2802f23b", "frames/map_coarsened_runs_repeatable.cl": "ab8ab18e",
     "frames/map_interior.cl": "b656b72f", "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5",

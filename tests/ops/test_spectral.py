@@ -20,12 +20,12 @@ def assert_transforms(actual, signal, axis, inverse, type_):
 def test_fft(run, draw, type_, inverse):
     shape = list(draw.shape())
     axis = draw.axis(shape)
-    shape[axis] = draw.choice(60, 1, 2, 7, 8, 9, 14, 25, 48)
+    shape[axis] = draw.choice(60, 1, 2, 7, 8, 9, 11, 14, 25, 26, 48)
     re, im = draw.tensor(type_, shape), draw.tensor(type_, shape)
     assert_transforms(run("fft", re, im, axis, inverse), real(re) + 1j * real(im), axis, inverse, type_)
 
 
-@pytest.mark.parametrize("length", [343, 625, 2187, 2 * 3 * 5 * 7 * 16, 1 << 17])
+@pytest.mark.parametrize("length", [343, 625, 2187, 2 * 3 * 5 * 7 * 16, 1 << 17, 1009, 65537])
 def test_long_real_signals_stay_accurate(length):
     signal = np.random.default_rng(length).standard_normal(length).astype("f4")
     assert_transforms(ops.fft(signal), real(signal), -1, False, "f32")
@@ -34,12 +34,26 @@ def test_long_real_signals_stay_accurate(length):
 def test_the_passes_grow_with_the_logarithm_of_the_length():
     short, long = (len(ops.fft.plan(np.zeros(4**power, "f4")).kernels) for power in (9, 11))
     assert long - short == 2
+    short, long = (len(ops.fft.plan(np.zeros(prime, "f4")).kernels) for prime in (65537, 4 * 65537))
+    assert long - short == 2 + 2  # The filter's passes have radix 2, and those of the two transforms radix 4.
 
 
-@pytest.mark.parametrize(("length", "message"), [(0, "empty"), (11, "prime factors"), (2 * 3 * 13, "prime factors")])
-def test_other_lengths_are_refused(length, message):
-    with pytest.raises(ArgumentError, match=message):
-        ops.fft(np.zeros(length, "f4"))
+@pytest.mark.parametrize("inverse", [False, True])
+def test_every_short_length(inverse):
+    for length in range(1, 70):
+        re, im = np.random.default_rng(length).standard_normal((2, 16, length), "f4")
+        assert_transforms(ops.fft(re, im, inverse=inverse), real(re) + 1j * real(im), -1, inverse, "f32")
+
+
+def test_rows_that_fit_on_chip_take_no_workspace_of_their_own():
+    few, many = (ops.fft.plan(np.zeros((rows, 1024), "f4")) for rows in (256, 1024))
+    assert [each.schedule for each in many.kernels] == ["map", "recurrence"]
+    assert few.workspace_bytes == many.workspace_bytes == 2 * 1024 * 4
+
+
+def test_an_empty_axis_is_refused():
+    with pytest.raises(ArgumentError, match="empty"):
+        ops.fft(np.zeros(0, "f4"))
 
 
 @matrix(["NCHW"], layout=LAYOUTS)

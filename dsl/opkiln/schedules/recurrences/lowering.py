@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
+from typing import NamedTuple
 
 from opkiln.host.descriptions import label
 from opkiln.host.intrinsics import intrinsic, item_size, strides
 from opkiln.ir import build
 from opkiln.ir.build import EMPTY, ONE, ZERO, apply
 from opkiln.ir.conditions import bare
-from opkiln.ir.expressions import TRUE, Const, Expr, Index, Reduce, Tensor, new_index, walk
+from opkiln.ir.expressions import TRUE, Const, Expr, Index, Reduce, Tensor, integer, new_index, walk
 from opkiln.ir.program import Block, Repeat, Statement, blocks
-from opkiln.ir.types import I32, INT
+from opkiln.ir.types import I32, INT, Type
 from opkiln.passes.analysis.access import counters, loaded
 from opkiln.passes.analysis.ownership import by_axis, sizes
 from opkiln.passes.analysis.shapes import Shapes
@@ -123,6 +125,15 @@ def lower_recurrence(recurrence: Recurrence, shapes: Shapes, reserved: frozenset
     )
 
 
+class _Place(NamedTuple):
+    """Where a temp lies in a point's state, counted in its own elements. It is one of `count` that are interleaved."""
+
+    start: Expr
+    number: Expr
+    shape: Expr
+    count: Expr
+
+
 class _StepLowering(BlockLowering):
     def __init__(self, recurrence: Recurrence, shapes: Shapes) -> None:
         super().__init__(Block(recurrence.owned, ()), None, fast=False)
@@ -136,27 +147,28 @@ class _StepLowering(BlockLowering):
         # No smaller than a bank of local memory.
         self.unit = label("unit", item_size(I32, *(each.type for each in recurrence.state)), always=False)
         self.state_bytes: Expr = ZERO
-        # Where each temp of a point's state starts, in its own elements, and its shape.
-        self._places: dict[Tensor, tuple[Expr, Expr]] = {}
-        for store in (store for block in blocks(recurrence.steps) for store in block.stores):
-            if store.tensor in recurrence.state and store.tensor not in self._places:
-                self._place(store.tensor, store.subscript)
+        self._places = self._laid_out()
         has_inner = any(map(recurrence.inner, blocks(recurrence.steps)))
         self._is_elementwise = not has_inner and len(counters(recurrence.steps)) == 1
-        self.is_local = bool(self._places) and (
-            has_inner or any(shape is not EMPTY for _, shape in self._places.values())
-        )
+        self.is_local = bool(self._places) and (has_inner or any(n.shape is not EMPTY for n in self._places.values()))
 
-    def _place(self, tensor: Tensor, subscript: Expr) -> None:
-        pairs = zip(by_axis(tensor, subscript, self._shapes) or (), sizes(tensor.shape, self._shapes), strict=True)
-        shape, item = (
-            build.join(*(size for part, size in pairs if bare(part) not in self._outer)),
-            item_size(tensor.type),
-        )
-        self._places[tensor] = ZERO if self.state_bytes is ZERO else apply("floordiv", self.state_bytes, item), shape
-        size = build.mul(apply("size", build.join(ONE, shape)), item)
-        whole = build.mul(intrinsic("ceildiv", size, self.unit), self.unit)
-        self.state_bytes = build.add(self.state_bytes, label(f"{tensor.name}_bytes", whole))
+    def _laid_out(self) -> dict[Tensor, _Place]:
+        """Temps of one type and shape are interleaved. Apart, they would compete for the same lines of a cache."""
+        alike: dict[tuple[Type, Expr], dict[Tensor, None]] = defaultdict(dict)
+        for store in (store for block in blocks(self._recurrence.steps) for store in block.stores):
+            if (tensor := store.tensor) in self._recurrence.state:
+                parts = by_axis(tensor, store.subscript, self._shapes) or ()
+                pairs = zip(parts, sizes(tensor.shape, self._shapes), strict=True)
+                shape = build.join(*(size for part, size in pairs if bare(part) not in self._outer))
+                alike[tensor.type, shape][tensor] = None
+        places = {}
+        for (type_, shape), tensors in alike.items():
+            item, count = item_size(type_), integer(len(tensors))
+            start = ZERO if self.state_bytes is ZERO else apply("floordiv", self.state_bytes, item)
+            places |= {each: _Place(start, integer(n), shape, count) for n, each in enumerate(tensors)}
+            size = build.mul(apply("size", build.join(count, shape)), item)
+            self.state_bytes = build.add(self.state_bytes, build.mul(intrinsic("ceildiv", size, self.unit), self.unit))
+        return places
 
     def program(self, body: tuple[Statement, ...], turns: Mapping[Expr, Expr]) -> tuple[Step | Turns, ...]:
         found: list[Step | Turns] = []
@@ -226,12 +238,15 @@ class _StepLowering(BlockLowering):
             elif self._outer and not self._outer[-1].vector and self._outer[-1] not in subscript.free:
                 self._steady[access.affine] = None
             return access
-        start, shape = self._places[tensor]
+        start, number, shape, count = self._places[tensor]
         parts = by_axis(tensor, subscript, self._shapes) or ()
         position = build.join(*(part for part in parts if bare(part) not in self._outer))
-        address = Linear(()).add(position, _row_major(shape))
-        first = build.add(start, address.constant) if self.is_local else ZERO
-        terms = {**({} if first is ZERO else {first: ONE}), **address.terms}
+        steps = apply("slice", _row_major(build.join(shape, count)), ZERO, build.rank(shape))
+        address = Linear(()).add(position, steps)
+        first = build.add(start, address.constant)
+        # A literal last term lets interleaved temps share an address.
+        literals = [each for each in (first, number) if each is not ZERO and self.is_local]
+        terms = [*address.terms.items(), *((each, ONE) for each in literals)]
         for term, stem in ((first, "at"), *((each, "step") for each in address.terms.values())):
             if not isinstance(term, Const):
                 self._names.setdefault(self.lower(term), f"{tensor.name}_{stem}")
@@ -239,7 +254,14 @@ class _StepLowering(BlockLowering):
         mask = self.lower(apply("inside", position, shape))
         if proved:
             mask = apply("or", NO_INT_WRAPS, mask) if any(map(may_wrap, address.terms)) else TRUE
-        return Access(tensor.type, tensor, ON_CHIP, self._each(tuple(terms)), self._each(tuple(terms.values())), mask)
+        return Access(
+            tensor.type,
+            tensor,
+            ON_CHIP,
+            self._each(tuple(n for n, _ in terms)),
+            self._each(tuple(n for _, n in terms)),
+            mask,
+        )
 
     def lanes(self, lowered: Lowered) -> Lanes | None:
         nodes = list(walk(*lowered.roots))

@@ -10,6 +10,7 @@ from typing import Self
 from opkiln.ir import expressions as ir
 from opkiln.schedules.lowering.faults import NO_FAULT
 from opkiln.schedules.lowering.nodes import Access, Lowered, Write
+from opkiln.schedules.lowering.static import conjuncts, needs
 from opkiln.schedules.recurrences.lowering import ON_CHIP, RecurrenceLowering, Step, Turns
 from opkiln.schedules.routines.body import Body
 from opkiln.schedules.routines.functions import Fns, RoutineBuilder
@@ -156,14 +157,21 @@ class _StepBuilder(RoutineBuilder):
                 dict(zip(node.terms, node.factors, strict=True)).get(self._counters[-1]) if self._counters else None
             )
             if per_turn:
-                statements.append(self._memory(scope).fetch_for_later(node, per_turn, self.vectors))
+                statements += self._if_built(node, self._memory(scope).fetch_for_later(node, per_turn, self.vectors))
         return statements, value
 
     def _statements(self, scope: Scope) -> list[Statement]:
         if scope is not self._placement.ending:
             return super()._statements(scope)
         memory, places = self._memory(scope), [write.place for write in self._lowered.writes]
-        return [*(memory.read_square(each) for each in self.squares if each not in places), *super()._statements(scope)]
+        reads = (each for each in self.squares if each not in places)
+        squares = [line for each in reads for line in self._if_built(each, memory.read_square(each))]
+        return [*squares, *super()._statements(scope)]
+
+    def _if_built(self, access: Access, statement: Statement) -> Block:
+        """Only in the builds that make a read, and so have its tensor."""
+        tests = [needs(*self._lowered.roots)[access], *(n for n in conjuncts(access.mask) if n in self._statics)]
+        return build.branch(build.all_of(*map(self._static, dict.fromkeys(tests))), [statement])
 
     def _loop(self, index: ir.Index, scope: Scope, inner: Scope) -> Loop:
         loop = super()._loop(index, scope, inner)
