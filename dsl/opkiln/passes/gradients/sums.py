@@ -48,9 +48,11 @@ def summed(indices: Sequence[Index], flow: Flow, facts: Facts, tight: Container[
 
 def _summed(indices: Sequence[Index], flow: Flow, facts: Facts, tight: Container[Index]) -> Flow:
     scope = flow.scope - set(indices)
-    loops, flow = _narrowed(list(indices), flow, facts, tight, evenly=True)
+    loops, flow = _narrowed(*_pinned(list(indices), flow, facts), facts, tight, evenly=True)
     total = _product(loops, flow, facts) if loops else flow.value
-    if total is None:
+    if total is None and any(_is_search(test) and not test.free.isdisjoint(loops) for test in flow.tests):
+        loops, flow = _rectangular(loops, flow, facts, steady=True)
+    elif total is None:
         loops, flow = _narrowed(loops, flow, facts, tight, evenly=False)
     inner = tuple(test for test in flow.tests if not test.free.isdisjoint(loops))
     idle_inside = not flow.idle.free.isdisjoint(loops)
@@ -58,6 +60,20 @@ def _summed(indices: Sequence[Index], flow: Flow, facts: Facts, tight: Container
         total = Reduce(flow.value.type, "sum", tuple(loops), flow.cleaned if idle_inside else flow.value, all_of(inner))
     outer = tuple(test for test in flow.tests if test not in inner)
     return Flow(total, scope, outer, is_zero(total) if inner or idle_inside else flow.idle)
+
+
+def _pinned(loops: list[Index], flow: Flow, facts: Facts) -> tuple[list[Index], Flow]:
+    """Drops each loop whose index must equal another value: the gradient of a scatter is a gather."""
+    for test in filter(_is_search, flow.tests):
+        for index, value in (test.children, test.children[::-1]):
+            if index in loops and index not in value.free and not any(index in each.extent.free for each in loops):
+                assert isinstance(index, Index)
+                move = assigning({index: value})
+                rest = replace(flow, tests=tuple(each for each in flow.tests if each is not test))
+                rest = changed(rest, lambda expr: move(unproved(expr, [index])))  # noqa: B023
+                inside = facts.prover.inside(join(value), join(index.extent))
+                return _pinned([each for each in loops if each is not index], rest.under(inside), facts)
+    return loops, flow
 
 
 def _narrowed(
@@ -114,12 +130,14 @@ def as_product(node: Reduce, facts: Facts) -> Expr:
     return (_product(list(node.indices), flow, facts) if is_inner else None) or node
 
 
-def _rectangular(loops: list[Index], flow: Flow, facts: Facts) -> tuple[list[Index], Flow]:
-    """Runs each loop as far as it ever goes, and tests for its own end."""
+def _rectangular(loops: list[Index], flow: Flow, facts: Facts, steady: bool = False) -> tuple[list[Index], Flow]:
+    """Runs each loop as far as it ever goes, if `steady` in any turn of a `repeat`, and tests for its own end."""
     loops = list(loops)
     for place in range(len(loops)):
         index = loops[place]
-        if not index.extent.on_host and (most := facts.bound(index.extent)) is not None:
+        most = facts.bound(index.extent)
+        most = facts.capacity(most) if most is not None and steady and not index.vector else most
+        if most is not None and most is not index.extent:
             whole = new_index(index.name, most)
             move = assigning({index: whole})
             flow = changed(flow, lambda expr: move(unproved(expr, [index])))  # noqa: B023
