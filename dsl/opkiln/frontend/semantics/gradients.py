@@ -38,13 +38,13 @@ class _Spelled:
 class _Tracing(Context):
     """Notes where each operation stands in the spec, for the error if it has no derivative."""
 
-    places: dict[object, Span] | None
+    traced: dict[object, Span] | None
 
     def evaluate(self, node: tree.Expr) -> Value:
         value = super().evaluate(node)
-        if self.places is not None and isinstance(node, tree.Call | tree.Reduction) and isinstance(value, Expr | Loose):
+        if self.traced is not None and isinstance(node, tree.Call | tree.Reduction) and isinstance(value, Expr | Loose):
             for each in walk(firm(value)):
-                self.places.setdefault(_likeness(each), node.span)
+                self.traced.setdefault(_likeness(each), node.span)
         return value
 
 
@@ -83,7 +83,7 @@ def _gradient(cx: Context, node: tree.GradDef, places: dict[object, Span] | None
         )
     cx.session.vet(definition)
     inner = _Tracing(cx.session, definition.namespace, Frame(definition.name))
-    inner.places = places
+    inner.traced = places
     forward = (
         _gradient(inner, definition.node, places)
         if isinstance(definition.node, tree.GradDef)
