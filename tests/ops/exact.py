@@ -248,7 +248,7 @@ def scatter_add(name, type_, x, v):
     yield Call((x[:, :1], np.zeros(v.shape[1] - 1, int), x[:, 1:], 1), narrowed(v.sum(1)[:, None], type_), size=size)
 
 
-@of("top_k")
+@of("top_k", long=True)
 def top_k(name, type_, x, v):
     order = np.argsort(-v, 1, kind="stable")[:, :3]
     yield Call((x, 3), (np.take_along_axis(v, order, 1), order))

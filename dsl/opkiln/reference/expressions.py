@@ -30,7 +30,7 @@ from opkiln.ir.expressions import (
     walk,
 )
 from opkiln.ir.types import Instantiation, Scalar
-from opkiln.reference import conversions, floats, integers, narrowing, reductions, regrouping, vectors
+from opkiln.reference import conversions, floats, integers, narrowing, reductions, regrouping, searches, vectors
 from opkiln.reference.memory import Contents
 from opkiln.reference.precision import Rules
 from opkiln.reference.scopes import Scope
@@ -159,6 +159,8 @@ class Evaluator:
         return integers.apply(operation, *operands)
 
     def _reduced(self, node: Reduce, scope: Scope) -> Any:
+        if found := searches.searched(self, node, scope):
+            return found
         loop = node.indices[0]
         scalar, term = narrowing.terms(node, self)
         if self._regroups and (node.kind, scalar.kind) == ("sum", "float"):
