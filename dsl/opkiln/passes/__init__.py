@@ -14,6 +14,7 @@ Each pass is a pure function from `Op` to `Op`. After `optimize`:
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from opkiln.ir.program import Op
@@ -61,7 +62,7 @@ def _fuse(op: Op) -> Op:
     return op
 
 
-PIPELINE = (
+PIPELINE: tuple[Callable[[Op], Op], ...] = (
     mark_arguments,
     drop_dead_stores,
     simplify_subscripts,
@@ -100,7 +101,7 @@ PIPELINE = (
 
 
 # What takes the place of a pass on a target that has regions.
-_WITH_REGIONS = {
+_WITH_REGIONS: dict[object, Callable[[Op], Op]] = {
     hoist_reductions: partial(hoist_reductions, regions=True),
     group_indices: lambda op: group_indices(form_regions(op)),
 }

@@ -8,9 +8,8 @@ from dataclasses import replace
 
 from opkiln.ir.build import convert, join, rebuild, rewriter, widen
 from opkiln.ir.expressions import FALSE, TRUE, Const, Expr, Index, Load, Named, Tensor, new_index, walk
-from opkiln.ir.program import Block, Default, Define, Op, Repeat, Statement, Store
+from opkiln.ir.program import Block, Default, Define, Op, Repeat, Statement, Store, blocks
 from opkiln.ir.types import Scalar, Type, derive
-from opkiln.passes.analysis.access import roots, writers
 
 
 class Draft(Tensor):
@@ -21,7 +20,8 @@ class Temps:
     """Makes temps whose names are new to an op."""
 
     def __init__(self, op: Op) -> None:
-        self._taken = {each.name for each in (*op.parameters, *op.outputs, *writers(op.body))}
+        stored = (store.tensor for block in blocks(op.body) for store in block.stores)
+        self._taken = {each.name for each in (*op.parameters, *op.outputs, *stored)}
         self._taken |= {step.symbol.name for step in op.steps if isinstance(step, Define | Default)}
 
     def new(self, stem: str, type_: Type, shape: Expr, kind: type[Tensor] = Tensor) -> Tensor:
@@ -49,7 +49,8 @@ def recall(temp: Tensor, subscript: Expr, type_: Type, proved: bool) -> Expr:
 
 def name_of(node: Expr, block: Block, otherwise: str) -> str:
     """The name of the first `let` that a node is part of."""
-    lets = (each for each in walk(*roots(block)) if isinstance(each, Named))
+    parts = (part for store in block.stores for part in (store.subscript, store.value))
+    lets = (each for each in walk(*parts) if isinstance(each, Named))
     return next((let.name for let in lets if node in (let.value, *let.value.children)), otherwise)
 
 

@@ -96,7 +96,8 @@ class _Builder:
             )
         lowered, along, body = routine.lowering.lowered, routine.lanes.along, routine.body
         stages_rows = any(each.routine is routine and each.schedule == "short_rows" for each in self._stage.kernels)
-        builder, hooks = RoutineBuilder(self._shared, records, body, self._fns, stages_rows), {}
+        builder = RoutineBuilder(self._shared, records, body, self._fns, stages_rows)
+        hooks: dict[str, Function] = {}
         parameters = [builder.p, *[builder.live] * (along == "outer")]
         if routine.looked_up:
             parameters = [Variable("element", Value(of_spec(routine.looked_up.type)))]

@@ -148,7 +148,7 @@ def _offers(stage: Stage) -> list[Description]:
     if isinstance(stage, Collective):
         return [stage.described()]
     tiled = [one_pass.schedule(stage, stage.region)] if stage.region else contractions.schedule(stage)
-    tiled = tiled or [taps.schedule(stage)]
+    tiled = tiled or list(filter(None, [taps.schedule(stage)]))
     fast = Description(stage, stage.fast)
     if not stage.region:
         fast.assume_fast()

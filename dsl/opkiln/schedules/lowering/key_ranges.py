@@ -8,7 +8,7 @@ from math import inf
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO, apply
 from opkiln.ir.conditions import bare, conjuncts
-from opkiln.ir.expressions import Apply, Const, Convert, Expr, Index, Widen
+from opkiln.ir.expressions import TRUE, Apply, Const, Convert, Expr, Index, Widen
 from opkiln.ir.polynomials import Polynomials
 from opkiln.passes.analysis.one_pass import OnePass
 from opkiln.schedules.lowering.blocks import NO_INT_WRAPS
@@ -23,7 +23,7 @@ def key_range(found: OnePass) -> tuple[Expr, Expr]:
     tests = conjuncts(found.condition) if found.filtered else _masks(found.score)
     start, stop = found.start, found.stop
     for test, holds in tests:
-        for chosen, order in _orders(test, holds, build.TRUE):
+        for chosen, order in _orders(test, holds, TRUE):
             low, high = _narrowed(start, stop, order, found.key)
             start, stop = build.select(chosen, low, start), build.select(chosen, high, stop)
     return start, stop

@@ -82,5 +82,5 @@ def lower_parts(found: OnePass, checked: Block, window: tuple[Expr, Expr]) -> Pa
 def _added(total: Expr, term: Expr, operands: dict[Expr, Expr]) -> Expr:
     term = bare(build.substitute(term, operands))
     if isinstance(term, Apply) and term.operation == "mul":
-        return MultiplyAdd(total.type, *term.operands, total)
+        return MultiplyAdd(total.type, term.operands[0], term.operands[1], total)
     return build.add(total, term)

@@ -7,7 +7,7 @@ from functools import cache
 
 from opkiln.ir import build
 from opkiln.ir.expressions import Apply, Const, Convert, Expr, TypeTest, Widen, walk
-from opkiln.schedules.lowering.multiply_adds import MultiplyAdd, RoundedProduct
+from opkiln.ir.products import MultiplyAdd, RoundedProduct
 from opkiln.schedules.lowering.nodes import Access, Field, Given, Lowered, Option, Write
 from opkiln.schedules.lowering.static import Statics
 
