@@ -2682,22 +2682,22 @@ INLINE void store_own_lanes_u64(u64 *memory, Offset at, u64_v value) {
 // Asks for the cache line so many bytes past an element. It need not exist.
 #define FETCH_PAST(t, buffer, at, bytes) CAT(fetch_past_, UNSIGNED_OF(t))((__global const UNSIGNED_OF(t) *)(buffer), at, bytes)
 INLINE void fetch_past_u8(__global const u8 *buffer, long at, int bytes) {
-#if X86
+#if X86 || CLANG_ON_CPU && defined(cl_intel_vec_len_hint)
     __builtin_prefetch((const void *)((size_t)buffer + at * 1 + bytes));
 #endif
 }
 INLINE void fetch_past_u16(__global const u16 *buffer, long at, int bytes) {
-#if X86
+#if X86 || CLANG_ON_CPU && defined(cl_intel_vec_len_hint)
     __builtin_prefetch((const void *)((size_t)buffer + at * 2 + bytes));
 #endif
 }
 INLINE void fetch_past_u32(__global const u32 *buffer, long at, int bytes) {
-#if X86
+#if X86 || CLANG_ON_CPU && defined(cl_intel_vec_len_hint)
     __builtin_prefetch((const void *)((size_t)buffer + at * 4 + bytes));
 #endif
 }
 INLINE void fetch_past_u64(__global const u64 *buffer, long at, int bytes) {
-#if X86
+#if X86 || CLANG_ON_CPU && defined(cl_intel_vec_len_hint)
     __builtin_prefetch((const void *)((size_t)buffer + at * 8 + bytes));
 #endif
 }
