@@ -19,10 +19,10 @@ from opkiln.ir.prover import Prover
 from opkiln.ir.types import F32, I32
 from opkiln.passes.analysis.access import checks_data, commutes, loaded, loads, mentions, roots, stored, writers
 from opkiln.passes.analysis.cost import fits, is_heavy, reductions
-from opkiln.passes.analysis.ownership import by_axis, has_long_loop, owned_in_one_launch, sizes, ungrouped, uses
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.editing import Temps, each_block, replacing, rewrite, zero
 from opkiln.passes.forwarding import forward
+from opkiln.passes.ownership import by_axis, has_long_loop, owned_in_one_launch, sizes, ungrouped, uses
 
 # How many turns back a load may reach, and how many choices, such as a direction, a row's number may depend on.
 _MOST_LAG = 8

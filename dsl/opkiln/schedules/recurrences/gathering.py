@@ -10,7 +10,9 @@ from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import TRUE, Expr, Index, Load, Tensor
 from opkiln.ir.program import Block, Op, Repeat, Statement, Store, blocks
 from opkiln.passes.analysis.access import commutes, counters, loaded, loads, mentions, stored
-from opkiln.passes.analysis.ownership import (
+from opkiln.passes.analysis.shapes import Shapes
+from opkiln.passes.editing import each_block, replacing, rewrite
+from opkiln.passes.ownership import (
     by_axis,
     has_long_loop,
     owned_in_one_launch,
@@ -18,8 +20,6 @@ from opkiln.passes.analysis.ownership import (
     ungrouped,
     uses,
 )
-from opkiln.passes.analysis.shapes import Shapes
-from opkiln.passes.editing import each_block, replacing, rewrite
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,8 @@ def _with_copies(recurrence: Recurrence, shapes: Shapes) -> Recurrence:
             values[load] = Load(load.type, copy, join(*indices), True)
     change = replacing(values)
     reading = replace(loop, body=each_block(loop.body, lambda block: [rewrite(block, change)]))
-    steps = tuple(n for each in recurrence.steps for n in ((*copies, reading) if each is loop else (each,)))
+    place = recurrence.steps.index(loop)
+    steps = (*recurrence.steps[:place], *copies, reading, *recurrence.steps[place + 1 :])
     return replace(recurrence, steps=steps, state=(*recurrence.state, *(each.stores[0].tensor for each in copies)))
 
 

@@ -17,9 +17,9 @@ from opkiln.ir.expressions import TRUE, Const, Expr, Index, Reduce, Tensor, inte
 from opkiln.ir.program import Block, Repeat, Statement, blocks
 from opkiln.ir.types import I32, INT, Type
 from opkiln.passes.analysis.access import counters, loaded
-from opkiln.passes.analysis.ownership import by_axis, sizes
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.editing import replacing, rewrite
+from opkiln.passes.ownership import by_axis, sizes
 from opkiln.schedules.lowering.affine import Linear
 from opkiln.schedules.lowering.blocks import NO_INT_WRAPS, BlockLowering, may_wrap
 from opkiln.schedules.lowering.faults import NO_FAULT

@@ -19,9 +19,9 @@ from opkiln.ir.expressions import FALSE, TRUE, Expr, Index, Tensor
 from opkiln.ir.program import Block, Op, Repeat, Statement, blocks
 from opkiln.passes.analysis.access import counters, loaded, mentions, roots, stored
 from opkiln.passes.analysis.cost import is_heavy, loop_indices, reductions
-from opkiln.passes.analysis.ownership import has_long_loop, uses
 from opkiln.passes.analysis.shapes import Shapes
-from opkiln.schedules.abilities import Abilities
+from opkiln.passes.ownership import has_long_loop, uses
+from opkiln.schedules.abilities import Abilities, Knobs
 from opkiln.schedules.description import Description, stage_record, truth
 from opkiln.schedules.lowering.spans import Spans
 from opkiln.schedules.lowering.static import to_host
@@ -125,7 +125,7 @@ class RecurrenceStage(Stage):
         along = [
             build.select(lowering.needs[each], to_host(each.factors[each.terms.index(n)]), ONE) for each, n in turned
         ]
-        knobs = {
+        knobs: Knobs = {
             "cpu": {"VEC": (1, 4, 8, 16), "STEP": (0, 1), **RAGGED, **STREAM, **({"TILE": (0, 1)} if turned else {})},
             "gpu": {"TEAM": _TEAMS} if self._has_teams else {},
         }

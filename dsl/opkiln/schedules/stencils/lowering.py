@@ -15,6 +15,7 @@ from opkiln.ir.program import Block
 from opkiln.ir.prover import Prover
 from opkiln.passes.analysis.access import can_raise, loads, roots
 from opkiln.passes.analysis.shapes import Shapes
+from opkiln.passes.ownership import uses
 from opkiln.schedules.lowering.affine import Linear
 from opkiln.schedules.lowering.blocks import BlockLowering
 from opkiln.schedules.lowering.nodes import Access, Limit, Lowered
@@ -82,7 +83,7 @@ def _has_plain_channels(interior: Interior) -> bool:
     if len(block.indices) < 2 or block.indices[-2].vector:
         return False
     column, channel = block.indices[-2:]
-    places = [each.subscript for each in (*block.stores, *loads(block)) if each.subscript.free & {column, channel}]
+    places = [subscript for _, subscript in uses(block) if subscript.free & {column, channel}]
     for *before, first, last in ([ZERO, *build.items(each)] for each in places):
         is_plain = last is channel and not first.vector and _slope(first, column) == 1 and channel not in first.free
         if not is_plain or any(each.free & {column, channel} for each in before) or first.loads:

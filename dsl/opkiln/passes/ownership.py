@@ -48,7 +48,7 @@ def ungrouped(block: Block, shapes: Shapes) -> Block:
 
 def uses(block: Block) -> list[tuple[Tensor, Expr]]:
     """The tensor and subscript of each store and load."""
-    return [(each.tensor, each.subscript) for each in (*block.stores, *loads(block))]
+    return [(each.tensor, each.subscript) for each in block.stores] + [(n.tensor, n.subscript) for n in loads(block)]
 
 
 def owned_indices(body: Sequence[Block], shapes: Shapes) -> list[tuple[Index, ...]]:
