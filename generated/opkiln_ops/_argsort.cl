@@ -28,7 +28,7 @@ INLINE T_wide_v sort_key(const Geometry *g, Buffers data, Point p, i32 live) {
 }
 
 // Writes y for the rank p, which the element at `source` has.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source, T_integer_t ordinal) {
     const ix n = affine_at(&g->n_at, p);
     data.y[affine_at(&g->y_at, p)] = (i64)(n < g->N ? MIN(ix, MAX(ix, (ix)source, 0), g->N_minus_one) : 0);
 }

@@ -89,7 +89,7 @@ INLINE T_wide_v sort_key(const Geometry *g, Buffers data, Point p, i32 live) {
 }
 
 // Writes top_k_values, top_k_indices for the rank p, which the element at `source` has.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source, T_integer_t ordinal) {
     const ix n = affine_at(&g->n_at, p);
     const ix place = n < g->P_times_Q_times_R ? MIN(ix, MAX(ix, (ix)source, 0), g->place_size) : 0;
     const truth flat_inside = 0 <= place && place < g->P_times_Q_times_R;
@@ -423,7 +423,7 @@ INLINE T_wide_v sort_key(const Geometry *g, Buffers data, Point p, i32 live) {
 }
 
 // Writes top_k_values_2, top_k_indices_2 for the rank p, which the element at `source` has.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source, T_integer_t ordinal) {
     const ix n = affine_at(&g->n_at, p);
     const ix place = n < g->K ? MIN(ix, MAX(ix, (ix)source, 0), g->K_minus_one) : 0;
     const truth nms_top_k_x_inside = 0 <= place && place < g->K;

@@ -337,7 +337,7 @@ class GenerateProposalsOp(Op):
         optional("pre_nms", "int", "6000"), optional("post_nms", "int", "300"), optional("threshold", "scalar", "0.7", type="f64"),
         optional("min_size", "scalar", "16.0", type="f64"), optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")),
         optional("correct_coords", "bool", "False"), types={"T": FLOAT}, windows=False,
-        digests={"_generate_proposals.cl": "2f7f0c5e", "specs/detection.op": "013d633f", "specs/layouts.op": "5342de6a",
+        digests={"_generate_proposals.cl": "cd0577e5", "specs/detection.op": "013d633f", "specs/layouts.op": "5342de6a",
             "specs/rescaling.op": "774947be", "specs/sorting.op": "9a682c60"})
     if TYPE_CHECKING:
         def __call__(self, scores: Any, deltas: Any, anchors: Any, image_size: int | Sequence[int], spatial_scale: float = 0.0625,

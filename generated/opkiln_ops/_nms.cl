@@ -38,7 +38,7 @@ INLINE T_wide_v sort_key(const Geometry *g, Buffers data, Point p, i32 live) {
 }
 
 // Writes top_k_values, top_k_indices for the rank p, which the element at `source` has.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source, T_integer_t ordinal) {
     const ix n = affine_at(&g->n_at, p);
     const ix place = n < g->N ? MIN(ix, MAX(ix, (ix)source, 0), g->N_minus_one) : 0;
     const truth scores_inside = 0 <= place && place < g->N;

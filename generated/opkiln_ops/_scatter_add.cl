@@ -78,31 +78,24 @@ __kernel void scatter_add_2_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_
 
 // ======== Stage 3: order, bins ========
 #if BUILD_scatter_add_3_sort
-typedef struct SLOT { SLOT i32 my_N_as_integer; SLOT Nest nest; Affine order_at, bins_at, indices_at, indices_at_2; Reach indices_reach,
-    order_reach, bins_reach; ix M_minus_one, indices_per_step, M, first, descending; } Geometry;
+typedef struct SLOT { SLOT i32 my_N_as_integer; SLOT Nest nest; Affine order_at, bins_at, indices_at; Reach indices_reach, order_reach,
+    bins_reach; ix M_minus_one, M, first, descending; } Geometry;
 typedef struct { __global const I_t *indices; __global i32 *order, *bins; __global u32 *status; u32 token; } Buffers;
 
 // What the elements from p on are sorted by.
 INLINE i32_v sort_key(const Geometry *g, Buffers data, Point p, i32 live) {
-    const I_wide_v indices_value = WIDEN(I_v, READ(I_t, data.indices, across(&g->indices_at_2, p, 0), live, g->indices_reach));
+    const I_wide_v indices_value = WIDEN(I_v, READ(I_t, data.indices, across(&g->indices_at, p, 0), live, g->indices_reach));
     const i32_v given = SATURATE(i32_v, I_wide_v, indices_value);
     const i32_v position = given < 0 ? add_i32_v(given, (i32_v)(g->my_N_as_integer)) : given;
     const truth_v fault_test = (0 <= position) & (position < g->my_N_as_integer);
-    const i32_v fault_choice = fault_test ? (i32_v)0 : (i32_v)1;
-    report_lanes(data.status, data.token, fault_choice == 0 ? (i32_v)0 : add_i32_v(fault_choice, (i32_v)1), live);
+    report_lanes(data.status, data.token, fault_test ? (i32_v)0 : (i32_v)1, live);
     return fault_test ? position : (i32_v)(g->my_N_as_integer);
 }
 
 // Writes order, bins for the rank p, which the element at `source` has.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source) {
-    const ix indices_index = MIN(ix, MAX(ix, (ix)source, 0), g->M_minus_one);
-    const I_wide_t indices_value = WIDEN(I_t, data.indices[affine_at(&g->indices_at, p) + indices_index * g->indices_per_step]);
-    const i32 given = SATURATE(i32, I_wide_t, indices_value);
-    const i32 position = given < 0 ? add_i32(given, g->my_N_as_integer) : given;
-    const truth fault_test = 0 <= position && position < g->my_N_as_integer;
-    report(data.status, data.token, fault_test ? 0 : 1);
-    data.order[affine_at(&g->order_at, p)] = (i32)indices_index;
-    data.bins[affine_at(&g->bins_at, p)] = fault_test ? position : g->my_N_as_integer;
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source, u32 ordinal) {
+    data.order[affine_at(&g->order_at, p)] = (i32)MIN(ix, MAX(ix, (ix)source, 0), g->M_minus_one);
+    data.bins[affine_at(&g->bins_at, p)] = add_i32((i32)ordinal, INT_MIN);
 }
 
 #define VALUE i32

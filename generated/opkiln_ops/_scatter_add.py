@@ -61,10 +61,10 @@ def plan(call: Call) -> None:
 
     if second_A_holds and M > 0:  # Computes order, bins.
         block = Block(Stage(call, target, "scatter_add_3"), (M,),
-            (order.offset, order.strides[0], bins.offset, bins.strides[0], indices.offset, 0, indices.offset, indices.strides[0]),
+            (order.offset, order.strides[0], bins.offset, bins.strides[0], indices.offset, indices.strides[0]),
             (unchanged(indices, "indices"), changed(order), changed(bins)), options={"TYPE_I": I_}, scalars=(typed("i32", N),),
-            values=(M - 1, indices.strides[0], M, 0, False), spans=span_min(span_max((-2147483648, 2147483647), 0), M - 1),
-            faults=("movement.op:124: an index is out of range", "movement.op:124: an index is out of range"), may_fault=True, item=4)
+            values=(M - 1, M, 0, False), spans=span_min(span_max((-2147483648, 2147483647), 0), M - 1),
+            faults=("movement.op:124: an index is out of range",), may_fault=True, item=4)
         sort_rows(block, 0, M, M, scatter_add_3_split, offsets[6])
 
     if second_A_holds and N * 2 > 0:  # Computes ends.
@@ -131,7 +131,7 @@ class ScatterAddOp(Op):
     definition = define(plan, "movement", "scatter_add<T: float | integer, I: integer>(x: T[*A, N @ axis, *B], indices: I[M] in -N..N, "
         "updates: T[*A, M @ axis, *B], axis: int = 0) -> (y: T[*A, N, *B])", ("y",), Parameter("x", "tensor", "T"),
         Parameter("indices", "tensor", "I"), Parameter("updates", "tensor", "T"), optional("axis", "int", "0"),
-        types={"T": INTEGER + FLOAT, "I": INTEGER}, digests={"_scatter_add.cl": "35d93c9f", "specs/movement.op": "1b32095f",
+        types={"T": INTEGER + FLOAT, "I": INTEGER}, digests={"_scatter_add.cl": "ec4f78ce", "specs/movement.op": "1b32095f",
             "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, indices: Any, updates: Any, axis: int = 0, **options: Unpack[RunOptions]) -> Any: ...

@@ -36,7 +36,7 @@ DIGESTS = {"prelude.cl": "2a8f7bba", "frames/contraction.cl": "e78bc537", "frame
     "frames/one_pass.cl": "758e5c7b", "frames/recurrence.cl": "07edf3ce", "frames/recurrence_local.cl": "7f116a05",
     "frames/scan_columns_float_sum.cl": "a086c4df", "frames/scan_columns_float_sum_split.cl": "736acfbe",
     "frames/scan_rows_float_sum.cl": "4b7d9137", "frames/scan_rows_float_sum_split.cl": "64e4f714", "frames/short_rows.cl": "316f86bd",
-    "frames/short_rows_interior.cl": "90387857", "frames/sort.cl": "4b033f6f", "frames/tables_float_sum.cl": "46231a49",
+    "frames/short_rows_interior.cl": "90387857", "frames/sort.cl": "d57abc24", "frames/tables_float_sum.cl": "9fc208cc",
     "frames/teams.cl": "09f8caad", "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_interior.cl": "326eaa1d",
     "frames/teams_columns_split.cl": "9b702773", "frames/teams_columns_split_interior.cl": "70580b6c",
     "frames/teams_interior.cl": "4d11fe3c", "frames/teams_split.cl": "6fe427a3", "frames/teams_split_interior.cl": "487670ab",

@@ -34,7 +34,7 @@ INLINE T_wide_v sort_key(const Geometry *g, Buffers data, Point p, i32 live) {
 }
 
 // Writes values, indices for the rank p, which the element at `source` has.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source, T_integer_t ordinal) {
     const ix place = MIN(ix, MAX(ix, (ix)source, 0), g->N_minus_one);
     const T_t x_read = 0 <= place && place < g->N ? data.x[affine_at(&g->x_at, p) + place * g->x_per_place] : (T_t)0;
     T_t values_choice = x_read;

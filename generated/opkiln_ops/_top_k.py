@@ -46,6 +46,6 @@ class TopKOp(Op):
         "top_k<T: number>(x: T[*A, N @ axis, *B], k: int in 0..N + 1, axis: int = -1, largest: bool = true) "
         "-> (values: T[*A, k, *B], indices: i64[*A, k, *B])", ("values", "indices"), Parameter("x", "tensor", "T"), Parameter("k", "int"),
         optional("axis", "int", "-1"), optional("largest", "bool", "True"), types={"T": NUMBER},
-        digests={"_top_k.cl": "30bdc673", "specs/sorting.op": "9a682c60"})
+        digests={"_top_k.cl": "8db66005", "specs/sorting.op": "9a682c60"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, k: int, axis: int = -1, largest: bool = True, **options: Unpack[RunOptions]) -> Any: ...

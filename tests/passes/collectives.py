@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from opkiln.ir.build import ONE, all_of, any_of, apply, join, rewriter, select, substitute
-from opkiln.ir.collectives import ON_CPU, Accumulation, Addition, Sorted
+from opkiln.ir.collectives import ON_CPU, Accumulation, Addition, Sorted, SortedKey
 from opkiln.ir.expressions import FALSE, TRUE, Load, Reduce, new_index, walk
 from opkiln.ir.program import Block, Store
 from opkiln.ir.types import I32, INT
 from opkiln.passes.analysis.access import roots
 from opkiln.passes.analysis.cost import reductions
 from opkiln.passes.analysis.prefixes import as_scan
-from opkiln.passes.editing import each_block, rewrite
+from opkiln.passes.editing import each_block, replacing, rewrite
 from opkiln.passes.pruning import drop_dead_stores
 from opkiln.passes.sorts import as_sort
 from tests.passes.specs import Optimized
@@ -44,6 +44,9 @@ def _kind(block):
 
 
 def _plain(block):
+    keys = [node for node in walk(*roots(block)) if isinstance(node, SortedKey)]
+    found = {key: substitute(key.element.key, {key.element.index: key.element}) for key in keys}
+    block = rewrite(block, replacing(found))
     block = rewrite(block, rewriter(lambda node: _searched(node) if isinstance(node, Sorted) else node))
     return [_gathered(block, store) for store in block.stores] if block.stores[0].scatter else [block]
 

@@ -107,6 +107,12 @@ def test_only_terms_that_have_a_bin_can_raise(term):
     assert "outside" in spec.agrees(keys=np.int64([[0, 4, 1], [2, 9, 0]]), x=x, size=5)
 
 
+def test_sizes_may_be_literal():
+    spec = Collected("op f(x: u8[99]) -> (y: i32[7]) { for b in 7 { y[b] = count(x[k] == b for k in 99) } }")
+    assert spec.kinds == ["histogram"]
+    spec.agrees(x=data(99, dtype=np.uint8) % 9)
+
+
 def test_a_key_is_read_only_behind_the_tests_before_it():
     spec = spec_of("sum(x[r, k] for k in K if keys[0, k] >= 0 and x[0, keys[0, k]] == j)")
     assert spec.kinds == ["sort", "scatter"]

@@ -170,7 +170,8 @@ class Costs:
         later = blocks(self._op.body)
         while waiting and not found:
             first = waiting.pop(0)
-            keys = *(index.serial for index in first.indices), *(store.tensor.name for store in first.stores)
+            keys: list[int | str] = [index.serial for index in first.indices]
+            keys += [store.tensor.name for store in first.stores]
             found = [places[key] for key in keys if key in places]
             waiting += [each for each in later if loaded(each) & stored(first)]
             later = [each for each in later if each not in waiting]

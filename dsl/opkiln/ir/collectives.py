@@ -30,6 +30,12 @@ class Sorted(Expr):
         return (self.index,)
 
 
+class SortedKey(Expr):
+    """The `i32` key of an `element` of an ascending sort. Computed again from floats, it might round otherwise."""
+
+    element: Expr
+
+
 class Addition(Store):
     """A scatter that adds its value to the element, and wraps. Only the last item of its subscript comes from data."""
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from opkiln.ir.build import ONE, ZERO, add, all_of, apply, convert, join, mul, select, sub, substitute
-from opkiln.ir.collectives import ON_CPU, Accumulation, Addition, Sorted
+from opkiln.ir.collectives import ON_CPU, Accumulation, Addition, Sorted, SortedKey
 from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import (
     FALSE,
@@ -325,7 +325,7 @@ class _Finder:
         key = substitute(bin_, _positions(scatter.searched, ordinal))
         source, when = Sorted(INT, ordinal, key, FALSE, place), unless_empty(scatter.when, scatter.block, key)
         order, ordering = self._temps.compute("order", [*rows, place], convert(source, I32), when)
-        bins, keeping = self._temps.compute("bins", [*rows, place], substitute(key, {ordinal: source}), when)
+        bins, keeping = self._temps.compute("bins", [*rows, place], SortedKey(I32, source), when)
         table = [*rows, new_index("bin", scatter.bins), new_index("side", integer(2))]
         ends, fill = self._temps.compute("ends", table, Const(I32, 0), when)
 

@@ -19,7 +19,7 @@ INLINE void pass_on(const Geometry *g, Buffers data, __global u64 *workspace, ix
             const ix to = g->nest.phase % 2 * g->nest.parts + tile % my_runs * MIN(ix, g->nest.run, last) + rank;
             ((__global KEY *)workspace)[keys_at(&g->nest, tile / my_runs) + to] = key;
             ((__global i32 *)workspace)[places_at(&g->nest, tile / my_runs) + to] = place;
-        } else if (rank >= first) compute(g, data, moved(corner, rank, 0, 0), place);
+        } else if (rank >= first) compute(g, data, moved(corner, rank, 0, 0), place, key);
     }
 }
 
@@ -187,8 +187,10 @@ INLINE void run(const Geometry *g, Buffers data, ix length, ix first, ix last, t
                 my_is_open = false;
             }
         }
-        for (ix rank = first; rank < last; rank++)
-            compute(g, data, moved(corner, rank, 0, 0), rank < held ? stored_places[place_at + side + rank] : 0);
+        for (ix rank = first; rank < last; rank++) {
+            const i32 source = rank < held ? stored_places[place_at + side + rank] : 0;
+            compute(g, data, moved(corner, rank, 0, 0), source, rank < held ? stored_keys[at + side + rank] : (KEY)0);
+        }
     }
 #endif
 }

@@ -17,10 +17,11 @@ INLINE void run(const Geometry *g, Buffers data, __global STATE_1 *table, const 
             for (ix along = 0; along < width; along += VEC) {
                 const Point p = moved(corner, along, 0, 0);
                 const i32 live = (i32)MIN(ix, width - along, VEC);
-                const BY_LANE(i32) found = {bin_of(g, data, p, live)};
+                const i32_v found = bin_of(g, data, p, live);
                 const BY_LANE(STATE_1) amounts = {amount_of(g, data, p, live)};
-                for (i32 lane = 0; lane < live; lane++) {
-                    const ix place = at + 2 * (ix)found.lane[lane];
+                const BY_LANE(ix) places = {at + 2 * SELECT(ix_v, live_lanes(live), CAST(ix_v, found), (ix_v)bins)};
+                UNROLL for (i32 lane = 0; lane < VEC; lane++) {
+                    const ix place = places.lane[lane];
                     // Kahan's sum: beside each total lies what rounding has added to it, unless it is not finite.
                     const STATE_1 term = SUB(STATE_1, amounts.lane[lane], own[place + 1]);
                     const STATE_1 total = ADD(STATE_1, own[place], term);

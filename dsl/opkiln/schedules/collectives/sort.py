@@ -11,9 +11,9 @@ from functools import cached_property
 from opkiln.host.descriptions import invoke, label
 from opkiln.host.intrinsics import item_size
 from opkiln.ir.build import ONE, ZERO, add, apply, convert, sub, substitute
-from opkiln.ir.collectives import Sorted
-from opkiln.ir.expressions import Expr, Index, new_index
-from opkiln.ir.types import I32, I64, INT, Type, derive
+from opkiln.ir.collectives import Sorted, SortedKey
+from opkiln.ir.expressions import Const, Expr, Index, new_index
+from opkiln.ir.types import I32, I64, INT, Scalar, Type, derive
 from opkiln.passes.editing import replacing, rewrite
 from opkiln.passes.replacements import clamped
 from opkiln.passes.sorts import as_sort
@@ -48,7 +48,11 @@ class SortStage(Collective):
         last, source = add(first, count), Given(I32, "source")
         both = rank if length is rank.extent else new_index(rank.name, apply("max", length, rank.extent))
         indices = tuple(both if each is rank else each for each in self.block.indices)
-        block = rewrite(self.block, replacing({node: clamped(source, sub(length, ONE)), rank: both}), indices)
+        # An integer's ordinal counts from the lowest one.
+        ordinal = Given(derive(unsigned, self._type), "ordinal")
+        values: dict[Expr, Expr] = {node: clamped(source, sub(length, ONE)), rank: both}
+        values[SortedKey(I32, node)] = add(convert(ordinal, I32), Const(I32, Scalar.I32.limits[0]))
+        block = rewrite(self.block, replacing(values), indices)
         written = ", ".join(dict.fromkeys(store.tensor.name for store in block.stores))
         key = convert(substitute(node.key, {node.index: both}), self._type)
         hooks = (
@@ -57,7 +61,7 @@ class SortStage(Collective):
                 "compute",
                 f"Writes {written} for the rank p, which the element at `source` has.",
                 None,
-                (source,),
+                (source, ordinal),
                 False,
             ),
         )
