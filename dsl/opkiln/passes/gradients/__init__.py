@@ -7,7 +7,7 @@ takes the gradient down to the loads, and `gathers` from there to the tensors' e
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from opkiln.ir.build import apply, items
 from opkiln.ir.expressions import Attribute, Expr, Tensor
@@ -93,7 +93,9 @@ def gradient(op: Op, seeds: Mapping[str, str], results: Mapping[str, str]) -> Op
     steps += [*(_same_shape(seed, output.name) for output, seed in given.items()), *facts.steps]
     steps += map(Declare, outputs.values())
     derived = drop_dead_stores(replace(signed, steps=tuple(steps), body=(*sweep.forward, *sweep.backward)))
-    return Gradient(**vars(derived) | {"origin": Origin(op, seeds, results)})
+    return Gradient(
+        **{each.name: getattr(derived, each.name) for each in fields(Op)}, origin=Origin(op, seeds, results)
+    )
 
 
 def _same_shape(seed: Tensor, output: str) -> Require:

@@ -291,7 +291,7 @@ class Gather:
         added = sub(rank(box), rank(shape))
         ones = apply("splat", ONE, rank(box))
         repeat = new_index("repeat", add(sub(box, join(apply("splat", ONE, added), shape)), ones))
-        value = add(join(apply("splat", ZERO, added), target), repeat)
+        value = add(repeat, join(apply("splat", ZERO, added), target))
         self._assign(self._parts(position, value), [repeat], inside=True)
         return True
 
@@ -309,7 +309,7 @@ class Gather:
                 value = apply("floordiv", target, slopes)
                 self.regular = False
                 self._assume(apply("same", mul(value, slopes), target))
-                self._assign({index: add(value, repeat)}, [repeat])
+                self._assign({index: add(repeat, value)}, [repeat])
                 return True
         return False
 

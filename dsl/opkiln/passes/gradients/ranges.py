@@ -39,8 +39,8 @@ def bounds(test: Expr, index: Index, facts: Facts, around: Sequence[Index]) -> B
             return None
         factor, rest = parts
         if isinstance(atom, Apply) and atom.operation == ("min" if rises > 0 else "max"):
-            a, b = (solved(add(mul(factor, each), rest)) for each in atom.operands)
-            return None if a is None or b is None else Bounds(a.lows + b.lows, a.highs + b.highs, a.others + b.others)
+            p, q = (solved(add(mul(factor, each), rest)) for each in atom.operands)
+            return None if p is None or q is None else Bounds(p.lows + q.lows, p.highs + q.highs, p.others + q.others)
         if index in rest.free:
             return None
         quotient = apply("floordiv", rest, factor if rises > 0 else collected(apply("neg", factor)))

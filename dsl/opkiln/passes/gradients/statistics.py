@@ -12,7 +12,7 @@ from opkiln.passes.analysis.cost import contractions, is_heavy
 from opkiln.passes.editing import name_of
 from opkiln.passes.gradients.facts import Facts
 from opkiln.passes.gradients.flows import guarded, spares_work, tests_in
-from opkiln.passes.gradients.sums import as_product
+from opkiln.passes.gradients.sums import in_tiles
 
 
 class Statistics:
@@ -73,7 +73,7 @@ class Statistics:
             if node in self._kept and node not in nodes:
                 return self.value(node)
             own = rebuild(node, spelled)
-            return as_product(own, self._facts) if isinstance(own, Reduce) and own.type.always("float") else own
+            return in_tiles(own, self._facts) if isinstance(own, Reduce) and own.type.always("float") else own
 
         values = {self._kept[node][0]: guarded(map(spelled, tests[node]), spelled(node)) for node in nodes}
         return self._facts.filling(self._facts.ordered(nodes[0].free, self._block.indices), values, self._block.when)

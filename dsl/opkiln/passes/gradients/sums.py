@@ -6,9 +6,9 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from opkiln.ir.build import ONE, ZERO, add, all_of, apply, join, mul, select, sub
+from opkiln.ir.build import ONE, ZERO, add, all_of, apply, convert, join, mul, select, sub
 from opkiln.ir.conditions import bare
-from opkiln.ir.expressions import TRUE, Apply, Convert, Expr, Index, Rare, Reduce, new_index
+from opkiln.ir.expressions import TRUE, Apply, Convert, Expr, Index, Load, Named, Reduce, new_index, walk
 from opkiln.ir.polynomials import collected
 from opkiln.ir.types import INT, TRUTH
 from opkiln.passes.analysis.cost import contractions, is_static
@@ -19,7 +19,7 @@ from opkiln.passes.gradients.flows import Flow, guarded, is_zero
 from opkiln.passes.gradients.ranges import bounds
 
 
-class Spoiled(Rare):
+class Spoiled(Named):
     """The test that a matrix product is NaN. Only then are its terms added one by one."""
 
 
@@ -123,11 +123,17 @@ def _extreme(kind: str, ends: list[Expr], facts: Facts) -> Expr:
     return reduce(lambda a, b: a if wins(a, b) else b if wins(b, a) else apply(kind, a, b), ends)
 
 
-def as_product(node: Reduce, facts: Facts) -> Expr:
-    """A sum in the form that is computed in tiles, if it has one."""
+def in_tiles(node: Reduce, facts: Facts) -> Expr:
+    """A sum as a matrix product if it is one. Any reduction over a product's results gets rows of one length."""
     flow = Flow(node.term, node.free | set(node.indices)).under(node.condition).marked()
     is_inner = node.kind == "sum" and all(not test.free.isdisjoint(node.indices) for test in flow.tests)
-    return (_product(list(node.indices), flow, facts) if is_inner else None) or node
+    if is_inner and (product := _product(list(node.indices), flow, facts)):
+        return product
+    rows = (each for each in walk(node.term) if isinstance(each, Load) and each.tensor.role == "temp")
+    if not any(each.free >= flow.scope for each in rows):
+        return node
+    loops, flow = _rectangular(list(node.indices), flow, facts)
+    return Reduce(node.type, node.kind, tuple(loops), flow.value, all_of(flow.tests))
 
 
 def _rectangular(loops: list[Index], flow: Flow, facts: Facts, steady: bool = False) -> tuple[list[Index], Flow]:
@@ -187,8 +193,9 @@ def _product(loops: list[Index], flow: Flow, facts: Facts) -> Expr | None:
     if not flow.masks or set(on_left) == set(on_right):
         return total
     # A term that is left out may have made it NaN, by way of the factor that its test could not empty.
-    exact = Reduce(total.type, "sum", tuple(loops), flow.cleaned, all_of(inner))
-    return select(Spoiled(TRUTH, "spoiled", apply("isnan", total)), exact, total)
+    spoiled = Spoiled(TRUTH, "spoiled", apply("isnan", total))
+    again = new_index("again", convert(spoiled, INT))
+    return select(spoiled, Reduce(total.type, "sum", (again, *loops), flow.cleaned, all_of(inner)), total)
 
 
 def _is_search(test: Expr) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opkiln.ir.build import any_of, apply, items, rewriter
-from opkiln.ir.expressions import Expr, Load, Rare, Tensor, walk
+from opkiln.ir.expressions import Expr, Load, Tensor, walk
 from opkiln.ir.program import Block
 from opkiln.passes.analysis.access import loaded, loads, roots, stored
 from opkiln.passes.analysis.conditions import both, implies, needed, negate
@@ -38,7 +38,7 @@ def _products_apart(block: Block, facts: Facts) -> list[Block]:
         if isinstance(node, Spoiled) and (product := node.value.children[0]).free <= set(block.indices):
             indices = facts.ordered(product.free, block.indices)
             temp, read = facts.temp_for("product", indices, product)
-            rest = rewrite(block, replacing({product: read, node: Rare(node.type, node.name, apply("isnan", read))}))
+            rest = rewrite(block, replacing({product: read, node: apply("isnan", read)}))
             return [facts.filling(indices, {temp: product}, block.when), *_products_apart(rest, facts)]
     return [block]
 

@@ -116,11 +116,11 @@ def _verdict(gradient: reference.Output, direction: Any, slope: Any, noise: floa
     if not np.isfinite(doubt):
         return False
     if not np.isfinite(terms).all():
-        return doubt <= _SHARPNESS * abs(found) and "is not finite where the op has a finite slope"
+        return bool(doubt <= _SHARPNESS * abs(found)) and "is not finite where the op has a finite slope"
     doubt += np.sum(_width(gradient) * np.abs(direction))
     derived, size = float(np.sum(terms)), max(float(np.sum(np.abs(terms))), abs(found))
     if not doubt <= _SHARPNESS * size:
-        return size == up == down == 0
+        return bool(size == up == down == 0)
     is_right = abs(derived - found) <= 2 * doubt + 1e-9 * size
     return bool(is_right) or f"gives a slope of {derived:.9g} where finite differences give {found:.9g}"
 
