@@ -148,6 +148,12 @@ CASES = [
     ("reduce_max", {"x": ties(3, 6)}, lambda x: x.amax(-1)),
     ("reduce_min", {"x": ties(6, 3), "axis": 0}, lambda x: x.amin(0)),
     ("cumsum", {"x": n(5, 2), "axis": 0, "exclusive": True}, lambda x: x.cumsum(0) - x),
+    ("sort", {"x": ties(2, 7), "descending": True}, lambda x: x.sort(descending=True, stable=True).values),
+    (
+        "scatter_add",
+        {"x": n(4, 2), "indices": np.array([3, 0, 3]), "updates": n(3, 2)},
+        lambda x, at, updates: x.index_add(0, at, updates),
+    ),
     ("top_k", {"x": n(2, 7), "k": 3}, lambda x: x.topk(3).values),
     (
         "generate_proposals",

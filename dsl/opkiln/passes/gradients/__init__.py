@@ -22,6 +22,7 @@ from opkiln.passes.gradients.facts import Facts
 from opkiln.passes.gradients.folds import unfolded
 from opkiln.passes.gradients.kinks import choices_at_kinks
 from opkiln.passes.gradients.origins import Gradient, Origin
+from opkiln.passes.gradients.prefixes import with_terms_apart
 from opkiln.passes.gradients.sweep import Sweep
 from opkiln.passes.inlining import inline_temps
 from opkiln.passes.narrowing import with_domains
@@ -75,7 +76,7 @@ def gradient(op: Op, seeds: Mapping[str, str], results: Mapping[str, str]) -> Op
 
     def prepared(block: Block) -> list[Block]:
         *checks, block = unchecked(redirect_stores(redirect_loads(rewrite(block, default), temps), temps), facts)
-        return [*checks, rewrite(block, kinks, block.indices)]
+        return [*checks, *with_terms_apart(rewrite(block, kinks, block.indices), facts)]
 
     # Fusion leaves fewer temps to keep, and brings attention into the one block that is taken in bands.
     body = each_block(form_regions(inline_temps(simplify_subscripts(mark_arguments(op)))).body, prepared)

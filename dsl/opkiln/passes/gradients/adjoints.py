@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cache, reduce
 from typing import Literal
 
-from opkiln.ir.build import ONE, ZERO, add, all_of, apply, convert, items, mul, select, sub, type_test
+from opkiln.ir.build import ONE, ZERO, add, all_of, apply, convert, items, mul, select, type_test
 from opkiln.ir.expressions import (
     FALSE,
     TRUE,
@@ -36,7 +36,7 @@ from opkiln.passes.analysis.conditions import both, negate
 from opkiln.passes.analysis.cost import contractions, work
 from opkiln.passes.editing import by_serial, name_of, zero
 from opkiln.passes.gradients.activity import NoDerivative, smooth_operands, varying
-from opkiln.passes.gradients.binding import Change, assigning
+from opkiln.passes.gradients.binding import Change, assigning, named
 from opkiln.passes.gradients.facts import Facts
 from opkiln.passes.gradients.flows import Flow, guarded, is_zero, merged, spares_work
 from opkiln.passes.gradients.formulas import operand_gradient
@@ -73,7 +73,10 @@ class Adjoints:
         for node, flow in seeds:
             arrived.setdefault(node, []).append(flow)
         for node in reversed(list(walk(*self._roots))):
-            flows = _by_scope(arrived.pop(node, [])) if node in self._varying else []
+            flows = arrived.pop(node, []) if node in self._varying else []
+            # Apart, the flows to a scan's term are each a scan.
+            if not (self._only_reads(node) and any(isinstance(each, Index) and each.extent.free for each in node.free)):
+                flows = _by_scope(flows)
             if not self._only_reads(node):
                 flows = _by_scope([self.summed_to(node, flow) for flow in flows])
                 flows = [self._stored_flow(node, flow) if self._forks(node, flow, arrived) else flow for flow in flows]
@@ -163,7 +166,7 @@ class Adjoints:
                         test, share = operand_gradient(formula, values)
                         yield operand, replace(flow, value=share).under(test)
             case Reduce():
-                yield node.term, self._to_terms(node, flow)
+                yield from ((node.term, each) for each in self._to_terms(node, flow))
             case _:
                 name = node.operation if isinstance(node, Apply) else "this"
                 raise NoDerivative(node, f"{name} has no derivative", "leave the inputs that reach it out of wrt")
@@ -171,7 +174,7 @@ class Adjoints:
     def _real(self, node: Expr) -> Expr:
         return convert(self.statistics.value(node), derive(_real, node.type))
 
-    def _to_terms(self, node: Reduce, flow: Flow) -> Flow:
+    def _to_terms(self, node: Reduce, flow: Flow) -> list[Flow]:
         value = self.statistics.value
         result, term, condition = self._real(node), self._real(node.term), value(node.condition)
         indices: tuple[Index, ...] = tuple(map(value, node.indices))  # type: ignore[arg-type]
@@ -201,15 +204,22 @@ class Adjoints:
                 flow = replace(flow, value=apply("div", flow.value, ties))
         if stores and (work(flow.value) > _CHEAP_GRADIENT or flow.idle not in (FALSE, is_zero(flow.value))):
             flow = self._stored_flow(node, flow)
-        if node.kind == "prod":
-            # The product of the other terms. A second zero is left in it as a term, to keep its own derivative.
-            empty = is_zero(term)
-            zeros = beside("zeros", "sum", select(empty, one, nothing))
-            other = sub(beside("zero", "sum", select(empty, term, nothing)), term)
-            rest = select(apply("eq", zeros, one), one, select(apply("eq", zeros, add(one, one)), other, nothing))
-            others = mul(beside("nonzero", "prod", select(empty, one, term)), rest)
-            flow = replace(flow, value=mul(flow.value, select(empty, others, apply("div", result, term))))
-        return replace(flow, scope=flow.scope | set(node.indices)).under(condition).under(chosen)
+        flow = replace(flow, scope=flow.scope | set(node.indices)).under(condition).under(chosen)
+        if node.kind != "prod":
+            return [flow]
+        # The product of the other terms. A second zero is left in it as a term, to keep its own derivative.
+        # Each part is a value of the result's times one of the term's, so that a running product's gradient is a scan.
+        empty = is_zero(term)
+        zeros, total = (
+            beside(name, "sum", select(empty, each, nothing)) for name, each in {"zeros": one, "zero": term}.items()
+        )
+        rest = mul(flow.value, beside("nonzero", "prod", select(empty, one, term)))
+        pair = select(apply("eq", zeros, add(one, one)), rest, nothing)
+        return [
+            replace(flow, value=apply("div", mul(flow.value, result), term)).under(negate(empty)),
+            replace(flow, value=select(apply("eq", zeros, one), rest, mul(pair, total))).under(empty),
+            replace(flow, value=apply("neg", mul(term, pair))).under(empty),
+        ]
 
 
 def _compares_floats(test: Expr) -> bool:
@@ -226,9 +236,9 @@ def _by_scope(flows: list[Flow]) -> list[Flow]:
 
 
 def _slides(node: Reduce) -> bool:
-    """Whether a reduction is over a window, whose place follows an outer index, as a pool's is."""
+    """Whether reductions for different results share their terms, as the windows of a pool and a scan's ranges do."""
     if not all(index.extent.on_host for index in node.indices):
-        return False
+        return _flattened(node.indices) is not None and not node.free <= named(node.term)
     parts = (part for load in walk(node.term) if isinstance(load, Load) for part in items(load.subscript))
     return any(part.free & set(node.indices) and part.free & node.free and not part.loads for part in parts)
 

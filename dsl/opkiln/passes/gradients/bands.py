@@ -12,7 +12,7 @@ from opkiln.ir.types import INT
 from opkiln.passes.analysis.access import roots
 from opkiln.passes.analysis.cost import is_heavy, is_static, reductions
 from opkiln.passes.editing import by_serial, rewrite
-from opkiln.passes.gradients.binding import assigning
+from opkiln.passes.gradients.binding import assigning, named
 from opkiln.passes.gradients.facts import Facts
 
 # A band's temps have about so many elements each, but enough rows to fill the tiles of a matrix product.
@@ -28,22 +28,12 @@ def banded(block: Block, facts: Facts) -> tuple[Repeat, Expr] | None:
         if not (is_heavy(node) and inner and facts.storable(node.free)):
             continue
         # An index that runs along one of the two axes alone is missing from what is read along the other.
-        others = [_named(load.subscript) for load in walk(node) if isinstance(load, Load) and load.free & inner]
+        others = [named(load.subscript) for load in walk(node) if isinstance(load, Load) and load.free & inner]
         for row in block.indices:
             is_long = not row.vector and not is_static(row.extent) and not facts.varies(row.extent)
-            if is_long and row in _named(node) and any(row not in each for each in others):
+            if is_long and row in named(node) and any(row not in each for each in others):
                 return _loop(block, row, by_serial(node.free - {row}), facts)
     return None
-
-
-def _named(expr: Expr) -> set[Expr]:
-    """The indices that stand in an expression itself, and not just in another's extent."""
-    found, waiting = set[Expr](), [expr]
-    while waiting:
-        if (node := waiting.pop()) not in found:
-            found.add(node)
-            waiting += () if isinstance(node, Index) else node.children
-    return found
 
 
 def _loop(block: Block, row: Index, others: list[Index], facts: Facts) -> tuple[Repeat, Expr]:

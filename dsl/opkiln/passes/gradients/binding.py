@@ -69,3 +69,13 @@ def with_own_indices(block: Block) -> Block:
         return Reduce(node.type, node.kind, tuple(rebuild(index, visit) for index in indices), term, condition)  # type: ignore[misc]
 
     return rewrite(block, visit, block.indices)
+
+
+def named(expr: Expr) -> set[Expr]:
+    """The indices that stand in an expression itself, and not just in another's extent."""
+    found, waiting = set[Expr](), [expr]
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += () if isinstance(node, Index) else node.children
+    return found

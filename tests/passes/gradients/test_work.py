@@ -1,0 +1,41 @@
+"""A gradient's work is of the order of its op's."""
+
+import pytest
+
+from opkiln.cli import main
+from tests.passes.gradients.test_constructs import each_n
+
+
+def explained(path, capsys, text, *arguments):
+    path.write_text(text)
+    assert not main(["explain", str(path), "backward", *arguments])
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "sum(x[k] ** 2 for k in n + 1) + mean(exp(x[k]) for k in n..N)",
+        "prod(x[k] + 1 for k in n + 1)",
+        "max(x[k] for k in n + 1)",
+        "sum(x[k] ** 2 for k in max(n - s, 0)..n + 1)",
+        "sum(x[k] ** 2 for k in N if at[k] == n)",
+        "x[at[n]] * x[clamp(n - 3, 0, N - 1)] * x[n // 2]",
+        "x[n] / sum(exp(x[k] - mean(x[j] for j in N)) for k in N)",
+    ],
+)
+def test_linear_work_has_a_linear_gradient(tmp_path, capsys, value):
+    tensors = "x=f32[50000] w=f32[3] m=f32[4,50000] at=i32[50000] grad_y=f32[50000]".split()  # noqa: SIM905
+    text = f"{each_n(value)}\nop backward = grad(f, wrt = x)"
+    assert "quadratic" not in explained(tmp_path / "mine.op", capsys, text, *tensors)
+
+
+def test_a_sort_has_a_gradient_that_sorts(tmp_path, capsys):
+    text = "import sorting\nop backward = grad(sort)"
+    assert "quadratic" not in explained(tmp_path / "mine.op", capsys, text, "x=f32[50000]", "grad_y=f32[50000]")
+
+
+def test_the_gradients_of_a_batched_product_are_tiled(tmp_path, capsys):
+    text = "import contraction\nop backward = grad(matmul, wrt = (a, b))"
+    tensors = "a=f32[4,256,256]", "b=f32[256,256]", "grad_y=f32[4,256,256]"
+    assert explained(tmp_path / "mine.op", capsys, text, *tensors).count("schedule: contraction") == 2
