@@ -132,6 +132,12 @@ def test_no_run_of_a_long_sum_is_lost(ops, form, terms):
     np.testing.assert_array_equal(run(forced(ops.product, form), a, b), a @ b)
 
 
+@pytest.mark.parametrize("terms", [192 * 32, 192 * 32 * 32, 192 * 32 * 32 + 1, 192 * 32 * 65 + 200, 1 << 20])
+def test_a_cpu_has_a_third_digit_for_the_longest_sums(ops, terms):
+    a, b = whole(1, 2, terms), whole(1, terms, 3)
+    np.testing.assert_array_equal(run(forced(ops.product, PANEL=120), a, b), a @ b)
+
+
 def test_a_tall_tile_keeps_the_upper_digit_of_a_long_sum(ops):
     a, b = np.ones((1, 3, 9300), np.float32), np.ones((1, 9300, 2), np.float32)
     assert (run(forced(ops.product, "gpu", SWAP=1, ROWS=128, INDEX=64), a, b) == 9300).all()
@@ -224,10 +230,10 @@ def test_the_epilogue_s_indices_may_need_64_bits(ops, form):
 @pytest.mark.parametrize("gpu", [False, True])
 @pytest.mark.parametrize(
     ("m", "k", "n", "taken"),
-    [(256, 256, 256, True), (1, 256, 256, False), (256, 256, 1, False), (256, 0, 256, False), (16, 2**19, 16, False)],
+    [(256, 256, 256, True), (1, 256, 256, False), (256, 256, 1, False), (256, 0, 256, False), (16, 2**23, 16, False)],
 )
 def test_only_matrices_of_some_size_are_taken(ops, gpu, m, k, n, taken):
-    one = opkiln.device().tensor(np.zeros(1 << 20, np.float32))
+    one = opkiln.device().tensor(np.zeros(k + 512, np.float32))
     a, b = one.strided((1, m, k), (0, 1, 1), 0), one.strided((1, k, n), (0, 1, 1), 0)
     launches = steer(ops.product, Steering(gpu=gpu)).plan(a, b).kernels
     # A CPU takes a few rows with vectors along the sum.
@@ -240,6 +246,7 @@ def test_only_matrices_of_some_size_are_taken(ops, gpu, m, k, n, taken):
         ("tanh(sum(exp(a[i, k]) * (b[k, j] - 1) for k in N))", True),
         ("sum(a[i, k] + b[k, j] for k in N)", True),
         ("sum(a[i, k] * b[k, j] for k in N) * sum(a[i, k] * b[j, k] for k in N)", True),
+        ("sum(a[i, k] * b[j, k] for k in N) if rarely(a[i, j] > 9) else sum(a[i, k] * b[k, j] for k in N)", False),
         ("sum(max(a[i, k], b[k, j], a[i, j]) for k in N)", False),
         ("sum(f32(a[i, k] < b[k, j]) for k in N)", True),
         ("f32(count(a[i, k] < b[k, j] for k in N))", False),

@@ -17,6 +17,7 @@ from opkiln.ir import build
 from opkiln.ir.build import ZERO
 from opkiln.ir.expressions import Expr, Index, integer, walk
 from opkiln.ir.types import INT
+from opkiln.passes.analysis.cost import is_static
 from opkiln.schedules.abilities import Knobs
 from opkiln.schedules.description import Description, truth
 from opkiln.schedules.limits import product_fits
@@ -74,6 +75,7 @@ def _described(stage: Stage, product: Product, prefix: str) -> Description:
         sums=integer(len(product.steps)),
         share=integer(share(product) * bool(product.steps)),
         is_short=product.is_short,
+        is_unrolled=truth(all(is_static(index.extent) for index in product.summed)),
         in_digits=truth(prefix),
     )
     return block

@@ -14,11 +14,11 @@ from opkiln.host.intrinsics import intrinsic
 from opkiln.ir import build
 from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import TRUE, Apply, Checked, Const, Convert, Expr, Load, Named, Widen, walk
+from opkiln.ir.products import MultiplyAdd, RoundedProduct
 from opkiln.ir.types import I32, Scalar, Type, derive
 from opkiln.passes.analysis.cost import work
 from opkiln.schedules.lowering.accumulators import Ranges
 from opkiln.schedules.lowering.digits import MOST_WRITTEN_OUT, Sums
-from opkiln.schedules.lowering.multiply_adds import MultiplyAdd, RoundedProduct
 from opkiln.schedules.lowering.nodes import Given
 
 SIDES = ("left", "right")
@@ -76,7 +76,8 @@ def _by_sides(sums: Sums, type_: Type) -> Factored | None:
     if len(largest) != 2:
         return None
     terms = _Terms(sums, type_, largest, is_nested)
-    steps = tuple(reduce(terms.added, each, so_far(type_)) for each in sums.terms)
+    start: Expr = so_far(type_)
+    steps = tuple(reduce(terms.added, each, start) for each in sums.terms)
     left, right = map(tuple, terms.factors)
     found = Factored(
         (tuple(build.convert(each, type_) for each in left), tuple(build.convert(each, type_) for each in right)),

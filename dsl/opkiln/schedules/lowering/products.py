@@ -15,7 +15,7 @@ from opkiln.host.intrinsics import intrinsic
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
 from opkiln.ir.conditions import bare
-from opkiln.ir.expressions import FALSE, TRUE, Apply, Expr, Fold, Index, Reduce, integer, new_index, walk
+from opkiln.ir.expressions import FALSE, TRUE, Apply, Expr, Fold, Index, Rare, Reduce, integer, new_index, walk
 from opkiln.ir.program import Block
 from opkiln.ir.types import INT, Scalar, Type
 from opkiln.passes.editing import zero
@@ -183,6 +183,9 @@ def _sums(block: Block) -> tuple[list[Reduce], Sums] | None:
     totals = [node for node in nodes if isinstance(node, Reduce) and _is_sum(node)]
     totals = [each for each in totals if each.loads and each.free <= set(block.indices)]
     if any(store.scatter for store in block.stores) or not 0 < len(totals) <= _MOST_SUMS or totals[0].type == INT:
+        return None
+    if totals[1:] and any(isinstance(node, Rare) for node in walk(*(store.value for store in block.stores))):
+        # One may be a second attempt, which must not run for every element.
         return None
     shared, terms = tuple[Index, ...](), []
     for total in totals:
