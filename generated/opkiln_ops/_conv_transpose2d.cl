@@ -143,26 +143,34 @@ INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
 
 // ======== Stage 1: stamps, by conv_transpose2d_1_contraction ========
 #if BUILD_conv_transpose2d_1_contraction
-typedef struct SLOT { SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale; SLOT Product nest; Affine stamps_at,
-    subscript_at, subscript_at_2, subscript_at_3, x_at, w_at; Reach x_reach, w_reach, stamps_reach; } Geometry;
+typedef struct SLOT {
+    SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale; SLOT Product nest;
+    Affine stamps_at, subscript_at, subscript_at_2, subscript_at_3, x_at, subscript_at_4, subscript_at_5, w_at;
+    Reach x_reach, w_reach, stamps_reach; ix P, Q, R, I, M;
+} Geometry;
 typedef struct { __global const T_t *x, *w; __global T_sum_t *stamps; } Buffers;
 
 // The left factor of the sum's terms.
 INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed subscript_at_3, Listed x_at,
     truth interior) {
     const ix_v subscript = subscript_at.all;
+    const truth_v subscript_inside = EVERY(interior) | MASK(subscript < g->P);
     const ix_v subscript_2 = subscript_at_2.all;
+    const truth_v subscript_inside_2 = EVERY(interior) | MASK(subscript_2 < g->Q);
     const ix_v subscript_3 = subscript_at_3.all;
-    const truth_v x_inside = (EVERY(interior) | MASK(0 <= subscript)) & (EVERY(interior) | MASK(0 <= subscript_2))
-        & (EVERY(interior) | MASK(0 <= subscript_3));
+    const truth_v subscript_inside_3 = EVERY(interior) | MASK(subscript_3 < g->R);
+    const truth_v subscript_inside_4 = subscript_inside & subscript_inside_2 & subscript_inside_3;
+    const truth_v x_inside = (EVERY(interior) | MASK(0 <= subscript)) & subscript_inside & ((EVERY(interior) | MASK(0 <= subscript_2))
+        & subscript_inside_2) & ((EVERY(interior) | MASK(0 <= subscript_3)) & subscript_inside_3);
     const T_v x_read = FETCH(T_t, data.x, x_at, g->x_reach, x_inside);
     T_sum_2_v stamps_choice;
     if (IS_QUANTIZED(T_t)) {
-        const i32_v stamps_difference = sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point));
+        const i32_v stamps_difference = sub_i32_v(subscript_inside_4 ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
+            (i32_v)(g->x_zero_point));
         stamps_choice = CONVERT(T_sum_2_v, i32_v, stamps_difference);
     } else {
         const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-        stamps_choice = CONVERT(T_sum_2_v, T_wide_v, x_value);
+        stamps_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, subscript_inside_4, x_value, (T_wide_v)0.0f));
     }
     return CONVERT(T_sum_v, T_sum_2_v, stamps_choice);
 }
@@ -170,21 +178,34 @@ INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at,
 // Whether no lane is out of bounds.
 INLINE truth left_is_interior(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed subscript_at_3,
     Listed x_at) {
-    return 0 <= subscript_at.low && 0 <= subscript_at_2.low && 0 <= subscript_at_3.low;
+    const truth stamps_test = subscript_at.high < g->P && subscript_at_2.high < g->Q && subscript_at_3.high < g->R && 0 <= subscript_at.low;
+    return stamps_test && 0 <= subscript_at_2.low && 0 <= subscript_at_3.low;
 }
 
 // The right factor of the sum's terms.
-INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
-    const T_v w_read = FETCH(T_t, data.w, w_at, g->w_reach, EVERY(true));
+INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed subscript_at_4, Listed subscript_at_5, Listed w_at, truth interior) {
+    const ix_v subscript = subscript_at_4.all;
+    const truth_v subscript_inside = EVERY(interior) | MASK(subscript < g->I);
+    const ix_v subscript_2 = subscript_at_5.all;
+    const truth_v subscript_inside_2 = EVERY(interior) | MASK(subscript_2 < g->M);
+    const truth_v subscript_inside_3 = subscript_inside & subscript_inside_2;
+    const T_v w_read = FETCH(T_t, data.w, w_at, g->w_reach, (EVERY(interior) | MASK(0 <= subscript)) & subscript_inside
+        & ((EVERY(interior) | MASK(0 <= subscript_2)) & subscript_inside_2));
     T_sum_2_v stamps_choice;
     if (IS_QUANTIZED(T_t)) {
-        const i32_v stamps_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+        const i32_v stamps_difference = sub_i32_v(subscript_inside_3 ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
+            (i32_v)(g->w_zero_point));
         stamps_choice = CONVERT(T_sum_2_v, i32_v, stamps_difference);
     } else {
         const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-        stamps_choice = CONVERT(T_sum_2_v, T_wide_v, w_value);
+        stamps_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, subscript_inside_3, w_value, (T_wide_v)0.0f));
     }
     return CONVERT(T_sum_v, T_sum_2_v, stamps_choice);
+}
+
+// Whether no lane is out of bounds.
+INLINE truth right_is_interior(const Geometry *g, Buffers data, Listed subscript_at_4, Listed subscript_at_5, Listed w_at) {
+    return subscript_at_4.high < g->I && subscript_at_5.high < g->M && 0 <= subscript_at_4.low && 0 <= subscript_at_5.low;
 }
 
 // Writes stamps, given the sums for `live` points from p on.
@@ -194,11 +215,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 
 #define Factor T_sum_t
 #define Sum T_sum_3_t
-#include "frames/factors_mmmm_bounded_by_m.cl"
+#include "frames/factors_mmmm_bounded_by_mmm_bounded.cl"
 #include "frames/contraction.cl"
 KERNEL(conv_transpose2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps) {
     OPEN_GEOMETRY(g, given);
-    const Affines affines = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->x_at, g->w_at};
+    const Affines affines = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->x_at, g->subscript_at_4, g->subscript_at_5, g->w_at};
     __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, w, stamps}, &affines, left_tile, right_tile);
@@ -210,46 +231,58 @@ KERNEL(conv_transpose2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT
     || BUILD_conv_transpose2d_1_column || BUILD_conv_transpose2d_1_column_masked || BUILD_conv_transpose2d_1_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale; SLOT Nest nest;
-    Affine stamps_at, g_at, i_at, j_at, x_at, w_at; Box interior; Reach x_reach, w_reach, stamps_reach; ix C, x_per_c, P, Q, R, w_per_c;
+    Affine stamps_at, p_at, r_at, q_at, x_at, w_at; Box interior; Reach x_reach, w_reach, stamps_reach; Divisor by_M;
+    ix C, P, Q, R, x_per_step, x_per_c, I, M_is_zero, M, w_per_step, w_per_c, w_per_step_2;
 } Geometry;
-typedef struct { __global const T_t *x, *w; __global T_sum_t *stamps; __global u32 *status; u32 token; } Buffers;
+typedef struct { __global const T_t *x, *w; __global T_sum_t *stamps; } Buffers;
 
 #if BUILD_conv_transpose2d_1_split_row || BUILD_conv_transpose2d_1_row
 // Writes stamps at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
     const ix skew = skew_of(&g->x_at, p);
-    const ix g2 = affine_at(&g->g_at, p);
-    const ix fault_product = g2 * g->C;
-    const ix i = affine_at(&g->i_at, p);
-    const ix j = affine_at(&g->j_at, p);
-    const ix fault_choice = OPT_layout == is_NCHW ? i : j;
-    const truth fault_choice_inside = interior || fault_choice < g->Q;
-    const truth fault_choice_inside_2 = (interior || 0 <= fault_choice) && fault_choice_inside;
+    const ix p2 = affine_at(&g->p_at, p);
+    const ix r = affine_at(&g->r_at, p);
+    const ix o = OPT_layout == is_NCHW ? p2 : r;
+    const ix x_index = quotient(o, g->by_M);
+    const ix first = x_index * g->C;
+    const ix q = affine_at(&g->q_at, p);
+    const ix i = OPT_layout == is_NCHW ? q : p2;
+    const ix j = OPT_layout == is_NCHW ? r : q;
+    const ix x_choice = OPT_layout == is_NCHW ? i : j;
+    const truth x_choice_inside = interior || x_choice < g->Q;
+    const truth x_choice_inside_2 = (interior || 0 <= x_choice) && x_choice_inside;
+    const ix w_index = g->M_is_zero != 0 ? 0 : o - x_index * g->M;
+    const truth w_index_inside = 0 <= w_index && w_index < g->M;
     // Pass 1: stamps_sum.
     RUNNING(T_sum_t) stamps_sum_so_far = (RUNNING(T_sum_t))0, stamps_sum_levels[3] = {(RUNNING(T_sum_t))0};
     if (runs(team, 0)) EACH_VECTOR(team, g->C, skew, c, live, slot, due, count, {
-        const ix_v x_place = fault_product + lanes_from(c);
-        const ix_v x_choice = OPT_layout == is_NCHW ? x_place : (ix_v)i;
-        const ix_v x_choice_2 = OPT_layout == is_NCHW ? (ix_v)j : x_place;
-        const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_choice)) & (EVERY(interior) | MASK(x_choice < g->P))
-            & EVERY(fault_choice_inside_2) & ((EVERY(interior) | MASK(0 <= x_choice_2)) & (EVERY(interior) | MASK(x_choice_2 < g->R)));
-        const T_v x_read = READ_IF(T_t, data.x, along_row(&g->x_at, p, c, g->x_per_c, 0), live, g->x_reach, x_inside);
+        const ix_v w_place = first + lanes_from(c);
+        const ix_v x_choice_2 = OPT_layout == is_NCHW ? w_place : (ix_v)i;
+        const ix_v x_choice_3 = OPT_layout == is_NCHW ? (ix_v)j : w_place;
+        const truth_v x_choice_inside_3 = MASK(x_choice_2 < g->P) & EVERY(x_choice_inside) & MASK(x_choice_3 < g->R);
+        const truth_v x_inside = MASK(0 <= x_choice_2) & MASK(x_choice_2 < g->P) & EVERY(x_choice_inside_2) & (MASK(0 <= x_choice_3)
+            & MASK(x_choice_3 < g->R));
+        const T_v x_read = READ_IF(T_t, data.x, along_row(&g->x_at, p, c, g->x_per_c, x_index * g->x_per_step), live, g->x_reach, x_inside);
         T_sum_2_v stamps_choice;
         if (IS_QUANTIZED(T_t)) {
-            const i32_v stamps_difference = sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point));
+            const i32_v stamps_difference = sub_i32_v(x_choice_inside_3 ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
+                (i32_v)(g->x_zero_point));
             stamps_choice = CONVERT(T_sum_2_v, i32_v, stamps_difference);
         } else {
             const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            stamps_choice = CONVERT(T_sum_2_v, T_wide_v, x_value);
+            stamps_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_choice_inside_3, x_value, (T_wide_v)0.0f));
         }
-        const T_v w_read = READ(T_t, data.w, along_row(&g->w_at, p, c, g->w_per_c, 0), live, g->w_reach);
+        const truth_v w_index_inside_2 = MASK(w_place < g->I) & EVERY(w_index < g->M);
+        const T_v w_read = READ_IF(T_t, data.w, along_row(&g->w_at, p, c, g->w_per_c, x_index * g->w_per_step + w_index * g->w_per_step_2),
+            live, g->w_reach, MASK(0 <= w_place) & MASK(w_place < g->I) & EVERY(w_index_inside));
         T_sum_2_v stamps_choice_2;
         if (IS_QUANTIZED(T_t)) {
-            const i32_v stamps_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+            const i32_v stamps_difference = sub_i32_v(w_index_inside_2 ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
+                (i32_v)(g->w_zero_point));
             stamps_choice_2 = CONVERT(T_sum_2_v, i32_v, stamps_difference);
         } else {
             const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-            stamps_choice_2 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+            stamps_choice_2 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, w_index_inside_2, w_value, (T_wide_v)0.0f));
         }
         TAKE_SUM(T_sum_t, stamps_sum_so_far, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, stamps_choice, stamps_choice_2)), live, due);
         CARRY(RUNNING(T_sum_t), stamps_sum_so_far, stamps_sum_levels, count);
@@ -258,37 +291,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     T_sum_t stamps_sum;
     FINISH_SUM(T_sum_t, stamps_sum, stamps_sum_so_far);
     COMBINE_ROW_SUM(T_sum_t, team, 0, 0, stamps_sum);
-    if (runs(team, 1) && leads(team)) {
-        i32 fault_choice_2 = 0;
-        if (!interior) {
-            i32 fault_max = INT_MIN;
-            for (ix c = 0; c < g->C; c++) {
-                const ix fault_place = fault_product + c;
-                const truth fault_choice_inside_3 = (OPT_layout == is_NCHW ? fault_place : i) < g->P && fault_choice_inside
-                    && (OPT_layout == is_NCHW ? j : fault_place) < g->R;
-                fault_max = max_i32(fault_max, fault_choice_inside_3 ? 0 : 1);
-            }
-            fault_choice_2 = max_i32(fault_max, 0);
-        }
-        report(data.status, data.token, fault_choice_2);
-        data.stamps[affine_at(&g->stamps_at, p)] = stamps_sum;
-    }
+    if (runs(team, 1) && leads(team)) data.stamps[affine_at(&g->stamps_at, p)] = stamps_sum;
 }
 
 #if BUILD_conv_transpose2d_1_split_row
 #include "frames/teams_split_interior.cl"
-KERNEL(conv_transpose2d_1_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps, OUTPUT(u64) workspace,
-    OUTPUT(u32) status, u32 token) {
+KERNEL(conv_transpose2d_1_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){x, w, stamps, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
+    run(g, (Buffers){x, w, stamps}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv_transpose2d_1_row
 #include "frames/teams_interior.cl"
-KERNEL(conv_transpose2d_1_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps, OUTPUT(u32) status, u32 token) {
+KERNEL(conv_transpose2d_1_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){x, w, stamps, status, token}, scratch);
+    run(g, (Buffers){x, w, stamps}, scratch);
 }
 #endif
 #endif
@@ -296,38 +314,48 @@ KERNEL(conv_transpose2d_1_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w,
 #if BUILD_conv_transpose2d_1_split_column || BUILD_conv_transpose2d_1_column
 // Writes stamps for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
-    const ix g2 = affine_at(&g->g_at, p);
-    const ix fault_product = g2 * g->C;
-    const ix i = affine_at(&g->i_at, p);
-    const ix j = affine_at(&g->j_at, p);
-    const ix fault_choice = OPT_layout == is_NCHW ? i : j;
-    const truth fault_choice_inside = interior || fault_choice < g->Q;
-    const truth fault_choice_inside_2 = (interior || 0 <= fault_choice) && fault_choice_inside;
+    const ix p2 = affine_at(&g->p_at, p);
+    const ix r = affine_at(&g->r_at, p);
+    const ix o = OPT_layout == is_NCHW ? p2 : r;
+    const ix x_index = quotient(o, g->by_M);
+    const ix first = x_index * g->C;
+    const ix q = affine_at(&g->q_at, p);
+    const ix i = OPT_layout == is_NCHW ? q : p2;
+    const ix j = OPT_layout == is_NCHW ? r : q;
+    const ix x_choice = OPT_layout == is_NCHW ? i : j;
+    const truth x_choice_inside = interior || x_choice < g->Q;
+    const truth x_choice_inside_2 = (interior || 0 <= x_choice) && x_choice_inside;
+    const ix w_index = g->M_is_zero != 0 ? 0 : o - x_index * g->M;
+    const truth w_index_inside = 0 <= w_index && w_index < g->M;
     // Pass 1: stamps_sum.
     T_sum_v stamps_sum = (T_sum_v)0, stamps_sum_levels[3] = {(T_sum_v)0};
     if (runs(team, 0)) EACH_STEP(team, g->C, c, slot, due, count, {
-        const ix x_place = fault_product + c;
-        const ix x_choice = OPT_layout == is_NCHW ? x_place : i;
-        const ix x_choice_2 = OPT_layout == is_NCHW ? j : x_place;
-        const truth x_inside = (interior || 0 <= x_choice) && (interior || x_choice < g->P) && fault_choice_inside_2
-            && ((interior || 0 <= x_choice_2) && (interior || x_choice_2 < g->R));
-        const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, p, c * g->x_per_c), live, g->x_reach, x_inside);
+        const ix w_place = first + c;
+        const ix x_choice_2 = OPT_layout == is_NCHW ? w_place : i;
+        const ix x_choice_3 = OPT_layout == is_NCHW ? j : w_place;
+        const truth x_choice_inside_3 = x_choice_2 < g->P && x_choice_inside && x_choice_3 < g->R;
+        const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, p, x_index * g->x_per_step + c * g->x_per_c), live, g->x_reach,
+            0 <= x_choice_2 && x_choice_2 < g->P && x_choice_inside_2 && (0 <= x_choice_3 && x_choice_3 < g->R));
         T_sum_2_v stamps_choice;
         if (IS_QUANTIZED(T_t)) {
-            const i32_v stamps_difference = sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point));
+            const i32_v stamps_difference = sub_i32_v(x_choice_inside_3 ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
+                (i32_v)(g->x_zero_point));
             stamps_choice = CONVERT(T_sum_2_v, i32_v, stamps_difference);
         } else {
-            const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            stamps_choice = CONVERT(T_sum_2_v, T_wide_v, x_value);
+            const T_wide_v stamps_choice_2 = x_choice_inside_3 ? DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point) : (T_wide_v)0.0f;
+            stamps_choice = CONVERT(T_sum_2_v, T_wide_v, stamps_choice_2);
         }
-        const T_v w_read = READ(T_t, data.w, across(&g->w_at, p, c * g->w_per_c), live, g->w_reach);
+        const truth w_index_inside_2 = w_place < g->I && w_index < g->M;
+        const T_v w_read = READ_WHEN(T_t, data.w, across(&g->w_at, p, x_index * g->w_per_step + c * g->w_per_c + w_index * g->w_per_step_2),
+            live, g->w_reach, 0 <= w_place && w_place < g->I && w_index_inside);
         T_sum_2_v stamps_choice_2;
         if (IS_QUANTIZED(T_t)) {
-            const i32_v stamps_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+            const i32_v stamps_difference = sub_i32_v(w_index_inside_2 ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
+                (i32_v)(g->w_zero_point));
             stamps_choice_2 = CONVERT(T_sum_2_v, i32_v, stamps_difference);
         } else {
-            const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-            stamps_choice_2 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+            const T_wide_v stamps_choice_3 = w_index_inside_2 ? DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point) : (T_wide_v)0.0f;
+            stamps_choice_2 = CONVERT(T_sum_2_v, T_wide_v, stamps_choice_3);
         }
         stamps_sum = ADD(T_sum_v, stamps_sum, due ? CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, stamps_choice, stamps_choice_2))
             : (T_sum_v)0);
@@ -335,37 +363,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     });
     ADD_LEVELS(T_sum_v, stamps_sum, stamps_sum_levels, most_count(g->C, 1));
     COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, stamps_sum);
-    if (runs(team, 1) && leads(team)) {
-        i32 fault_choice_2 = 0;
-        if (!interior) {
-            i32 fault_max = INT_MIN;
-            for (ix c = 0; c < g->C; c++) {
-                const ix fault_place = fault_product + c;
-                const truth fault_choice_inside_3 = (OPT_layout == is_NCHW ? fault_place : i) < g->P && fault_choice_inside
-                    && (OPT_layout == is_NCHW ? j : fault_place) < g->R;
-                fault_max = max_i32(fault_max, fault_choice_inside_3 ? 0 : 1);
-            }
-            fault_choice_2 = max_i32(fault_max, 0);
-        }
-        report(data.status, data.token, fault_choice_2);
-        WRITE(T_sum_t, data.stamps, across(&g->stamps_at, p, 0), live, stamps_sum);
-    }
+    if (runs(team, 1) && leads(team)) WRITE(T_sum_t, data.stamps, across(&g->stamps_at, p, 0), live, stamps_sum);
 }
 
 #if BUILD_conv_transpose2d_1_split_column
 #include "frames/teams_columns_split_interior.cl"
-KERNEL(conv_transpose2d_1_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps, OUTPUT(u64) workspace,
-    OUTPUT(u32) status, u32 token) {
+KERNEL(conv_transpose2d_1_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, w, stamps, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
+    run(g, (Buffers){x, w, stamps}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv_transpose2d_1_column
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv_transpose2d_1_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps, OUTPUT(u32) status, u32 token) {
+KERNEL(conv_transpose2d_1_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, w, stamps, status, token}, scratch);
+    run(g, (Buffers){x, w, stamps}, scratch);
 }
 #endif
 #endif
@@ -373,38 +386,50 @@ KERNEL(conv_transpose2d_1_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t)
 #if BUILD_conv_transpose2d_1_column_masked || BUILD_conv_transpose2d_1_general
 // Writes stamps for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
-    const ix_v g2 = at_lanes(&g->g_at, p);
-    const ix_v fault_product = g2 * g->C;
-    const ix_v i = at_lanes(&g->i_at, p);
-    const ix_v j = at_lanes(&g->j_at, p);
-    const ix_v fault_choice = OPT_layout == is_NCHW ? i : j;
-    const truth_v fault_choice_inside = EVERY(interior) | MASK(fault_choice < g->Q);
-    const truth_v fault_choice_inside_2 = (EVERY(interior) | MASK(0 <= fault_choice)) & fault_choice_inside;
+    const ix_v p2 = at_lanes(&g->p_at, p);
+    const ix_v r = at_lanes(&g->r_at, p);
+    const ix_v o = OPT_layout == is_NCHW ? p2 : r;
+    const ix_v x_index = quotient_lanes(o, g->by_M);
+    const ix_v first = x_index * g->C;
+    const ix_v q = at_lanes(&g->q_at, p);
+    const ix_v i = OPT_layout == is_NCHW ? q : p2;
+    const ix_v j = OPT_layout == is_NCHW ? r : q;
+    const ix_v x_choice = OPT_layout == is_NCHW ? i : j;
+    const truth_v x_choice_inside = EVERY(interior) | MASK(x_choice < g->Q);
+    const truth_v x_choice_inside_2 = (EVERY(interior) | MASK(0 <= x_choice)) & x_choice_inside;
+    const ix_v w_index = g->M_is_zero != 0 ? (ix_v)0 : o - x_index * g->M;
+    const truth_v w_index_inside = MASK(0 <= w_index) & MASK(w_index < g->M);
     // Pass 1: stamps_sum.
     T_sum_v stamps_sum = (T_sum_v)0, stamps_sum_levels[3] = {(T_sum_v)0};
     if (runs(team, 0)) EACH_STEP(team, g->C, c, slot, due, count, {
-        const ix_v x_place = fault_product + c;
-        const ix_v x_choice = OPT_layout == is_NCHW ? x_place : i;
-        const ix_v x_choice_2 = OPT_layout == is_NCHW ? j : x_place;
-        const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_choice)) & (EVERY(interior) | MASK(x_choice < g->P)) & fault_choice_inside_2
-            & ((EVERY(interior) | MASK(0 <= x_choice_2)) & (EVERY(interior) | MASK(x_choice_2 < g->R)));
-        const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, c * g->x_per_c), live, g->x_reach, x_inside);
+        const ix_v w_place = first + c;
+        const ix_v x_choice_2 = OPT_layout == is_NCHW ? w_place : i;
+        const ix_v x_choice_3 = OPT_layout == is_NCHW ? j : w_place;
+        const truth_v x_choice_inside_3 = MASK(x_choice_2 < g->P) & x_choice_inside & MASK(x_choice_3 < g->R);
+        const truth_v x_inside = MASK(0 <= x_choice_2) & MASK(x_choice_2 < g->P) & x_choice_inside_2 & (MASK(0 <= x_choice_3)
+            & MASK(x_choice_3 < g->R));
+        const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + x_index * g->x_per_step + c * g->x_per_c,
+            x_inside & live_lanes(live));
         T_sum_2_v stamps_choice;
         if (IS_QUANTIZED(T_t)) {
-            const i32_v stamps_difference = sub_i32_v(CODE(T_v, x_read), (i32_v)(g->x_zero_point));
+            const i32_v stamps_difference = sub_i32_v(x_choice_inside_3 ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
+                (i32_v)(g->x_zero_point));
             stamps_choice = CONVERT(T_sum_2_v, i32_v, stamps_difference);
         } else {
             const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            stamps_choice = CONVERT(T_sum_2_v, T_wide_v, x_value);
+            stamps_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_choice_inside_3, x_value, (T_wide_v)0.0f));
         }
-        const T_v w_read = READ(T_t, data.w, across(&g->w_at, p, c * g->w_per_c), live, g->w_reach);
+        const truth_v w_index_inside_2 = MASK(w_place < g->I) & MASK(w_index < g->M);
+        const T_v w_read = GATHER(T_t, data.w, at_lanes(&g->w_at, p) + x_index * g->w_per_step + c * g->w_per_c + w_index * g->w_per_step_2,
+            MASK(0 <= w_place) & MASK(w_place < g->I) & w_index_inside & live_lanes(live));
         T_sum_2_v stamps_choice_2;
         if (IS_QUANTIZED(T_t)) {
-            const i32_v stamps_difference = sub_i32_v(CODE(T_v, w_read), (i32_v)(g->w_zero_point));
+            const i32_v stamps_difference = sub_i32_v(w_index_inside_2 ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
+                (i32_v)(g->w_zero_point));
             stamps_choice_2 = CONVERT(T_sum_2_v, i32_v, stamps_difference);
         } else {
             const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-            stamps_choice_2 = CONVERT(T_sum_2_v, T_wide_v, w_value);
+            stamps_choice_2 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, w_index_inside_2, w_value, (T_wide_v)0.0f));
         }
         stamps_sum = ADD(T_sum_v, stamps_sum, due ? CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, stamps_choice, stamps_choice_2))
             : (T_sum_v)0);
@@ -412,37 +437,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     });
     ADD_LEVELS(T_sum_v, stamps_sum, stamps_sum_levels, most_count(g->C, 1));
     COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, stamps_sum);
-    if (runs(team, 1) && leads(team)) {
-        i32_v fault_choice_2 = 0;
-        if (!interior) {
-            i32_v fault_max = INT_MIN;
-            for (ix c = 0; c < g->C; c++) {
-                const ix_v fault_place = fault_product + c;
-                const truth_v fault_choice_inside_3 = MASK((OPT_layout == is_NCHW ? fault_place : i) < g->P) & fault_choice_inside
-                    & MASK((OPT_layout == is_NCHW ? j : fault_place) < g->R);
-                fault_max = max_i32_v(fault_max, fault_choice_inside_3 ? (i32_v)0 : (i32_v)1);
-            }
-            fault_choice_2 = max_i32_v(fault_max, (i32_v)0);
-        }
-        report_lanes(data.status, data.token, fault_choice_2, live);
-        WRITE(T_sum_t, data.stamps, across(&g->stamps_at, p, 0), live, stamps_sum);
-    }
+    if (runs(team, 1) && leads(team)) WRITE(T_sum_t, data.stamps, across(&g->stamps_at, p, 0), live, stamps_sum);
 }
 
 #if BUILD_conv_transpose2d_1_column_masked
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv_transpose2d_1_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps, OUTPUT(u32) status,
-    u32 token) {
+KERNEL(conv_transpose2d_1_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, w, stamps, status, token}, scratch);
+    run(g, (Buffers){x, w, stamps}, scratch);
 }
 #elif BUILD_conv_transpose2d_1_general
 #include "frames/general_lanes_interior_team.cl"
-__kernel void conv_transpose2d_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps, OUTPUT(u32) status,
-    u32 token) {
+__kernel void conv_transpose2d_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, w, stamps, status, token});
+    run(g, (Buffers){x, w, stamps});
 }
 #endif
 #endif
@@ -453,55 +462,54 @@ __kernel void conv_transpose2d_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INP
     || BUILD_conv_transpose2d_2_column || BUILD_conv_transpose2d_2_column_masked || BUILD_conv_transpose2d_2_general
 typedef struct SLOT {
     SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point;
-    SLOT Nest nest; Affine y_at, p_at, r_at, q_at, stamps_at, w_scale_at, bias_at; Box interior;
-    Reach stamps_reach, w_scale_reach, bias_reach, y_reach; Divisor by_M;
-    ix total_size, total_size_2, groups, M_is_zero, M, pad_0, KH, pad_1, KW, H, W, stamps_per_step, stamps_per_step_2, stamps_per_step_3,
-        stamps_per_step_4, stamps_per_i, stamps_per_s, stamps_per_j, stamps_per_t_step, M_times_groups;
+    SLOT Nest nest; Affine y_at, q_at, p_at, r_at, stamps_at, w_scale_at, bias_at; Box interior;
+    Reach stamps_reach, w_scale_reach, bias_reach, y_reach;
+    ix total_size, total_size_2, pad_0, KH, pad_1, KW, extents, extents_2, extents_3, stamps_per_step, stamps_per_step_2, stamps_per_i,
+        stamps_per_s, stamps_per_j, stamps_per_t_step, M_times_groups;
 } Geometry;
 typedef struct { __global const T_sum_t *stamps; __global const f32 *w_scale; __global const B_t *bias; __global T_t *y; } Buffers;
 
 #if BUILD_conv_transpose2d_2_split_row || BUILD_conv_transpose2d_2_row
 // Writes y at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
-    const ix p2 = affine_at(&g->p_at, p);
-    const ix r = affine_at(&g->r_at, p);
-    const ix o = OPT_layout == is_NCHW ? p2 : r;
-    const ix stamps_index = quotient(o, g->by_M);
-    const ix stamps_index_2 = g->M_is_zero != 0 ? 0 : o - stamps_index * g->M;
-    const truth stamps_index_inside = stamps_index < g->groups && stamps_index_2 < g->M;
     const ix q = affine_at(&g->q_at, p);
+    const ix p2 = affine_at(&g->p_at, p);
     const ix row = OPT_layout == is_NCHW ? q + g->pad_0 : p2 + g->pad_0;
     const ix u = MOD(ix, row, (ix)OPT_stride_0);
+    const ix r = affine_at(&g->r_at, p);
     const ix column = OPT_layout == is_NCHW ? r + g->pad_1 : q + g->pad_1;
     const ix v = MOD(ix, column, (ix)OPT_stride_1);
+    const ix o = OPT_layout == is_NCHW ? p2 : r;
     const ix i = FLOORDIV(ix, row, (ix)OPT_stride_0);
     const ix j = FLOORDIV(ix, column, (ix)OPT_stride_1);
-    const truth stamps_index_inside_2 = 0 <= stamps_index && stamps_index < g->groups && (0 <= stamps_index_2 && stamps_index_2 < g->M);
     // Pass 1: total.
     RUNNING(T_sum_4_t) total_so_far = (RUNNING(T_sum_4_t))0, total_levels[3] = {(RUNNING(T_sum_4_t))0};
     if (runs(team, 0)) EACH_VECTOR(team, g->total_size, 0, t, live, slot, due, count, {
         const ix_v total_place = v + lanes_from(t) * (ix)OPT_stride_1;
-        const ix_v stamps_index_3 = FLOORDIV(ix_v, total_place, (ix_v)((ix)OPT_dilation_1));
+        const ix_v stamps_index = FLOORDIV(ix_v, total_place, (ix_v)((ix)OPT_dilation_1));
         const ix_v stamps_place = j - lanes_from(t);
-        const truth_v stamps_place_inside = MASK(0 <= stamps_place) & MASK(stamps_place < g->W);
-        const truth_v stamps_index_inside_3 = MASK(0 <= stamps_index_3) & MASK(stamps_index_3 < g->KW);
+        const ix_v stamps_choice = OPT_layout == is_NCHW ? stamps_place : (ix_v)o;
+        const truth_v stamps_choice_inside = MASK(0 <= stamps_choice) & MASK(stamps_choice < g->extents_3);
+        const truth_v stamps_index_inside = MASK(0 <= stamps_index) & MASK(stamps_index < g->KW);
         const truth_v total_test = MASK(MOD(ix_v, total_place, (ix_v)((ix)OPT_dilation_1)) == 0);
         T_sum_4_v s_sum = (T_sum_4_v)0;
         T_sum_4_v s_sum_levels[3] = {(T_sum_4_v)0};
         for (ix s = 0; s < g->total_size_2; s++) {
             const ix total_place_2 = u + s * (ix)OPT_stride_0;
-            const ix stamps_index_4 = FLOORDIV(ix, total_place_2, (ix)OPT_dilation_0);
+            const ix stamps_index_2 = FLOORDIV(ix, total_place_2, (ix)OPT_dilation_0);
             const ix stamps_place_2 = i - s;
-            const truth stamps_place_inside_2 = 0 <= stamps_place_2 && stamps_place_2 < g->H;
-            const truth_v total_choice_test = EVERY(stamps_index_inside && stamps_index_4 < g->KH) & MASK(stamps_index_3 < g->KW)
-                & EVERY(stamps_place_inside_2) & stamps_place_inside;
+            const ix stamps_choice_2 = OPT_layout == is_NCHW ? o : stamps_place_2;
+            const truth stamps_choice_inside_2 = 0 <= stamps_choice_2 && stamps_choice_2 < g->extents;
+            const ix_v stamps_choice_3 = OPT_layout == is_NCHW ? (ix_v)stamps_place_2 : stamps_place;
+            const truth_v stamps_choice_inside_3 = MASK(0 <= stamps_choice_3) & MASK(stamps_choice_3 < g->extents_2);
+            const truth_v total_choice_test = EVERY(stamps_index_2 < g->KH) & MASK(stamps_index < g->KW) & EVERY(stamps_choice_inside_2)
+                & stamps_choice_inside_3 & stamps_choice_inside;
             T_sum_4_v total_choice = (T_sum_4_v)0;
             if (any_lane(total_choice_test)) {
-                const T_sum_v stamps_read = GATHER(T_sum_t, data.stamps, affine_at(&g->stamps_at, p) + stamps_index * g->stamps_per_step
-                    + stamps_index_2 * g->stamps_per_step_2 + stamps_index_4 * g->stamps_per_step_3 + stamps_index_3 * g->stamps_per_step_4
-                    + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + lanes_from(t) * g->stamps_per_t_step,
-                    EVERY(stamps_index_inside_2 && (0 <= stamps_index_4 && stamps_index_4 < g->KH)) & stamps_index_inside_3
-                    & EVERY(stamps_place_inside_2) & stamps_place_inside & live_lanes(live));
+                const T_sum_v stamps_read = GATHER(T_sum_t, data.stamps, affine_at(&g->stamps_at, p) + stamps_index_2 * g->stamps_per_step
+                    + stamps_index * g->stamps_per_step_2 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + lanes_from(t)
+                    * g->stamps_per_t_step, EVERY(0 <= stamps_index_2 && stamps_index_2 < g->KH) & stamps_index_inside
+                    & EVERY(stamps_choice_inside_2) & stamps_choice_inside_3 & stamps_choice_inside & live_lanes(live));
                 total_choice = SELECT(T_sum_4_v, total_choice_test, CONVERT(T_sum_4_v, T_sum_v, stamps_read), total_choice);
             }
             s_sum = ADD(T_sum_4_v, s_sum, SELECT(T_sum_4_v, EVERY(MOD(ix, total_place_2, (ix)OPT_dilation_0) == 0) & total_test,
@@ -564,43 +572,42 @@ KERNEL(conv_transpose2d_2_row)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPU
 #if BUILD_conv_transpose2d_2_split_column || BUILD_conv_transpose2d_2_column
 // Writes y for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
-    const ix p2 = affine_at(&g->p_at, p);
-    const ix r = affine_at(&g->r_at, p);
-    const ix o = OPT_layout == is_NCHW ? p2 : r;
-    const ix stamps_index = quotient(o, g->by_M);
-    const ix stamps_index_2 = g->M_is_zero != 0 ? 0 : o - stamps_index * g->M;
-    const truth stamps_index_inside = stamps_index < g->groups && stamps_index_2 < g->M;
     const ix q = affine_at(&g->q_at, p);
+    const ix p2 = affine_at(&g->p_at, p);
     const ix row = OPT_layout == is_NCHW ? q + g->pad_0 : p2 + g->pad_0;
     const ix u = MOD(ix, row, (ix)OPT_stride_0);
+    const ix r = affine_at(&g->r_at, p);
     const ix column = OPT_layout == is_NCHW ? r + g->pad_1 : q + g->pad_1;
     const ix v = MOD(ix, column, (ix)OPT_stride_1);
+    const ix o = OPT_layout == is_NCHW ? p2 : r;
     const ix i = FLOORDIV(ix, row, (ix)OPT_stride_0);
     const ix j = FLOORDIV(ix, column, (ix)OPT_stride_1);
-    const truth stamps_index_inside_2 = 0 <= stamps_index && stamps_index < g->groups && (0 <= stamps_index_2 && stamps_index_2 < g->M);
     // Pass 1: total.
     T_sum_4_v total = (T_sum_4_v)0, total_levels[3] = {(T_sum_4_v)0};
     if (runs(team, 0)) EACH_STEP(team, g->total_size, t, slot, due, count, {
         const ix total_place = v + t * (ix)OPT_stride_1;
-        const ix stamps_index_3 = FLOORDIV(ix, total_place, (ix)OPT_dilation_1);
+        const ix stamps_index = FLOORDIV(ix, total_place, (ix)OPT_dilation_1);
         const ix stamps_place = j - t;
-        const truth stamps_place_inside = 0 <= stamps_place && stamps_place < g->W;
-        const truth stamps_index_inside_3 = 0 <= stamps_index_3 && stamps_index_3 < g->KW;
+        const ix stamps_choice = OPT_layout == is_NCHW ? stamps_place : o;
+        const truth stamps_choice_inside = 0 <= stamps_choice && stamps_choice < g->extents_3;
+        const truth stamps_index_inside = 0 <= stamps_index && stamps_index < g->KW;
         T_sum_4_v s_sum = (T_sum_4_v)0;
         T_sum_4_v s_sum_levels[3] = {(T_sum_4_v)0};
         for (ix s = 0; s < g->total_size_2; s++) {
             const ix total_place_2 = u + s * (ix)OPT_stride_0;
-            const ix stamps_index_4 = FLOORDIV(ix, total_place_2, (ix)OPT_dilation_0);
+            const ix stamps_index_2 = FLOORDIV(ix, total_place_2, (ix)OPT_dilation_0);
             const ix stamps_place_2 = i - s;
-            const truth stamps_place_inside_2 = 0 <= stamps_place_2 && stamps_place_2 < g->H;
-            const T_sum_v stamps_read = READ_WHEN(T_sum_t, data.stamps, across(&g->stamps_at, p, stamps_index * g->stamps_per_step
-                + stamps_index_2 * g->stamps_per_step_2 + stamps_index_4 * g->stamps_per_step_3 + stamps_index_3 * g->stamps_per_step_4 + i
-                * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + t * g->stamps_per_t_step), live, g->stamps_reach,
-                stamps_index_inside_2 && (0 <= stamps_index_4 && stamps_index_4 < g->KH) && stamps_index_inside_3 && stamps_place_inside_2
-                && stamps_place_inside);
+            const ix stamps_choice_2 = OPT_layout == is_NCHW ? o : stamps_place_2;
+            const truth stamps_choice_inside_2 = 0 <= stamps_choice_2 && stamps_choice_2 < g->extents;
+            const ix stamps_choice_3 = OPT_layout == is_NCHW ? stamps_place_2 : stamps_place;
+            const truth stamps_choice_inside_3 = 0 <= stamps_choice_3 && stamps_choice_3 < g->extents_2;
+            const T_sum_v stamps_read = READ_WHEN(T_sum_t, data.stamps, across(&g->stamps_at, p, stamps_index_2 * g->stamps_per_step
+                + stamps_index * g->stamps_per_step_2 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + t
+                * g->stamps_per_t_step), live, g->stamps_reach, 0 <= stamps_index_2 && stamps_index_2 < g->KH && stamps_index_inside
+                && stamps_choice_inside_2 && stamps_choice_inside_3 && stamps_choice_inside);
             if (MOD(ix, total_place_2, (ix)OPT_dilation_0) == 0 && MOD(ix, total_place, (ix)OPT_dilation_1) == 0)
-                s_sum = ADD(T_sum_4_v, s_sum, stamps_index_inside && stamps_index_4 < g->KH && stamps_index_3 < g->KW
-                    && stamps_place_inside_2 && stamps_place_inside ? CONVERT(T_sum_4_v, T_sum_v, stamps_read) : (T_sum_4_v)0);
+                s_sum = ADD(T_sum_4_v, s_sum, stamps_index_2 < g->KH && stamps_index < g->KW && stamps_choice_inside_2
+                    && stamps_choice_inside_3 && stamps_choice_inside ? CONVERT(T_sum_4_v, T_sum_v, stamps_read) : (T_sum_4_v)0);
             CARRY(T_sum_4_v, s_sum, s_sum_levels, (s + 1));
         }
         ADD_LEVELS(T_sum_4_v, s_sum, s_sum_levels, g->total_size_2);
@@ -660,46 +667,44 @@ KERNEL(conv_transpose2d_2_column)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, I
 #if BUILD_conv_transpose2d_2_column_masked || BUILD_conv_transpose2d_2_general
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
-    const ix_v p2 = at_lanes(&g->p_at, p);
-    const ix_v r = at_lanes(&g->r_at, p);
-    const ix_v o = OPT_layout == is_NCHW ? p2 : r;
-    const ix_v stamps_index = quotient_lanes(o, g->by_M);
-    const ix_v stamps_index_2 = g->M_is_zero != 0 ? (ix_v)0 : o - stamps_index * g->M;
-    const truth_v stamps_index_inside = MASK(stamps_index < g->groups) & MASK(stamps_index_2 < g->M);
     const ix_v q = at_lanes(&g->q_at, p);
+    const ix_v p2 = at_lanes(&g->p_at, p);
     const ix_v row = OPT_layout == is_NCHW ? q + g->pad_0 : p2 + g->pad_0;
     const ix_v u = MOD(ix_v, row, (ix_v)((ix)OPT_stride_0));
+    const ix_v r = at_lanes(&g->r_at, p);
     const ix_v column = OPT_layout == is_NCHW ? r + g->pad_1 : q + g->pad_1;
     const ix_v v = MOD(ix_v, column, (ix_v)((ix)OPT_stride_1));
+    const ix_v o = OPT_layout == is_NCHW ? p2 : r;
     const ix_v i = FLOORDIV(ix_v, row, (ix_v)((ix)OPT_stride_0));
     const ix_v j = FLOORDIV(ix_v, column, (ix_v)((ix)OPT_stride_1));
-    const truth_v stamps_index_inside_2 = MASK(0 <= stamps_index) & MASK(stamps_index < g->groups) & (MASK(0 <= stamps_index_2)
-        & MASK(stamps_index_2 < g->M));
     // Pass 1: total.
     T_sum_4_v total = (T_sum_4_v)0, total_levels[3] = {(T_sum_4_v)0};
     if (runs(team, 0)) EACH_STEP(team, g->total_size, t, slot, due, count, {
         const ix_v total_place = v + t * (ix)OPT_stride_1;
-        const ix_v stamps_index_3 = FLOORDIV(ix_v, total_place, (ix_v)((ix)OPT_dilation_1));
+        const ix_v stamps_index = FLOORDIV(ix_v, total_place, (ix_v)((ix)OPT_dilation_1));
         const ix_v stamps_place = j - t;
-        const truth_v stamps_place_inside = MASK(0 <= stamps_place) & MASK(stamps_place < g->W);
-        const truth_v stamps_index_inside_3 = MASK(0 <= stamps_index_3) & MASK(stamps_index_3 < g->KW);
+        const ix_v stamps_choice = OPT_layout == is_NCHW ? stamps_place : o;
+        const truth_v stamps_choice_inside = MASK(0 <= stamps_choice) & MASK(stamps_choice < g->extents_3);
+        const truth_v stamps_index_inside = MASK(0 <= stamps_index) & MASK(stamps_index < g->KW);
         const truth_v total_test = MASK(MOD(ix_v, total_place, (ix_v)((ix)OPT_dilation_1)) == 0);
         T_sum_4_v s_sum = (T_sum_4_v)0;
         T_sum_4_v s_sum_levels[3] = {(T_sum_4_v)0};
         for (ix s = 0; s < g->total_size_2; s++) {
             const ix_v total_place_2 = u + s * (ix)OPT_stride_0;
-            const ix_v stamps_index_4 = FLOORDIV(ix_v, total_place_2, (ix_v)((ix)OPT_dilation_0));
+            const ix_v stamps_index_2 = FLOORDIV(ix_v, total_place_2, (ix_v)((ix)OPT_dilation_0));
             const ix_v stamps_place_2 = i - s;
-            const truth_v stamps_place_inside_2 = MASK(0 <= stamps_place_2) & MASK(stamps_place_2 < g->H);
-            const truth_v total_choice_test = stamps_index_inside & MASK(stamps_index_4 < g->KH) & MASK(stamps_index_3 < g->KW)
-                & stamps_place_inside_2 & stamps_place_inside;
+            const ix_v stamps_choice_2 = OPT_layout == is_NCHW ? o : stamps_place_2;
+            const truth_v stamps_choice_inside_2 = MASK(0 <= stamps_choice_2) & MASK(stamps_choice_2 < g->extents);
+            const ix_v stamps_choice_3 = OPT_layout == is_NCHW ? stamps_place_2 : stamps_place;
+            const truth_v stamps_choice_inside_3 = MASK(0 <= stamps_choice_3) & MASK(stamps_choice_3 < g->extents_2);
+            const truth_v total_choice_test = MASK(stamps_index_2 < g->KH) & MASK(stamps_index < g->KW) & stamps_choice_inside_2
+                & stamps_choice_inside_3 & stamps_choice_inside;
             T_sum_4_v total_choice = (T_sum_4_v)0;
             if (any_lane(total_choice_test)) {
-                const T_sum_v stamps_read = GATHER(T_sum_t, data.stamps, at_lanes(&g->stamps_at, p) + stamps_index * g->stamps_per_step
-                    + stamps_index_2 * g->stamps_per_step_2 + stamps_index_4 * g->stamps_per_step_3 + stamps_index_3 * g->stamps_per_step_4
-                    + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + t * g->stamps_per_t_step, stamps_index_inside_2
-                    & (MASK(0 <= stamps_index_4) & MASK(stamps_index_4 < g->KH)) & stamps_index_inside_3 & stamps_place_inside_2
-                    & stamps_place_inside & live_lanes(live));
+                const T_sum_v stamps_read = GATHER(T_sum_t, data.stamps, at_lanes(&g->stamps_at, p) + stamps_index_2 * g->stamps_per_step
+                    + stamps_index * g->stamps_per_step_2 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + t
+                    * g->stamps_per_t_step, MASK(0 <= stamps_index_2) & MASK(stamps_index_2 < g->KH) & stamps_index_inside
+                    & stamps_choice_inside_2 & stamps_choice_inside_3 & stamps_choice_inside & live_lanes(live));
                 total_choice = SELECT(T_sum_4_v, total_choice_test, CONVERT(T_sum_4_v, T_sum_v, stamps_read), total_choice);
             }
             s_sum = ADD(T_sum_4_v, s_sum, SELECT(T_sum_4_v, MASK(MOD(ix_v, total_place_2, (ix_v)((ix)OPT_dilation_0)) == 0) & total_test,

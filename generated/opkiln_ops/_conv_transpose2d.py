@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, QUANTIZED, RunOptions, Sequence, WIDE, affine, arguments, at, between,
-    covers, define, fits_32_bits, floordiv, given, inf, ints, limit, mod, optional, place, prod, quantization, reach, replace, require,
+    define, fits_32_bits, floordiv, given, inf, ints, limit, mod, optional, place, prod, quantization, reach, replace, require,
     require_least, require_length, reserve, row_major, span_join, temp, typed, unbounded, whole_box)
 from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, row, split,
     split_column, split_row, unchanged)
@@ -57,8 +57,9 @@ def plan(call: Call) -> None:
     y = call.output("y", T, (N, U, V, Z), x.scale, x.zero_point)
     constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255) if T == "qu8"
         else unbounded())
-    constant_span = ((constant_choice - x.zero_point if T in QUANTIZED else unbounded()) * (constant_choice - w.zero_point if T in QUANTIZED
-            else unbounded()) if T_f32_or_f64_or_i32 in ("i32", "i64") else unbounded()) * between(0, C)
+    constant_span = ((span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded())
+        * (span_join(constant_choice, w.zero_point) - w.zero_point if T in QUANTIZED else unbounded())
+        if T_f32_or_f64_or_i32 in ("i32", "i64") else unbounded()) * between(0, C)
     short_sum1 = T_f32_or_f64_or_i64 == "i64" and fits_32_bits(constant_span)
     short_sum2 = T_f32_or_f64_or_i64 == "i64" and fits_32_bits(span_join(constant_span, 0)
         * between(0, max(floordiv((KH - 1) * dilation[0], stride[0]) + 1, 0))
@@ -72,112 +73,151 @@ def plan(call: Call) -> None:
     short_sum1_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
         else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
     short_sum2_type = "i32" if short_sum2 else "i64"
-    N_product = N * groups * M * KH * KW * H * W
+    extents = M * groups if planar else H
+    W_extents = H if planar else W
+    second_extents = W if planar else M * groups
+    N_product = N * KH * KW * extents * W_extents * second_extents
     conv_transpose2d_1_split = split(Stage(call, target, "conv_transpose2d_1"), C, N_product, passes=(True,), slots=1,
         bytes_read=N * P * Q * R * BYTES[T] + I_ * M * KH * KW * BYTES[T],
         strided=abs(row_major((N, P, Q, R))[1] if planar else row_major((N, P, Q, R))[3]) > 1 or abs(row_major((I_, M, KH, KW))[0]) > 1,
         factor_sizes=(N * P * Q * R, I_ * M * KH * KW))
     conv_transpose2d_2_split = split(Stage(call, target, "conv_transpose2d_2"), max(floordiv((KW - 1) * dilation[1], stride[1]) + 1, 0),
         N * U * V * Z, passes=(True,), slots=1, bytes_read=N_product * BYTES[short_sum1_f32_or_f64_or_i32] + M * groups * 4 + M * groups
-        * BYTES[B], strided=abs(-row_major((N, groups, M, KH, KW, H, W))[6]) > 1)
+        * BYTES[B], strided=abs(-(0 if planar else row_major((N, KH, KW, extents, W_extents, second_extents))[4])
+            - (row_major((N, KH, KW, extents, W_extents, second_extents))[5] if planar else 0)) > 1)
     offsets = reserve(call, (max(N_product, 0) * BYTES[short_sum1_f32_or_f64_or_i32], conv_transpose2d_1_split.workspace_bytes,
             conv_transpose2d_2_split.workspace_bytes), (0, 0, 1), (1, 0, 1))
-    stamps = temp(short_sum1_f32_or_f64_or_i32, (N, groups, M, KH, KW, H, W), offsets[0])
+    stamps = temp(short_sum1_f32_or_f64_or_i32, (N, KH, KW, extents, W_extents, second_extents), offsets[0])
     y_start, y_extent = call.window(y.shape)
     if N_product > 0:  # Computes stamps.
-        N_packed = (N, groups, M, KH, KW, H, W, C)
-        product_safe = limit(whole_box(N_packed), (P - 1, 0, (-1 if planar else 0) * C, 0, 0, 0, 0 if planar else -1, 0, -1 if planar
-                else 0), (Q - 1, 0, 0, 0, 0, 0, -1 if planar else 0, 0 if planar else -1, 0),
-            (R - 1, 0, (0 if planar else -1) * C, 0, 0, 0, 0, -1 if planar else 0, 0 if planar else -1))
-        product_subscript_at = (0, 0, (1 if planar else 0) * C, 0, 0, 0, 0 if planar else 1, 0, 1 if planar else 0)
-        second_product_subscript_at = (0, 0, 0, 0, 0, 0, 1 if planar else 0, 0 if planar else 1, 0)
-        third_product_subscript_at = (0, 0, (0 if planar else 1) * C, 0, 0, 0, 0, 1 if planar else 0, 0 if planar else 1)
-        planar_sum = (x.strides[1] if planar else 0) * C + (0 if planar else x.strides[3]) * C
-        planar_choice = x.strides[1] if planar else x.strides[3]
-        product_x_at = (x.offset, x.strides[0], planar_sum, 0, 0, 0, x.strides[2] if planar else x.strides[1], x.strides[3] if planar
-            else x.strides[2], planar_choice)
-        product_w_at = (w.offset, 0, w.strides[0] * C, *w.strides[1:], 0, 0, w.strides[0])
-        block = Block(Stage(call, target, "conv_transpose2d_1"), N_packed, (*place(stamps, (0, 0, 0, 0, 0, 0, 0, 0)), *product_subscript_at,
-                *second_product_subscript_at, *third_product_subscript_at, *product_x_at, *product_w_at),
-            (unchanged(x, "x"), unchanged(w, "w"), changed(stamps)), options={"TYPE_T": T, "TYPE_short_sum1": short_sum1_type},
-            scalars=(("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale)),
-            spans=(*reach(N_packed, (0, (1 if planar else 0) * C, 0, 0, 0, 0 if planar else 1, 0, 1 if planar else 0)),
-                *reach(N_packed, (0, 0, 0, 0, 0, 1 if planar else 0, 0 if planar else 1, 0)),
-                *reach(N_packed, (0, (0 if planar else 1) * C, 0, 0, 0, 0, 1 if planar else 0, 0 if planar else 1))),
-            assumes=((short_sum1_i32_or_i64 == "i32"
+        N_packed = (N, KH, KW, floordiv(extents, M if planar else 1), M if planar else 1, W_extents,
+            floordiv(second_extents, M if not planar else 1), M if not planar else 1, C)
+        product_start = (0, 0, 0, floordiv(0, M if planar else 1), 0, 0, floordiv(0, M if not planar else 1), 0, 0)
+        planar_choice = (0 if planar else 1) if planar else 0
+        subscript_steps = (0, 0, 0, ((1 if planar else 0) * C if planar else 0) + (0 if planar else 0 if planar else 1)
+            * (M if planar else 1), 0 if planar else 0 if planar else 1, planar_choice, 0 if planar else (1 if planar else 0) * C, 0,
+            1 if planar else 0)
+        product_subscript_at = affine(0, subscript_steps, product_start)
+        second_planar_choice = 0 if planar else 1 if planar else 0
+        second_subscript_steps = (0, 0, 0, second_planar_choice * (M if planar else 1), second_planar_choice, (1 if planar else 0) if planar
+            else 0 if planar else 1, planar_choice * (M if not planar else 1), planar_choice, 0)
+        second_product_subscript_at = affine(0, second_subscript_steps, product_start)
+        third_subscript_steps = (0, 0, 0, (0 if planar else 1) * C if planar else 0, 0, second_planar_choice,
+            ((1 if planar else 0) if planar else 0) * (M if not planar else 1) + (0 if planar else (0 if planar else 1) * C),
+            (1 if planar else 0) if planar else 0, 0 if planar else 1)
+        third_product_subscript_at = affine(0, third_subscript_steps, product_start)
+        planar_product = (x.strides[1] if planar else 0) * C
+        second_planar_product = (0 if planar else x.strides[3]) * C
+        planar_sum = (0 if planar else x.strides[1]) + (x.strides[2] if planar else 0)
+        second_planar_sum = (0 if planar else x.strides[2]) + (x.strides[3] if planar else 0)
+        x_strides_planar_choice = x.strides[1] if planar else x.strides[3]
+        product_x_at = affine(x.offset, (x.strides[0], 0, 0, (planar_product if planar else 0)
+                + (0 if planar else 0 if planar else x.strides[1]) * (M if planar else 1) + (0 if planar else x.strides[2] if planar else 0)
+                * (M if planar else 1) + (second_planar_product if planar else 0), 0 if planar else planar_sum, planar_sum if planar
+                else second_planar_sum, (0 if planar else planar_product) + ((0 if planar else x.strides[2]) if planar else 0)
+                * (M if not planar else 1) + ((x.strides[3] if planar else 0) if planar else 0) * (M if not planar else 1)
+                + (0 if planar else second_planar_product), second_planar_sum if planar else 0, x_strides_planar_choice), product_start)
+        fourth_subscript_steps = (0, 0, 0, C if planar else 0, 0, 0, 0 if planar else C, 0, 1)
+        fourth_product_subscript_at = affine(0, fourth_subscript_steps, product_start)
+        fifth_subscript_steps = (0, 0, 0, 0, 1 if planar else 0, 0, 0, 0 if planar else 1, 0)
+        fifth_product_subscript_at = affine(0, fifth_subscript_steps, product_start)
+        product_w_at = affine(w.offset, (0, *w.strides[2:], w.strides[0] * C if planar else 0, w.strides[1] if planar else 0, 0, 0 if planar
+                else w.strides[0] * C, 0 if planar else w.strides[1], w.strides[0]), product_start)
+        x_zero_point_constant_choice = span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded()
+        w_zero_point_constant_choice = span_join(constant_choice, w.zero_point) - w.zero_point if T in QUANTIZED else unbounded()
+        block = Block(Stage(call, target, "conv_transpose2d_1"), N_packed,
+            (*affine(stamps.offset, (*stamps.strides[:3], stamps.strides[3] * (M if planar else 1), *stamps.strides[3:5],
+                        stamps.strides[5] * (M if not planar else 1), stamps.strides[5]), product_start), *product_subscript_at,
+                *second_product_subscript_at, *third_product_subscript_at, *product_x_at, *fourth_product_subscript_at,
+                *fifth_product_subscript_at, *product_w_at), (unchanged(x, "x"), unchanged(w, "w"), changed(stamps)),
+            options={"TYPE_T": T, "TYPE_short_sum1": short_sum1_type},
+            scalars=(("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale)), values=(P, Q, R, I_, M),
+            spans=(*reach(N_packed, subscript_steps), *reach(N_packed, second_subscript_steps), *reach(N_packed, third_subscript_steps),
+                *reach(N_packed, fourth_subscript_steps), *reach(N_packed, fifth_subscript_steps)),
+            assumes=(((M if planar else 1) > 0 and mod(0, M if planar else 1) == 0 and mod(extents, M if planar else 1) == 0,
+                    "axis p does not fall into whole groups"),
+                ((M if not planar else 1) > 0 and mod(0, M if not planar else 1) == 0 and mod(second_extents, M if not planar else 1) == 0,
+                    "axis r does not fall into whole groups"),
+                (short_sum1_i32_or_i64 == "i32"
                     or (short_sum1_f32_or_f64_or_i32_ == "i32"
-                        and fits_32_bits((constant_choice - x.zero_point if T in QUANTIZED else unbounded())
-                            * (constant_choice - w.zero_point if T in QUANTIZED else unbounded()))), "its products may wrap"),
-                (covers(product_safe, N_packed), "a read may leave its tensor")))
+                        and fits_32_bits(x_zero_point_constant_choice * w_zero_point_constant_choice)), "its products may wrap")))
         if not contraction(block, Factor((*product_subscript_at, *second_product_subscript_at, *third_product_subscript_at, *product_x_at),
-                    product_x_at), Factor(product_w_at, product_w_at), owners=(OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT),
-                item=BYTES[short_sum1_f32_or_f64_or_i32], sum_rank=1, is_short=short_sum1_f32_or_f64_or_i32 == "i32"
-                and fits_32_bits(span_join((constant_choice - x.zero_point if T in QUANTIZED else unbounded())
-                        if short_sum1_f32_or_f64_or_i32_ in ("i32", "i64") else unbounded(),
-                        (constant_choice - w.zero_point if T in QUANTIZED else unbounded()) if short_sum1_f32_or_f64_or_i32_ in ("i32",
-                            "i64") else unbounded()) * 65536)):
-            extent = (N, groups, M, KH, KW, H, W)
-            interior = limit(whole_box(extent), (min(0, (1 if planar else 0) * (C - 1)), 0, (1 if planar else 0) * C, 0, 0, 0, 0 if planar
-                    else 1, 0), (P - 1 + min(0, (-1 if planar else 0) * (C - 1)), 0, (-1 if planar else 0) * C, 0, 0, 0, 0 if planar
-                    else -1, 0), (0, 0, 0, 0, 0, 0, 1 if planar else 0, 0 if planar else 1),
-                (Q - 1, 0, 0, 0, 0, 0, -1 if planar else 0, 0 if planar else -1),
-                (min(0, (0 if planar else 1) * (C - 1)), 0, (0 if planar else 1) * C, 0, 0, 0, 0, 1 if planar else 0),
-                (R - 1 + min(0, (0 if planar else -1) * (C - 1)), 0, (0 if planar else -1) * C, 0, 0, 0, 0, -1 if planar else 0))
-            stamps_at, g_at, i_at = ints(stamps.offset, *stamps.strides), (0, 0, 1, 0, 0, 0, 0, 0), (0, 0, 0, 0, 0, 0, 1, 0)
-            j_at = (0, 0, 0, 0, 0, 0, 0, 1)
-            x_at = (x.offset, x.strides[0], planar_sum, 0, 0, 0, x.strides[2] if planar else x.strides[1], x.strides[3] if planar
-                else x.strides[2])
-            w_at = (w.offset, 0, w.strides[0] * C, *w.strides[1:], 0, 0)
-            extent_span, i_span = reach(extent, (0, 1, 0, 0, 0, 0, 0)) * C + between(0, C - 1), reach(extent, (0, 0, 0, 0, 0, 1, 0))
-            j_span = reach(extent, (0, 0, 0, 0, 0, 0, 1))
-            lanes = Lanes((Access(x_at, factors=(planar_choice,)), Access(w_at, factors=(w.strides[0],))), (), BYTES[T])
-            sharing_lanes = Lanes((Access(x_at, factors=(planar_choice,)), Access(w_at, factors=(w.strides[0],))), (Access(stamps_at),),
+                    product_x_at), Factor((*fourth_product_subscript_at, *fifth_product_subscript_at, *product_w_at), product_w_at),
+                owners=(OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT, RIGHT, RIGHT), item=BYTES[short_sum1_f32_or_f64_or_i32], sum_rank=1,
+                is_short=short_sum1_f32_or_f64_or_i32 == "i32"
+                and fits_32_bits(span_join(x_zero_point_constant_choice if short_sum1_f32_or_f64_or_i32_ in ("i32", "i64") else unbounded(),
+                        w_zero_point_constant_choice if short_sum1_f32_or_f64_or_i32_ in ("i32", "i64") else unbounded()) * 65536)):
+            extent = (N, KH, KW, extents, W_extents, second_extents)
+            interior = limit(whole_box(extent), (Q - 1, 0, 0, 0, 0 if planar else -1 if planar else 0, (-1 if planar else 0) if planar
+                    else 0 if planar else -1, (0 if planar else -1) if planar else 0),
+                (0, 0, 0, 0, second_planar_choice, (1 if planar else 0) if planar else 0 if planar else 1, planar_choice))
+            stamps_at, p_at, r_at = ints(stamps.offset, *stamps.strides), ints(0, 0, 0, 0, 1, 0, 0), ints(0, 0, 0, 0, 0, 0, 1)
+            q_at = ints(0, 0, 0, 0, 0, 1, 0)
+            x_at = (x.offset, x.strides[0], 0, 0, 0 if planar else planar_sum, planar_sum if planar else second_planar_sum,
+                second_planar_sum if planar else 0)
+            w_at, p_span = (w.offset, 0, *w.strides[2:], 0, 0, 0), reach(extent, (0, 0, 0, 1, 0, 0))
+            r_span = reach(extent, (0, 0, 0, 0, 0, 1))
+            o_span = span_join(p_span, r_span)
+            M_o_span, q_span = o_span // M * C + between(0, C - 1), reach(extent, (0, 0, 0, 0, 1, 0))
+            i_span, j_span = span_join(q_span, p_span), span_join(r_span, q_span)
+            lanes = Lanes((Access(x_at, factors=(x_strides_planar_choice, planar_product + second_planar_product)),
+                    Access(w_at, factors=(w.strides[0], w.strides[0] * C, w.strides[1]))), (), BYTES[T])
+            sharing_lanes = Lanes((Access(x_at, factors=(x_strides_planar_choice, planar_product + second_planar_product)),
+                    Access(w_at, factors=(w.strides[0], w.strides[0] * C, w.strides[1]))), (Access(stamps_at),),
                 max(BYTES[T], BYTES[short_sum1_f32_or_f64_or_i32]))
-            block = replace(block, extent=extent, affines=(*stamps_at, *g_at, *i_at, *j_at, *x_at, *w_at),
+            outer_lanes = Lanes((), (Access(stamps_at),), BYTES[short_sum1_f32_or_f64_or_i32])
+            block = replace(block, extent=extent, affines=(*stamps_at, *p_at, *r_at, *q_at, *x_at, *w_at),
                 options={"TYPE_T": T, "TYPE_short_sum1": short_sum1_type, "OPT_layout": layout},
-                values=(C, planar_choice, P, Q, R, w.strides[0]), spans=(*span_join(extent_span, i_span), *span_join(i_span, j_span),
-                    *span_join(j_span, extent_span)), faults=("contraction.op:5: x[*at] is outside x",),
-                may_fault=not covers(interior, extent), boxes=interior, lengths=(C,), assumes=(), item=BYTES[short_sum1_f32_or_f64_or_i32],
-                leader=x_at, shares=True, steady=(*g_at, *i_at, *j_at))
+                values=(C, P, Q, R, planar_product + second_planar_product, x_strides_planar_choice, I_, M == 0, M, w.strides[0] * C,
+                    *w.strides[:2]), divisors=(M,), spans=(*o_span, *span_join(M_o_span, i_span), *span_join(i_span, j_span),
+                    *span_join(j_span, M_o_span), *(o_span // M), *M_o_span, *span_join(0, o_span - o_span // M * M)), boxes=interior,
+                lengths=(C,), assumes=(), item=BYTES[short_sum1_f32_or_f64_or_i32], leader=x_at, shares=True, steady=(*p_at, *r_at, *q_at))
             (split_row(block, lanes, conv_transpose2d_1_split, offsets[1]) or row(block, lanes)
                 or split_column(block, sharing_lanes, conv_transpose2d_1_split, offsets[1], shares=True)
-                or column(block, sharing_lanes, shares=True) or column(block, sharing_lanes, masked=True) or general(block))
+                or column(block, sharing_lanes, shares=True) or column(block, outer_lanes, masked=True) or general(block))
 
     if prod(y_extent) > 0:  # Computes y.
         interior = limit(whole_box(y_extent), affine(M * groups - 1, (0, -1 if planar else 0, 0, 0 if planar else -1), y_start),
             affine(0, (0, 1 if planar else 0, 0, 0 if planar else 1), y_start))
-        y_at, p_at, r_at = place(y, y_start), affine(0, (0, 1, 0, 0), y_start), affine(0, (0, 0, 0, 1), y_start)
-        q_at, stamps_at = affine(0, (0, 0, 1, 0), y_start), affine(stamps.offset, (stamps.strides[0], 0, 0, 0), y_start)
+        y_at, q_at, p_at = place(y, y_start), affine(0, (0, 0, 1, 0), y_start), affine(0, (0, 1, 0, 0), y_start)
+        r_at = affine(0, (0, 0, 0, 1), y_start)
+        planar_sum = (stamps.strides[3] if planar else 0) + (0 if planar else stamps.strides[5])
+        stamps_at = affine(stamps.offset, (stamps.strides[0], planar_sum if planar else 0, 0, 0 if planar else planar_sum), y_start)
         w_scale_at = affine(w_scale.offset, (0, at(w_scale.strides, 0) if planar else 0, 0, 0 if planar else at(w_scale.strides, 0)),
             y_start)
         bias_at = affine(bias.offset, (0, at(bias.strides, 0) if planar else 0, 0, 0 if planar else at(bias.strides, 0)), y_start)
         KW_max, KH_max = max(floordiv((KW - 1) * dilation[1], stride[1]) + 1, 0), max(floordiv((KH - 1) * dilation[0], stride[0]) + 1, 0)
-        p_span, r_span = reach(y_extent, (0, 1, 0, 0)), reach(y_extent, (0, 0, 0, 1))
-        o_span, q_span = span_join(p_span, r_span), reach(y_extent, (0, 0, 1, 0))
-        row_span, stride_packed = span_join(q_span + pad[0], p_span + pad[0]), (stride[0], stride[0])
+        planar_difference = -(0 if planar else stamps.strides[3]) - (stamps.strides[4] if planar else 0)
+        second_planar_difference = -(0 if planar else stamps.strides[4]) - (stamps.strides[5] if planar else 0)
+        q_span, p_span = reach(y_extent, (0, 0, 1, 0)), reach(y_extent, (0, 1, 0, 0))
+        row_span, stride_packed, r_span = span_join(q_span + pad[0], p_span + pad[0]), (stride[0], stride[0]), reach(y_extent, (0, 0, 0, 1))
         column_span, second_stride_packed = span_join(r_span + pad[1], q_span + pad[1]), (stride[1], stride[1])
-        i_span, j_span = row_span // between(*stride_packed), column_span // between(*second_stride_packed)
-        block = Block(Stage(call, target, "conv_transpose2d_2"), y_extent, (*y_at, *p_at, *r_at, *q_at, *stamps_at, *w_scale_at, *bias_at),
+        o_span, i_span = span_join(p_span, r_span), row_span // between(*stride_packed)
+        j_span = column_span // between(*second_stride_packed)
+        block = Block(Stage(call, target, "conv_transpose2d_2"), y_extent, (*y_at, *q_at, *p_at, *r_at, *stamps_at, *w_scale_at, *bias_at),
             (unchanged(stamps), unchanged(w_scale, "w_scale"), unchanged(bias, "bias"), changed(y, "y")),
             options={"TYPE_B": B, "TYPE_T": T, "TYPE_short_sum1": short_sum1_type, "TYPE_short_sum2": short_sum2_type,
                 "OPT_activation": activation, "OPT_has_bias": bias is not ABSENT, "OPT_has_w_scale": w_scale is not ABSENT,
                 "OPT_layout": layout, "OPT_stride_0": stride[0], "OPT_dilation_0": dilation[0], "OPT_stride_1": stride[1],
                 "OPT_dilation_1": dilation[1]}, scalars=(("f32", x.scale), ("f32", w.scale), *quantization(bias), typed(T_wide, alpha),
-                typed(T_wide, beta), *quantization(y)), values=(KW_max, KH_max, groups, M == 0, M, pad[0], KH, pad[1], KW, H, W,
-                *stamps.strides[1:6], -stamps.strides[5], stamps.strides[6], -stamps.strides[6], M * groups), divisors=(M,),
-            spans=(*o_span, *(o_span // M), *span_join(0, o_span - o_span // M * M),
-                *((row_span % between(*stride_packed) + between(0, KH_max - 1) * between(*stride_packed)) // dilation[0]),
+                typed(T_wide, beta), *quantization(y)), values=(KW_max, KH_max, pad[0], KH, pad[1], KW, extents, W_extents, second_extents,
+                *stamps.strides[1:3], stamps.strides[4] if planar else stamps.strides[3], planar_difference, stamps.strides[5] if planar
+                else stamps.strides[4], second_planar_difference, M * groups),
+            spans=(*((row_span % between(*stride_packed) + between(0, KH_max - 1) * between(*stride_packed)) // dilation[0]),
                 *((column_span % between(*second_stride_packed) + between(0, KW_max - 1) * between(*second_stride_packed)) // dilation[1]),
-                *(i_span - between(0, KH_max - 1)), *(j_span - between(0, KW_max - 1)), *i_span, *j_span,
+                *span_join(o_span, i_span - between(0, KH_max - 1)),
+                *span_join(i_span - between(0, KH_max - 1), j_span - between(0, KW_max - 1)),
+                *span_join(j_span - between(0, KW_max - 1), o_span), *i_span, *j_span,
                 *((row_span % between(*stride_packed) + between(0, KH_max - 1) * between(*stride_packed)) % dilation[0]),
-                *((column_span % between(*second_stride_packed) + between(0, KW_max - 1) * between(*second_stride_packed)) % dilation[1])),
-            boxes=interior, lengths=(KW_max,), item=BYTES[T], shares=True, steady=(*p_at, *r_at, *q_at))
+                *((column_span % between(*second_stride_packed) + between(0, KW_max - 1) * between(*second_stride_packed)) % dilation[1]),
+                *o_span), boxes=interior, lengths=(KW_max,), item=BYTES[T], shares=True, steady=(*q_at, *p_at, *r_at))
         lanes = Lanes((), (), 4)
         w_scale_read = Access(w_scale_at, unused=not (w_scale is not ABSENT and ((B == "i32" and bias is not ABSENT and T in QUANTIZED)
                     or bias is ABSENT or (bias is not ABSENT and not (B == "i32" and T in QUANTIZED)))))
         bias_read = Access(bias_at, unused=bias is ABSENT)
-        sharing_lanes = Lanes((Access(stamps_at, factors=(-stamps.strides[6], *stamps.strides[1:6], -stamps.strides[5], stamps.strides[6])),
-                w_scale_read, bias_read), (Access(y_at),), max(max(max(BYTES[short_sum1_f32_or_f64_or_i32], 4), BYTES[B]), BYTES[T]))
+        sharing_lanes = Lanes((Access(stamps_at, factors=(second_planar_difference, *stamps.strides[1:3], stamps.strides[4] if planar
+                        else stamps.strides[3], planar_difference, stamps.strides[5] if planar else stamps.strides[4])), w_scale_read,
+                bias_read), (Access(y_at),), max(max(max(BYTES[short_sum1_f32_or_f64_or_i32], 4), BYTES[B]), BYTES[T]))
         outer_lanes = Lanes((w_scale_read, bias_read), (Access(y_at),), max(max(4, BYTES[B]), BYTES[T]))
         (split_row(block, lanes, conv_transpose2d_2_split, offsets[2]) or row(block, lanes)
             or split_column(block, sharing_lanes, conv_transpose2d_2_split, offsets[2], shares=True)
@@ -207,7 +247,7 @@ class ConvTranspose2dOp(Op):
         optional("groups", "int", "1"), optional("activation", "choice", '"identity"', choices=ActivationChoice),
         optional("alpha", "scalar", type="f64"), optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-        digests={"_conv_transpose2d.cl": "4e007d9b", "specs/contraction.op": "4b8bd76f", "specs/activation.op": "cb82b4d6",
+        digests={"_conv_transpose2d.cl": "3c567ccb", "specs/contraction.op": "add55561", "specs/activation.op": "cb82b4d6",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, stride: int | Sequence[int] = (1, 1), pad: int | Sequence[int] = (0, 0, 0, 0),

@@ -19,9 +19,9 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, padded, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "2a8f7bba", "frames/contraction.cl": "e78bc537", "frames/factors_m_by_m.cl": "eaa6d89a",
-    "frames/factors_mmm_bounded_by_mm_bounded.cl": "eee215ac", "frames/factors_mmmm_bounded_by_m.cl": "6e0b0d60",
-    "frames/factors_mmmm_bounded_by_mm_bounded.cl": "1ded0009", "frames/factors_mmmm_bounded_by_mmmm_2_by_2_in_1_share_2.cl": "64d2bacc",
+DIGESTS = {"prelude.cl": "3c6a4abc", "frames/contraction.cl": "9b832e02", "frames/factors_m_by_m.cl": "eaa6d89a",
+    "frames/factors_mmm_bounded_by_mm_bounded.cl": "eee215ac", "frames/factors_mmmm_bounded_by_mm_bounded.cl": "1ded0009",
+    "frames/factors_mmmm_bounded_by_mmm_bounded.cl": "fe6e5f1e", "frames/factors_mmmm_bounded_by_mmmm_2_by_2_in_1_share_2.cl": "64d2bacc",
     "frames/factors_mmmmm_bounded_by_mm_bounded.cl": "b59b9345", "frames/factors_mmms_bounded_by_m.cl": "0ea85d72",
     "frames/general.cl": "ee4a7e4d", "frames/general_lanes.cl": "d1a88c0c", "frames/general_lanes_coarsened.cl": "f9618e97",
     "frames/general_lanes_coarsened_interior.cl": "02718429", "frames/general_lanes_interior_team.cl": "4a43c6d5",
@@ -651,6 +651,9 @@ def transpose(block: Block, lanes: Lanes) -> bool:
 
 # The terms of a blocked sum with three levels. A longer sum would put a term through too many additions.
 MOST_TERMS = 192 * 48 * 48
+
+# The same with the four levels that a CPU has if its panel is not the largest.
+MOST_CPU_TERMS = 192 * 32 * 32 * 32
 RUN = 192
 
 # The fewest rows and columns that are worth a tile.
@@ -717,7 +720,7 @@ def expects_tiles(target: Target, length: int, points: int, sizes: Ints) -> bool
 
     Each element of one factor meets all rows, or all columns, so the number of terms for each gives that side.
     """
-    fits = length <= MOST_TERMS and (not target.gpu or points >= LEAST_LONG_SUMS)
+    fits = length <= MOST_TERMS and points >= LEAST_LONG_SUMS if target.gpu else length <= MOST_CPU_TERMS
     return fits and points * length // (LEAST_GPU_SIDE if target.gpu else LEAST_CPU_SIDE) >= span(sizes)[1]
 
 
@@ -785,8 +788,8 @@ def reads_along_sum(side: Side) -> bool:
     return side.step > 2 and abs(step(side.axes, side.factor.read, 3)) < side.step
 
 
-def require_few_runs(kernel: Kernel, matrices: Matrices) -> None:
-    kernel.require(matrices.depth <= MOST_TERMS // RUN * max(RUN // matrices.share // 16, 1) * 16, "its sums are very long")
+def has_few_runs(matrices: Matrices, most_terms: int) -> bool:
+    return matrices.depth <= most_terms // RUN * max(RUN // matrices.share // 16, 1) * 16
 
 
 # How many vectors a CPU's work-item holds between passes, in all: at most 512 KB of its stack.
@@ -1276,22 +1279,41 @@ def odd_lines(count: int) -> int:
     return (count // 32 * 2 + 3) * 16
 
 
-def use_patch(matrices: Matrices, side: Side, windows: Windows, pixel_pitch: int, plane_pitch: int) -> None:
-    steps = windows.steps[:3]
+def use_patch(matrices: Matrices, side: Side, windows: Windows, pixel_pitch: int, plane_pitch: int, first: int) -> None:
+    """Axis `first` of the sum changes places with axis 3 among the planes."""
+    order = (0, 1, 2, first, 3 if first == 4 else 4, 3 if first == 5 else 5, 3 if first == 6 else 6, 7)
+    steps = windows.steps
     pitch = plane_pitch
     for n in range(4):
-        steps = (*steps, windows.steps[3 + n] * pixel_pitch if windows.steps[3 + n] > 0 else pitch)
-        pitch = pitch * windows.axes[3 + n]
+        t = order[3 + n]
+        steps = (*steps[:t], steps[t] * pixel_pitch if steps[t] > 0 else pitch, *steps[t + 1 :])
+        pitch = pitch * windows.axes[t]
     matrices.patch = (windows.planes, pixel_pitch, plane_pitch, windows.reach, *divisors(side.axes), 0, *steps, 0)
-    side.axes = windows.axes
+    side.axes = ()
+    for n in range(3 * AXES):
+        side.axes = (*side.axes, windows.axes[n // AXES * AXES + order[n % AXES]])
     side.strides = windows.strides
+
+
+def densest_plane(side: Side, windows: Windows, terms: int) -> int:
+    """The axis of the planes along which the side's read is dense, or 3."""
+    best = 3
+    for n in range(terms):
+        if windows.axes[3 + n] > 1 and step(side.axes, side.factor.read, 3 + n) == 1:
+            best = 3 + n
+    return best
+
+
+def is_by_pixel(side: Side, windows: Windows) -> bool:
+    """Whether the copy's vectors run along the planes of each pixel, as opposed to the pixels of each plane."""
+    return side.step > 2 and windows.planes >= 8
 
 
 def patch_elements(side: Side, windows: Windows, points: int) -> int:
     pixels = pixels_for(side.axes, windows, points)
-    if side.step > 2:
-        return odd_lines(windows.planes) * ceildiv(pixels, 16) * 16
-    return odd_lines(pixels) * ceildiv(windows.planes, 16) * 16
+    if is_by_pixel(side, windows):
+        return odd_lines(windows.planes) * pixels
+    return odd_lines(pixels) * windows.planes
 
 
 def overlaps(matrices: Matrices, side: Side) -> bool:
@@ -1309,11 +1331,15 @@ MOST_VECTORS = 16
 # The rows that a CPU's work-item copies at once. The larger panel takes most of a megabyte of private memory, which
 # only a real CPU has. Those have vectors.
 SMALL_PANEL = 24
+MEDIUM_PANEL = 120
 LARGE_PANEL = 264
 
 # For each of those rows: the bytes of a patch, and the elements of the copy that the last two methods make.
 PATCH_BYTES = 1536
 COPIED = 256
+
+# Sums of more terms are worth a work-item for each register tile.
+LONG_SUM = 16384
 
 # A CPU's methods.
 IN_TILES = 0
@@ -1370,8 +1396,19 @@ def cut_into_tiles(target: Target, matrices: Matrices, most_rows: int, most_colu
     if wanted < 8 * target.compute_units:
         wanted = ceildiv(wanted, target.compute_units) * target.compute_units
     across = max(across, min(ceildiv(wanted, batches * down), ceildiv(columns, 2 * width)))
-    down = max(down, min(ceildiv(wanted, batches * across), ceildiv(rows, 4 * height)))
+    down = max(down, min(ceildiv(wanted, batches * across), ceildiv(rows, (1 if matrices.depth > LONG_SUM else 4) * height)))
     return (ceildiv(rows, down * height) * height, ceildiv(columns, across * width) * width)
+
+
+def swaps_on_cpu(matrices: Matrices) -> int:
+    """Columns that are read along the sum must be turned as they are copied. So they had better be the much smaller side."""
+    left = math.prod(matrices.left.own)
+    right = math.prod(matrices.right.own)
+    are_turned = min(matrices.left.step, matrices.right.step) > 2 and matrices.depth >= RUN
+    few = min(left, right)
+    if are_turned and few >= 8 and 8 * few <= max(left, right) and (few <= 16 or 8 * ceildiv(few, 16) * 16 <= 9 * few):
+        return int(left < right)
+    return swaps(matrices, 8)
 
 
 def in_tiles(kernel: Kernel, matrices: Matrices, is_short: bool, panel: int, tries_patch: bool) -> bool:
@@ -1379,7 +1416,7 @@ def in_tiles(kernel: Kernel, matrices: Matrices, is_short: bool, panel: int, tri
     left = matrices.left
     right = matrices.right
     matrices.depth = math.prod(matrices.summed)
-    swap = kernel.knob("SWAP", int(overlaps(matrices, right)) if tries_patch else swaps(matrices, 8))
+    swap = kernel.knob("SWAP", int(overlaps(matrices, right)) if tries_patch else swaps_on_cpu(matrices))
     image = right if swap == 1 else left
     filters = left if swap == 1 else right
     if not arrange(matrices, swap, filters.factor.read if tries_patch else leading_read(matrices), False):
@@ -1396,19 +1433,22 @@ def in_tiles(kernel: Kernel, matrices: Matrices, is_short: bool, panel: int, tri
         room = panel * PATCH_BYTES // (matrices.item * (image.factor.more + 1))
         while most_rows > 0 and patch_elements(image, windows, min(most_rows, matrices.sizes[0])) > room:
             most_rows = most_rows - 24
-        if windows.reach == 0 or most_rows * 3 < panel:
+        if windows.reach == 0 or most_rows * 4 < panel:
             return False
     run = windows.planes if tries_patch else left.axes[3]
     vec = kernel.knob("VEC", 8 if matrices.item > 4 or width == 8 or run % 16 == 8 else 16)
     most_columns = MOST_VECTORS // matrices.sums * vec // width * width
-    require_few_runs(kernel, matrices)
+    kernel.require(has_few_runs(matrices, MOST_TERMS if panel == LARGE_PANEL else MOST_CPU_TERMS), "its sums are very long")
     kernel.require(vec <= width <= most_columns, "the pinned VEC does not suit the tile")
     kernel.prefer(min(matrices.sizes[0], matrices.sizes[1]) >= LEAST_CPU_SIDE, "its matrices are too narrow")
     matrices.tile = cut_into_tiles(kernel.block.stage.target, matrices, most_rows, max(most_columns, width))
     if tries_patch:
         pixels = pixels_for(image.axes, windows, min(matrices.tile[0], matrices.sizes[0]))
-        by_pixel = image.step > 2
-        use_patch(matrices, image, windows, odd_lines(windows.planes) if by_pixel else 1, 1 if by_pixel else odd_lines(pixels))
+        if is_by_pixel(image, windows):
+            # Both sides must have the paired axis in one place.
+            use_patch(matrices, image, windows, odd_lines(windows.planes), 1, 3 if paired else densest_plane(image, windows, terms))
+        else:
+            use_patch(matrices, image, windows, 1, odd_lines(pixels), 3)
     matrices.options = {**matrices.options, "VEC": vec, "ROWS": height, "COLUMNS": width, "PAIRED": paired, "PATCH": int(tries_patch)}
     return True
 
@@ -1510,7 +1550,7 @@ def along_output(kernel: Kernel, matrices: Matrices, swap: int, panel: int) -> b
     fits = windows.planes * pitch <= room and fits_copy(matrices, wide, matrices.depth, copied, panel * COPIED // vec)
     if not fits or columns < vec or windows.strides[0] > 2:
         return False
-    use_patch(matrices, wide, windows, 1, pitch)
+    use_patch(matrices, wide, windows, 1, pitch, 3)
     matrices.output_axes = axes
     matrices.sizes = (rows, columns, batches)
     matrices.tile = (height, width * vec)
@@ -1518,10 +1558,10 @@ def along_output(kernel: Kernel, matrices: Matrices, swap: int, panel: int) -> b
     return True
 
 
-def on_cpu(kernel: Kernel, matrices: Matrices, is_short: bool) -> None:
+def on_cpu(kernel: Kernel, matrices: Matrices, is_short: bool, is_unrolled: bool) -> None:
     """Takes the method that the sizes call for. If that cannot run, and is not pinned, tiles are left."""
     target = kernel.block.stage.target
-    panel = kernel.knob("PANEL", LARGE_PANEL if target.lanes > 1 else SMALL_PANEL)
+    panel = kernel.knob("PANEL", SMALL_PANEL if target.lanes <= 1 else LARGE_PANEL if has_few_runs(matrices, MOST_TERMS) else MEDIUM_PANEL)
     kernel.require(target.lanes > 1 or panel <= SMALL_PANEL, "the device's private memory is too small")
     left = math.prod(matrices.left.own)
     right = math.prod(matrices.right.own)
@@ -1533,7 +1573,7 @@ def on_cpu(kernel: Kernel, matrices: Matrices, is_short: bool) -> None:
     best = IN_TILES
     if min(left, right) <= FEW_ROWS and max(left, right) >= LEAST_CPU_SIDE and is_dot and (wide.step > 2 or not slides):
         best = ALONG_SUM
-    elif min(left, right) < LEAST_CPU_SIDE and slides:
+    elif min(left, right) < LEAST_CPU_SIDE and slides and not is_unrolled:
         best = ALONG_OUTPUT
     method = kernel.knob("METHOD", best)
     runs = (along_sum(kernel, matrices, swap, panel) if method == ALONG_SUM else method == ALONG_OUTPUT
@@ -1592,7 +1632,7 @@ def in_gpu_tiles(kernel: Kernel, matrices: Matrices) -> None:
     target = kernel.block.stage.target
     swap = kernel.knob("SWAP", swaps(matrices, LEAST_GPU_SIDE))
     kernel.require(arrange(matrices, swap, leading_read(matrices), True), "too many of its axes do not merge")
-    require_few_runs(kernel, matrices)
+    kernel.require(has_few_runs(matrices, MOST_TERMS), "its sums are very long")
     best = best_gpu_tile(target, matrices, matrices.sizes)
     height = kernel.knob("ROWS", TILE_ROWS[best])
     width = kernel.knob("COLUMNS", TILE_COLUMNS[best])
@@ -1627,12 +1667,14 @@ def contraction(
     share: int = 1,
     is_short: bool = False,
     in_digits: bool = False,
+    is_unrolled: bool = False,
 ) -> bool:
     """Sums of products as a batch of matrix products, a tile of the result at a time.
 
     The block's last `sum_rank` axes are the sum's. The others are sorted by which side moves along them: one's are
     the rows, the other's the columns, and those of both the batch. `owners` has OUTPUT, LEFT or RIGHT for each affine,
     and a factor's element has `item` bytes. A product `is_short` if its factors fit 16 bits, and its sum has 32.
+    A sum `is_unrolled` if its length is known when a kernel is built, which suits a stencil.
     """
     gpu = block.stage.target.gpu
     kernel = Kernel(block, "digits_contraction" if in_digits else "contraction", "contraction", gpu, ())
@@ -1657,7 +1699,7 @@ def contraction(
     if gpu:
         in_gpu_tiles(kernel, matrices)
     else:
-        on_cpu(kernel, matrices, is_short)
+        on_cpu(kernel, matrices, is_short, is_unrolled)
     if not kernel.is_taken():
         return False
 

@@ -1838,6 +1838,7 @@ INLINE i32_v quantize_f64_v(f64_v v, float scale, int zero_point, int low, int h
 #define convert_scaled_truth_b8_v(v, scale, zero_point) (CAST(b8_v, ((v) != (truth_v)0) & 1))
 #ifdef cl_khr_fp64
 #define convert_scaled_f64_f64(v, scale, zero_point) ((v))
+#define convert_scaled_f32_f64_v(v, scale, zero_point) (CAST(f64_v, v))
 #define convert_scaled_f64_f16_v(v, scale, zero_point) (to_f16_f32_v(odd_f64_v(v)))
 #define convert_scaled_f64_bf16_v(v, scale, zero_point) (to_bf16_f32_v(odd_f64_v(v)))
 #define convert_scaled_f64_f32_v(v, scale, zero_point) (CAST(f32_v, v))

@@ -599,6 +599,9 @@ def transpose(block: Block, lanes: Lanes) -> bool:
 # The terms of a blocked sum with three levels. A longer sum would put a term through too many additions.
 MOST_TERMS = 192 * 48 * 48
 
+# The same with the four levels that a CPU has if its panel is not the largest.
+MOST_CPU_TERMS = 192 * 32 * 32 * 32
+
 # The fewest rows and columns that are worth a tile.
 LEAST_GPU_SIDE = 12
 LEAST_CPU_SIDE = 4
@@ -612,7 +615,7 @@ def expects_tiles(target: Target, length: int, points: int, sizes: Ints) -> bool
 
     Each element of one factor meets all rows, or all columns, so the number of terms for each gives that side.
     """
-    fits = length <= MOST_TERMS and (not target.gpu or points >= LEAST_LONG_SUMS)
+    fits = length <= MOST_TERMS and points >= LEAST_LONG_SUMS if target.gpu else length <= MOST_CPU_TERMS
     return fits and points * length // (LEAST_GPU_SIDE if target.gpu else LEAST_CPU_SIDE) >= span(sizes)[1]
 
 

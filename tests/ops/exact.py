@@ -491,6 +491,15 @@ def nms(name, type_, x, v):
 
 @of("generate_proposals")
 def generate_proposals(name, type_, x, v):
+    if type_ in QUANTIZED:
+        scores, anchors = changed(x, lambda rows: rows[None, None, -3:-2, :6]), np.float32([[0, 0, 15, 15]])
+        deltas = changed(x, lambda rows: np.full((1, 4, 1, 6), x.zero_point, rows.dtype))
+        found = test_detection.proposed(
+            exact(scores)[0], exact(deltas)[0], exact(anchors), (40, 99), 16, 6, 6, 2, False
+        )
+        options = {"threshold": test_detection.THRESHOLD, "min_size": 2}
+        yield Call((scores, deltas, anchors, (40, 99)), (found[:, :4], found[:, 4], None), options)
+        return
     scores, anchors = x[None, None, -3:-2, :6], like(x, [[0, 0, 15, 15]])
     for rows in (x[8:12], x[-7:-3]):
         # Growths of every size, which the operator has to bound.

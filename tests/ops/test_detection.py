@@ -4,6 +4,7 @@ import math
 import numpy as np
 
 from opkiln import ops
+from opkiln_runtime.host import HostTensor
 from tests.ops.drawing import FLOATS, LAYOUTS, both_ways, matrix
 from tests.ops.expecting import assert_holds, laid_out, real
 
@@ -86,3 +87,17 @@ def test_generate_proposals(run, draw, type_, layout):
     rows = np.pad(rows, ((0, post_nms - len(rows)), (0, 0)))
     assert_holds(proposals, rows[:, :4], type_, size=50 * (rows[:, 4:] != 0))
     assert_holds(confidences, rows[:, 4], type_)
+
+
+@matrix(["qu8"], examples=2, type_=("qu8", "qi8"))
+def test_generate_proposals_takes_codes(run, draw, type_):
+    scores, deltas = draw.tensor(type_, (1, 3, 5, 7)), draw.tensor(type_, (1, 12, 5, 7), low=-0.4, high=0.4)
+    anchors = HostTensor(np.int16([[-33, -31, 89, 90], [-96, 1, 150, 57], [3, -64, 55, 121]]), "qi16", 0.125, 0)
+    proposals, confidences, count = run(
+        "generate_proposals", scores, deltas, anchors, (37, 50), 1 / 8, 80, 60, THRESHOLD, 6.5
+    )
+    rows = proposed(real(scores)[0], real(deltas)[0], real(anchors), (37, 50), 8, 80, 60, 6.5, False)
+    assert count == len(rows) > 1
+    rows = np.pad(rows, ((0, 60 - len(rows)), (0, 0)))
+    assert_holds(proposals, rows[:, :4], "qi16", (0.125, 0), size=50)
+    assert_holds(confidences, rows[:, 4], type_, (scores.scale, scores.zero_point))

@@ -7,6 +7,9 @@
 #define COLUMN_FACTORS (SWAP ? LEFT_FACTORS : RIGHT_FACTORS)
 // A run has fewer steps if each adds several terms, or takes several factors from a side.
 #define STEPS_A_RUN (RUN >= 16 * SHARE ? RUN / SHARE / 16 * 16 : 16)
+// A smaller panel leaves room for a third digit. The digits then carry sooner, so that all add as often as two would.
+#define DIGITS (!GPU && PANEL <= 120 ? 3 : 2)
+#define BASE (2 * DIGIT / DIGITS)
 // How wide the tile of a CPU's work-item can be.
 #define MOST_VECTORS (16 / SUMS)
 #define VECTORS (COLUMNS / VEC)
@@ -153,9 +156,11 @@ INLINE void multiply_in_tiles(const Geometry *g, Buffers data, const Affines *af
         }
         const truth last = first + STEPS_A_RUN >= g->nest.depth;
         const i32 my_runs = (i32)(first / STEPS_A_RUN);
-        const i32 levels = last || (my_runs + 1) % DIGIT == 0 ? 2 : 1;
+        const i32 levels = last || (my_runs + 1) % BASE == 0 ? (last || (DIGITS > 2 && (my_runs + 1) % (BASE * BASE) == 0) ? DIGITS : 2)
+            : 1;
         NO_UNROLL for (i32 level = 0; level < levels; level++) {
-            if ((level != 0 ? my_runs / DIGIT : my_runs % DIGIT) != 0) {
+            const i32 higher = DIGITS > 2 && level == 2 ? my_runs / (BASE * BASE) : my_runs / BASE;
+            if ((level != 0 ? (DIGITS > 2 && level == 1 ? higher % BASE : higher) : my_runs % BASE) != 0) {
                 UNROLL for (i32 n = 0; n < SUMS * OWN_SUMS; n++) tile[n] += sums[level * SUMS * OWN_SUMS + n];
             }
         }
@@ -278,7 +283,7 @@ RARE void copy_rows(const Geometry *g, Buffers data, LANES(Sum) *to, i32 at, i32
                 facts[a * FACTS + 3] = FIRST_LANE(ix, high);
             }
             LANES(Sum) block[ROW_FACTORS * VEC];
-            for (i32 n = 0; n < VEC; n++) {
+            for (i32 n = 0; n < (turned ? VEC : min_i32(VEC, count - line)); n++) {
                 ix shared[ROW_AFFINES] ALIGNED(128);
                 UNROLL for (i32 a = 0; a < ROW_AFFINES; a++) shared[a] = others[a * LISTED + begin + line + n];
                 LANES(Sum) values[ROW_FACTORS];
@@ -363,7 +368,7 @@ RARE void copy_columns(const Geometry *g, Buffers data, LANES(Sum) *to, i32 at, 
                 facts[a * FACTS + 3] = FIRST_LANE(ix, high);
             }
             LANES(Sum) block[COLUMN_FACTORS * VEC];
-            for (i32 n = 0; n < VEC; n++) {
+            for (i32 n = 0; n < (turned ? VEC : min_i32(VEC, count - line)); n++) {
                 ix shared[COLUMN_AFFINES] ALIGNED(128);
                 UNROLL for (i32 a = 0; a < COLUMN_AFFINES; a++) shared[a] = others[a * LISTED + begin + line + n];
                 LANES(Sum) values[COLUMN_FACTORS];
@@ -457,7 +462,7 @@ INLINE void multiply_in_panels(const Geometry *g, Buffers data, const Affines *a
     // hang over their edges, where it works on zeros or on the last row again.
     LANES(Sum) panel[ROW_FACTORS * PANEL_LENGTH];
     LANES(Sum) strip[COLUMN_FACTORS * STRIP_LENGTH];
-    LANES(Sum) sums[2 * SUMS * PANEL * ROW_LENGTH];
+    LANES(Sum) sums[DIGITS * SUMS * PANEL * ROW_LENGTH];
     ix rows[ROW_AFFINES * LISTED] ALIGNED(128), row_terms[ROW_AFFINES * LISTED] ALIGNED(128);
     ix columns[COLUMN_AFFINES * LISTED] ALIGNED(128), lower_terms[COLUMN_AFFINES * LISTED] ALIGNED(128);
     ix upper_terms[PAIRED ? COLUMN_AFFINES * LISTED : 1] ALIGNED(128);
@@ -515,9 +520,11 @@ INLINE void multiply_in_panels(const Geometry *g, Buffers data, const Affines *a
 #endif
                 const truth last = first + STEPS_A_RUN >= g->nest.depth;
                 const i32 my_runs = (i32)(first / STEPS_A_RUN);
-                const i32 levels = last || (my_runs + 1) % DIGIT == 0 ? 2 : 1;
+                const i32 levels = last || (my_runs + 1) % BASE == 0 ? (last || (DIGITS > 2 && (my_runs + 1) % (BASE * BASE) == 0) ? DIGITS
+                    : 2) : 1;
                 NO_UNROLL for (i32 level = 0; level < levels; level++) {
-                    if ((level != 0 ? my_runs / DIGIT : my_runs % DIGIT) != 0) {
+                    const i32 higher = DIGITS > 2 && level == 2 ? my_runs / (BASE * BASE) : my_runs / BASE;
+                    if ((level != 0 ? (DIGITS > 2 && level == 1 ? higher % BASE : higher) : my_runs % BASE) != 0) {
                         UNROLL for (i32 n = 0; n < SUMS * ROWS * VECTORS; n++)
                             tile[n] += sums[((level * SUMS + n / (ROWS * VECTORS)) * PANEL + row + n / VECTORS % ROWS) * ROW_LENGTH + column
                                 / VEC + n % VECTORS];
