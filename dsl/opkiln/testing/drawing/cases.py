@@ -155,7 +155,9 @@ def filled(subject: Subject, partial: PartialCall, case: Case, rng: Random, kind
     data = {}
     for name, layout in case.inputs.items():
         type_ = BY_NAME[layout.dtype]
-        low, high = (None, None) if astray and name not in subject.unknowns.subscripts else _ends(partial, name, layout)
+        low, high = _ends(partial, name, layout)
+        if astray and name not in subject.unknowns.subscripts:
+            low = high = None
         own = rng.choice(values.TAME) if len(case.inputs) > 1 and pools.happens(rng, 30) else kind
         subscripts = type_.kind == "integer" and name in subject.unknowns.subscripts
         if subscripts:
