@@ -46,6 +46,7 @@ IN_PLACE = [
     "fold(3 * acc + x[a, k] for k in N - 1..n - 1 by -1 with acc = i32(1))",
     "fold(3 * acc + x[a, k] for k in N if k < n and acc != 4 with acc = i32(1))",
     "fold((b + x[a, k], c - b) for k in N if k <= n with c, b = (i32(2), i32(1)))[0]",
+    "sum(x[a, k] for k in min(n + 1, int(x[a, 0] ?? 0) + 4))",
 ]
 THROUGH_A_TEMP = [
     "sum(x[a, k] for k in 0..n + 1 by 2)",

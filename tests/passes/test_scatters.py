@@ -22,6 +22,7 @@ HISTOGRAMS = [
     "sum(i64(keys[r, k] == j) for k in K)",
     "count(keys[0, k] == j and x[r, k] > 0 for k in K)",
     "i32(sum(i32(keys[r, k]) * k for k in K if keys[r, k] == j))",
+    "count(f32(keys[r, k]) / 2 == j for k in K)",
     "1 if any(keys[r, k] == j for k in K) else 0",
     "1 if all(keys[r, k] != j or k < 4 for k in K) else 0",
 ]
@@ -105,6 +106,21 @@ def test_only_terms_that_have_a_bin_can_raise(term):
     x = data(2, 3, dtype=np.int64)
     assert len(spec.agrees(keys=np.int64([[0, 5, 1], [2, 9, 0]]), x=x, size=5)) == 1
     assert "outside" in spec.agrees(keys=np.int64([[0, 4, 1], [2, 9, 0]]), x=x, size=5)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "count(keys[r, k] <= j for k in K)",
+        "count(j > keys[u, k] and k != 2 for u in R, k in K)",
+        "sum(x[r, k] for k in K if keys[0, k] >= j)",
+        "max(x[r, k] for k in K if keys[0, k] > j)",
+    ],
+)
+def test_keys_up_to_an_index_are_a_scatter_and_a_scan(value):
+    spec = spec_of(value)
+    assert (spec.kinds[-1], "quadratic" in spec.kinds) == ("scan", False)
+    assert_agrees(spec)
 
 
 def test_sizes_may_be_literal():

@@ -35,6 +35,15 @@ op rotated(x: i32[M, N]) -> (p: i32[M, N], q: f32[M, N]) {
     }
 }
 
+fn rank(x, n) = count(x[k] < x[n] or x[k] == x[n] and k < n for k in shape(x)[0])
+
+op of_nothing(x: i32[N], size: int in 0..) -> (second: i32[size], where: i32[size]) {
+    for r in size {
+        second[r] = sum(x[n] for n in N if rank(x, n) == r + 1)
+        where[r] = argmax(x[n] for n in N if x[n] % 3 == r)
+    }
+}
+
 op tallies(x: i32[M, N], bins: int in 0..) -> (y: i32[M, bins]) {
     for m in M, b in bins { y[m, b] = sum(x[m, n] - n for n in N if x[m, n] == b) }
 }
@@ -135,6 +144,12 @@ def test_selection_is_stable_through_every_launch(gpu, rows, length, k):
     x[x == 7], x[x == 8], x[x == 9], x[x == 10] = np.nan, -0.0, np.inf, -np.nan
     op = steered(ops.top_k, gpu, "sort", GROUP=64, HELD=1)
     assert_array_equal(op(x, k, largest=False).indices, np.argsort(x, kind="stable")[:, :k])
+
+
+@pytest.mark.parametrize("length", [0, 2])
+def test_ranks_and_bins_beyond_the_elements_read_none(length):
+    x = integers(0, 9, length)
+    assert_array_equal(specs.of_nothing(x, 20), specs.of_nothing.reference(x, 20))
 
 
 def test_a_cpu_selects_from_a_row_that_keeps_getting_better():

@@ -9,15 +9,26 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opkiln.ir.build import ONE, ZERO, add, apply, join, mul, rewriter, select, sub
+from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import TRUE, Apply, Const, Expr, Fold, Index, Reduce, integer, new_index, walk
 from opkiln.ir.polynomials import collected
 from opkiln.ir.program import Block, Op
 from opkiln.ir.prover import Prover
 from opkiln.ir.types import INT
 from opkiln.passes.analysis.access import can_raise, counters, mentions
-from opkiln.passes.analysis.cost import is_heavy, loop_indices, reductions
-from opkiln.passes.analysis.filters import COMBINATIONS, SHORT, Loop, filtered, inside, of_no_terms, over, unfiltered
-from opkiln.passes.analysis.prefixes import Prefix, as_prefix, as_scan, suits_lanes
+from opkiln.passes.analysis.cost import loop_indices, reductions
+from opkiln.passes.analysis.filters import (
+    COMBINATIONS,
+    SHORT,
+    Loop,
+    filtered,
+    inside,
+    is_long,
+    of_no_terms,
+    over,
+    unfiltered,
+)
+from opkiln.passes.analysis.prefixes import Prefix, as_prefix, as_scan, cancelled, suits_lanes, unclamped
 from opkiln.passes.editing import Temps, each_block, name_of, recall, replacing, rewrite, unproved, zero
 from opkiln.passes.replacements import Replacement, axes, unless_empty, with_replacements
 
@@ -39,7 +50,15 @@ class _Scans:
         self._temps, self._counters = Temps(op), counters(op.body)
 
     def exposed(self, block: Block) -> list[Block]:
-        return with_replacements(rewrite(block, rewriter(_ranged)), self._store_terms)
+        return with_replacements(rewrite(block, rewriter(self._as_prefix)), self._store_terms)
+
+    def _as_prefix(self, node: Expr) -> Expr:
+        node = _ranged(node)
+        if not isinstance(node, Reduce) or not is_long(node) or mentions(join(*node.free), self._counters):
+            return node
+        indices = (*node.free, *node.indices)
+        has_room = all(isinstance(each, Index) and each.extent.on_host for each in indices)
+        return _cumulative(node) if has_room and node.kind in COMBINATIONS and not can_raise(node) else node
 
     def isolated(self, block: Block) -> list[Block]:
         return [block] if as_scan(block) else with_replacements(block, self._store_results)
@@ -70,7 +89,7 @@ class _Scans:
         blocks, reads = [], {}
         for part, value in values.items():
             order = _order(prefix, value, block)
-            value = replacing({index: turned(stored)})(unproved(value) if prefix.residue else value)
+            value = cancelled(replacing({index: turned(stored)})(unproved(value) if prefix.residue else value), stored)
             own = [stored if each is index else each for each in order]
             temp, producer = self._temps.compute("terms", own, value, unless_empty(when, block, value))
             blocks += self.exposed(producer)
@@ -101,7 +120,7 @@ class _Scans:
 
 
 def _needs_a_block(loop: Expr) -> bool:
-    return is_heavy(loop) or not suits_lanes(loop)
+    return is_long(loop) or not suits_lanes(loop)
 
 
 def _order(prefix: Prefix, value: Expr, block: Block) -> list[Index]:
@@ -123,7 +142,7 @@ def _ranged(node: Expr) -> Expr:
         return node
     indices = loop_indices(node)
     if len(indices) == 1 and not indices[0].extent.on_host:
-        return node
+        return _uncapped(node, indices[0])
     if len(indices) > 1 and not (isinstance(node, Reduce) and node.kind in COMBINATIONS):
         return node
     loop, tests = unfiltered(node)
@@ -143,6 +162,42 @@ def _ranged(node: Expr) -> Expr:
         if as_prefix(bounded):
             is_position = isinstance(loop, Reduce) and loop.kind not in COMBINATIONS and first is not ZERO
             return select(apply("lt", bounded, ZERO), bounded, add(bounded, first)) if is_position else bounded
+    return node
+
+
+def _uncapped(loop: Loop, index: Index) -> Loop:
+    """A range that ends early where data says so, as `k in min(n + 1, length[b])` does, with that as a filter."""
+    match bare(unclamped(index.extent)):
+        case Apply(operation="min", operands=operands) if not can_raise(index.extent):
+            count, cap = sorted(operands, key=lambda each: each.loads)
+            own = new_index(index.name, apply("max", count, ZERO))
+            # A read may have been proved from the cap.
+            whole = unproved(filtered(over(loop, own, {index: own}), [apply("lt", own, cap)]), [own])
+            return whole if isinstance(whole, Reduce | Fold) and as_prefix(whole) else loop
+    return loop
+
+
+def _cumulative(node: Reduce) -> Reduce:
+    """The terms whose key is at most `v`, or at least, as a scan over those whose key equals each value."""
+    loop, tests = unfiltered(node)
+    for test in tests:
+        if not (isinstance(test, Apply) and test.operation in ("lt", "le") and test.operands[0].type == INT):
+            continue
+        strict, others = integer(int(test.operation == "lt")), [each for each in tests if each is not test]
+        for is_prefix, (key, limit) in zip((True, False), (test.operands, test.operands[::-1]), strict=True):
+            limit, inner = bare(limit), filtered(loop, others)
+            if not (isinstance(limit, Index) and key.loads and key.free.intersection(node.indices)):
+                continue
+            if limit in (*node.indices, *key.free, *inner.free):
+                continue
+            # A key beyond the first value of the walk counts from the start, and one beyond its last, never.
+            size, step = limit.extent, new_index(limit.name, add(limit, ONE) if is_prefix else sub(limit.extent, limit))
+            if is_prefix:
+                equal = apply("eq", apply("max", add(apply("min", key, size), strict), ZERO), step)
+            else:
+                own = apply("min", sub(apply("max", key, integer(-1)), strict), sub(size, ONE))
+                equal = apply("eq", own, add(limit, step))
+            return Reduce(node.type, node.kind, (step,), filtered(inner, [equal]), TRUE)
     return node
 
 

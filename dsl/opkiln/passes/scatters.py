@@ -39,13 +39,15 @@ from opkiln.passes.analysis.filters import COMBINATIONS, Loop, filtered, is_long
 from opkiln.passes.analysis.prefixes import suits_lanes
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.editing import Temps, each_block, recall
-from opkiln.passes.replacements import Replacement, at_most_i32, axes, clamped, unless_empty, with_replacements
+from opkiln.passes.replacements import Replacement, at_most, at_most_i32, axes, clamped, unless_empty, with_replacements
 
 _NOTHING = Const(I32, Scalar.I32.limits[0])
 # For so few bins, it is faster to look through all terms for each.
 _FEW_BINS = 4
 # For so few columns that share their keys, it is faster to go through the keys for each than to sort them.
 _FEW_COLUMNS = 8
+# Up to here, an f32 tells all whole numbers apart.
+_EXACT_IN_FLOATS = 1 << 24
 # The terms of a bin that has many are reduced in pieces of this length, side by side.
 _PIECE = integer(256)
 
@@ -179,6 +181,7 @@ class _Finder:
         if not all(index.extent.on_host for index in searched):
             return None
         loop, tests = unfiltered(node)
+        tests, exact = _on_integers(tests, searched)
         matches: dict[Expr, _Match] = {}
         targets, keys = set[Expr](), set[Expr]()
         for test in tests:
@@ -196,7 +199,11 @@ class _Finder:
             return None
         early = [(test, matches.get(test)) for test in tests if test not in late]
         scatter = _Scatter(loop, early, late, block, when)
-        return None if isinstance(scatter.bins, Const) and int(scatter.bins.value) <= _FEW_BINS else scatter
+        if isinstance(scatter.bins, Const) and int(scatter.bins.value) <= _FEW_BINS:
+            return None
+        for index in exact:
+            self.limits += at_most(index.extent, _EXACT_IN_FLOATS, "a scatter by floats into {} bins", when)
+        return scatter
 
     def _limit(self, scatter: _Scatter) -> None:
         self.limits += at_most_i32(scatter.count, "a scatter of {} terms", scatter.when)
@@ -283,8 +290,8 @@ class _Finder:
             groups, blocks = self._sort(scatter, bin_, rows)
             self._groups[outline, variables, scatter.when] = groups
 
-        def ordinal(place: Expr) -> Expr:
-            return clamped(Load(I32, groups.order, join(*rows, place), True), sub(count, ONE))
+        def ordinal(place: Expr, proved: bool = True) -> Expr:
+            return clamped(Load(I32, groups.order, join(*rows, place), proved), sub(count, ONE))
 
         def terms(index: Index, place: Expr) -> Loop:
             return over(shared or filtered(loop, scatter.late), index, _positions(scatter.searched, ordinal(place)))
@@ -296,7 +303,7 @@ class _Finder:
             member = new_index("member", apply("max", sub(end, start), ZERO))
             result: Expr = terms(member, add(start, member))
             if isinstance(loop, Reduce) and loop.kind not in COMBINATIONS:
-                result = select(apply("lt", result, ZERO), result, ordinal(add(start, apply("max", result, ZERO))))
+                result = select(apply("lt", result, ZERO), result, ordinal(add(start, result), proved=False))
             return Replacement(blocks, result)
 
         # A piece that lies within one bin is reduced by itself. The bin takes those, and the terms on either side.
@@ -373,6 +380,22 @@ class _Finder:
                     if factor.on_host and self._shapes.same(factor, width):
                         return self._span(row)
         return None
+
+
+def _on_integers(tests: list[Expr], searched: set[Index]) -> tuple[list[Expr], list[Index]]:
+    """A float equals an index if it is whole and, as an integer, equals that. Also gives those indices."""
+    changed, indices = list[Expr](), list[Index]()
+    for test in tests:
+        changed.append(test)
+        if isinstance(test, Apply) and test.operation == "eq" and test.operands[0].type.always("float"):
+            for key, other in (test.operands, test.operands[::-1]):
+                index = bare(cast.value) if isinstance(cast := bare(other), Convert) else None
+                if isinstance(index, Index) and index.extent.on_host and index not in key.free | searched:
+                    is_whole = apply("eq", apply("floor", key), key)
+                    changed[-1:] = is_whole, apply("eq", convert(convert(key, I32), INT), index)
+                    indices.append(index)
+                    break
+    return changed, indices
 
 
 def _positions(indices: tuple[Index, ...], ordinal: Expr) -> dict[Expr, Expr]:

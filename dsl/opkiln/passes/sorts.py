@@ -31,7 +31,7 @@ from opkiln.passes.analysis.cost import reductions
 from opkiln.passes.analysis.filters import COMBINATIONS, Loop, is_long, of_no_terms, unfiltered
 from opkiln.passes.analysis.ranks import Rank, Weights, as_rank
 from opkiln.passes.analysis.shapes import Shapes
-from opkiln.passes.editing import Temps, each_block, replacing, rewrite
+from opkiln.passes.editing import Temps, each_block, replacing, rewrite, unproved
 from opkiln.passes.replacements import Replacement, at_most_i32, axes, clamped, with_replacements
 
 
@@ -100,6 +100,8 @@ class _Finder:
                 bounds = apply("le", ZERO, found.rank), apply("lt", found.rank, index.extent)
                 passes = [each for each in bounds if not self._is_proved(each)] + [n for n in tests if n is not test]
                 value = select(all_of(passes), loop.term if loop.kind in COMBINATIONS else index, of_no_terms(loop))
+                # A row with no elements has none to read.
+                value = value if self._is_proved(*bounds) else unproved(value, [index])
                 return Replacement([], substitute(value, {index: found}))
         return None
 

@@ -64,7 +64,7 @@ def as_prefix(loop: Loop) -> Prefix | None:
     index, *others = loop_indices(loop)
     if others or index.vector or index.extent.on_host or not loop.loads:
         return None
-    count = rewriter(_monotone)(_unclamped(index.extent))
+    count = rewriter(_monotone)(unclamped(index.extent))
     length = _longest(count)
     if length is None:
         return None
@@ -98,7 +98,7 @@ def _strided(loop: Loop, count: Expr, position: Index, along: Index) -> Prefix |
     return None
 
 
-def _unclamped(count: Expr) -> Expr:
+def unclamped(count: Expr) -> Expr:
     match bare(count):
         case Apply(operation="max", operands=(a, b)) if ZERO in (a, b):
             return a if b is ZERO else b
