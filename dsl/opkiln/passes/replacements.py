@@ -68,7 +68,10 @@ def unless_empty(when: Expr, block: Block, *values: Expr) -> Expr:
 
 def at_most_i32(count: Expr, what: str, when: Expr) -> list[Require]:
     """Refuses a call in which 32 bits cannot count some things."""
-    most = Scalar.I32.limits[1]
+    return at_most(count, Scalar.I32.limits[1], what, when)
+
+
+def at_most(count: Expr, most: int, what: str, when: Expr) -> list[Require]:
     fits = apply("or", negate(when), apply("le", count, integer(most)))
     before, after = what.split("{}")
     return [Require(fits, (before, count, f"{after} exceeds the limit of {most}"))] * (fits is not TRUE)
