@@ -34,6 +34,7 @@ FEW_TURNS = 3
 class Sighting:
     statics: Statics
     case: Case
+    gpu: bool
 
 
 class Search:
@@ -80,13 +81,13 @@ class Search:
         found = candidates(self._harness, statics, rng, replace(self._limits, turns=turns), size, style, like, {})
         launches = tuple[Launch, ...]()
         for (_, case), gpu in product(islice(found, _ARRANGEMENTS), self._forms):
-            launches = self._plan(Sighting(statics, case), gpu)
+            launches = self._plan(Sighting(statics, case, gpu))
         for stage in {kernel.stage, *(self._stages[launch.name] for launch in launches)}:
             self._in_vain[stage] += _COST_OF_A_CALL + len(launches)
 
-    def _plan(self, sighting: Sighting, gpu: bool) -> tuple[Launch, ...]:
+    def _plan(self, sighting: Sighting) -> tuple[Launch, ...]:
         """Asks for all the kernels that have not been seen, again and again while that shows any."""
-        steering = Steering(gpu, frozenset(self._stages.keys() - self.seen.keys()))
+        steering = Steering(sighting.gpu, frozenset(self._stages.keys() - self.seen.keys()))
         try:
             launches = (
                 Harness(self._harness.subject, steer(self._harness.op, steering), self._where)
@@ -102,7 +103,7 @@ class Search:
         if new := [launch.name for launch in launches if launch.name not in self.seen]:
             for name in new:
                 self.seen[name], self._in_vain[self._stages[name]] = sighting, 0
-            return self._plan(sighting, gpu)
+            return self._plan(sighting)
         for name, reason in dict.fromkeys(pair for launch in launches for pair in launch.passed_over):
             self._missed.setdefault(name, {}).setdefault(reason, []).append(sighting)
         return launches

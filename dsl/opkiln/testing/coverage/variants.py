@@ -106,6 +106,8 @@ class Chooser:
         bases = self._bases(kernel, gpu) if kernel and thrifty else []
         for attempt in range(_ATTEMPTS):
             base = bases[attempt % len(bases)] if bases and attempt < _ATTEMPTS // 2 else None
+            # A stage may run in only one of the forms, even if its kernel suits both.
+            gpu = known.gpu if known and attempt >= _ATTEMPTS // 2 else gpu
             statics = base.statics if base else self._statics(trying, known, attempt)
             if statics is None:
                 continue
