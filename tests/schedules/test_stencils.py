@@ -54,6 +54,14 @@ def test_a_row_may_have_no_interior_or_a_ragged_one(width):
     assert_as_reference(op, x)
 
 
+@pytest.mark.parametrize("height", [1, 2, 3, 4, 5, 40])
+def test_rows_go_in_pairs_whatever_their_number(height):
+    kernel = "darkest_taps_cpu"
+    x = pixels(height, 300, dtype=np.uint16).reshape(height, 100, 3)
+    assert_as_reference(steer(specs.darkest, Steering(False, frozenset({kernel}))), x)
+    assert_as_reference(specs.binomial, pixels(height, 300))
+
+
 def test_a_window_has_the_border_of_the_whole():
     x, y = pixels(9, 90), np.zeros((9, 90), np.uint8)
     window = (slice(1, 8), slice(33, 90))
@@ -74,4 +82,5 @@ def test_sums_of_bytes_are_taken_in_16_bits_with_literal_weights():
     text = specs.binomial.files("_binomial.cl")
     inside = text[text.index("void compute_inside") : text.index("void compute(")]
     assert "(i16_v)36 * " in inside
+    assert inside.count("const u8_v x_read") == 6 * 5, "two rows share their taps"
     assert not any(word in inside for word in ("i32_v", "i64_v", "gather", "table"))

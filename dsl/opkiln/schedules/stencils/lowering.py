@@ -15,6 +15,7 @@ from opkiln.ir.program import Block
 from opkiln.ir.prover import Prover
 from opkiln.passes.analysis.access import can_raise, loads, roots
 from opkiln.passes.analysis.shapes import Shapes
+from opkiln.passes.editing import replacing, rewrite
 from opkiln.passes.ownership import uses
 from opkiln.schedules.lowering.affine import Linear
 from opkiln.schedules.lowering.blocks import BlockLowering
@@ -42,6 +43,8 @@ class StencilLowering(Lowering):
     lanes: Lanes
     # Whether the lanes run through the last two indices, as through a row of pixels and their channels.
     is_joined: bool
+    # Whether the interior's routine writes two rows, which share most of their taps.
+    has_two_rows: bool
 
 
 def lower_stencil(block: Block, shapes: Shapes, reserved: frozenset[str]) -> StencilLowering | None:
@@ -59,7 +62,8 @@ def lower_stencil(block: Block, shapes: Shapes, reserved: frozenset[str]) -> Ste
     # The stencil schedule serves loops well, unless their subscripts have borders.
     if can_raise(*nodes) or len(nodes) > _MOST_NODES or (has_loops and not interior.had_borders):
         return None
-    lowering = _Lowering(interior.block, is_joined)
+    two_rows = _with_next_row(interior.block, is_joined)
+    lowering = _Lowering(two_rows or interior.block, is_joined)
     inside = lowering.inside()
     lanes = lowering.lanes(inside)
     is_dense = all(isinstance(each.place, Spaced) and each.place.step == 1 for each in inside.writes)
@@ -74,7 +78,16 @@ def lower_stencil(block: Block, shapes: Shapes, reserved: frozenset[str]) -> Ste
         guards=lowering.guards,
         interior_is_safe=True,
     )
-    return StencilLowering(whole, lay_out(whole, reserved), inside, anywhere, lanes, is_joined)
+    return StencilLowering(whole, lay_out(whole, reserved), inside, anywhere, lanes, is_joined, bool(two_rows))
+
+
+def _with_next_row(block: Block, is_joined: bool) -> Block | None:
+    """The block for two rows at once, if that saves a quarter of their reads."""
+    if len(block.indices) < 2 + is_joined or (row := block.indices[-2 - is_joined]).vector:
+        return None
+    below = rewrite(block, replacing({row: build.add(row, ONE)}), block.indices)
+    both = replace(block, stores=(*block.stores, *below.stores))
+    return both if 2 * len(loads(both)) <= 3 * len(loads(block)) else None
 
 
 def _has_plain_channels(interior: Interior) -> bool:
@@ -136,7 +149,8 @@ class _Lowering(BlockLowering):
     def gains(self, interior: Interior, inside: Lowered) -> bool:
         """Whether the other kernels would gather its taps, or take each of several for a tensor of its own."""
         nodes = list(walk(*inside.roots))
-        taps = max(Counter(node.affine for node in nodes if isinstance(node, Spaced)).values(), default=0)
+        places = {write.place for write in inside.writes}
+        taps = max(Counter(n.affine for n in nodes if isinstance(n, Spaced) and n not in places).values(), default=0)
         if interior.had_borders and any(_limited(interior, index) for index in self._along):
             return taps > 1 or any(isinstance(node, Reduce) for node in nodes)
         # A weight for each channel is no tap.

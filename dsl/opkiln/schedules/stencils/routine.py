@@ -23,7 +23,8 @@ def stencil_hooks(library: Module, records: Records, lowering: StencilLowering, 
     written = ", ".join(dict.fromkeys(each.tensor.name for each in lowering.writes))
     inside = _InsideBuilder(library, records, lowering, fns)
     border = RoutineBuilder(library, records, Body(lowering.border, NO_LANES), fns)
-    where = f"Writes {written} for a vector of the interior, so far `along` the run that starts at p."
+    what = "a vector of the interior" + " and the one below it" * lowering.has_two_rows
+    where = f"Writes {written} for {what}, so far `along` the run that starts at p."
     return {
         "compute_inside": inside.function("compute_inside", [inside.p, inside.along], where),
         "compute": border.function("compute", [border.p], f"Writes {written} at the point p."),

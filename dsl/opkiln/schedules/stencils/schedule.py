@@ -38,5 +38,12 @@ def schedule(stage: Stage) -> Description | None:
     kernel = Kernel(stage.name("taps"), "taps", purpose, routine, knobs)
     halves = any(isinstance(each, Spaced) and each.step == 2 for each in lowering.reads)
     false = ["joined"] * (not lowering.is_joined)
-    description.offer(kernel, "taps", false=false, joined=truth(lowering.is_joined), halves=truth(halves))
+    description.offer(
+        kernel,
+        "taps",
+        false=false,
+        joined=truth(lowering.is_joined),
+        halves=truth(halves),
+        two_rows=truth(lowering.has_two_rows),
+    )
     return description
