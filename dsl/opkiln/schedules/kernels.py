@@ -177,7 +177,9 @@ class _Entry:
         return self._calling(frame, *self._output * routine.returns)
 
     def taps(self) -> Kernel:
-        return self._calling(self._frame("taps"))
+        lowering = self._routine.lowering
+        assert isinstance(lowering, StencilLowering)
+        return self._calling(self._frame("taps", two_rows=lowering.has_two_rows))
 
     def transpose(self) -> Kernel:
         frame = self._frame("transpose", interior=self._interior)
