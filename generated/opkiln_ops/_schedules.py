@@ -19,7 +19,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, padded, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "3c6a4abc", "frames/contraction.cl": "9b832e02", "frames/factors_m_by_m.cl": "eaa6d89a",
+DIGESTS = {"prelude.cl": "683b5fd1", "frames/contraction.cl": "9b832e02", "frames/factors_m_by_m.cl": "eaa6d89a",
     "frames/factors_mmm_bounded_by_mm_bounded.cl": "eee215ac", "frames/factors_mmmm_bounded_by_mm_bounded.cl": "1ded0009",
     "frames/factors_mmmm_bounded_by_mmm_bounded.cl": "fe6e5f1e", "frames/factors_mmmm_bounded_by_mmmm_2_by_2_in_1_share_2.cl": "64d2bacc",
     "frames/factors_mmmmm_bounded_by_mm_bounded.cl": "b59b9345", "frames/factors_mmms_bounded_by_m.cl": "0ea85d72",

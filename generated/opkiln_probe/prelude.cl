@@ -173,6 +173,12 @@
 #else
 #define X86 0
 #endif
+// Intel's CPU driver lacks those, but has clang's own for fetching early and for storing past the caches.
+#if X86 || CLANG_ON_CPU && defined(cl_intel_vec_len_hint)
+#define CACHE_HINTS 1
+#else
+#define CACHE_HINTS 0
+#endif
 
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
@@ -203,7 +209,10 @@
 #define UNROLL_ON_GPU
 #endif
 
-#if !GPU
+#if !GPU && defined(cl_intel_vec_len_hint)
+// Intel's driver would spend most of a build on a second kernel for several work-items, which a group of one never runs.
+#define KERNEL(name) __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1), intel_vec_len_hint(1))) void name##_cpu
+#elif !GPU
 #define KERNEL(name) __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void name##_cpu
 #elif NVIDIA && RAGGED && TEAM > 1
 // Given a group's size, the compiler saves registers by waiting for one read at a time. A long row needs many in flight.
@@ -758,7 +767,7 @@ INLINE u64_v load_u64(__global const u64 *buffer, Offset at) {
 #define STORE(t, buffer, at, value) CAT(store_, UNSIGNED_OF(t))((__global UNSIGNED_OF(t) *)(buffer), at, AS(LANES(UNSIGNED_OF(t)), \
     (LANES(t))(value)))
 INLINE void store_u32(__global u32 *buffer, Offset at, u32_v value) {
-#if X86 && STREAM && VEC * 32 >= 128
+#if CACHE_HINTS && STREAM && VEC * 32 >= 128
     if ((size_t)(buffer + at) % 16 == 0) {
         const union { u32_v all; uint4 piece[sizeof(value) / 16]; } pieces = {value};
         UNROLL for (int n = 0; n < sizeof(value) / 16; n++) __builtin_nontemporal_store(pieces.piece[n], (__global uint4 *)(buffer + at)
@@ -777,7 +786,7 @@ INLINE void store_u32(__global u32 *buffer, Offset at, u32_v value) {
 #endif
 }
 INLINE void store_u64(__global u64 *buffer, Offset at, u64_v value) {
-#if X86 && STREAM && VEC * 64 >= 128
+#if CACHE_HINTS && STREAM && VEC * 64 >= 128
     if ((size_t)(buffer + at) % 16 == 0) {
         const union { u64_v all; uint4 piece[sizeof(value) / 16]; } pieces = {value};
         UNROLL for (int n = 0; n < sizeof(value) / 16; n++) __builtin_nontemporal_store(pieces.piece[n], (__global uint4 *)(buffer + at)
@@ -799,12 +808,12 @@ INLINE void store_u64(__global u64 *buffer, Offset at, u64_v value) {
 // Asks for the cache line so many bytes past an element. It need not exist.
 #define FETCH_PAST(t, buffer, at, bytes) CAT(fetch_past_, UNSIGNED_OF(t))((__global const UNSIGNED_OF(t) *)(buffer), at, bytes)
 INLINE void fetch_past_u32(__global const u32 *buffer, long at, int bytes) {
-#if X86 || CLANG_ON_CPU && defined(cl_intel_vec_len_hint)
+#if CACHE_HINTS
     __builtin_prefetch((const void *)((size_t)buffer + at * 4 + bytes));
 #endif
 }
 INLINE void fetch_past_u64(__global const u64 *buffer, long at, int bytes) {
-#if X86 || CLANG_ON_CPU && defined(cl_intel_vec_len_hint)
+#if CACHE_HINTS
     __builtin_prefetch((const void *)((size_t)buffer + at * 8 + bytes));
 #endif
 }
@@ -813,6 +822,8 @@ INLINE void fetch_past_u64(__global const u64 *buffer, long at, int bytes) {
 INLINE void end_stream(void) {
 #if X86 && STREAM
     __builtin_ia32_sfence();
+#elif CACHE_HINTS && STREAM
+    __sync_synchronize();
 #endif
 }
 

@@ -19,7 +19,7 @@ from opkiln.tile.nodes import Apply, Array, Call, Expr, Function, Let, Literal, 
 from opkiln.tile.types import Buffer, Value, size_of
 
 # What the prelude finds out about a compiler. Plain source counts on none of it.
-_TRAITS = dict.fromkeys(("NVIDIA", "X86", "CLANG_ON_CPU", "__clang_major__"), 0)
+_TRAITS = dict.fromkeys(("NVIDIA", "X86", "CACHE_HINTS", "CLANG_ON_CPU", "__clang_major__"), 0)
 _PRAGMAS = {"UNROLL": "unroll", "UNROLL_4": "unroll 4", "UNROLL_8": "unroll 8", "NO_UNROLL": "unroll 1"}
 _WHOLE_CALL = re.compile(r"\w+(?:\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|\.\w+|\[\w+\])?")
 
