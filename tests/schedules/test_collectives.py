@@ -8,6 +8,7 @@ import opkiln
 from opkiln import ops
 from opkiln.frontend.semantics import check_text
 from opkiln.reference.precision import blocked_depth
+from opkiln.targets import manifest
 from opkiln_runtime import layouts
 from opkiln_runtime.steering import Steering, steer
 from tests.targets.c.building import needs_c
@@ -77,6 +78,7 @@ def test_suffixes_of_two_kinds_share_a_walk_and_keep_to_a_window(gpu, kernel):
     assert_array_equal(out[0].numpy(), expected)
 
 
+@pytest.mark.sweep
 @either_form
 @pytest.mark.parametrize("kernel", SCANS)
 def test_a_long_float_scan_keeps_its_error_bound(gpu, kernel):
@@ -127,6 +129,18 @@ def test_crowded_bins_keep_their_error_bound_and_their_infinities(gpu, columns):
     np.testing.assert_allclose(op(np.zeros((4, columns), "f4"), indices, updates), exact, rtol=288 * 2.0**-24)
 
 
+def test_a_stage_for_one_kind_of_device_has_no_form_for_the_other():
+    op = opkiln.compile("""op f(x: f32[N], ids: i32[N], V: int in 0..) -> (y: f32[V]) {
+        for v in V { y[v] = sum(x[n] for n in N if ids[n] == v) }
+    }""").f
+    kernels = manifest.read(op.files("manifest.json"))["ops"]["f"]["kernels"]
+    assert {each["form"] for each in kernels if each["schedule"] == "tables"} == {"cpu"}
+    assert {each["form"] for each in kernels if each["schedule"] == "sort"} == {"gpu"}
+    x, ids = np.float32([1, 2, 4]), np.int32([5, 0, 5])
+    for gpu in (False, True):
+        assert_array_equal(steered(op, gpu)(x, ids, 6), [2, 0, 0, 0, 0, 5])
+
+
 @either_form
 @pytest.mark.parametrize(("rows", "length", "bins"), [(3, 9000, 70), (300, 5, 9), (1, 20_000, 70_000), (2, 3, 5000)])
 def test_histograms_within_and_beyond_a_groups_own_bins(gpu, rows, length, bins):
@@ -163,6 +177,7 @@ def test_selection_needs_little_workspace(gpu):
     assert steered(ops.top_k, gpu).plan(x, 50).workspace_bytes < x.size * 4 // 4
 
 
+@pytest.mark.sweep
 def test_they_run_on_gles(gles):
     x = integers(0, 300, 2, 70_001)
     assert_array_equal(ops.cumsum(x, device=gles), x.cumsum(1))
