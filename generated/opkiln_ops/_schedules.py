@@ -21,7 +21,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
 
 DIGESTS = {"prelude.cl": "683b5fd1", "frames/contraction.cl": "9b832e02", "frames/factors_m_by_m.cl": "eaa6d89a",
     "frames/factors_mmm_bounded_by_mm_bounded.cl": "eee215ac", "frames/factors_mmmm_bounded_by_mm_bounded.cl": "1ded0009",
-    "frames/factors_mmmm_bounded_by_mmm_bounded.cl": "fe6e5f1e", "frames/factors_mmmm_bounded_by_mmmm_2_by_2_in_1_share_2.cl": "64d2bacc",
+    "frames/factors_mmmm_bounded_by_mmm_bounded.cl": "fe6e5f1e", "frames/factors_mmmm_bounded_by_mmmm_2_by_2_in_1_share_2.cl": "2639baa7",
     "frames/factors_mmmmm_bounded_by_mm_bounded.cl": "b59b9345", "frames/factors_mmms_bounded_by_m.cl": "0ea85d72",
     "frames/general.cl": "ee4a7e4d", "frames/general_lanes.cl": "d1a88c0c", "frames/general_lanes_coarsened.cl": "f9618e97",
     "frames/general_lanes_coarsened_interior.cl": "02718429", "frames/general_lanes_interior_team.cl": "4a43c6d5",
@@ -1655,6 +1655,9 @@ OUTPUT = 0
 LEFT = 1
 RIGHT = 2
 
+# A block takes no more launches.
+MOST_LAUNCHES = 4096
+
 
 def contraction(
     block: Block,
@@ -1695,11 +1698,19 @@ def contraction(
     first = side_of(left, still(outer, right.affines), written)
     second = side_of(right, still(quotients(outer, first.own), left.affines), written)
     batch = quotients(quotients(outer, first.own), second.own)
-    matrices = Matrices(outer, quotients(extent, outer), batch, output_affines, first, second, item, sums, share, depth=depth)
+    # Beside a sum of four axes, a kernel has room for one of the batch. A second takes a launch for each of its values.
+    summed = quotients(extent, outer)
+    apart = collapse(batch, block.affines, ())[2 * AXES + 1] if collapse(summed, block.affines, ())[3] > 1 else -1
+    launches = 1
+    if apart >= 0:
+        launches = batch[apart]
+        batch = (*batch[:apart], 1, *batch[apart + 1 :])
+    matrices = Matrices(outer, summed, batch, output_affines, first, second, item, sums, share, depth=depth)
     if gpu:
         in_gpu_tiles(kernel, matrices)
     else:
         on_cpu(kernel, matrices, is_short, is_unrolled)
+    kernel.require(launches <= MOST_LAUNCHES, "too many of its axes do not merge")
     if not kernel.is_taken():
         return False
 
@@ -1708,13 +1719,16 @@ def contraction(
     words: Ints = (*matrices.sizes[:2], matrices.depth, *matrices.tile, *divisor(across), *divisor(down), *divisors(matrices.output_axes))
     words = (*words, int(reads_along_sum(first)), *divisors(first.axes), int(reads_along_sum(second)), *divisors(second.axes))
     words = (*words, int(matrices.turned), *padded(matrices.patch, 5 + 4 * AXES))
-    for n in range(len(owners)):
-        side = first if owners[n] == LEFT else second
-        axes = matrices.output_axes if owners[n] == OUTPUT else side.axes
-        placed = place_affines(axes, extent, block.affines[n * (rank + 1) : (n + 1) * (rank + 1)])
-        words = (*words, placed[0], *(placed[1:4] if owners[n] == OUTPUT else quotients(placed[1:4], side.strides)), *placed[4:])
     block.count = max(math.prod(outer), depth)
-    launch_with(kernel, across * down * matrices.sizes[2], {"GPU": int(gpu), "RANK": AXES}, matrices.options, words)
+    for turn in range(launches):
+        own = words
+        for n in range(len(owners)):
+            side = first if owners[n] == LEFT else second
+            given = block.affines[n * (rank + 1) : (n + 1) * (rank + 1)]
+            placed = place_affines(matrices.output_axes if owners[n] == OUTPUT else side.axes, extent, given)
+            steps = placed[1:4] if owners[n] == OUTPUT else quotients(placed[1:4], side.strides)
+            own = (*own, placed[0] + turn * given[apart + 1], *steps, *placed[4:])
+        launch_with(kernel, across * down * matrices.sizes[2], {"GPU": int(gpu), "RANK": AXES}, matrices.options, own)
     return True
 
 

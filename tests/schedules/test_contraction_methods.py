@@ -49,7 +49,7 @@ def pinned(op, gpu=False, **knobs):
 
 
 def options_of(op, *arguments, **keywords):
-    (launch,) = op.plan(*arguments, **keywords).kernels
+    launch, *_ = op.plan(*arguments, **keywords).kernels
     pairs = (each[2:].split("=") for each in launch.options if launch.schedule == "contraction")
     return {name: int(value) for name, value in pairs if value.isdecimal()}
 
@@ -122,24 +122,31 @@ def test_windows_read_one_patch(ops, order, knobs, dtype):
     assert patches > 20
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("order", [PLANAR, CHANNELS_LAST], ids=["planar", "channels last"])
 @pytest.mark.parametrize(
     ("image", "filters", "options"),
     [
         ((2, 20, 1, 1, 30, 70), (1, 1, 3, 3), {"METHOD": 2, "PATCH": 1}),
         ((2, 1, 300, 1, 9, 9), (20, 1, 3, 3), {"METHOD": 0, "PATCH": 1, "DEEP": 0}),
+        ((1, 1, 3, 1, 40, 50), (20, 1, 5, 5), {"METHOD": 0, "PATCH": 1}),
         ((2, 1, 6, 4, 9, 11), (20, 2, 3, 3), {"METHOD": 0, "PATCH": 1, "DEEP": 1}),
     ],
-    ids=["depthwise", "many planes", "four axes"],
+    ids=["depthwise", "many planes", "few planes", "four axes"],
 )
 def test_the_sizes_choose_the_method(ops, order, image, filters, options):
     assert filtered(ops.filter, order, image, filters).items() >= options.items()
 
 
+def test_a_ninth_axis_takes_a_launch_for_each_value(ops):
+    assert filtered(ops.filter, PLANAR, (3, 2, 4, 4, 9, 11), (10, 2, 3, 3))["DEEP"] == 1
+
+
 def test_a_gpu_takes_a_sum_of_four_axes_too(ops):
-    assert filtered(pinned(ops.filter, True, **SMALL_TILE), PLANAR, (2, 1, 3, 4, 5, 6), (5, 2, 3, 2))["DEEP"] == 1
+    assert filtered(pinned(ops.filter, True, **SMALL_TILE), PLANAR, (2, 3, 3, 4, 5, 6), (5, 2, 3, 2))["DEEP"] == 1
 
 
+@pytest.mark.sweep
 @needs_c
 def test_a_c_host_chooses_as_python_does(tmp_path):
     probe, draw, calls = Probe(tmp_path, [check_text(SPECS)]), random.Random(0), []

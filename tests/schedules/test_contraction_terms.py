@@ -141,6 +141,7 @@ def test_a_weight_past_the_end_is_still_an_error(ops):
         ops.one_row(whole(33), codes(8, 16), whole(8, 3, dtype=np.float16), 11)
 
 
+@pytest.mark.sweep
 @each_way
 def test_a_term_may_have_several_factors_from_each_side(ops, way):
     x, w, scale = whole(5, 7, 32), codes(19, 7, 16), whole(19, 7, dtype=np.float16)

@@ -55,9 +55,9 @@ INLINE void one_right(const Geometry *g, Buffers data, const Affines *affines, i
 INLINE void step_one(const Geometry *g, Buffers data, Sum *sums, i32 at, i32 apart, Sum *rows, i32 i, i32 high, Sum *columns, i32 j,
     i32 wide) {
     const Factor of_left_factor_1 = AS(Factor, (Sum)(SWAP ? columns[j] : rows[i]));
-    const Factor of_left_factor_2 = AS(Factor, (Sum)(SWAP ? columns[j + wide] : rows[i + high]));
+    const Factor of_left_factor_2 = AS(Factor, (Sum)(SWAP ? columns[j + (SWAP ? wide : 0)] : rows[i + (SWAP ? 0 : high)]));
     const Factor of_right_factor_1 = AS(Factor, (Sum)(!SWAP ? columns[j] : rows[i]));
-    const Factor of_right_factor_2 = AS(Factor, (Sum)(!SWAP ? columns[j + wide] : rows[i + high]));
+    const Factor of_right_factor_2 = AS(Factor, (Sum)(!SWAP ? columns[j + (!SWAP ? wide : 0)] : rows[i + (!SWAP ? 0 : high)]));
     sums[at] = AS(Sum, FIRST_LANE(Factor, add_terms(g, data, (LANES(Factor))(AS(Factor, sums[at])), (LANES(Factor))of_left_factor_1,
         (LANES(Factor))of_left_factor_2, (LANES(Factor))of_right_factor_1, (LANES(Factor))of_right_factor_2)));
 }
@@ -95,9 +95,9 @@ INLINE void many_left(const Geometry *g, Buffers data, ix_v *own, ix *facts, ix 
 INLINE void step_many(const Geometry *g, Buffers data, LANES(Sum) *sums, i32 at, i32 apart, LANES(Sum) *rows, i32 i, i32 high,
     LANES(Sum) *columns, i32 j, i32 wide) {
     const LANES(Factor) of_left_factor_1 = AS(LANES(Factor), SWAP ? columns[j] : rows[i]);
-    const LANES(Factor) of_left_factor_2 = AS(LANES(Factor), SWAP ? columns[j + wide] : rows[i + high]);
+    const LANES(Factor) of_left_factor_2 = AS(LANES(Factor), SWAP ? columns[j + (SWAP ? wide : 0)] : rows[i + (SWAP ? 0 : high)]);
     const LANES(Factor) of_right_factor_1 = AS(LANES(Factor), !SWAP ? columns[j] : rows[i]);
-    const LANES(Factor) of_right_factor_2 = AS(LANES(Factor), !SWAP ? columns[j + wide] : rows[i + high]);
+    const LANES(Factor) of_right_factor_2 = AS(LANES(Factor), !SWAP ? columns[j + (!SWAP ? wide : 0)] : rows[i + (!SWAP ? 0 : high)]);
     sums[at] = AS(LANES(Sum), add_terms(g, data, AS(LANES(Factor), sums[at]), of_left_factor_1, of_left_factor_2, of_right_factor_1,
         of_right_factor_2));
 }
