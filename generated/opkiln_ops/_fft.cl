@@ -65,11 +65,11 @@ typedef struct { __global T_wide_t *cosines, *sines; } Buffers;
 INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Team team) {
     const ix vectors = vectors_in(length);
     for (ix t = 0; t < g->Bits; t++) {
-        // Stores cosines, sines.
-        if (team.active && g->applies != 0) {
-            for (ix vector = 0; vector < vectors; vector++) {
-                const Point p = moved(first, vector * VEC, 0, 0);
-                const i32 live = live_in(length - vector * VEC);
+        for (ix vector = 0; vector < vectors; vector++) {
+            const Point p = moved(first, vector * VEC, 0, 0);
+            const i32 live = live_in(length - vector * VEC);
+            // Stores cosines, sines.
+            if (team.active && g->applies != 0) {
                 const ix cosines_index = MOD(ix, t, 2);
                 const ix my_runs = MIN(ix, MAX(ix, SHR(ix, g->M, t + 1), 0), g->M_minus_one);
                 const ix root_negated = -my_runs;
@@ -184,12 +184,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
     __local T_wide_v *p_pair = (__local T_wide_v *)team.scratch;
     __local T_wide_v *q_pair = (__local T_wide_v *)team.scratch;
     T_v re_square[SQUARE], im_square[SQUARE], real_square[SQUARE], imag_square[SQUARE];
-    // Stores p_pair, q_pair.
-    if (team.active && g->zero_below_M != 0) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Offset own = start_of_state(team, vector, (int)sizeof(T_wide_t));
-            const Point p = moved(first, vector * VEC, 0, 0);
-            const i32 live = live_in(length - vector * VEC);
+    for (ix vector = 0; vector < vectors; vector++) {
+        const Offset own = start_of_state(team, vector, (int)sizeof(T_wide_t));
+        const Point p = moved(first, vector * VEC, 0, 0);
+        const i32 live = live_in(length - vector * VEC);
+        // Stores p_pair, q_pair.
+        if (team.active && g->zero_below_M != 0) {
             for (ix n = team.member; n < g->M; n += TEAM) {
                 READ_SQUARE(T_t, re_square, data.re, across(&g->re_at, p, n * g->re_per_n), n, g->re_per_n, g->re_reach);
                 if (OPT_has_im) READ_SQUARE(T_t, im_square, data.im, across(&g->im_at, p, n * g->im_per_n), n, g->im_per_n, g->im_reach);
@@ -202,22 +202,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                 q_pair[own + n * 2 + 1] = q_pair_choice;
             }
         }
+        end_step();
     }
-    end_step();
     for (ix turn = 0; turn < g->Turns; turn++) {
-        // Stores p_pair, q_pair.
-        ix t = 0;
-        if (g->Rounds_plus_one_is_zero == 0) {
-            const ix t_place = turn - g->convolves;
-            t = t_place - quotient(t_place, g->by_Rounds_plus_one) * g->Rounds_plus_one;
-        }
-        const ix joined = t < g->Rounds ? (t < g->Passes_0 ? 2 : t < g->Passes_0_plus_Passes_1 ? 3
-            : t < g->Passes_0_plus_Passes_1_plus_Passes_2 ? 5 : t < g->runs_size ? 7 : 4) : 1;
-        const truth applies = joined == 4 && g->applies_applies != 0 && g->applies_in_bounds != 0;
-        if (team.active && applies) {
-            for (ix vector = 0; vector < vectors; vector++) {
-                const Offset own = start_of_state(team, vector, (int)sizeof(T_wide_t));
-                const Point p = moved(first, vector * VEC, 0, 0);
+        for (ix vector = 0; vector < vectors; vector++) {
+            const Offset own = start_of_state(team, vector, (int)sizeof(T_wide_t));
+            const Point p = moved(first, vector * VEC, 0, 0);
+            // Stores p_pair, q_pair.
+            ix t = 0;
+            if (g->Rounds_plus_one_is_zero == 0) {
+                const ix t_place = turn - g->convolves;
+                t = t_place - quotient(t_place, g->by_Rounds_plus_one) * g->Rounds_plus_one;
+            }
+            const ix joined = t < g->Rounds ? (t < g->Passes_0 ? 2 : t < g->Passes_0_plus_Passes_1 ? 3
+                : t < g->Passes_0_plus_Passes_1_plus_Passes_2 ? 5 : t < g->runs_size ? 7 : 4) : 1;
+            const truth applies = joined == 4 && g->applies_applies != 0 && g->applies_in_bounds != 0;
+            if (team.active && applies) {
                 const ix p_pair_index = MOD(ix, turn, 2);
                 ix t2 = 0;
                 if (g->Rounds_plus_one_is_zero == 0) {
@@ -292,21 +292,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                     q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at_3 + 1] = q_pair_difference - y_turn;
                 }
             }
-        }
-        end_step();
-        // Stores p_pair, q_pair.
-        ix t2 = 0;
-        if (g->Rounds_plus_one_is_zero == 0) {
-            const ix t_place = turn - g->convolves;
-            t2 = t_place - quotient(t_place, g->by_Rounds_plus_one) * g->Rounds_plus_one;
-        }
-        const ix joined_2 = t2 < g->Rounds ? (t2 < g->Passes_0 ? 2 : t2 < g->Passes_0_plus_Passes_1 ? 3
-            : t2 < g->Passes_0_plus_Passes_1_plus_Passes_2 ? 5 : t2 < g->runs_size ? 7 : 4) : 1;
-        const truth applies_2 = !(joined_2 == 4 && g->applies_applies != 0) && (joined_2 == 2 && g->applies_applies_2 != 0)
-            && g->zero_below_M_over_two != 0;
-        if (team.active && applies_2) {
-            for (ix vector = 0; vector < vectors; vector++) {
-                const Offset own = start_of_state(team, vector, (int)sizeof(T_wide_t));
+            end_step();
+            // Stores p_pair, q_pair.
+            ix t2 = 0;
+            if (g->Rounds_plus_one_is_zero == 0) {
+                const ix t_place = turn - g->convolves;
+                t2 = t_place - quotient(t_place, g->by_Rounds_plus_one) * g->Rounds_plus_one;
+            }
+            const ix joined_2 = t2 < g->Rounds ? (t2 < g->Passes_0 ? 2 : t2 < g->Passes_0_plus_Passes_1 ? 3
+                : t2 < g->Passes_0_plus_Passes_1_plus_Passes_2 ? 5 : t2 < g->runs_size ? 7 : 4) : 1;
+            const truth applies_2 = !(joined_2 == 4 && g->applies_applies != 0) && (joined_2 == 2 && g->applies_applies_2 != 0)
+                && g->zero_below_M_over_two != 0;
+            if (team.active && applies_2) {
                 const ix p_pair_index = MOD(ix, turn, 2);
                 for (ix n = team.member; n < g->M_over_two; n += TEAM) {
                     const T_wide_v p_pair_read = p_pair[own + p_pair_index * g->M_times_two + n * 2];
@@ -319,22 +316,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                     q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at_4 + 1] = q_pair_read - q_pair_read_2;
                 }
             }
-        }
-        end_step();
-        // Stores p_pair, q_pair.
-        ix t3 = 0;
-        if (g->Rounds_plus_one_is_zero == 0) {
-            const ix t_place = turn - g->convolves;
-            t3 = t_place - quotient(t_place, g->by_Rounds_plus_one) * g->Rounds_plus_one;
-        }
-        const ix joined_3 = t3 < g->Rounds ? (t3 < g->Passes_0 ? 2 : t3 < g->Passes_0_plus_Passes_1 ? 3
-            : t3 < g->Passes_0_plus_Passes_1_plus_Passes_2 ? 5 : t3 < g->runs_size ? 7 : 4) : 1;
-        const truth applies_3 = !(joined_3 == 4 && g->applies_applies != 0) && !(joined_3 == 2 && g->applies_applies_2 != 0)
-            && g->zero_below_M != 0;
-        if (team.active && applies_3) {
-            for (ix vector = 0; vector < vectors; vector++) {
-                const Offset own = start_of_state(team, vector, (int)sizeof(T_wide_t));
-                const Point p = moved(first, vector * VEC, 0, 0);
+            end_step();
+            // Stores p_pair, q_pair.
+            ix t3 = 0;
+            if (g->Rounds_plus_one_is_zero == 0) {
+                const ix t_place = turn - g->convolves;
+                t3 = t_place - quotient(t_place, g->by_Rounds_plus_one) * g->Rounds_plus_one;
+            }
+            const ix joined_3 = t3 < g->Rounds ? (t3 < g->Passes_0 ? 2 : t3 < g->Passes_0_plus_Passes_1 ? 3
+                : t3 < g->Passes_0_plus_Passes_1_plus_Passes_2 ? 5 : t3 < g->runs_size ? 7 : 4) : 1;
+            const truth applies_3 = !(joined_3 == 4 && g->applies_applies != 0) && !(joined_3 == 2 && g->applies_applies_2 != 0)
+                && g->zero_below_M != 0;
+            if (team.active && applies_3) {
                 const ix p_pair_index = MOD(ix, turn, 2);
                 ix t4 = 0;
                 if (g->Rounds_plus_one_is_zero == 0) {
@@ -394,15 +387,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                     q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->M_times_two + 1] = y;
                 }
             }
+            end_step();
         }
-        end_step();
     }
-    // Stores real, imag.
-    if (team.active && g->zero_below_N != 0) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Offset own = start_of_state(team, vector, (int)sizeof(T_wide_t));
-            const Point p = moved(first, vector * VEC, 0, 0);
-            const i32 live = live_in(length - vector * VEC);
+    for (ix vector = 0; vector < vectors; vector++) {
+        const Offset own = start_of_state(team, vector, (int)sizeof(T_wide_t));
+        const Point p = moved(first, vector * VEC, 0, 0);
+        const i32 live = live_in(length - vector * VEC);
+        // Stores real, imag.
+        if (team.active && g->zero_below_N != 0) {
             for (ix n = team.member; n < g->N; n += TEAM) {
                 const truth p_pair_inside = g->q_pair_in_bounds != 0 && n < g->M;
                 const T_wide_v p_pair_read = p_pair_inside ? p_pair[own + n * 2 + g->p_pair_at_5] : (T_wide_v)0.0f;
@@ -415,8 +408,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                     CONVERT(T_v, T_wide_v, OPT_inverse ? y / g->my_N_as_float : y));
             }
         }
+        end_step();
     }
-    end_step();
 }
 
 #include "frames/recurrence_local.cl"

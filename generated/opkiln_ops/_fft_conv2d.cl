@@ -63,11 +63,11 @@ typedef struct { __global const f32 *x, *cosines, *sines; __global f32 *rows_re_
 INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Team team) {
     const ix vectors = vectors_in(length);
     f32_v x_square[SQUARE];
-    // Stores rows_re_pair, rows_im_pair.
-    if (team.active && g->zero_below_FW != 0) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Point p = moved(first, vector * VEC, 0, 0);
-            const i32 live = live_in(length - vector * VEC);
+    for (ix vector = 0; vector < vectors; vector++) {
+        const Point p = moved(first, vector * VEC, 0, 0);
+        const i32 live = live_in(length - vector * VEC);
+        // Stores rows_re_pair, rows_im_pair.
+        if (team.active && g->zero_below_FW != 0) {
             const ix_v c = at_lanes(&g->c_at, p);
             const ix_v i = at_lanes(&g->i_at, p);
             const ix_v x_choice = OPT_layout == is_NCHW ? c : i;
@@ -88,11 +88,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
         }
     }
     for (ix t = 0; t < g->at_size; t++) {
-        // Stores rows_re_pair, rows_im_pair.
-        if (team.active && g->zero_below_FW != 0) {
-            for (ix vector = 0; vector < vectors; vector++) {
-                const Point p = moved(first, vector * VEC, 0, 0);
-                const i32 live = live_in(length - vector * VEC);
+        for (ix vector = 0; vector < vectors; vector++) {
+            const Point p = moved(first, vector * VEC, 0, 0);
+            const i32 live = live_in(length - vector * VEC);
+            // Stores rows_re_pair, rows_im_pair.
+            if (team.active && g->zero_below_FW != 0) {
                 const ix rows_re_pair_index = MOD(ix, t, 2);
                 const ix at_choice = t < g->Across_0 ? 2 : t < g->Across_0_plus_Across_1 ? 3 : t < g->Across_0_plus_Across_1_plus_Across_2
                     ? 5 : t < g->at_size_2 ? 7 : 4;
@@ -352,11 +352,11 @@ typedef struct { __global const f32 *rows_re_pair, *rows_im_pair, *cosines, *sin
 INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Team team) {
     const ix vectors = vectors_in(length);
     f32_v rows_re_pair_square[SQUARE], rows_im_pair_square[SQUARE];
-    // Stores x_re_pair, x_im_pair.
-    if (team.active && g->zero_below_FH != 0) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Point p = moved(first, vector * VEC, 0, 0);
-            const i32 live = live_in(length - vector * VEC);
+    for (ix vector = 0; vector < vectors; vector++) {
+        const Point p = moved(first, vector * VEC, 0, 0);
+        const i32 live = live_in(length - vector * VEC);
+        // Stores x_re_pair, x_im_pair.
+        if (team.active && g->zero_below_FH != 0) {
             const ix_v j = at_lanes(&g->j_at, p);
             for (ix i = team.member; i < g->FH; i += TEAM) {
                 READ_SQUARE(f32, rows_re_pair_square, data.rows_re_pair, across(&g->rows_re_pair_at, p, i * g->FW_times_N_times_C), i,
@@ -379,11 +379,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
         }
     }
     for (ix t_2 = 0; t_2 < g->at_size; t_2++) {
-        // Stores x_re_pair, x_im_pair.
-        if (team.active && g->zero_below_FH != 0) {
-            for (ix vector = 0; vector < vectors; vector++) {
-                const Point p = moved(first, vector * VEC, 0, 0);
-                const i32 live = live_in(length - vector * VEC);
+        for (ix vector = 0; vector < vectors; vector++) {
+            const Point p = moved(first, vector * VEC, 0, 0);
+            const i32 live = live_in(length - vector * VEC);
+            // Stores x_re_pair, x_im_pair.
+            if (team.active && g->zero_below_FH != 0) {
                 const ix x_re_pair_index = MOD(ix, t_2, 2);
                 const ix at_choice = t_2 < g->Down_0 ? 2 : t_2 < g->Down_0_plus_Down_1 ? 3 : t_2 < g->Down_0_plus_Down_1_plus_Down_2 ? 5
                     : t_2 < g->at_size_2 ? 7 : 4;
@@ -1112,11 +1112,11 @@ typedef struct { __global const f32 *mixed, *cosines, *sines; __global f32 *y_re
 // Writes y_re_pair, y_im_pair for `length` points from the first on, through all the turns of a `repeat`.
 INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Team team) {
     const ix vectors = vectors_in(length);
-    // Stores y_re_pair, y_im_pair.
-    if (team.active && g->zero_below_FH != 0) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Point p = moved(first, vector * VEC, 0, 0);
-            const i32 live = live_in(length - vector * VEC);
+    for (ix vector = 0; vector < vectors; vector++) {
+        const Point p = moved(first, vector * VEC, 0, 0);
+        const i32 live = live_in(length - vector * VEC);
+        // Stores y_re_pair, y_im_pair.
+        if (team.active && g->zero_below_FH != 0) {
             const ix_v j = at_lanes(&g->j_at, p);
             const ix_v mixed_index = quotient_lanes(j, g->by_Band);
             const ix_v mixed_index_2 = g->Band_is_zero != 0 ? (ix_v)0 : j - mixed_index * g->Band;
@@ -1143,11 +1143,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
         }
     }
     for (ix t_3 = 0; t_3 < g->at_size; t_3++) {
-        // Stores y_re_pair, y_im_pair.
-        if (team.active && g->zero_below_FH != 0) {
-            for (ix vector = 0; vector < vectors; vector++) {
-                const Point p = moved(first, vector * VEC, 0, 0);
-                const i32 live = live_in(length - vector * VEC);
+        for (ix vector = 0; vector < vectors; vector++) {
+            const Point p = moved(first, vector * VEC, 0, 0);
+            const i32 live = live_in(length - vector * VEC);
+            // Stores y_re_pair, y_im_pair.
+            if (team.active && g->zero_below_FH != 0) {
                 const ix y_re_pair_index = MOD(ix, t_3, 2);
                 const ix at_choice = t_3 < g->Down_0 ? 2 : t_3 < g->Down_0_plus_Down_1 ? 3 : t_3 < g->Down_0_plus_Down_1_plus_Down_2 ? 5
                     : t_3 < g->at_size_2 ? 7 : 4;
@@ -1407,12 +1407,12 @@ typedef struct { __global const f32 *y_re_pair, *y_im_pair, *cosines, *sines; __
 INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Team team) {
     const ix vectors = vectors_in(length);
     __local f32_v *whole_im_pair = (__local f32_v *)team.scratch;
-    // Stores whole_re_pair, whole_im_pair.
-    if (team.active && g->zero_below_FW != 0) {
-        for (ix vector = 0; vector < vectors; vector++) {
-            const Offset own = start_of_state(team, vector, 4);
-            const Point p = moved(first, vector * VEC, 0, 0);
-            const i32 live = live_in(length - vector * VEC);
+    for (ix vector = 0; vector < vectors; vector++) {
+        const Offset own = start_of_state(team, vector, 4);
+        const Point p = moved(first, vector * VEC, 0, 0);
+        const i32 live = live_in(length - vector * VEC);
+        // Stores whole_re_pair, whole_im_pair.
+        if (team.active && g->zero_below_FW != 0) {
             ix_v row = (ix_v)0;
             if (g->FH_is_zero == 0) {
                 const ix_v i = at_lanes(&g->i_at, p);
@@ -1441,15 +1441,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                 whole_im_pair[own + j] = whole_im_pair_choice / (f32)(j < g->Half ? g->FH : g->minus_FH);
             }
         }
+        end_step();
     }
-    end_step();
     for (ix t_4 = 0; t_4 < g->at_size; t_4++) {
-        // Stores whole_re_pair, whole_im_pair.
-        if (team.active && g->zero_below_FW != 0) {
-            for (ix vector = 0; vector < vectors; vector++) {
-                const Offset own = start_of_state(team, vector, 4);
-                const Point p = moved(first, vector * VEC, 0, 0);
-                const i32 live = live_in(length - vector * VEC);
+        for (ix vector = 0; vector < vectors; vector++) {
+            const Offset own = start_of_state(team, vector, 4);
+            const Point p = moved(first, vector * VEC, 0, 0);
+            const i32 live = live_in(length - vector * VEC);
+            // Stores whole_re_pair, whole_im_pair.
+            if (team.active && g->zero_below_FW != 0) {
                 const ix whole_re_pair_index = MOD(ix, t_4, 2);
                 const ix at_choice = t_4 < g->Across_0 ? 2 : t_4 < g->Across_0_plus_Across_1 ? 3
                     : t_4 < g->Across_0_plus_Across_1_plus_Across_2 ? 5 : t_4 < g->at_size_2 ? 7 : 4;
@@ -1491,8 +1491,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                     whole_im_pair[own + whole_re_pair_index * g->minus_FW + j + g->FW] = y;
                 }
             }
+            end_step();
         }
-        end_step();
     }
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from itertools import groupby
 from typing import Self
 
 from opkiln.ir import expressions as ir
@@ -36,7 +37,7 @@ from opkiln.tile.nodes import (
     Variable,
 )
 from opkiln.tile.reading import Module
-from opkiln.tile.types import INDEX, Buffer, Value, of_spec
+from opkiln.tile.types import I32, INDEX, Buffer, Value, of_spec
 
 # For each temp of the state: the memory that holds it, and where a vector of points has its own.
 _State = Mapping[ir.Tensor, tuple[Expr, Expr]]
@@ -72,9 +73,12 @@ class RecurrenceBuilder:
         return Function("compute", "part", parameters, None, body, comments=(comment,))
 
     def _program(self, program: tuple[Step | Turns, ...]) -> Block:
-        return tuple(
-            line for each in program for line in (self._step(each) if isinstance(each, Step) else self._turns(each))
-        )
+        found: list[Statement] = []
+        for _, run in groupby(program, type):
+            parts = list(run)
+            found += self._vector_by_vector([each for each in parts if isinstance(each, Step)])
+            found += [line for each in parts if isinstance(each, Turns) for line in self._turns(each)]
+        return tuple(found)
 
     def _turns(self, turns: Turns) -> Block:
         before, count = self._scalar(turns.index.extent)
@@ -95,45 +99,41 @@ class RecurrenceBuilder:
         assert isinstance(last, Return) and last.value is not None
         return tuple(before), last.value
 
-    def _step(self, step: Step) -> Block:
-        library, lowering, team = self._library, self._lowering, self._team
-        assert lowering.lanes is not None
-        vector = Variable("vector", INDEX)
+    def _vector_by_vector(self, steps: list[Step]) -> Block:
+        """A vector of points goes through some steps in a row, while its state and its rows are at hand."""
+        library, vector, zero = self._library, Variable("vector", INDEX), build.index(0)
         state: dict[ir.Tensor, tuple[Expr, Expr]] = {}
         starts: dict[Expr, Let] = {}
         for tensor, memory in self._memories.items():
-            start = library.call("start_of_state", team, vector, size := build.size(of_spec(tensor.type)))
+            start = library.call("start_of_state", self._team, vector, size := build.size(of_spec(tensor.type)))
             starts.setdefault(size, Let(Variable("own", start.type), start))
-            state[tensor] = memory, vector if lowering.state_bytes is None else starts[size].variable
+            state[tensor] = memory, vector if self._lowering.state_bytes is None else starts[size].variable
+        along = build.binary("mul", vector, library.value("VEC"))
+        p = Let(Variable("p", self._first.type), library.call("moved", self._first, along, zero, zero))
+        live = Let(Variable("live", I32), library.call("live_in", build.binary("sub", self._length, along)))
+        body = [line for step in steps for line in self._step(step, state, p.variable, live.variable)]
+        used = {each for each in nodes.expressions(body) if isinstance(each, Variable)}
+        opening = [each for each in (*starts.values(), p, live) if each.variable in used]
+        return (Loop(vector, zero, self._vectors, build.index(1), (*opening, *body)),) if steps else ()
+
+    def _step(self, step: Step, state: _State, p: Variable, live: Variable) -> Block:
+        library, lowering, team = self._library, self._lowering, self._team
+        assert lowering.lanes is not None
         builder = _StepBuilder(library, self._records, Body(step.lowered, lowering.lanes), self._fns)
+        builder.p, builder.live = p, live
         for access, index in step.turned.items():
             square = Array(Value(of_spec(access.type), "many"), library.value("SQUARE"))
             builder.squares[access] = Variable(f"{access.tensor.name}_square", square, mutable=True), index
             self._squares.append(Let(builder.squares[access][0]))
-        along = build.binary("mul", vector, library.value("VEC"))
-        opening = (
-            *starts.values(),
-            Let(builder.p, library.call("moved", self._first, along, build.index(0), build.index(0))),
-            Let(builder.live, library.call("live_in", build.binary("sub", self._length, along))),
-        )
         body = builder.within(self._counters, state, team, self._vectors).function("", (), "").body
-        used = {each for each in nodes.expressions(body) if isinstance(each, Variable)}
-        loop = Loop(
-            vector,
-            build.index(0),
-            self._vectors,
-            build.index(1),
-            (*(each for each in opening if each.variable in used), *body),
-        )
         before, when = self._scalar(step.when)
         takes_part = build.member(team, "active") if step.lowered.sweep else library.call("leads", team)
-        shares = lowering.state_bytes is not None
         names = ", ".join(dict.fromkeys(write.place.tensor.name for write in step.lowered.writes))
         return (
             Comment(f"Stores {names}."),
             *before,
-            *build.branch(build.all_of(takes_part, when), [loop]),
-            *[Do(library.call("end_step"))] * shares,
+            *build.branch(build.all_of(takes_part, when), body),
+            *[Do(library.call("end_step"))] * (lowering.state_bytes is not None),
         )
 
 
@@ -147,6 +147,7 @@ class _StepBuilder(RoutineBuilder):
     def within(self, counters: Mapping[ir.Expr, Variable], state: _State, team: Variable, vectors: Variable) -> Self:
         self._bound |= {(index, self._placement.root): counter for index, counter in counters.items()}
         self._counters, self._state, self.team, self.vectors = list(counters), state, team, vectors
+        self._point = self.p
         return self
 
     def _evaluate(self, placed: Placed, scope: Scope) -> tuple[list[Statement], Expr]:
