@@ -1,14 +1,16 @@
 """A gradient's work is of the order of its op's."""
 
+import numpy as np
 import pytest
 
+import opkiln
 from opkiln.cli import main
-from tests.passes.gradients.test_constructs import each_n
+from tests.passes.gradients.test_constructs import arguments, each_n, spec
 
 
-def explained(path, capsys, text, *arguments):
+def explained(path, capsys, text, *tensors):
     path.write_text(text)
-    assert not main(["explain", str(path), "backward", *arguments])
+    assert not main(["explain", str(path), "backward", *tensors])
     return capsys.readouterr().out
 
 
@@ -39,3 +41,14 @@ def test_the_gradients_of_a_batched_product_are_tiled(tmp_path, capsys):
     text = "import contraction\nop backward = grad(matmul, wrt = (a, b))"
     tensors = "a=f32[4,256,256]", "b=f32[256,256]", "grad_y=f32[4,256,256]"
     assert explained(tmp_path / "mine.op", capsys, text, *tensors).count("schedule: contraction") == 2
+
+
+def test_the_deepest_expression_has_a_gradient():
+    lets = "".join(f"let v{n + 1} = v{n} / (1 + v{n} * v{n})\n" for n in range(35))
+    backward = opkiln.grad(opkiln.compile(spec(f"for n in N {{\nlet v0 = x[n]\n{lets}y[n] = v35\n}}")).f, "x")
+    value, slope = np.linspace(-2, 2, 7), np.ones(7)
+    call = arguments(np.random.default_rng(0)) | {"x": value, "grad_y": slope}
+    call = {name: np.float32(each) if each.dtype.kind == "f" else each for name, each in call.items()}
+    for _ in range(35):
+        value, slope = value / (1 + value**2), slope * (1 - value**2) / (1 + value**2) ** 2
+    np.testing.assert_allclose(backward(**call), slope, 1e-4)

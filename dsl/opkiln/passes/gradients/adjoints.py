@@ -46,6 +46,7 @@ from opkiln.passes.gradients.sums import summed
 
 # In additions: a gradient that costs more is stored before a reduction hands it to each of its terms.
 _CHEAP_GRADIENT = 2
+_MOST_DEPTH = 180
 
 
 class Adjoints:
@@ -56,6 +57,7 @@ class Adjoints:
         self.statistics = Statistics(block, facts)
         # They fill the temps that the flows read, after the statistics' blocks.
         self.blocks: list[Block] = []
+        self._depths: dict[Expr, int] = {}
         self._only_reads = cache(self._reads_alone)
         self._varying = varying(self._roots, active, self._shifts())
 
@@ -79,7 +81,10 @@ class Adjoints:
                 flows = _by_scope(flows)
             if not self._only_reads(node):
                 flows = _by_scope([self.summed_to(node, flow) for flow in flows])
-                flows = [self._stored_flow(node, flow) if self._forks(node, flow, arrived) else flow for flow in flows]
+                flows = [
+                    self._stored_flow(node, flow) if self._forks(node, flow, arrived) or self._is_deep(flow) else flow
+                    for flow in flows
+                ]
             for flow in flows:
                 if isinstance(node, Load):
                     yield replace(node, subscript=self.statistics.value(node.subscript)), flow
@@ -87,6 +92,14 @@ class Adjoints:
                 for child, share in self._shares(node, flow):
                     if child in self._varying and not share.dead:
                         arrived.setdefault(child, []).append(share)
+
+    def _is_deep(self, flow: Flow) -> bool:
+        """The passes recurse, so a gradient may be only so much deeper than the deepest value that a spec can have."""
+        for node in walk(flow.value):
+            self._depths[node] = self._depths.get(node) or 1 + max(
+                (self._depths[each] for each in node.children), default=0
+            )
+        return self._depths[flow.value] > _MOST_DEPTH and self._facts.storable(flow.scope)
 
     def _forks(self, node: Expr, flow: Flow, waiting: Iterable[Expr]) -> bool:
         """Whether all of a costly gradient passes here, on its way to a matrix product and to a bias or the like.

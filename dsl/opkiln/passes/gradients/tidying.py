@@ -9,7 +9,7 @@ from opkiln.ir.expressions import Expr, Load, Tensor, walk
 from opkiln.ir.program import Block
 from opkiln.passes.analysis.access import loaded, loads, roots, stored
 from opkiln.passes.analysis.conditions import both, implies, needed, negate
-from opkiln.passes.analysis.cost import contractions
+from opkiln.passes.analysis.cost import contractions, fits
 from opkiln.passes.editing import replacing, rewrite, zero
 from opkiln.passes.gradients.binding import assigning
 from opkiln.passes.gradients.facts import Facts
@@ -51,7 +51,8 @@ def _inlined(block: Block, reader: Block) -> Block | None:
     if len(reads) > 1 or not own or not reads[0].proved or contractions(*roots(block), *roots(reader)):
         return None
     value = assigning(dict(zip(block.indices, position, strict=True)))(store.value)
-    return rewrite(reader, rewriter(lambda node: value if node is reads[0] else node), reader.indices)
+    fused = rewrite(reader, rewriter(lambda node: value if node is reads[0] else node), reader.indices)
+    return fused if fits(*roots(fused)) else None
 
 
 def _on_demand(block: Block, body: list[Block]) -> list[Block]:
