@@ -10,13 +10,13 @@ from opkiln.reference import Evaluation, Mismatch
 from opkiln.testing.drawing.fitting import LARGEST
 
 # A case says too little once this share of its elements has bounds too wide to judge by.
-_INCONCLUSIVE_ELEMENTS = 0.5
+INCONCLUSIVE_ELEMENTS = 0.5
 # A check says too little once this share of its cases does.
 INCONCLUSIVE_CASES = 0.5
 
 
 def is_inconclusive(evaluation: Evaluation) -> bool:
-    return any(output.inconclusive_share > _INCONCLUSIVE_ELEMENTS for output in evaluation.outputs.values())
+    return any(output.inconclusive_share > INCONCLUSIVE_ELEMENTS for output in evaluation.outputs.values())
 
 
 @dataclass(frozen=True)

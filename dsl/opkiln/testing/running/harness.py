@@ -18,6 +18,7 @@ from opkiln.testing.drawing.memory import Memory
 from opkiln.testing.drawing.subject import Subject
 from opkiln.testing.drawing.values import Array
 from opkiln.testing.running import oclgrind
+from opkiln.testing.running.cancelling import only_cancels
 from opkiln.testing.running.findings import Finding, Outcome, is_inconclusive
 from opkiln_runtime import Device, DeviceError, Op, Plan, Tensor, device
 from opkiln_runtime.abi import WORKSPACE, Launch, Layout
@@ -165,7 +166,8 @@ def judge(
             if verdict == "fails" and not (requantized and _reads_codes(law, case)):
                 return Outcome(Finding("law", f'{law.where}: the law "{law.name}" does not hold'))
             held += [law.name] * (verdict == "holds")
-    return Outcome(inconclusive=is_inconclusive(evaluation), laws_held=tuple(held))
+    inconclusive = is_inconclusive(evaluation) and not only_cancels(subject.checked, case, evaluation)
+    return Outcome(inconclusive=inconclusive, laws_held=tuple(held))
 
 
 def _reads_codes(law: Law, case: Case) -> bool:
