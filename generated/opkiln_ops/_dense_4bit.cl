@@ -19,22 +19,18 @@ typedef struct SLOT { Product nest; Affine y_at, bias_at, subscript_at, x_at, su
     Reach bias_reach, x_reach, w_reach, zero_points_reach, scales_reach, y_reach; ix I, zero_points_per_step; } Geometry;
 typedef struct { __global const T_t *bias, *x; __global const u8 *w, *zero_points; __global const S_t *scales; __global T_t *y; } Buffers;
 
-// A left factor of the sum's terms.
-INLINE f32_v left_factor_1(const Geometry *g, Buffers data, Listed subscript_at, Listed x_at, Listed subscript_at_2, Listed x_at_2,
-    truth interior) {
+// The left factors of the sum's terms.
+INLINE void left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed x_at, Listed subscript_at_2, Listed x_at_2,
+    truth interior, f32_v *factors) {
     const ix_v subscript = subscript_at.all;
     const truth_v subscript_inside = EVERY(interior) | MASK(subscript < g->I);
     const f32_v x_value = WIDEN(T_v, FETCH(T_t, data.x, x_at, g->x_reach, (EVERY(interior) | MASK(0 <= subscript)) & subscript_inside));
-    return subscript_inside ? x_value : (f32_v)0.0f;
-}
-
-// A left factor of the sum's terms.
-INLINE f32_v left_factor_2(const Geometry *g, Buffers data, Listed subscript_at, Listed x_at, Listed subscript_at_2, Listed x_at_2,
-    truth interior) {
-    const ix_v subscript = subscript_at_2.all;
-    const truth_v subscript_inside = EVERY(interior) | MASK(subscript < g->I);
-    const f32_v x_value = WIDEN(T_v, FETCH(T_t, data.x, x_at_2, g->x_reach, (EVERY(interior) | MASK(0 <= subscript)) & subscript_inside));
-    return subscript_inside ? x_value : (f32_v)0.0f;
+    const ix_v subscript_2 = subscript_at_2.all;
+    const truth_v subscript_inside_2 = EVERY(interior) | MASK(subscript_2 < g->I);
+    const f32_v x_value_2 = WIDEN(T_v, FETCH(T_t, data.x, x_at_2, g->x_reach, (EVERY(interior) | MASK(0 <= subscript_2))
+        & subscript_inside_2));
+    factors[0] = subscript_inside ? x_value : (f32_v)0.0f;
+    factors[1] = subscript_inside_2 ? x_value_2 : (f32_v)0.0f;
 }
 
 // Whether no lane is out of bounds.
@@ -42,8 +38,9 @@ INLINE truth left_is_interior(const Geometry *g, Buffers data, Listed subscript_
     return subscript_at.high < g->I && 0 <= subscript_at.low && subscript_at_2.high < g->I && 0 <= subscript_at_2.low;
 }
 
-// A right factor of the sum's terms.
-INLINE f32_v right_factor_1(const Geometry *g, Buffers data, Listed w_at, Listed b_at, Listed zero_points_at, Listed scales_at) {
+// The right factors of the sum's terms.
+INLINE void right_factor(const Geometry *g, Buffers data, Listed w_at, Listed b_at, Listed zero_points_at, Listed scales_at,
+    f32_v *factors) {
     const i32_v w_value = widen_u8_v(fetch_u8(data.w, w_at, g->w_reach, EVERY(true)));
     i32_v y_choice = 8;
     if (OPT_has_zero_points) {
@@ -53,21 +50,8 @@ INLINE f32_v right_factor_1(const Geometry *g, Buffers data, Listed w_at, Listed
         y_choice = shr_i32_v(zero_points_value, CAST(i32_v, 4 * MOD(ix_v, b, (ix_v)2))) & 15;
     }
     const f32_v scales_value = WIDEN(S_v, FETCH(S_t, data.scales, scales_at, g->scales_reach, EVERY(true)));
-    return CAST(f32_v, sub_i32_v(shr_i32_v(w_value, (i32_v)0) & 15, y_choice)) * scales_value;
-}
-
-// A right factor of the sum's terms.
-INLINE f32_v right_factor_2(const Geometry *g, Buffers data, Listed w_at, Listed b_at, Listed zero_points_at, Listed scales_at) {
-    const i32_v w_value = widen_u8_v(fetch_u8(data.w, w_at, g->w_reach, EVERY(true)));
-    i32_v y_choice = 8;
-    if (OPT_has_zero_points) {
-        const ix_v b = b_at.all;
-        const i32_v zero_points_value = widen_u8_v(fetch_u8(data.zero_points, listed(zero_points_at.all + FLOORDIV(ix_v, b, (ix_v)2)
-            * g->zero_points_per_step), g->zero_points_reach, EVERY(true)));
-        y_choice = shr_i32_v(zero_points_value, CAST(i32_v, 4 * MOD(ix_v, b, (ix_v)2))) & 15;
-    }
-    const f32_v scales_value = WIDEN(S_v, FETCH(S_t, data.scales, scales_at, g->scales_reach, EVERY(true)));
-    return CAST(f32_v, sub_i32_v(shr_i32_v(w_value, (i32_v)4) & 15, y_choice)) * scales_value;
+    factors[0] = CAST(f32_v, sub_i32_v(shr_i32_v(w_value, (i32_v)0) & 15, y_choice)) * scales_value;
+    factors[1] = CAST(f32_v, sub_i32_v(shr_i32_v(w_value, (i32_v)4) & 15, y_choice)) * scales_value;
 }
 
 // A sum, after one more step.

@@ -21,7 +21,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
 
 DIGESTS = {"prelude.cl": "683b5fd1", "frames/contraction.cl": "9b832e02", "frames/factors_m_by_m.cl": "eaa6d89a",
     "frames/factors_mmm_bounded_by_mm_bounded.cl": "eee215ac", "frames/factors_mmmm_bounded_by_mm_bounded.cl": "1ded0009",
-    "frames/factors_mmmm_bounded_by_mmm_bounded.cl": "fe6e5f1e", "frames/factors_mmmm_bounded_by_mmmm_2_by_2_in_1_share_2.cl": "2639baa7",
+    "frames/factors_mmmm_bounded_by_mmm_bounded.cl": "fe6e5f1e", "frames/factors_mmmm_bounded_by_mmmm_2_by_2_in_1_share_2.cl": "4e113698",
     "frames/factors_mmmmm_bounded_by_mm_bounded.cl": "b59b9345", "frames/factors_mmms_bounded_by_m.cl": "0ea85d72",
     "frames/general.cl": "ee4a7e4d", "frames/general_lanes.cl": "d1a88c0c", "frames/general_lanes_coarsened.cl": "f9618e97",
     "frames/general_lanes_coarsened_interior.cl": "02718429", "frames/general_lanes_interior_team.cl": "4a43c6d5",

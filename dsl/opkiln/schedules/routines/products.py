@@ -1,4 +1,4 @@
-"""What the contraction frame calls in an op: a function for each factor, and one for each sum's step."""
+"""What the contraction frame calls in an op: a function for the factors of each side, and one for each sum's step."""
 
 from __future__ import annotations
 
@@ -13,11 +13,27 @@ from opkiln.schedules.routines.body import Body
 from opkiln.schedules.routines.functions import Fns, RoutineBuilder
 from opkiln.schedules.routines.lanes import NO_LANES, Lanes
 from opkiln.schedules.routines.records import Records
-from opkiln.tile.build import member
+from opkiln.tile.build import coerce, integer, item, member
 from opkiln.tile.library import Library
-from opkiln.tile.nodes import Expr, Function, Variable
+from opkiln.tile.nodes import Assign, Expr, Function, Statement, Variable
 from opkiln.tile.reading import Module
-from opkiln.tile.types import Value, of_spec
+from opkiln.tile.types import Buffer, Value, of_spec
+
+
+class _FactorBuilder(RoutineBuilder):
+    """One factor is returned. Several go `to` an array, so that they share their reads."""
+
+    to: Variable
+
+    def _ending(self, result: Value | None) -> list[Statement]:
+        if result:
+            return super()._ending(result)
+        scope = self._placement.ending
+        statements = self._statements(scope)
+        for number, write in enumerate(self._lowered.writes):
+            place = item(self.to, integer(number))
+            statements.append(Assign(place, coerce(self._value(write.value, scope), place.type)))
+        return statements
 
 
 def share(product: Product) -> int:
@@ -30,7 +46,7 @@ def factors_frame(library: Library, product: Product) -> str:
     sides = {
         name: {
             "affines": list(product.affines(side).values()),
-            "hooks": _names(f"{name}_factor", len(factors)),
+            "count": len(factors),
             "is_bounded": bool(product.bounds(side)),
         }
         for side, (name, factors) in enumerate(zip(SIDES, product.factors, strict=True))
@@ -58,13 +74,16 @@ def sums_given(builder: RoutineBuilder, product: Product) -> list[Variable]:
 def hooks(library: Module, records: Records, product: Product, lanes: Lanes, fns: Fns) -> dict[str, Function]:
     found, lanes = {}, Lanes("listed", lanes.sources)
     for side, factors in enumerate(product.factors):
-        names, bounds = records.geometry.affines, product.bounds(side)
-        for name, lowered in zip(_names(f"{SIDES[side]}_factor", len(factors)), factors, strict=True):
-            builder = RoutineBuilder(library, records, Body(lowered, lanes, returns=True), fns)
-            listed = {each: Variable(names[each], library.record("Listed")) for each in product.affines(side)}
-            builder.listed.update(listed)
-            purpose = f"{'A' if factors[1:] else 'The'} {SIDES[side]} factor of the sum's terms."
-            found[name] = builder.function(name, [*listed.values(), *[builder.interior] * bool(bounds)], purpose)
+        names, bounds, name = records.geometry.affines, product.bounds(side), f"{SIDES[side]}_factor"
+        listed = {each: Variable(names[each], library.record("Listed")) for each in product.affines(side)}
+        lowered = replace(factors[0], writes=tuple(each.writes[0] for each in factors))
+        own = _FactorBuilder(library, records, Body(lowered, lanes, returns=not factors[1:]), fns)
+        own.listed.update(listed)
+        own.to = Variable("factors", Buffer(_lanes(product), "private", True))
+        parameters = [*listed.values(), *[own.interior] * bool(bounds), *[own.to] * bool(factors[1:])]
+        found[name] = own.function(
+            name, parameters, f"The {SIDES[side]} factor{'s' * bool(factors[1:])} of the sum's terms."
+        )
         if bounds:
             found[f"{SIDES[side]}_is_interior"] = _interior_test(library, records, product, side)
     for name, lowered in zip(_names("add_terms", len(product.steps)), product.steps, strict=True):
