@@ -115,7 +115,7 @@ def bare(node: Expr, evaluator: Evaluator, scope: Scope) -> Expr:
 
 def _links(node: Expr, family: dict[str, bool], evaluator: Evaluator, scope: Scope) -> list[tuple[Expr, bool]]:
     """A chain's operands, each with whether it is subtracted or divided by."""
-    links, waiting = [], [(node, False)]
+    links, waiting = list[tuple[Expr, bool]](), [(node, False)]
     while waiting:
         link, inverted = waiting.pop()
         link = link if link.on_host else bare(link, evaluator, scope)

@@ -101,7 +101,7 @@ def size_of(case: Case) -> int:
 
 def described(case: Case) -> str:
     tensors = [f"{name}={each.dtype}[{','.join(map(str, each.shape))}]" for name, each in case.inputs.items()]
-    return " ".join(tensors + [f"{name}={value}" for name, value in case.settings.items()])
+    return " ".join(tensors + [f"{name}={value}" for name, value in {**case.settings, **case.options}.items()])
 
 
 def sequence(subject: Subject, outline: Case, precision: reference.Precision, seed: int) -> Iterator[SampledCall]:
@@ -206,6 +206,9 @@ class SampledCall(Call):
     def _windows(self, tensor: Tensor, spare: int) -> Iterator[Expected]:
         shape, item = self._shape(tensor.name), ITEM_BYTES[self.memory.places[tensor.name].layout.dtype]
         size, last = math.prod(shape), tuple(length - 1 for length in shape)
+        if size == 1:
+            yield self._needed(tensor, last)
+            return
         if size <= _LARGEST_WINDOW:
             self._sampler.budget, whole = _NEEDED_WORK if self._sampler.whole else spare, tuple(map(_all, shape))
             with suppress(TooCostlyError):
