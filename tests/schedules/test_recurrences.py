@@ -30,6 +30,8 @@ CALLS = {
     "looked_up": (numbers(10, 33), numbers(12, low=0), numbers(12, low=3)),
     "selective": (fractions(2, 9, 19), fractions(2, 9, 19) / 2, -fractions(19, 5), fractions(2, 9, 5)),
     "diffused": (numbers(11, 5, 7, dtype=np.uint8), 5),
+    "first_row_apart": (numbers(2, 6, 19), numbers(19, 3)),
+    "last_row_apart": (numbers(7, 20),),
     "waves": (numbers(6, 9), 7),
 }
 
@@ -90,6 +92,13 @@ def test_a_plan_does_not_grow_with_the_turns():
     short, long = plan(2), plan(200_000)
     assert len(long.kernels) == len(short.kernels) == 1
     assert long.workspace_bytes == 0
+
+
+def test_a_history_that_must_be_kept_leaves_its_loop_elementwise():
+    u, w = numbers(2, 500, 64), numbers(64, 512)
+    assert schedules(specs.read_twice, u, w)[0] == "recurrence"
+    assert len(schedules(specs.read_twice, u, w)) < 8
+    assert_as_reference(specs.read_twice, *CALLS["first_row_apart"])
 
 
 def test_state_that_does_not_fit_on_chip_takes_a_launch_for_each_turn():

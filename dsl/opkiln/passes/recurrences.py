@@ -11,13 +11,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 
-from opkiln.ir.build import ONE, ZERO, add, convert, items, join, rewriter, sub, substitute
+from opkiln.ir.build import ONE, ZERO, add, apply, convert, items, join, rewriter, sub, substitute
 from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Expr, Load, Tensor, integer, new_index, walk
 from opkiln.ir.program import Block, Op, Repeat, Statement, Store, blocks
 from opkiln.ir.prover import Prover
 from opkiln.ir.types import F32, I32
 from opkiln.passes.analysis.access import checks_data, commutes, loaded, loads, mentions, roots, stored, writers
+from opkiln.passes.analysis.conditions import both
 from opkiln.passes.analysis.cost import fits, is_heavy, reductions
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.editing import Temps, each_block, replacing, rewrite, zero
@@ -32,7 +33,7 @@ _MOST_CHOICES = 2
 def carry_state(op: Op) -> Op:
     for loop in op.body:
         if isinstance(loop, Repeat) and all(isinstance(each, Block) for each in loop.body):
-            op = _Loop(op, loop).run() or op
+            op = _Loop(op, loop, may_widen=True).run() or _Loop(op, loop, may_widen=False).run() or op
     return op
 
 
@@ -47,7 +48,9 @@ class _History:
 
 
 class _Loop:
-    def __init__(self, op: Op, loop: Repeat) -> None:
+    def __init__(self, op: Op, loop: Repeat, may_widen: bool) -> None:
+        """If it `may_widen`, a work-item may get more of each turn, to be rid of a large temp."""
+        self._may_widen, self._promised = may_widen, set[Tensor]()
         self._op, self._loop, self._shapes = op, loop, Shapes(op)
         self._counter, self._varying = loop.counter, frozenset[Expr]({loop.counter})
         place = next((n for n, each in enumerate(op.body) if each is loop), None)
@@ -66,7 +69,9 @@ class _Loop:
         for tensor in self._histories():
             self._carry(self._histories()[tensor], temps)
         loop = replace(self._loop, body=tuple(self._body))
-        return None if self._body == start else replace(self._op, body=(*self._before, loop, *self._after))
+        if self._body == start or self._promised & stored(loop):
+            return None
+        return replace(self._op, body=(*self._before, loop, *self._after))
 
     def _owned(self, body: Sequence[Block]) -> int | None:
         owned = owned_in_one_launch(replace(self._loop, body=tuple(body)), self._shapes)
@@ -111,13 +116,20 @@ class _Loop:
         ways = [self._counter, sub(sub(count, ONE), self._counter)]
         ways += [histories[each].row for each in used if self._is_among(histories[each].row, ways[:2])]
         long = [node for node in reductions(*roots(block)) if is_heavy(node)]
-        for index, row in product(block.indices, ways):
-            if index.vector or not self._shapes.same(index.extent, count) or any(index not in n.free for n in long):
+        # A block with one row more than the loop has turns leaves its first or its last row before the loop.
+        cases = [(row, None) for row in ways] + [(add(self._counter, ONE), ZERO), (ways[1], count)]
+        for index, (row, apart) in product(block.indices, cases):
+            rows = count if apart is None else add(count, ONE)
+            if index.vector or any(index not in n.free for n in long) or not self._is_among(index.extent, [rows]):
                 continue
-            moved = rewrite(block, replacing({index: row}), (each for each in block.indices if each is not index))
+            others = [each for each in block.indices if each is not index]
+            moved, first = (rewrite(block, replacing({index: each}), others) for each in (row, apart or row))
             lags = [self._lag(histories[load.tensor], load) for load in loads(moved) if load.tensor in used]
-            if None not in lags and self._gains(moved, used):
+            early = [self._lag(histories[n.tensor], n, ZERO) for n in loads(first) if apart and n.tensor in used]
+            if None not in lags and all(early) and self._gains(moved, used):
                 self._body.append(moved)
+                if apart:
+                    self._before.append(replace(first, when=both(first.when, apply("lt", ZERO, index.extent))))
                 del self._after[place]
                 return
 
@@ -130,7 +142,11 @@ class _Loop:
         tensors = {tensor for each in body for tensor, _ in uses(each)}
         rank = {tensor: len(sizes(tensor.shape, self._shapes)) for tensor in tensors}
         largest = max((rank[tensor] for tensor in tensors if tensor.role != "temp"), default=0)
-        return bool(owned) and any(tensor.role == "temp" and rank[tensor] > largest for tensor in used)
+        large = {tensor for tensor in used if tensor.role == "temp" and rank[tensor] > largest}
+        if not (owned and large and self._may_widen):
+            return False
+        self._promised |= large
+        return True
 
     def _histories(self) -> dict[Tensor, _History]:
         found = {}
@@ -204,10 +220,11 @@ class _Loop:
             for store in block.stores
             if store.tensor is tensor
         }
+        early = {load: self._lag(history, load, ZERO) or 0 for load in reads(self._before)}
         is_gone = (
             tensor.role == "temp"
             and all(inside)
-            and not reads(self._before)
+            and all(age in seeds.values() for age in early.values())
             and all(self._lag(history, load, self._loop.count) == 1 for load in late)
             and all(lag and (lag == 1 or not late) and self._fills(history, store) for store, lag in seeds.items())
         )
@@ -221,7 +238,7 @@ class _Loop:
         if is_gone:
             self._after = list(each_block(self._after, lambda block: [from_state(late, block)]))
             moved = {store: self._to_state(history, store, states[lag or 0]) for store, lag in seeds.items()}
-            self._before = list(each_block(self._before, lambda block: [_with_stores(block, moved)]))
+            self._before = list(each_block(self._before, lambda block: [from_state(early, _with_stores(block, moved))]))
         is_carried = bool(late) or depth > 1 or any(ages[: history.writer + 1])
         unset = [age for age in states if not (is_gone and age in seeds.values())]
         if unset and is_carried:

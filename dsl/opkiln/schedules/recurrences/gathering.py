@@ -78,13 +78,14 @@ def _recurrence(loop: Repeat, before: list[Statement], after: list[Statement], s
     body: list[Statement] = [loop]
     temps = frozenset(tensor for tensor in stored(loop) if tensor.role == "temp")
     widest = max(len(block.indices) for block in blocks(_spelled(body, shapes)))
+    has_long_loops = any(map(has_long_loop, blocks(loop.body)))
     for others, goes_first in ((before, True), (after, False)):
         for block in list(reversed(others) if goes_first else others):
-            if not isinstance(block, Block) or not temps & (stored(block) | loaded(block)) or has_long_loop(block):
+            if not isinstance(block, Block) or not temps & (stored(block) | loaded(block)):
                 continue
             place = next(n for n, each in enumerate(others) if each is block)
             between, longer = (others[place + 1 :], [block, *body]) if goes_first else (others[:place], [*body, block])
-            is_small = len(ungrouped(block, shapes).indices) <= widest
+            is_small = len(ungrouped(block, shapes).indices) <= widest and (has_long_loops or not has_long_loop(block))
             if is_small and commutes(block, between) and _owned_count(loop, longer, shapes) == count:
                 body = longer
                 del others[place]
