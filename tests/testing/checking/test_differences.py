@@ -28,7 +28,14 @@ def test_a_planted_derivative_is_caught(monkeypatch, formula):
 
 @pytest.mark.parametrize(
     "value",
-    ["max(x[n], 0) + abs(x[n] - 1)", "floor(x[n] * 4096) * x[n]", "x[n] - max(x[k] for k in N)", "x[n] + 1e18 - 1e18"],
+    [
+        "max(x[n], 0) + abs(x[n] - 1)",
+        "floor(x[n] * 4096) * x[n]",
+        "x[n] - max(x[k] for k in N)",
+        "x[n] + 1e18 - 1e18",
+        "x[n] + (inf if n == 0 else 0)",
+        "x[n] * (inf if n == 0 else 1)",
+    ],
 )
 def test_kinks_jumps_and_rounding_raise_no_alarm(value):
     tally = check_differences(subject_of(opkiln.grad(opkiln.compile(spec(value)).f)), 12, 0, Limits(1000))

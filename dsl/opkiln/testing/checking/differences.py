@@ -84,16 +84,23 @@ class Differences:
         self, types: Mapping[str, Scalar], arguments: Mapping[str, Any], generator: np.random.Generator
     ) -> dict[str, bool | str]:
         """For each input, in a random direction: the fault, or whether there was a slope to agree with."""
-        seeds = {output: arguments[name] for output, name in self._origin.seeds.items()}
         own = {name: value for name, value in arguments.items() if name not in self._origin.seeds.values()}
         centre = reference.evaluate(self._forward, types, own)
         starts = reference.evaluate(self._forward, types, own, precision=None).outputs
-        gradients = reference.evaluate(self._backward, types, arguments)
+        # A result that is not finite has no slope, and may spoil the gradients of what it is made from.
+        finite = {output: np.isfinite(starts[output].array) for output in self._origin.seeds}
+        seeds = {output: np.where(finite[output], arguments[name], 0) for output, name in self._origin.seeds.items()}
+        given = {name: seeds[output] for output, name in self._origin.seeds.items()}
+        gradients = reference.evaluate(self._backward, types, own | given)
+        is_tame = all(each.all() for each in finite.values())
         verdicts: dict[str, bool | str] = {}
         with np.errstate(all="ignore"):
             noise = sum(np.sum(np.abs(seed) * _width(centre.outputs[name])) for name, seed in seeds.items())
             for name, result in self._origin.results.items():
                 if name not in own or centre.faults:
+                    continue
+                if not (is_tame or np.isfinite(gradients.outputs[result].array).all()):
+                    verdicts[name] = False
                     continue
                 direction = generator.standard_normal(own[name].shape) * np.abs(own[name])
 
