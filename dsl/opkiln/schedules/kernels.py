@@ -8,9 +8,7 @@ from functools import reduce
 
 from opkiln.ir.expressions import Tensor
 from opkiln.ir.types import Scalar, Type, derive, fixed
-from opkiln.passes.analysis.one_pass import OnePass
 from opkiln.schedules import stage as planned
-from opkiln.schedules.collectives.hooks import Framed
 from opkiln.schedules.lowering.factors import SIDES
 from opkiln.schedules.lowering.nodes import Affine, Field
 from opkiln.schedules.recurrences.lowering import RecurrenceLowering
@@ -18,7 +16,7 @@ from opkiln.schedules.recurrences.routine import RecurrenceBuilder
 from opkiln.schedules.routines import products
 from opkiln.schedules.routines.functions import Fns, RoutineBuilder
 from opkiln.schedules.routines.records import Records
-from opkiln.schedules.stage import Lowering, Routine, Stage
+from opkiln.schedules.stage import Framed, Lowering, Routine, Stage
 from opkiln.schedules.stencils.lowering import StencilLowering
 from opkiln.schedules.stencils.routine import stencil_hooks
 from opkiln.tile import build, types
@@ -74,8 +72,6 @@ class _Builder:
                 return entry.lookup()
             case "short_rows":
                 return entry.short_rows()
-            case "one_pass" | "split_one_pass" if self._stage.region:
-                return entry.one_pass(self._stage.region)
             case "contraction":
                 return entry.contraction()
             case "taps":
@@ -242,18 +238,6 @@ class _Entry:
         )
         return self._calling(frame, affines, *tiles)
 
-    def one_pass(self, region: OnePass) -> Kernel:
-        frame, split = self._frame("one_pass"), self._kernel.schedule != "one_pass"
-        dot, real = of_spec(region.dot.type), of_spec(region.value.type)
-        self._types |= {"Dot": dot, "Real": real}
-        flags = (build.TRUE if each else build.FALSE for each in (region.filtered, region.softmax.normalised))
-        staged = [
-            self._local(name, type_, frame.value(f"{name.upper()}_LENGTH"))
-            for name, type_ in (("operands", dot), ("weights", real), ("values", real))
-        ]
-        workspace = Variable("workspace", Buffer(_SLOT)) if split else Literal(Buffer(_SLOT), 0)
-        return self._calling(frame, *flags, *staged, workspace, SPLIT=int(split))
-
     def recurrence(self) -> Kernel:
         lowering = self._routine.lowering
         assert isinstance(lowering, RecurrenceLowering)
@@ -269,10 +253,14 @@ class _Entry:
         frame = self._library.frame(kernel.frame, kernel.template, **kernel.variant)
         self._types = {name: of_spec(type_) for name, type_ in kernel.types.items()}
         local = [self._local(name, of_spec(type_), frame.value(length)) for name, type_, length in kernel.local]
-        workspace = [Variable("workspace", Buffer(_SLOT))] * kernel.has_workspace
-        return self._calling(frame, *map(self._operand, kernel.operands), *local, *workspace)
+        operands = [*map(self._operand, kernel.operands), *local]
+        if kernel.has_workspace:
+            return self._calling(frame, *operands, Variable("workspace", Buffer(_SLOT)), SPLIT=int(kernel.may_split))
+        return self._calling(frame, *operands, *[Literal(Buffer(_SLOT), 0)] * kernel.may_split)
 
-    def _operand(self, operand: Field | Affine | Tensor) -> Expr:
+    def _operand(self, operand: Field | Affine | Tensor | bool) -> Expr:
+        if isinstance(operand, bool):
+            return Literal(types.TRUTH, operand)
         if isinstance(operand, Tensor):
             return self._buffers[self._records.geometry.buffers[operand]]
         return self._records.field(operand) if isinstance(operand, Field) else self._records.affine(operand)

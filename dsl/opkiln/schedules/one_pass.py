@@ -24,7 +24,7 @@ from opkiln.schedules.routines.body import Body
 from opkiln.schedules.routines.geometry import lay_out
 from opkiln.schedules.routines.hooks import Hook
 from opkiln.schedules.routines.lanes import NO_LANES, along_loops
-from opkiln.schedules.stage import Kernel, Lowering, Routine, Stage
+from opkiln.schedules.stage import Framed, Lowering, Routine, Stage
 
 _KNOBS: Knobs = {
     "cpu": {"VEC": (4, 8, 16), "ROWS": (4, 6), "COLUMNS": (128, 256), "PANEL": (12, 144)},
@@ -83,16 +83,29 @@ def schedule(stage: Stage, found: OnePass) -> Description:
     keys = label(
         "keys", invoke("Keys", found.shares, start, window[1], found.dot.indices[0].extent, found.key.extent, item)
     )
+    dot, real = found.dot.type, found.value.type
+    whole_keys = Framed(
+        stage.name("one_pass"),
+        "one_pass",
+        "A tile of rows takes in a tile of keys at a time, and rescales its sums as its maxima rise.",
+        routine,
+        _KNOBS,
+        frame="one_pass",
+        template="one_pass",
+        types={"Dot": dot, "Real": real},
+        operands=(found.filtered, found.softmax.normalised),
+        local=(
+            ("operands", dot, "OPERANDS_LENGTH"),
+            ("weights", real, "WEIGHTS_LENGTH"),
+            ("values", real, "VALUES_LENGTH"),
+        ),
+        may_split=True,
+    )
     if stage.split:
-        purpose = "Few rows against many keys, which are cut into parts."
-        block.offer(
-            Kernel(stage.name("split_one_pass"), "split_one_pass", purpose, routine, _KNOBS),
-            "split_one_pass",
-            keys,
-            *stage.split,
-        )
-    purpose = "A tile of rows takes in a tile of keys at a time, and rescales its sums as its maxima rise."
-    block.offer(Kernel(stage.name("one_pass"), "one_pass", purpose, routine, _KNOBS), "one_pass", keys)
+        name, purpose = "split_one_pass", "Few rows against many keys, which are cut into parts."
+        in_parts = replace(whole_keys, name=stage.name(name), schedule=name, purpose=purpose, has_workspace=True)
+        block.offer(in_parts, name, keys, *stage.split)
+    block.offer(whole_keys, "one_pass", keys)
     return block
 
 

@@ -12,13 +12,13 @@ from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
 from opkiln.ir.expressions import Comprehension, Expr, Index, Named, Symbol, Tensor, TypeTest, walk
 from opkiln.ir.program import Block, Define, Op
-from opkiln.ir.types import TypeVariable
+from opkiln.ir.types import Type, TypeVariable
 from opkiln.passes import sweep_index
 from opkiln.passes.analysis.one_pass import OnePass, one_pass
 from opkiln.schedules.abilities import Abilities
 from opkiln.schedules.aliasing import in_place_inputs
 from opkiln.schedules.lowering.blocks import lower_exactly, lower_fast
-from opkiln.schedules.lowering.nodes import Access, Affine, Lowered, Position
+from opkiln.schedules.lowering.nodes import Access, Affine, Field, Lowered, Position
 from opkiln.schedules.lowering.products import Product, lower_products
 from opkiln.schedules.lowering.rarity import deferred
 from opkiln.schedules.lowering.static import is_function, needs, to_host
@@ -111,6 +111,23 @@ class Kernel:
     @property
     def forms(self) -> bool:
         return "any" not in self.knobs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Framed(Kernel):
+    """Its frame's `run` takes the `operands`, then the `local` arrays, and then the workspace if it `has_workspace`."""
+
+    frame: str
+    template: str
+    variant: Mapping[str, object] = field(default_factory=dict)
+    # What the frame's placeholders stand for.
+    types: Mapping[str, Type] = field(default_factory=dict)
+    operands: tuple[Field | Affine | Tensor | bool, ...] = ()
+    # Each has a name, a type, and the frame's name for its length.
+    local: tuple[tuple[str, Type, str], ...] = ()
+    has_workspace: bool = False
+    # Whether the frame also serves kernels that have none, and asks SPLIT which this is.
+    may_split: bool = False
 
 
 @dataclass

@@ -12,8 +12,9 @@ from opkiln.ir.expressions import Const, Convert
 from opkiln.ir.program import Store
 from opkiln.ir.types import I32
 from opkiln.schedules.abilities import Knobs
-from opkiln.schedules.collectives.hooks import Callback, Collective, Framed, Parts
+from opkiln.schedules.collectives.hooks import Callback, Collective, Parts
 from opkiln.schedules.description import Description
+from opkiln.schedules.stage import Framed
 from opkiln.schedules.vectors import CPU_WIDTHS, TILE_GROUP
 
 _KNOBS: Knobs = {"cpu": {"VEC": CPU_WIDTHS}, "gpu": {"VEC": (1, 4), **TILE_GROUP, "TEAM": (1, 4, 16, 64, 256)}}

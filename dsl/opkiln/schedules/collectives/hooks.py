@@ -10,18 +10,18 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 
 from opkiln.ir import build
-from opkiln.ir.expressions import TRUE, Const, Expr, Fold, Index, Tensor, walk
+from opkiln.ir.expressions import TRUE, Const, Expr, Fold, Index, walk
 from opkiln.ir.program import Block, Store
-from opkiln.ir.types import I32, INT, Type
+from opkiln.ir.types import I32, INT
 from opkiln.schedules.description import Description
 from opkiln.schedules.limits import rounds_per_point
 from opkiln.schedules.lowering.blocks import lower_exactly
 from opkiln.schedules.lowering.faults import NO_FAULT
-from opkiln.schedules.lowering.nodes import Access, Affine, Field, Given, Host, Lowered, Position, Watch, Write
+from opkiln.schedules.lowering.nodes import Access, Field, Given, Host, Lowered, Position, Watch, Write
 from opkiln.schedules.routines.body import Body
 from opkiln.schedules.routines.hooks import Hook
 from opkiln.schedules.routines.lanes import NO_LANES, Lanes
-from opkiln.schedules.stage import Kernel, Lowering, Routine, Stage
+from opkiln.schedules.stage import Lowering, Routine, Stage
 
 
 @dataclass(frozen=True)
@@ -33,21 +33,6 @@ class Callback:
     value: Expr | None = None
     given: tuple[Given, ...] = ()
     has_lanes: bool = True
-
-
-@dataclass(frozen=True, kw_only=True)
-class Framed(Kernel):
-    """Its frame's `run` takes the `operands`, then the `local` arrays, and then the workspace if it `has_workspace`."""
-
-    frame: str
-    template: str
-    variant: Mapping[str, object] = field(default_factory=dict)
-    # What the frame's placeholders stand for.
-    types: Mapping[str, Type] = field(default_factory=dict)
-    operands: tuple[Field | Affine | Tensor, ...] = ()
-    # Each has a name, a type, and the frame's name for its length.
-    local: tuple[tuple[str, Type, str], ...] = ()
-    has_workspace: bool = False
 
 
 @dataclass(frozen=True)

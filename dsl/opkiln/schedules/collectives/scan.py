@@ -24,10 +24,11 @@ from opkiln.passes.analysis.prefixes import Prefix, Scan, as_scan, cancelled
 from opkiln.passes.analysis.shapes import domain
 from opkiln.passes.editing import name_of, replacing, rewrite, unproved
 from opkiln.schedules.abilities import Knobs
-from opkiln.schedules.collectives.hooks import Callback, Collective, Framed, Parts
+from opkiln.schedules.collectives.hooks import Callback, Collective, Parts
 from opkiln.schedules.description import Description, stage_record, truth
 from opkiln.schedules.lowering.nodes import Given
 from opkiln.schedules.lowering.spans import Spans
+from opkiln.schedules.stage import Framed
 from opkiln.schedules.vectors import CPU_WIDTHS, STREAM, TILE_GROUP
 from opkiln.tile.rules import RULES, Rule
 

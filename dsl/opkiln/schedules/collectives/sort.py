@@ -18,9 +18,10 @@ from opkiln.passes.editing import replacing, rewrite
 from opkiln.passes.replacements import clamped
 from opkiln.passes.sorts import as_sort
 from opkiln.schedules.abilities import Knobs
-from opkiln.schedules.collectives.hooks import Callback, Collective, Framed, Parts
+from opkiln.schedules.collectives.hooks import Callback, Collective, Parts
 from opkiln.schedules.description import Description, stage_record
 from opkiln.schedules.lowering.nodes import Given
+from opkiln.schedules.stage import Framed
 from opkiln.schedules.vectors import CPU_WIDTHS, TILE_GROUP
 from opkiln.tile.types import unsigned
 

@@ -13,8 +13,9 @@ from opkiln.ir.build import items, mul
 from opkiln.ir.collectives import Accumulation
 from opkiln.ir.expressions import Expr, integer
 from opkiln.schedules.collectives.histogram import binned
-from opkiln.schedules.collectives.hooks import Collective, Framed, Parts
+from opkiln.schedules.collectives.hooks import Collective, Parts
 from opkiln.schedules.description import Description, stage_record
+from opkiln.schedules.stage import Framed
 from opkiln.schedules.vectors import CPU_WIDTHS
 from opkiln.tile.rules import RULES
 
