@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from opkiln.ir.build import ONE, add, all_of, any_of, apply, convert, items, join, select, sub, widen
-from opkiln.ir.expressions import FALSE, TRUE, Expr, Load, Symbol, Tensor
+from opkiln.ir.expressions import FALSE, TRUE, Attribute, Expr, Load, Symbol, Tensor
 from opkiln.ir.program import Block, Repeat, Statement, Store, blocks
 from opkiln.ir.types import INT
 from opkiln.passes.analysis.access import loaded, stored
 from opkiln.passes.analysis.conditions import both, exclusive, implies, impossible, negate
-from opkiln.passes.analysis.cost import contractions
+from opkiln.passes.analysis.cost import contractions, is_heavy, reductions
 from opkiln.passes.editing import replacing, rewrite, unproved, zero
 from opkiln.passes.gradients.adjoints import Adjoints
 from opkiln.passes.gradients.bands import banded
@@ -190,12 +190,15 @@ class Sweep:
         self._masked.add(tensor)
 
     def _add(self, box: Box, flows: list[Flow], when: Expr) -> None:
-        """Adds to a gradient. A matrix product gets a block of its own, which runs only if it is needed."""
+        """A matrix product, or the sum for an optional input, is added by a block that runs only if it is needed."""
         tensor, subscript = box.tensor, join(*box.position)
         products = [flow for flow in flows if contractions(flow.value)]
         rest = [flow for flow in flows if flow not in products]
         for flow in [*products, *([merged(rest)] if rest else [])]:
-            tests = [test for test in flow.tests if test.on_host and flow in products]
+            is_long = any(map(is_heavy, reductions(flow.value)))
+            tests = [
+                test for test in flow.tests if test.on_host and (flow in products or (is_long and _is_presence(test)))
+            ]
             runs = both(when, all_of((box.when, *tests)))
             flow = replace(flow, tests=tuple(test for test in flow.tests if test not in tests))
             if flow.tests or tests or flow.idle is not FALSE or runs is not TRUE:
@@ -207,6 +210,10 @@ class Sweep:
                 self._hold(tensor, TRUE if self._facts.varies(runs) else runs)
                 value = add(self._read(tensor, subscript), value)
             self.backward.append(Block(box.indices, (Store(self._gradient(tensor), subscript, value),), runs))
+
+
+def _is_presence(test: Expr) -> bool:
+    return isinstance(test, Attribute) and test.name == "present"
 
 
 def _either(a: Expr, b: Expr) -> Expr:
