@@ -124,7 +124,7 @@ def test_a_rows_statistics_are_computed_once():
     assert len(launches(opkiln.grad(ops.softmax), x=(64, 512), grad_y=(64, 512)).kernels) == 1
     for op in (ops.rms_norm, ops.layer_norm):
         assert len(launches(opkiln.grad(op, "x"), x=(64, 512), grad_y=(64, 512)).kernels) == 1
-        plan = launches(opkiln.grad(op), x=(64, 512), weight=(512,), grad_y=(64, 512))
+        plan = launches(opkiln.grad(op, ("x", "weight")), x=(64, 512), weight=(512,), grad_y=(64, 512))
         assert len(plan.kernels) == 3
         assert plan.workspace_bytes < 64 * 512
 

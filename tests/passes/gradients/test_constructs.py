@@ -59,6 +59,15 @@ SPECS = {
     "interleaved": spec("for n in N {\ny[2 * n] = x[n] ** 2\ny[2 * n + 1] = x[n] * w[0]\n}", "y: f32[2 * N]"),
     "overwritten": spec("y = x * x\nfor n in 1..N {\ny[n] = y[n] * y[n - 1]\n}\ny = sin(y)"),
     "overwritten on a condition": spec("y = x * x\nif s > 1 {\ny = y * x\n}\nif s > 2 {\ny = x\n}"),
+    "stored where data says": spec(
+        "temp t: f32[N, N]\nfor i in N, n in N {\nt[i, n] = x[i] * x[n]\n}\n"
+        "for n in N {\nt[n, at[n]] = sin(t[n, n])\n}\nfor n in N {\ny[n] = sum(t[n, k] ** 2 * k for k in N)\n}"
+    ),
+    "looked up in a loop": spec("repeat t in N {\ny[t] = tanh((y[t - 1] ?? 1) * x[at[t]])\n}"),
+    "looked up in two loops": spec(
+        "y = x\nrepeat i in M {\nrepeat k in i {\nfor n in N {\ny[n] = sin(y[n] * (m[k, at[n] + i] ?? 2))\n}\n}\n}"
+    ),
+    "looked up in a fold": each_n("fold(tanh(a * x[at[k]]) for k in n + 1 with a = 1.0)"),
     "swapped": spec("temp t: f32[N]\nt = x * w[0]\ny = sin(x)\nrepeat k in K {\nt, y = y * w[k], t * y\n}"),
     "sweep": spec("repeat t in N {\ny[t] = tanh((y[t - 1] ?? w[0]) * x[t])\n}"),
     "nested repeats": spec(
@@ -150,6 +159,13 @@ def test_bands_of_any_height_add_up(monkeypatch):
     monkeypatch.setattr(bands, "_FEWEST_ROWS", integer(3))
     for name, found in run(derived.__wrapped__("attention"), **call).items():
         np.testing.assert_allclose(found, expected[name], atol=1e-12, equal_nan=False)
+
+
+@pytest.mark.parametrize(("like", "slopes"), [(np.ones(1), [3, 5]), (np.int32([1]), [0, 0])])
+def test_a_temp_passes_gradients_on_in_the_types_where_it_holds_floats(like, slopes):
+    body = "temp t: U[N]\nt = U(x)\nrepeat k in 1 {\nt = t * t\n}\ny = f32(t)"
+    op = derived(f"op f<U: f64 | i32>(x: f32[N], like: U[1]) -> (y: f32[N]) {{\n{body}\n}}\nop g = grad(f, wrt = x)", 0)
+    assert run(op, x=np.array([1.5, 2.5]), like=like, grad_y=np.ones(2))["grad_x"].tolist() == slopes
 
 
 def test_a_bad_index_still_raises():

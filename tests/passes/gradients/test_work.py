@@ -5,7 +5,9 @@ import pytest
 
 import opkiln
 from opkiln.cli import main
-from tests.passes.gradients.test_constructs import arguments, each_n, spec
+from opkiln.ir.program import Repeat, blocks
+from tests.passes.gradients.deriving import derived
+from tests.passes.gradients.test_constructs import SPECS, arguments, each_n, spec
 
 
 def explained(path, capsys, text, *tensors):
@@ -30,6 +32,11 @@ def test_linear_work_has_a_linear_gradient(tmp_path, capsys, value):
     tensors = "x=f32[50000] w=f32[3] m=f32[4,50000] at=i32[50000] grad_y=f32[50000]".split()  # noqa: SIM905
     text = f"{each_n(value)}\nop backward = grad(f, wrt = x)"
     assert "quadratic" not in explained(tmp_path / "mine.op", capsys, text, *tensors)
+
+
+def test_a_lookup_in_a_loop_is_scattered_once():
+    (*_, loop) = (each for each in derived(SPECS["looked up in a loop"]).body if isinstance(each, Repeat))
+    assert not any(block.indices for block in blocks(loop.body))
 
 
 def test_a_sort_has_a_gradient_that_sorts(tmp_path, capsys):

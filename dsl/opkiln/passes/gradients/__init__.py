@@ -21,6 +21,7 @@ from opkiln.passes.gradients.checks import unchecked
 from opkiln.passes.gradients.facts import Facts
 from opkiln.passes.gradients.folds import unfolded
 from opkiln.passes.gradients.kinks import choices_at_kinks
+from opkiln.passes.gradients.lookups import with_lookups_ahead
 from opkiln.passes.gradients.origins import Gradient, Origin
 from opkiln.passes.gradients.prefixes import with_terms_apart
 from opkiln.passes.gradients.sweep import Sweep
@@ -82,6 +83,7 @@ def gradient(op: Op, seeds: Mapping[str, str], results: Mapping[str, str]) -> Op
     body = each_block(form_regions(inline_temps(simplify_subscripts(mark_arguments(op)))).body, prepared)
     ends = {temps[output]: seed for output, seed in given.items() if output in temps}
     body = unfolded(body, active_tensors(body, outputs, ends), facts)
+    body = with_lookups_ahead(body, active_tensors(body, outputs, ends), facts)
     sweep = Sweep(body, active_tensors(body, outputs, ends), ends, facts)
     for tensor, output in outputs.items():
         sweep.result(tensor, output)

@@ -31,14 +31,14 @@ from opkiln.ir.expressions import (
 )
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.program import Block
-from opkiln.ir.types import CLASSES, INT, Scalar, derive
+from opkiln.ir.types import CLASSES, INT
 from opkiln.passes.analysis.conditions import both, negate
 from opkiln.passes.analysis.cost import contractions, work
 from opkiln.passes.editing import by_serial, name_of, zero
 from opkiln.passes.gradients.activity import NoDerivative, smooth_operands, varying
 from opkiln.passes.gradients.binding import Change, assigning, named
 from opkiln.passes.gradients.facts import Facts
-from opkiln.passes.gradients.flows import Flow, guarded, is_zero, merged, spares_work
+from opkiln.passes.gradients.flows import Flow, gradient_type, guarded, is_zero, merged, spares_work
 from opkiln.passes.gradients.formulas import operand_gradient
 from opkiln.passes.gradients.shifts import is_only_a_shift
 from opkiln.passes.gradients.statistics import Statistics
@@ -162,7 +162,7 @@ class Adjoints:
         flow, value = flow.under(type_test(node.type, CLASSES["float"])), self.statistics.value
         match node:
             case Named(value=inner) | Checked(value=inner) | Widen(value=inner) | Convert(value=inner):
-                yield inner, replace(flow, value=convert(flow.value, derive(_real, inner.type)))
+                yield inner, replace(flow, value=convert(flow.value, gradient_type(inner.type)))
             case Apply(operation="select", operands=(test, a, b)):
                 yield a, flow.under(value(test))
                 yield b, flow.under(negate(value(test)))
@@ -185,7 +185,7 @@ class Adjoints:
                 raise NoDerivative(node, f"{name} has no derivative", "leave the inputs that reach it out of wrt")
 
     def _real(self, node: Expr) -> Expr:
-        return convert(self.statistics.value(node), derive(_real, node.type))
+        return convert(self.statistics.value(node), gradient_type(node.type))
 
     def _to_terms(self, node: Reduce, flow: Flow) -> list[Flow]:
         value = self.statistics.value
@@ -237,10 +237,6 @@ class Adjoints:
 
 def _compares_floats(test: Expr) -> bool:
     return any(node.loads and node.type.ever("float") for node in walk(test))
-
-
-def _real(scalar: Scalar) -> Scalar:
-    return scalar.wide if scalar.kind == "float" else Scalar.F32
 
 
 def _by_scope(flows: list[Flow]) -> list[Flow]:

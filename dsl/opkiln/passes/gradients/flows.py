@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from opkiln.ir.build import all_of, any_of, apply, select
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Expr, Index, Rare
+from opkiln.ir.types import Scalar, Type, derive
 from opkiln.passes.analysis.conditions import implies, negate
 from opkiln.passes.editing import zero
 
@@ -47,6 +48,15 @@ class Flow:
     @property
     def settled(self) -> Expr:
         return guarded(self.tests, self.cleaned)
+
+
+def gradient_type(type_: Type) -> Type:
+    """Where a choice by type leaves no float, its gradient is an `f32` that is never used."""
+    return derive(_real, type_)
+
+
+def _real(scalar: Scalar) -> Scalar:
+    return scalar.wide if scalar.kind == "float" else Scalar.F32
 
 
 def is_zero(value: Expr) -> Expr:

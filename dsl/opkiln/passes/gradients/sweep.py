@@ -18,7 +18,7 @@ from opkiln.passes.gradients.bands import banded
 from opkiln.passes.gradients.binding import with_own_indices, with_shared_indices
 from opkiln.passes.gradients.boxes import Box, Boxes, indices_over
 from opkiln.passes.gradients.facts import Facts
-from opkiln.passes.gradients.flows import Flow, is_zero, merged
+from opkiln.passes.gradients.flows import Flow, gradient_type, is_zero, merged
 from opkiln.passes.gradients.gathers import Gather, cases
 from opkiln.passes.gradients.tapes import Loops, overwriting, taped
 from opkiln.passes.gradients.tidying import tidied
@@ -55,7 +55,9 @@ class Sweep:
 
     def _gradient(self, tensor: Tensor) -> Tensor:
         if tensor not in self._gradients:
-            self._gradients[tensor] = self._facts.temps.new(f"{tensor.name}_gradient", tensor.type.wide, tensor.shape)
+            self._gradients[tensor] = self._facts.temps.new(
+                f"{tensor.name}_gradient", gradient_type(tensor.type), tensor.shape
+            )
         return self._gradients[tensor]
 
     def _read(self, tensor: Tensor, subscript: Expr) -> Expr:
@@ -65,7 +67,7 @@ class Sweep:
     def _filled(self, tensor: Tensor, source: Tensor | None, when: Expr) -> Block:
         """The block that sets a gradient to a copy of `source`, or to zeros."""
         indices = indices_over(items(tensor.shape))
-        value = widen(Load(source.type, source, join(*indices), True)) if source else zero(tensor.type.wide)
+        value = widen(Load(source.type, source, join(*indices), True)) if source else zero(gradient_type(tensor.type))
         return Block(indices, (Store(self._gradient(tensor), join(*indices), value),), when)
 
     def _hold(self, tensor: Tensor, when: Expr) -> None:
@@ -123,7 +125,7 @@ class Sweep:
             self._hold(tensor, TRUE)
         self._held.update({tensor: FALSE for tensor in used if tensor not in carried})
         turn = Symbol(INT, self._facts.temps.new(f"{loop.counter.name}_back", INT, ONE).name)
-        body = _counted(self.backward, {loop.counter: sub(sub(loop.count, ONE), turn)}, self._facts)
+        body = _counted(self.backward, {loop.counter: sub(sub(loop.count, ONE), turn)})
         self.backward = [*outside, Repeat(turn, loop.count, body)]
         return replace(loop, body=tuple(forward))
 
@@ -185,7 +187,7 @@ class Sweep:
             held = both(self._held[tensor], negate(block.when))
             self._held[tensor] = FALSE if impossible(held) else held
         else:
-            cleared = replace(store, tensor=self._gradient(tensor), value=zero(tensor.type.wide))
+            cleared = replace(store, tensor=self._gradient(tensor), value=zero(gradient_type(tensor.type)))
             self.backward.append(replace(block, stores=(cleared,)))
         self._masked.add(tensor)
 
@@ -220,11 +222,11 @@ def _either(a: Expr, b: Expr) -> Expr:
     return TRUE if implies(TRUE, either := any_of((a, b))) else either
 
 
-def _counted(body: Sequence[Statement], values: dict[Expr, Expr], facts: Facts) -> tuple[Statement, ...]:
+def _counted(body: Sequence[Statement], values: dict[Expr, Expr]) -> tuple[Statement, ...]:
     """The statements with other values for the counters of the loops around them."""
     change = replacing(values)
     return tuple(
-        Repeat(each.counter, change(each.count), _counted(each.body, values, facts))
+        Repeat(each.counter, change(each.count), _counted(each.body, values))
         if isinstance(each, Repeat)
         else replace(rewrite(each, change), when=change(each.when))
         for each in body
