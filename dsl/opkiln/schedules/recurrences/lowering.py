@@ -126,12 +126,12 @@ def lower_recurrence(recurrence: Recurrence, shapes: Shapes, reserved: frozenset
 
 
 class _Place(NamedTuple):
-    """Where a temp lies in a point's state, counted in its own elements. It is one of `count` that are interleaved."""
+    """Where a temp lies in a point's state, counted in its own elements. It is interleaved `among` so many."""
 
     start: Expr
     number: Expr
     shape: Expr
-    count: Expr
+    among: Expr
 
 
 class _StepLowering(BlockLowering):
@@ -161,7 +161,7 @@ class _StepLowering(BlockLowering):
                 pairs = zip(parts, sizes(tensor.shape, self._shapes), strict=True)
                 shape = build.join(*(size for part, size in pairs if bare(part) not in self._outer))
                 alike[tensor.type, shape][tensor] = None
-        places = {}
+        places: dict[Tensor, _Place] = {}
         for (type_, shape), tensors in alike.items():
             item, count = item_size(type_), integer(len(tensors))
             start = ZERO if self.state_bytes is ZERO else apply("floordiv", self.state_bytes, item)
