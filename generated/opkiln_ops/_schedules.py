@@ -33,7 +33,7 @@ DIGESTS = {"prelude.cl": "683b5fd1", "frames/contraction.cl": "9b832e02", "frame
     "frames/map_interior.cl": "b656b72f", "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5",
     "frames/map_returns.cl": "44674d1e", "frames/map_returns_interior.cl": "8305e2e5",
     "frames/map_returns_interior_repeatable.cl": "d5ca65b6", "frames/map_returns_repeatable.cl": "b0674172",
-    "frames/one_pass.cl": "758e5c7b", "frames/recurrence.cl": "07edf3ce", "frames/recurrence_local.cl": "7f116a05",
+    "frames/one_pass.cl": "758e5c7b", "frames/recurrence.cl": "3cf25be6", "frames/recurrence_local.cl": "232db09b",
     "frames/scan_columns_float_sum.cl": "a086c4df", "frames/scan_columns_float_sum_split.cl": "736acfbe",
     "frames/scan_rows_float_sum.cl": "4b7d9137", "frames/scan_rows_float_sum_split.cl": "64e4f714", "frames/short_rows.cl": "316f86bd",
     "frames/short_rows_interior.cl": "90387857", "frames/sort.cl": "d57abc24", "frames/tables_float_sum.cl": "9fc208cc",
@@ -2041,7 +2041,7 @@ def recurrence(
             has_rows = has_rows and abs(along[n]) == 1
         choose_recurrence_lanes(kernel, writes_densely, has_rows or pitch > 0, pitch)
         vec = kernel.vec
-        tile = kernel.knob("TILE", 1) if has_rows and vec > 1 else 0
+        tile = kernel.knob("TILE", int(not writes_densely)) if has_rows and vec > 1 else 0
         width = kernel.axes[0]
         runs = ceildiv(target.compute_units, block.count // width)
         most = min(RECURRENCE_VECTORS, max(RECURRENCE_BYTES // max(pitch * vec, 1), 1))

@@ -101,6 +101,12 @@ def test_a_history_that_must_be_kept_leaves_its_loop_elementwise():
     assert_as_reference(specs.read_twice, *CALLS["first_row_apart"])
 
 
+def test_a_step_under_a_condition_runs_once_in_each_turn():
+    """PoCL ran it twice in this build."""
+    knobs = {("first_row_apart_repeat_steps_cpu", name): 1 for name in ("TILE", "RAGGED")}
+    assert_as_reference(steer(specs.first_row_apart, Steering(False, knobs=knobs)), *CALLS["first_row_apart"])
+
+
 def test_state_that_does_not_fit_on_chip_takes_a_launch_for_each_turn():
     x = numbers(4, 300, 1 + opkiln.device()._traits.target.local_bytes // 600, dtype=np.uint8)
     assert "recurrence" not in schedules(specs.diffused, x, 2)

@@ -9,8 +9,12 @@ INLINE void run(const Geometry *g, Buffers data) {
     const Point p = locate(&g->nest, MIN(ix, tile, g->nest.count - 1));
     compute(g, data, p, 1, (Team){.member = item_number() % TEAM, .active = tile < g->nest.count, .first = number});
 #else
-    const Point first = locate(&g->nest, group_number());
-    compute(g, data, first, MIN(ix, g->nest.run, g->nest.extent[0] - first.at[0]), (Team){.active = true});
-    end_stream();
+    // Without this test, PoCL puts barriers of its own in the steps' loops, and then runs some steps twice.
+    const ix tile = group_number() + item_number();
+    if (tile < g->nest.count) {
+        const Point first = locate(&g->nest, tile);
+        compute(g, data, first, MIN(ix, g->nest.run, g->nest.extent[0] - first.at[0]), (Team){.active = true});
+        end_stream();
+    }
 #endif
 }

@@ -10,9 +10,13 @@ INLINE void run(const Geometry *g, Buffers data, __local u64_v *state) {
     compute(g, data, p, 1, (Team){.member = item_number() % TEAM, .active = tile < g->nest.count, .scratch = (__local u64 *)state,
         .first = number, .stride = (i32)g->nest.parts});
 #else
-    const Point first = locate(&g->nest, group_number());
-    compute(g, data, first, MIN(ix, g->nest.run, g->nest.extent[0] - first.at[0]), (Team){.active = true, .scratch = (__local u64 *)state,
-        .stride = (i32)g->nest.parts});
-    end_stream();
+    // Without this test, PoCL puts barriers of its own in the steps' loops, and then runs some steps twice.
+    const ix tile = group_number() + item_number();
+    if (tile < g->nest.count) {
+        const Point first = locate(&g->nest, tile);
+        compute(g, data, first, MIN(ix, g->nest.run, g->nest.extent[0] - first.at[0]), (Team){.active = true,
+            .scratch = (__local u64 *)state, .stride = (i32)g->nest.parts});
+        end_stream();
+    }
 #endif
 }
