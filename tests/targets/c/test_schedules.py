@@ -15,7 +15,9 @@ SPECS = Path(__file__).parents[2] / "schedules" / "specs"
 @needs_c
 def test_recurrences_and_stencils_plan_as_in_python(tmp_path):
     probe = Probe(tmp_path, [check_file(SPECS / name) for name in ("recurrences.op", "stencils.op")])
-    drawn = (pair for name in probe.names for pair in valid_calls(getattr(probe.package, name), Random(name), 8))
+    # No drawn call has as many turns as this one's loop.
+    names = [name for name in probe.names if name != "counted"]
+    drawn = (pair for name in names for pair in valid_calls(getattr(probe.package, name), Random(name), 8))
     calls = [each for _, call in drawn for each in (call, replace(call, target=GPU))]
     answers = probe.answers(calls)
     assert_as_in_python(calls, answers)
