@@ -10,7 +10,7 @@ import torch
 
 from opkiln import reference
 from opkiln.frontend.semantics import check_text
-from opkiln.ir.program import TensorParameter
+from opkiln.ir.program import TensorParameter, blocks
 from opkiln.passes.narrowing import in_doubles
 from opkiln.testing.checking.differences import Differences
 from opkiln_runtime.dtypes import type_name
@@ -28,7 +28,10 @@ def derived(spec, times=1):
     text, name = (f"import {LIBRARY[spec]}", f"{LIBRARY[spec]}.{spec}") if spec in LIBRARY else (spec, "f")
     for number in range(times):
         text, name = f"{text}\nop derived{number} = grad({name})", f"derived{number}"
-    return check_text(text).ops[-1]
+    op = check_text(text).ops[-1]
+    # This holds for the blocks that a test's call does not run, too.
+    assert all(store.value.free <= set(block.indices) for block in blocks(op.body) for store in block.stores)
+    return op
 
 
 def types_for(op, arguments):

@@ -188,10 +188,8 @@ class Adjoints:
         return convert(self.statistics.value(node), gradient_type(node.type))
 
     def _to_terms(self, node: Reduce, flow: Flow) -> list[Flow]:
-        value = self.statistics.value
-        result, term, condition = self._real(node), self._real(node.term), value(node.condition)
-        indices: tuple[Index, ...] = tuple(map(value, node.indices))  # type: ignore[arg-type]
-        stores = self.statistics.is_worth_storing(node)
+        result, term, condition = self._real(node), self._real(node.term), self.statistics.value(node.condition)
+        indices, stores = node.indices, self.statistics.is_worth_storing(node)
 
         def kept(name: str, other: Expr) -> Expr:
             return self._stored(name, node.free, other, tuple(filter(spares_work, flow.tests))) if stores else other

@@ -34,10 +34,11 @@ def cases(subscript: Expr, flow: Flow, choices: int = _MOST_CHOICES) -> Iterator
         return
     test = choice.operands[0]
     for holds, arm in ((TRUE, choice.operands[1]), (FALSE, choice.operands[2])):
-        known = {test: holds} if test.on_host else {}
+        # An index stays the one that the flow's scope names, whatever its extent holds.
+        known = {index: index for index in flow.scope} | ({test: holds} if test.on_host else {})
         own = changed(flow, lambda expr: substitute(expr, known))  # noqa: B023
         if not (own := own.under(test if holds is TRUE else negate(test))).dead:
-            yield from cases(substitute(subscript, known or {choice: arm}), own, choices - 1)
+            yield from cases(substitute(subscript, known if test.on_host else known | {choice: arm}), own, choices - 1)
 
 
 def _unshifted(item: Expr) -> Expr:
@@ -127,7 +128,7 @@ class Gather:
         self._flow = changed(self._flow, lambda expr: move(unproved(expr, doubted)))
         self._equations = [(move(unproved(item, doubted)), *rest) for item, *rest in self._equations]  # type: ignore[misc]
         first = min(map(self._loops.index, values), default=len(self._loops))
-        later = [move(index) for index in self._loops[first:] if index not in values]
+        later = [move(unproved(index, doubted)) for index in self._loops[first:] if index not in values]
         self._loops[first:] = [*loops, *later]  # type: ignore[list-item]
         self._assume(*tests.values())
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 from opkiln.ir.build import rebuild
-from opkiln.ir.expressions import Apply, Expr, Fold, Named, Reduce, Tensor, walk
+from opkiln.ir.expressions import Apply, Expr, Fold, Index, Named, Reduce, Tensor, walk
 from opkiln.ir.program import Block
 from opkiln.passes.analysis.conditions import negate
 from opkiln.passes.analysis.cost import contractions, is_heavy
@@ -49,7 +49,7 @@ class Statistics:
         """A node of the block, with its statistics read from their temps."""
         if node in self._kept:
             return self._kept[node][1]
-        return rebuild(node, self.value) if node.loads else node
+        return rebuild(node, self.value) if node.loads and not isinstance(node, Index) else node
 
     def blocks(self) -> list[Block]:
         """Statistics for the same indices share a block, unless one needs the other by way of other indices."""

@@ -112,7 +112,7 @@ def _narrowed(
         doubted = [] if all(facts.prover.holds(move(test)) for test in left) else [index]
         flow = changed(replace(flow, tests=tests), lambda expr: move(unproved(expr, doubted)))  # noqa: B023
         flow = replace(flow, tests=tuple(test for test in flow.tests if not facts.prover.holds(test)))
-        loops[place:] = [*own, *map(move, loops[place + 1 :])]  # type: ignore[list-item]
+        loops[place:] = [*own, *(move(unproved(each, doubted)) for each in loops[place + 1 :])]  # type: ignore[list-item]
     return loops, flow
 
 
@@ -148,7 +148,7 @@ def _rectangular(loops: list[Index], flow: Flow, facts: Facts, steady: bool = Fa
             move = assigning({index: whole})
             flow = changed(flow, lambda expr: move(unproved(expr, [index])))  # noqa: B023
             flow = flow.under(apply("lt", whole, index.extent))
-            loops[place:] = [whole, *map(move, loops[place + 1 :])]  # type: ignore[list-item]
+            loops[place:] = [whole, *(move(unproved(each, [index])) for each in loops[place + 1 :])]  # type: ignore[list-item]
     return loops, flow
 
 
