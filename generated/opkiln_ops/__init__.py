@@ -47,6 +47,7 @@ if _typing.TYPE_CHECKING:
     dequantize: _dequantize.DequantizeOp
     quantize_linear: _quantize_linear.QuantizeLinearOp
     dequantize_linear: _dequantize_linear.DequantizeLinearOp
+    top_k: _top_k.TopKOp
     nms: _nms.NmsOp
     generate_proposals: _generate_proposals.GenerateProposalsOp
     add: _add.AddOp
@@ -121,19 +122,18 @@ if _typing.TYPE_CHECKING:
     log_softmax: _log_softmax.LogSoftmaxOp
     sort: _sort.SortOp
     argsort: _argsort.ArgsortOp
-    top_k: _top_k.TopKOp
     fft: _fft.FftOp
     fft_conv2d: _fft_conv2d.FftConv2dOp
 
 __getattr__, __dir__, __all__ = _package.exports(__name__,
     {name: "_" + name for name in ("relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "hard_swish", "abs",
             "square", "sqrt", "exp", "log", "linear", "attention", "matmul", "dense", "dense_4bit", "conv2d", "conv1d", "conv3d",
-            "conv_transpose2d", "cast", "quantize", "dequantize", "quantize_linear", "dequantize_linear", "nms", "generate_proposals",
-            "add", "sub", "mul", "div", "floor_div", "mod", "maximum", "minimum", "squared_diff", "power", "prelu", "fill", "crop",
-            "crop_resize", "resize", "logical_and", "logical_or", "logical_xor", "logical_not", "equal", "less", "less_equal", "greater",
-            "greater_equal", "where", "copy", "reshape", "permute", "pad", "slice", "flip", "concat", "gather", "scatter_add",
-            "space_to_batch", "batch_to_space", "upsample_zeros", "batch_norm", "layer_norm", "layer_norm_stats", "mean_std_norm",
-            "rms_norm", "group_norm", "lp_norm", "lrn", "max_pool2d", "avg_pool2d", "l2_pool2d", "lp_pool2d", "global_avg_pool2d",
-            "max_pool2d_with_indices", "max_unpool2d", "max_pool1d", "avg_pool1d", "max_pool3d", "avg_pool3d", "qlstm", "rnn", "tanh_rnn",
-            "lstm", "reduce_sum", "reduce_mean", "reduce_max", "reduce_min", "argmax", "argmin", "cumsum", "bincount", "softmax",
-            "log_softmax", "sort", "argsort", "top_k", "fft", "fft_conv2d")})
+            "conv_transpose2d", "cast", "quantize", "dequantize", "quantize_linear", "dequantize_linear", "top_k", "nms",
+            "generate_proposals", "add", "sub", "mul", "div", "floor_div", "mod", "maximum", "minimum", "squared_diff", "power", "prelu",
+            "fill", "crop", "crop_resize", "resize", "logical_and", "logical_or", "logical_xor", "logical_not", "equal", "less",
+            "less_equal", "greater", "greater_equal", "where", "copy", "reshape", "permute", "pad", "slice", "flip", "concat", "gather",
+            "scatter_add", "space_to_batch", "batch_to_space", "upsample_zeros", "batch_norm", "layer_norm", "layer_norm_stats",
+            "mean_std_norm", "rms_norm", "group_norm", "lp_norm", "lrn", "max_pool2d", "avg_pool2d", "l2_pool2d", "lp_pool2d",
+            "global_avg_pool2d", "max_pool2d_with_indices", "max_unpool2d", "max_pool1d", "avg_pool1d", "max_pool3d", "avg_pool3d", "qlstm",
+            "rnn", "tanh_rnn", "lstm", "reduce_sum", "reduce_mean", "reduce_max", "reduce_min", "argmax", "argmin", "cumsum", "bincount",
+            "softmax", "log_softmax", "sort", "argsort", "fft", "fft_conv2d")})

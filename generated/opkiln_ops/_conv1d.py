@@ -60,8 +60,8 @@ def plan(call: Call) -> None:
     short_sum1_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
         else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
     conv1d_split = split(Stage(call, target, "conv1d"), K, N * U * V, passes=(True,), slots=1, bytes_read=N * P * Q * BYTES[T] + O_ * C * K
-        * BYTES[T] + O_ * 4 + O_ * BYTES[B], strided=abs((0 if planar else row_major((N, P, Q))[1]) * dilation[0]
-            + (row_major((N, P, Q))[2] if planar else 0) * dilation[0]) > 1 or abs(row_major((O_, C, K))[2]) > 1,
+        * BYTES[T] + O_ * 4 + O_ * BYTES[B], strided=(abs((0 if planar else row_major((N, P, Q))[1]) * dilation[0]
+                + (row_major((N, P, Q))[2] if planar else 0) * dilation[0]) > 1 or abs(row_major((O_, C, K))[2]) > 1) and V == 1,
         factor_sizes=(N * P * Q, O_ * C * K))
     offsets = reserve(call, (conv1d_split.workspace_bytes,), (0,), (0,))
     y_start, y_extent = call.window(y.shape)

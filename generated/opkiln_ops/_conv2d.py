@@ -78,10 +78,11 @@ def plan(call: Call) -> None:
     bytes_read = N * P * Q * R * BYTES[T] + O_ * C * KH * KW * BYTES[T] + O_ * 4 + O_ * BYTES[B]
     factor_sizes = (N * P * Q * R, O_ * C * KH * KW)
     conv2d_1_split = split(Stage(call, target, "conv2d_1"), KW, N * U * V * Z, passes=(True,), slots=1, bytes_read=bytes_read,
-        strided=abs(row_major((N, P, Q, R))[3] * dilation[1]) > 1 or abs(row_major((O_, C, KH, KW))[3]) > 1, factor_sizes=factor_sizes)
+        strided=(abs(row_major((N, P, Q, R))[3] * dilation[1]) > 1 or abs(row_major((O_, C, KH, KW))[3]) > 1) and Z == 1,
+        factor_sizes=factor_sizes)
     conv2d_2_split = split(Stage(call, target, "conv2d_2"), KW, N * U * V * Z, passes=(True,), slots=1, bytes_read=bytes_read,
-        strided=abs((0 if planar else row_major((N, P, Q, R))[2]) * dilation[1] + (row_major((N, P, Q, R))[3] if planar else 0)
-            * dilation[1]) > 1 or abs(row_major((O_, C, KH, KW))[3]) > 1, factor_sizes=factor_sizes)
+        strided=(abs((0 if planar else row_major((N, P, Q, R))[2]) * dilation[1] + (row_major((N, P, Q, R))[3] if planar else 0)
+                * dilation[1]) > 1 or abs(row_major((O_, C, KH, KW))[3]) > 1) and Z == 1, factor_sizes=factor_sizes)
     offsets = reserve(call, (conv2d_1_split.workspace_bytes if groups == 1 and planar else 0, conv2d_2_split.workspace_bytes
             if not (groups == 1 and planar) else 0), (0, 1), (0, 1))
     y_start, y_extent = call.window(y.shape)

@@ -73,8 +73,9 @@ def plan(call: Call) -> None:
         else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
     conv3d_split = split(Stage(call, target, "conv3d"), KW, N * E * U * V * Z, passes=(True,), slots=1,
         bytes_read=N * P * Q * R * S * BYTES[T] + O_ * C * KD * KH * KW * BYTES[T] + O_ * 4 + O_ * BYTES[B],
-        strided=abs((0 if planar else row_major((N, P, Q, R, S))[3]) * dilation[2] + (row_major((N, P, Q, R, S))[4] if planar else 0)
-            * dilation[2]) > 1 or abs(row_major((O_, C, KD, KH, KW))[4]) > 1, factor_sizes=(N * P * Q * R * S, O_ * C * KD * KH * KW))
+        strided=(abs((0 if planar else row_major((N, P, Q, R, S))[3]) * dilation[2] + (row_major((N, P, Q, R, S))[4] if planar else 0)
+                * dilation[2]) > 1 or abs(row_major((O_, C, KD, KH, KW))[4]) > 1) and Z == 1,
+        factor_sizes=(N * P * Q * R * S, O_ * C * KD * KH * KW))
     offsets = reserve(call, (conv3d_split.workspace_bytes,), (0,), (0,))
     y_start, y_extent = call.window(y.shape)
     if prod(y_extent) > 0:  # Computes y.

@@ -79,12 +79,12 @@ def plan(call: Call) -> None:
     N_product = N * KH * KW * extents * W_extents * second_extents
     conv_transpose2d_1_split = split(Stage(call, target, "conv_transpose2d_1"), C, N_product, passes=(True,), slots=1,
         bytes_read=N * P * Q * R * BYTES[T] + I_ * M * KH * KW * BYTES[T],
-        strided=abs(row_major((N, P, Q, R))[1] if planar else row_major((N, P, Q, R))[3]) > 1 or abs(row_major((I_, M, KH, KW))[0]) > 1,
-        factor_sizes=(N * P * Q * R, I_ * M * KH * KW))
+        strided=(abs(row_major((N, P, Q, R))[1] if planar else row_major((N, P, Q, R))[3]) > 1 or abs(row_major((I_, M, KH, KW))[0]) > 1)
+        and second_extents == 1, factor_sizes=(N * P * Q * R, I_ * M * KH * KW))
     conv_transpose2d_2_split = split(Stage(call, target, "conv_transpose2d_2"), max(floordiv((KW - 1) * dilation[1], stride[1]) + 1, 0),
         N * U * V * Z, passes=(True,), slots=1, bytes_read=N_product * BYTES[short_sum1_f32_or_f64_or_i32] + M * groups * 4 + M * groups
         * BYTES[B], strided=abs(-(0 if planar else row_major((N, KH, KW, extents, W_extents, second_extents))[4])
-            - (row_major((N, KH, KW, extents, W_extents, second_extents))[5] if planar else 0)) > 1)
+            - (row_major((N, KH, KW, extents, W_extents, second_extents))[5] if planar else 0)) > 1 and Z == 1)
     offsets = reserve(call, (max(N_product, 0) * BYTES[short_sum1_f32_or_f64_or_i32], conv_transpose2d_1_split.workspace_bytes,
             conv_transpose2d_2_split.workspace_bytes), (0, 0, 1), (1, 0, 1))
     stamps = temp(short_sum1_f32_or_f64_or_i32, (N, KH, KW, extents, W_extents, second_extents), offsets[0])

@@ -118,7 +118,7 @@ def plan(call: Call) -> None:
                             for earlier in range(mod(turn - convert(convolves, "int"), Rounds + 1) + 1))) for turn in range(Turns)))), 1)
         tenth_span = between(0, M - 1) % ninth_span
         eleventh_span, twelfth_span = between(0, M - 1) - tenth_span, span_join(0, third_span)
-        span_13 = twelfth_span * eleventh_span
+        thirteenth_span = twelfth_span * eleventh_span
         block = Block(Stage(call, target, "fft_repeat_2"), extent,
             (*real_at, *re_at, *im_at, *affine(cosines.offset, cosines_steps, cosines_steps),
                 *affine(sines.offset, cosines_steps, cosines_steps), *imag_at),
@@ -135,8 +135,8 @@ def plan(call: Call) -> None:
                 *eighth_span, *span_join(0, eighth_span), *second_span,
                 *span_join(span_min(exactly(M) - between(0, M - 1), second_M_packed),
                     span_min(span_max(eleventh_span % (exactly(M) // third_span) * third_span + tenth_span + twelfth_span * ninth_span, 0),
-                        second_M_packed)), *span_13, *span_join((0, M - 1), span_join(0, span_13 - span_13 // M * M)), *twelfth_span),
-            item=BYTES[T])
+                        second_M_packed)), *thirteenth_span,
+                *span_join((0, M - 1), span_join(0, thirteenth_span - thirteenth_span // M * M)), *twelfth_span), item=BYTES[T])
         lanes = Lanes((Access(re_at, factors=(re.strides[len(A)],)), Access(im_at, factors=(at(im.strides, len(A)),), unused=im is ABSENT)),
             (Access(real_at, factors=(real.strides[len(A)],)), Access(imag_at, factors=(imag.strides[len(A)],))), BYTES[T])
         recurrence(block, lanes, Turns, state_bytes=second_fft_repeat_bytes, unit=unit, shared=max(max(M // 4, M // 2), M),

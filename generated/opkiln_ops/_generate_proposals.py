@@ -347,8 +347,8 @@ class GenerateProposalsOp(Op):
         optional("threshold", "scalar", "0.7", type="f64"), optional("min_size", "scalar", "16.0", type="f64"),
         optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), optional("correct_coords", "bool", "False"),
         types={"T": ("f16", "bf16", "f32", "f64", "qu8", "qi8"), "C": FLOAT + QUANTIZED}, type_defaults=(("C", "T"),), windows=False,
-        digests={"_generate_proposals.cl": "a679b931", "specs/detection.op": "dd46b63a", "specs/layouts.op": "5342de6a",
-            "specs/rescaling.op": "774947be", "specs/sorting.op": "9a682c60"})
+        digests={"_generate_proposals.cl": "a679b931", "specs/detection.op": "5224edea", "specs/layouts.op": "5342de6a",
+            "specs/rescaling.op": "774947be", "specs/sorting.op": "dc8eddcc"})
     if TYPE_CHECKING:
         def __call__(self, scores: Any, deltas: Any, anchors: Any, image_size: int | Sequence[int], spatial_scale: float = 0.0625,
             pre_nms: int = 6000, post_nms: int = 300, threshold: float = 0.7, min_size: float = 16.0,

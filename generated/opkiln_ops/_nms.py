@@ -191,8 +191,8 @@ class NmsOp(Op):
         "score_threshold: float = -inf, candidates: int in 0.. = N) -> (indices: i64[limit], count: i64[])", ("indices", "count"),
         Parameter("boxes", "tensor", "T"), Parameter("scores", "tensor", "T"), Parameter("threshold", "scalar", "f64"),
         Parameter("limit", "int"), optional("score_threshold", "scalar", type="f64"), optional("candidates", "int", "N"),
-        types={"T": FLOAT}, windows=False, digests={"_nms.cl": "d72c5c2d", "specs/detection.op": "dd46b63a", "specs/layouts.op": "5342de6a",
-            "specs/rescaling.op": "774947be", "specs/sorting.op": "9a682c60"})
+        types={"T": FLOAT}, windows=False, digests={"_nms.cl": "d72c5c2d", "specs/detection.op": "5224edea", "specs/layouts.op": "5342de6a",
+            "specs/rescaling.op": "774947be", "specs/sorting.op": "dc8eddcc"})
     if TYPE_CHECKING:
         def __call__(self, boxes: Any, scores: Any, threshold: float, limit: int, score_threshold: float = ..., candidates: int = ...,
             **options: Unpack[RunOptions]) -> Any: ...

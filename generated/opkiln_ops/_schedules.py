@@ -1847,7 +1847,7 @@ def sharing_run(block: Block, keys: Keys, d: int, most: int) -> int:
         return run
     run = min(run, share)
     while share % run != 0 or keys.start[d] % run != 0:
-        run -= 1
+        run = run - 1
     return run
 
 

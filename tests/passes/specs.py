@@ -55,10 +55,10 @@ def assert_guarantees(op):
 class Optimized:
     """The last op of a spec, or the one with a given name."""
 
-    def __init__(self, text, name=None):
+    def __init__(self, text, name=None, regions=True):
         ops = check_text(text, folder=AS_WRITTEN).ops
         self.before = next(op for op in reversed(ops) if name in (None, op.name))
-        self.op = optimize(self.before)
+        self.op = optimize(self.before, regions)
         assert_guarantees(self.op)
 
     @cached_property

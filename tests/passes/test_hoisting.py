@@ -52,15 +52,18 @@ def test_indices_that_are_used_alone_stay_apart(term):
 
 
 @pytest.mark.parametrize("keys", ["N", "0..i + 1"])
-def test_attention_computes_each_score_once(keys):
-    spec = Optimized(f"""
+def test_attention_without_regions_computes_each_score_once(keys):
+    spec = Optimized(
+        f"""
         op f(q: f32[N, E], k: f32[N, E], v: f32[N, D]) -> (y: f32[N, D]) {{
             for i in N, d in D {{
                 let top = max(sum(q[i, e] * k[j, e] for e in E) for j in {keys})
                 let total = sum(exp(sum(q[i, e] * k[j, e] for e in E) - top) for j in {keys})
                 y[i, d] = sum(exp(sum(q[i, e] * k[j, e] for e in E) - top) * v[j, d] for j in {keys}) / total
             }}
-        }}""")
+        }}""",
+        regions=False,
+    )
     assert len(spec.blocks) == 3
     assert len([node for node in spec.nodes(Reduce) if node.indices[0].name == "e"]) == 1
     spec.agrees(q=data(4, 3), k=data(4, 3)[::-1], v=data(4, 2))

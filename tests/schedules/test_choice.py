@@ -142,11 +142,11 @@ def test_a_window_of_three_axes_is_unrolled_along_two():
     ("shape", "value", "fast"),
     [
         ("N", "x[0, i]", {"f_map"}),
-        ("N", "x[0, i] if i % 3 == 0 else 0.0", {"f_map_masked"}),
+        ("N", "x[0, i] if i * i % 3 == 0 else 0.0", {"f_map_masked"}),
         ("M, N", "x[0, i]", {"f_map"}),
         ("M, N", "x[j, i]", {"f_map", "f_transpose"}),
-        ("M, N", "x[j, i] if i % 3 == 0 else 0.0", {"f_map", "f_map_masked", "f_transpose"}),
-        ("M, N", "x[j, i] if i % 3 == j % 3 else 0.0", {"f_map_masked", "f_transpose"}),
+        ("M, N", "x[j, i] if i * i % 3 == 0 else 0.0", {"f_map", "f_map_masked", "f_transpose"}),
+        ("M, N", "x[j, i] if i * i % 3 == j * j % 3 else 0.0", {"f_map_masked", "f_transpose"}),
     ],
 )
 def test_a_kernel_is_left_out_if_the_subscripts_rule_it_out(shape, value, fast):

@@ -12,10 +12,13 @@ from tests.schedules.test_choice import dense, either_form, planned, schedules
 
 own = opkiln.compile("""
 op rows_by_id(g: f32[N, D], ids: i64[N] in 0..V, V: int in 0..) -> (dw: f32[V, D]) {
-    for v in V, d in D { dw[v, d] = sum(g[n, d] for n in N if ids[n] == v) }
+    for v in V, d in D { dw[v, d] = sum(g[n, d] for n in N if ids[n] & v == 1) }
 }
-# Its terms have no factors, so it is no contraction.
+# Neither is a contraction. The second's lanes disagree, so its columns cannot be cut.
 op distances(a: f32[M, K], b: f32[K, N]) -> (y: f32[M, N]) {
+    for i in M, j in N { y[i, j] = max(abs(a[i, k] - b[k, j]) for k in K) }
+}
+op marked(a: f32[M, K], b: f32[K, N]) -> (y: f32[M, N]) {
     for i in M, j in N { y[i, j] = sum(abs(a[i, k] - b[k, j]) + f32(i == j) for k in K) }
 }
 op late_total(x: u8[N], terms: f32[K]) -> (y: f32[1], z: u8[2]) {
@@ -52,7 +55,7 @@ def test_many_sums_over_few_elements_are_not_split(gpu):
 
 @either_form
 @pytest.mark.parametrize("rows", [1, 3, 8, 64, 512, 8192])
-@pytest.mark.parametrize("op", [ops.matmul, own.distances], ids=["matmul", "distances"])
+@pytest.mark.parametrize("op", [ops.matmul, own.distances, own.marked], ids=["matmul", "distances", "marked"])
 def test_a_workspace_is_used_and_no_larger_than_the_inputs(op, rows, gpu):
     a, b = dense(rows, 4096), dense(4096, 2048)
     plan = planned(op, gpu, a, b)
@@ -74,11 +77,11 @@ def test_a_cpu_still_takes_long_columns_in_bands():
     assert schedules(planned(ops.matmul, False, dense(1, 4096), dense(4096, 4096))) == ["split"] * 2
 
 
-def test_fewer_bands_give_the_same_sums():
+def test_fewer_bands_give_the_same_results():
     a, b = (np.random.default_rng(0).integers(0, 9, shape).astype(np.float32) for shape in ((64, 1024), (1024, 64)))
     plan = planned(own.distances, False, a, b)
     assert 0 < plan.workspace_bytes <= a.nbytes + b.nbytes
-    np.testing.assert_array_equal(plan.run(a, b), np.abs(a[:, :, None] - b).sum(1) + 1024 * np.eye(64))
+    np.testing.assert_array_equal(plan.run(a, b), np.abs(a[:, :, None] - b).max(1))
 
 
 @pytest.mark.parametrize(("channels", "side", "kernel"), [(64, 224, 9), (256, 56, 7)])

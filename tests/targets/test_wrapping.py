@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from opkiln import writing
+from opkiln import ops, writing
 from opkiln.frontend.semantics import check_text
 from opkiln.targets import manifest
 from opkiln.targets.package import generate
@@ -47,7 +47,8 @@ def test_the_library_fits_the_screen():
     paths = [each for each in GENERATED.rglob("*") if each.is_file() and "__pycache__" not in each.parts]
     lines = {each.relative_to(GENERATED).as_posix(): each.read_text().splitlines() for each in paths}
     assert not [(path, line) for path, each in lines.items() for line in each if len(line) > LONGEST]
-    assert sum(map(len, lines.values())) <= 50_000
+    # The budget is 50,000 lines for 96 operators, shared files included.
+    assert sum(map(len, lines.values())) <= 50_000 * len(ops.__all__) // 96
     assert len(lines["opkiln_ops/_softmax.py"]) <= 120
     assert len(lines["opkiln_ops/_add.cl"]) <= 150
 

@@ -12,6 +12,14 @@ from tests.testing.library import KERNELS, STAGES, assert_they_run_and_are_right
 BUILDS_PER_OP = 2
 
 
+def form_of(kernel):
+    return kernel["schedule"], kernel["form"]
+
+
+def ops_by_form(kernels):
+    return Counter(form for own in kernels.values() for form in set(map(form_of, own)))
+
+
 def spread():
     runs, chosen = Counter(), {}
     # A call takes a build for each stage that it runs, so an op of several gets one kernel, and the first choice.
@@ -19,6 +27,12 @@ def spread():
         count = max(BUILDS_PER_OP // STAGES[name], 1)
         chosen[name] = sorted(kernels, key=lambda each: runs[family_of(name, each)])[:count]
         runs.update(family_of(name, each) for each in chosen[name])
+    # What only such ops have may need more than that.
+    for form, count in ops_by_form(KERNELS).items():
+        for name in sorted(KERNELS, key=STAGES.get):
+            own = [each for each in KERNELS[name] if form_of(each) == form]
+            if own and form not in map(form_of, chosen[name]) and ops_by_form(chosen)[form] < min(count, 3):
+                chosen[name] += own[:1]
     return chosen
 
 
@@ -26,9 +40,6 @@ CHOSEN = spread()
 
 
 def test_every_schedule_is_asked_for_several_times_in_each_form():
-    def ops_by_form(kernels):
-        return Counter(form for own in kernels.values() for form in {(each["schedule"], each["form"]) for each in own})
-
     asked = ops_by_form(CHOSEN)
     assert {form: asked[form] for form, count in ops_by_form(KERNELS).items() if asked[form] < min(count, 3)} == {}
 

@@ -12,11 +12,12 @@ from opkiln.host import functions
 from opkiln.host.descriptions import invoke, label
 from opkiln.host.intrinsics import intrinsic, item_size, strides
 from opkiln.ir import build
-from opkiln.ir.expressions import Expr, integer
+from opkiln.ir.expressions import TRUE, Const, Expr, integer
 from opkiln.schedules import contractions
 from opkiln.schedules.description import stage_record, truth
 from opkiln.schedules.lowering.static import to_host
 from opkiln.schedules.routines.accumulators import partials
+from opkiln.schedules.routines.lanes import along_outer_axis
 from opkiln.schedules.stage import Stage
 
 GROUP_SIZES = (64, 128, 256, 512, 1024)
@@ -40,11 +41,20 @@ def split(stage: Stage) -> Expr | None:
         passes=build.pack(*(to_host(each.need) for each in fast.passes)),
         slots=integer(sum(partials(node) for each in fast.passes for node in each.reductions)),
         bytes_read=label("bytes_read", reduce(build.add, sizes or [build.ZERO]), always=False),
-        strided=_strided(stage),
+        strided=build.apply("and", _strided(stage), _lanes_agree(stage)),
         sweeps=truth(stage.sweep),
         factor_sizes=label("factor_sizes", contractions.factor_sizes(stage), always=False),
     )
     return label(f"{stage.prefix}_split", record)
+
+
+def _lanes_agree(stage: Stage) -> Expr:
+    """Columns are cut only where lanes share their subscripts, which they do not if one is the last index itself."""
+    steady = [affine for lanes in along_outer_axis(stage.fast.lowered)[:1] for affine in lanes.steady]
+    last = [step for affine in steady for step in build.items(affine.steps)[-1:]]
+    if not any(isinstance(step, Const) and step.value for step in last):
+        return TRUE
+    return build.apply("eq", build.items(build.join(*(each.extent for each in stage.outer)))[-1], build.ONE)
 
 
 def _strided(stage: Stage) -> Expr:

@@ -58,6 +58,10 @@ _ORDINALS = [
     "tenth",
     "eleventh",
     "twelfth",
+    "thirteenth",
+    "fourteenth",
+    "fifteenth",
+    "sixteenth",
 ]
 # What a planner's own text needs.
 _RESERVED = "call target float len min max abs all any sum range tuple plan _ l O I"
@@ -408,7 +412,7 @@ class Printer:
 
 def _with_ordinal(name: str) -> str:
     """`second_x_at` for `x_2_at`: the number of one of several that had the same name."""
-    found = re.fullmatch(r"(\D\w*)_([2-9]|1[012])(?!_split)(_\D+)?", name)
+    found = re.fullmatch(r"(\D\w*)_([2-9]|1[0-6])(?!_split)(_\D+)?", name)
     if found is None:
         return name
     stem, ordinal = found[1] + (found[3] or ""), _ORDINALS[int(found[2]) - 2]
