@@ -36,6 +36,7 @@ docs: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.workloads)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.overhead)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.compile_time)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.layers)

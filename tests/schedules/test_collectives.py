@@ -193,7 +193,7 @@ def test_they_run_on_gles(gles):
 def test_c_plans_long_calls_as_python_does(tmp_path):
     text = """
     import reduction
-    import sorting
+    import detection
     op all_three(x: i32[M, N], k: int in 0..N + 1) -> (
         rows: i32[M, N], columns: i32[M, N], best: i32[M, k], counts: i64[k + 1],
     ) {
