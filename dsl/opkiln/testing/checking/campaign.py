@@ -112,9 +112,22 @@ class Batch:
             if outcome.finding:
                 send(self._shrunk(harness, case, outcome.finding))
                 break
+            if number == 0 and (again := self._in_smaller_groups(harness)):
+                send(again)
+                break
             if outcome.inconclusive and stream.avoid(case):
                 tally.notes = ["error bounds grow too wide over long sequences, so short ones are used"]
         send(tally)
+
+    def _in_smaller_groups(self, harness: Harness) -> Batch | None:
+        """Only a build shows that the driver cannot run a pinned group. Calls then pass the kernel over."""
+        variant, steering = self.variant, self.variant.steering
+        knobs = {key: value for key, value in steering.knobs.items() if key[1] not in ("GROUP", "TEAM")}
+        if knobs == steering.knobs or variant.accepts(harness.plan(variant.witness).kernels):
+            return None
+        freed = replace(self, variant=replace(variant, steering=replace(steering, knobs=knobs)))
+        builds = builds_of(freed.harness().plan(variant.witness).kernels)
+        return replace(freed, variant=replace(freed.variant, builds=builds))
 
     def harness(self) -> Harness:
         return Harness(self.job.subject, steer(self.job.op, self.variant.steering), self.job.settings.device)
