@@ -515,7 +515,9 @@ def vectors(
     whole_lines = width >= LONG_RUN or are_aligned(kernel, lanes.writes, vec)
     options: Options = {"VEC": vec, "STEP": read_step, "ACROSS": across}
     options = {**options, "RAGGED": choose_ragged(kernel, width % vec != 0)}
-    options = {**options, **cache_options(kernel, FAR_AHEAD, block.count, whole_lines)}
+    # Where subscripts are computed, what lies ahead of a read is seldom read next.
+    ahead = 0 if shares and not is_stencil else FAR_AHEAD
+    options = {**options, **cache_options(kernel, ahead, block.count, whole_lines)}
     coarsening = 1
     if coarsens:
         # A CPU has no use for coarsening that shares no work.
@@ -1806,6 +1808,9 @@ LEAST_COLUMNS = 64
 KEY_PART = 1 << 16
 MOST_KEY_PARTS = 64
 
+# Few rows wait for memory, and their keys may lie a page apart. A CPU then fetches so many bytes ahead.
+KEYS_AHEAD = 32768
+
 # So many rows keep a compute unit busy.
 CPU_UNIT_ROWS = 8
 GPU_UNIT_ROWS = 32
@@ -1924,6 +1929,8 @@ def pass_over_keys(kernel: Kernel, keys: Keys, parts: int, partials_at: int) -> 
     block.lengths = (keys.length, keys.columns, groups * parts)
     block.parts = parts
     options: Options = {"VEC": vec, "ROWS": own, "COLUMNS": width, "PANEL": panel}
+    if not gpu and sharing <= FEW_QUERIES:
+        options = {**options, "AHEAD": KEYS_AHEAD}
     if parts > 1:
         options = {**options, "SPLIT": 1}
     for phase in range(min(parts, 2)):

@@ -496,7 +496,9 @@ def vectors(
     whole_lines = width >= LONG_RUN or are_aligned(kernel, lanes.writes, vec)
     options: Options = {"VEC": vec, "STEP": read_step, "ACROSS": across}
     options = {**options, "RAGGED": choose_ragged(kernel, width % vec != 0)}
-    options = {**options, **cache_options(kernel, FAR_AHEAD, block.count, whole_lines)}
+    # Where subscripts are computed, what lies ahead of a read is seldom read next.
+    ahead = 0 if shares and not is_stencil else FAR_AHEAD
+    options = {**options, **cache_options(kernel, ahead, block.count, whole_lines)}
     coarsening = 1
     if coarsens:
         # A CPU has no use for coarsening that shares no work.
