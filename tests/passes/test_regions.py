@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import opkiln
 from opkiln.passes import optimize
 from opkiln.passes.analysis.one_pass import one_pass
 from tests.passes.specs import Optimized
@@ -65,6 +66,7 @@ def test_attention_keeps_no_scores_however_it_is_spelled(body):
     assert one_pass(optimized.blocks[-1], optimized.op)
     assert all(len(temp.shape.children) < 3 for temp in optimized.temps)
     optimized.agrees(**arguments())
+    assert opkiln.compile(HEAD + body + "\n}").f.plan(**arguments()).kernels[-1].schedule == "one_pass"
 
 
 @pytest.mark.parametrize("body", NO_REGIONS.values(), ids=NO_REGIONS)

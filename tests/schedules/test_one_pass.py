@@ -195,3 +195,44 @@ def test_one_row_against_many_keys_is_split(ops):
     plan = ops.banded.plan(like(1, 64), like(1 << 20, 64), like(1 << 20, 64), 1 << 20)
     assert [each.schedule for each in plan.kernels] == ["split_one_pass"] * 2
     assert plan.workspace_bytes <= 64 * 1024
+
+
+OTHERS = """
+fn dot(x, w, a, n, v) = sum(x[*a, n, e] * w[v, e] for e in shape(w)[1])
+
+fn average(x, w, a, n, d) {
+    let top = max(dot(x, w, a, n, v) for v in shape(w)[0])
+    let total = sum(exp(dot(x, w, a, n, v) - top) for v in shape(w)[0])
+    return sum(exp(dot(x, w, a, n, v) - top) * w[v, d] for v in shape(w)[0]) / total
+}
+
+op only_rows(x: f32[*A, N, E], w: f32[V, E]) -> (y: f32[*A, N]) {
+    for *a in A, n in N {
+        let top = max(dot(x, w, a, n, v) for v in V)
+        y[*a, n] = top + log(sum(exp(dot(x, w, a, n, v) - top) for v in V))
+    }
+}
+
+op literal_sizes(x: f32[*A, N, 5], w: f32[40, 5]) -> (y: f32[*A, N, 5]) {
+    for *a in A, n in N, d in 5 { y[*a, n, d] = average(x, w, a, n, d) }
+}
+
+op in_a_loop(x: f32[*A, N, E], w: f32[V, E]) -> (y: f32[*A, N, E]) {
+    y = x
+    repeat t in 3 {
+        for *a in A, n in N, d in E { y[*a, n, d] = average(y, w, a, n, d) }
+    }
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def others():
+    return opkiln.compile(OTHERS)
+
+
+@pytest.mark.parametrize("name", ["only_rows", "literal_sizes", "in_a_loop"])
+def test_other_regions(others, name):
+    op, call = getattr(others, name), (normal(2, 3, 9, 5), normal(40, 5))
+    assert "one_pass" in {each.schedule for each in op.plan(*call).kernels}
+    assert_close(op(*call), op.reference(*call))

@@ -12,8 +12,10 @@ class RowFaults(Faults):
     def __init__(self, *roots: Expr, over: Index) -> None:
         super().__init__(*roots)
         row = frozenset[Expr]().union(*(root.free for root in roots)) - {over}
-        self.fault = self._loop((over,), self.fault, frozenset())
-        if self.fault is not NO_FAULT and all(test.free <= row for test in self.unproved):
+        if self.fault is NO_FAULT:
+            return
+        self.fault = self._over(over, self.fault)
+        if all(test.free <= row for test in self.unproved):
             self.fault = build.select(build.all_of(dict.fromkeys(self.unproved)), NO_FAULT, self.fault)
 
     def _over(self, index: Index, fault: Expr) -> Expr:

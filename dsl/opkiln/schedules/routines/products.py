@@ -90,8 +90,8 @@ def hooks(library: Module, records: Records, product: Product, lanes: Lanes, fns
         builder = RoutineBuilder(library, records, Body(lowered, lanes, returns=True), fns)
         given = {so_far(product.type).name: Variable("sum", _lanes(product))}
         for side, factors in enumerate(product.factors):
-            for number, own in enumerate(_names(SIDES[side], len(factors))):
-                given[factor(product.type, side, number).name] = Variable(own, _lanes(product))
+            for number, label in enumerate(_names(SIDES[side], len(factors))):
+                given[factor(product.type, side, number).name] = Variable(label, _lanes(product))
         builder.given |= given
         found[name] = builder.function(name, list(given.values()), "A sum, after one more step.")
     return found
