@@ -92,6 +92,23 @@ def test_a_fork_works_before_the_first_use_and_is_refused_after_it():
 
 
 @linux_only
+def test_a_child_that_is_forked_while_kernels_run_exits_with_its_status():
+    script = """
+        import os, signal, sys, warnings, numpy as np, opkiln
+        warnings.simplefilter("ignore", DeprecationWarning)
+        t = opkiln.device().tensor(np.zeros(1 << 22, np.float32))
+        for _ in range(100):
+            opkiln.ops.add(t, 1.0, out=t)
+        if not os.fork():
+            signal.alarm(10)
+            print("child")
+            sys.exit(7)
+        print(os.waitstatus_to_exitcode(os.wait()[1]), t.numpy()[0])
+    """
+    assert run_python(script).split() == ["child", "7", "100.0"]
+
+
+@linux_only
 def test_a_forked_child_never_releases_its_parents_memory():
     script = """
         import gc, os, warnings, weakref, numpy as np, opkiln

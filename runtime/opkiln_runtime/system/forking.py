@@ -45,6 +45,10 @@ def _in_child() -> None:
     for holder in holders:
         # A reference that nothing owns outlives the interpreter.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder.holdings()))
+    # As it unloads, Intel's driver waits for the kernels that were running at the fork. So once Python has shut down,
+    # the first of C's exit handlers ends the process, with the status that it is given.
+    if stranded and hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc["_exit"], None)
 
 
 if hasattr(os, "register_at_fork"):
