@@ -129,3 +129,18 @@ def test_each_turn_rounds_if_the_loop_runs(gpu):
     op, x = steer(specs.counted, Steering(gpu)), np.float32([-1.5454458])
     np.testing.assert_array_equal(op(x, 0, 4), np.cumsum([*x, *[1] * 70], dtype=np.float32)[-1:])
     np.testing.assert_array_equal(op(x, 0, 3), x)
+
+
+def test_a_loop_that_nothing_reads_still_checks_its_data():
+    op = opkiln.compile("""
+    op f(x: f32[N], at: i32[N]) -> (y: f32[N]) {
+        temp t: f32[N]
+        repeat turn in 3 {
+            for n in N { t[n] = x[at[n] + turn] }
+        }
+        y = x
+    }""").f
+    x = np.arange(4, dtype=np.float32)
+    np.testing.assert_array_equal(op(x, np.int32([0, 1, 0, 1])), x)
+    with pytest.raises(IndexError):
+        op(x, np.int32([0, 2, 0, 1]))

@@ -112,6 +112,8 @@ def _made(loop: Repeat, body: Sequence[Statement], private: frozenset[Tensor], s
     places = [use for block in blocks(steps) for use in uses(block)]
     strays = {tensor for tensor, at in places if tensor in private and not _is_alike_in_all(tensor, at, owned, shapes)}
     state = tuple(dict.fromkeys(tensor for tensor, _ in places if tensor in private - strays))
+    # A loop that stays only for its checks has nothing else to write, and a kernel's axes follow its first write.
+    state = () if frozenset[Tensor]().union(*map(stored, steps)) <= set(state) else state
     return _with_copies(Recurrence(loop.counter, ONE, tuple(body), steps, owned, state), shapes)
 
 

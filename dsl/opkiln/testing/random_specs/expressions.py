@@ -102,7 +102,7 @@ class Writer:
 
     def name(self, plain: str) -> str:
         name = self.rng.choice(_ODD_NAMES.split()) if self.rng.random() < 0.15 else plain
-        while name in self._taken:
+        while name in self._taken or name in ("i16", "i32", "i64"):
             name = f"{plain}{self.rng.randrange(2 + len(self._taken))}"
         self._taken.add(name)
         return name
