@@ -7,6 +7,8 @@ import argparse
 import pkgutil
 from importlib import import_module
 
+import numpy as np
+
 import benchmarks.workloads
 from benchmarks.workloads.workload import OURS, measure
 from opkiln import timing
@@ -34,7 +36,8 @@ def main(words: list[str] | None = None) -> None:
             if arguments.text in workload.label:
                 outcome = measure(workload, device, arguments.rounds, arguments.cpu_time)
                 ours, missed = outcome.timings[OURS], ", missed" if outcome.speed < workload.goal else ""
-                cells = (workload.label, f"{ours.median * 1e3:.3g}", f"{ours.spread:.0%}", outcome.rival)
+                milliseconds = np.format_float_positional(ours.median * 1e3, 3, fractional=False, trim="-")
+                cells = (workload.label, milliseconds, f"{ours.spread:.0%}", outcome.rival)
                 cells += (f"{outcome.speed:.2f}", f"{workload.goal:g}{missed}", str(outcome.launches))
                 print(f"| {' | '.join(cells)} | {outcome.workspace_bytes:,} |", flush=True)
 
