@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from opkiln.ir.build import ONE, ZERO, apply, rewriter, sub, substitute
+from opkiln.ir.build import ONE, ZERO, apply, rewriter, sub, substitute, trip_count
 from opkiln.ir.collectives import Sorted
 from opkiln.ir.expressions import Apply, Expr, Fold, Index, Load, Rare, Reduce, Tensor, integer, walk
 from opkiln.ir.operations import ELEMENTWISE
@@ -98,7 +98,7 @@ class Costs:
         return 0
 
     def _size(self, *indices: Index) -> int:
-        return math.prod(max(self._host.value(apply("size", n.extent) if n.vector else n.extent), 0) for n in indices)
+        return math.prod(max(self._host.value(trip_count(n)), 0) for n in indices)
 
     def _trips(self, variable: Expr, cost: Cost) -> int:
         """The mean length of a loop."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, reduce
 
 from opkiln.ir.expressions import (
@@ -183,6 +183,22 @@ def join(*items: Expr) -> Expr:
 
 def rank(vector: Expr) -> Expr:
     return apply("rank", vector)
+
+
+def trip_count(index: Index) -> Expr:
+    """How many values an index takes."""
+    return apply("size", index.extent) if index.vector else index.extent
+
+
+def unravelled(indices: Sequence[Index], ordinal: Expr) -> dict[Expr, Expr]:
+    """The values that some indices have at a row-major ordinal."""
+    values: dict[Expr, Expr] = {}
+    for index in reversed(indices):
+        size = trip_count(index)
+        own = ordinal if index is indices[0] else apply("mod", ordinal, size)
+        values[index] = apply("unravel", own, index.extent) if index.vector else own
+        ordinal = apply("floordiv", ordinal, size)
+    return values
 
 
 def items(vector: Expr) -> tuple[Expr, ...]:

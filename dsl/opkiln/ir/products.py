@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from opkiln.ir.expressions import Expr
+from opkiln.ir.expressions import Apply, Expr
 
 
 class MultiplyAdd(Expr):
@@ -18,3 +18,7 @@ class RoundedProduct(Expr):
 
     a: Expr
     b: Expr
+
+
+def is_product(node: Expr) -> bool:
+    return isinstance(node, RoundedProduct) or (isinstance(node, Apply) and node.operation == "mul")

@@ -11,7 +11,20 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from opkiln.ir.build import ONE, ZERO, add, all_of, apply, convert, join, mul, select, sub, substitute
+from opkiln.ir.build import (
+    ONE,
+    ZERO,
+    add,
+    all_of,
+    apply,
+    convert,
+    join,
+    mul,
+    select,
+    sub,
+    substitute,
+    unravelled,
+)
 from opkiln.ir.collectives import ON_CPU, Accumulation, Addition, Sorted, SortedKey
 from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import (
@@ -271,7 +284,7 @@ class _Finder:
         table, _ = self._temps.compute("totals", [*rows, new_index("bin", scatter.bins)], nothing)
         term = select(apply("lt", bin_, none), loop.term, nothing) if can_raise(loop.term) else loop.term
         subscript = join(*rows, convert(select(loop.condition, bin_, none), INT))
-        subscript, term = (substitute(each, _positions(scatter.searched, ordinal)) for each in (subscript, term))
+        subscript, term = (substitute(each, unravelled(scatter.searched, ordinal)) for each in (subscript, term))
         store = Accumulation(table, subscript, convert(term, table.type), scatter=True, kind=loop.kind)
         when = both(unless_empty(scatter.when, scatter.block, subscript, term), apply("lt", ZERO, scatter.bins))
         block = Block((*rows, ordinal), (store,), when)
@@ -294,7 +307,7 @@ class _Finder:
             return clamped(Load(I32, groups.order, join(*rows, place), proved), sub(count, ONE))
 
         def terms(index: Index, place: Expr) -> Loop:
-            return over(shared or filtered(loop, scatter.late), index, _positions(scatter.searched, ordinal(place)))
+            return over(shared or filtered(loop, scatter.late), index, unravelled(scatter.searched, ordinal(place)))
 
         start, end = (
             clamped(Load(I32, groups.ends, join(*rows, scatter.target, side), True), count) for side in (ZERO, ONE)
@@ -329,7 +342,7 @@ class _Finder:
     def _sort(self, scatter: _Scatter, bin_: Expr, rows: list[Index]) -> tuple[_Groups, list[Block]]:
         """A term without a bin goes after all others."""
         ordinal, place = (new_index(name, scatter.count) for name in ("ordinal", "place"))
-        key = substitute(bin_, _positions(scatter.searched, ordinal))
+        key = substitute(bin_, unravelled(scatter.searched, ordinal))
         source, when = Sorted(INT, ordinal, key, FALSE, place), unless_empty(scatter.when, scatter.block, key)
         order, ordering = self._temps.compute("order", [*rows, place], convert(source, I32), when)
         bins, keeping = self._temps.compute("bins", [*rows, place], SortedKey(I32, source), when)
@@ -396,17 +409,6 @@ def _on_integers(tests: list[Expr], searched: set[Index]) -> tuple[list[Expr], l
                     indices.append(index)
                     break
     return changed, indices
-
-
-def _positions(indices: tuple[Index, ...], ordinal: Expr) -> dict[Expr, Expr]:
-    """The values that some indices have at a row-major ordinal."""
-    values: dict[Expr, Expr] = {}
-    for index in reversed(indices):
-        size = apply("size", index.extent) if index.vector else index.extent
-        own = ordinal if index is indices[0] else apply("mod", ordinal, size)
-        values[index] = apply("unravel", own, index.extent) if index.vector else own
-        ordinal = apply("floordiv", ordinal, size)
-    return values
 
 
 def _is_count(loop: Loop) -> bool:

@@ -17,8 +17,7 @@ from opkiln.ir.expressions import Expr, Load, walk
 from opkiln.passes.analysis.one_pass import OnePass
 from opkiln.schedules.abilities import Knobs
 from opkiln.schedules.description import Description, stage_record
-from opkiln.schedules.lowering.faults import NO_FAULT
-from opkiln.schedules.lowering.nodes import Lowered, Write
+from opkiln.schedules.lowering.blocks import lone_value
 from opkiln.schedules.lowering.one_pass import Parts, lower_parts
 from opkiln.schedules.routines.body import Body
 from opkiln.schedules.routines.geometry import lay_out
@@ -113,8 +112,7 @@ def _hook(name: str, parts: Parts) -> Hook:
     signature, purpose = _HOOKS[name]
     words, lowered = signature.split(), parts.epilogue
     if name in parts.values:
-        write = Write(lowered.writes[0].place, parts.values[name], False)
-        lowered = Lowered((write,), None, NO_FAULT, (), True, (), (), (), lowered.names)
+        lowered = lone_value(lowered.writes[0].place, parts.values[name], lowered.names)
     sources = {parts.names[word[1:]] for word in words if word[0] == "*"}
     lanes = along_loops(lowered, sources) if sources else NO_LANES
     assert lanes, "a one-pass block has no loop whose length differs among keys or columns"

@@ -14,7 +14,7 @@ from opkiln.frontend.semantics.promotion import adapt, common_type, firm, floati
 from opkiln.frontend.semantics.values import OPEN, POISON, WHOLE, Number, Scope, Value, closed, unexpected
 from opkiln.frontend.syntax import tree
 from opkiln.ir import build
-from opkiln.ir.build import ONE, ZERO, apply
+from opkiln.ir.build import ONE, ZERO, apply, trip_count, unravelled
 from opkiln.ir.expressions import (
     TRUE,
     Accumulator,
@@ -152,17 +152,13 @@ def _averaged(term: Scalar) -> Scalar:
     return OPEN if term.kind == "integer" and term.bits == 64 else lengthened(term)
 
 
-def _size(index: Index) -> Expr:
-    return apply("size", index.extent) if index.vector else index.extent
-
-
 def _independent(indices: Sequence[Index]) -> bool:
     return not any(index.extent.free.intersection(indices) for index in indices)
 
 
 def _count(indices: tuple[Index, ...], condition: Expr) -> Expr:
     if condition is TRUE and _independent(indices):
-        return reduce(build.mul, map(_size, indices))
+        return reduce(build.mul, map(trip_count, indices))
     return Reduce(INT, "sum", indices, ONE, condition)
 
 
@@ -173,14 +169,10 @@ def _flattened(indices: Sequence[Index]) -> tuple[Index, dict[Expr, Expr]]:
     if not _independent(indices):
         hint = "loop over the full range, and filter with `if`"
         raise Mistake(Code.SHAPE, "these loops run as one, so no range may depend on another's index", hint)
-    flat = new_index("".join(index.name for index in indices) or "once", reduce(build.mul, [ONE, *map(_size, indices)]))
-    values: dict[Expr, Expr] = {}
-    rest: Expr = flat
-    for index in reversed(indices):
-        ordinal = rest if index is indices[0] else apply("mod", rest, _size(index))
-        values[index] = apply("unravel", ordinal, index.extent) if index.vector else ordinal
-        rest = apply("floordiv", rest, _size(index))
-    return flat, values
+    flat = new_index(
+        "".join(index.name for index in indices) or "once", reduce(build.mul, [ONE, *map(trip_count, indices)])
+    )
+    return flat, unravelled(indices, flat)
 
 
 def _position(cx: Context, kind: str, indices: list[Index], values: list[Expr], term: Number, test: Expr) -> Value:

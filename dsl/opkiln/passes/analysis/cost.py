@@ -81,3 +81,7 @@ def fits(*exprs: Expr) -> bool:
     for node in walk(*exprs):
         depth[node] = 1 + max((depth[child] for child in node.children), default=0)
     return len(depth) <= MOST_NODES and max(depth.values(), default=0) <= MOST_DEPTH
+
+
+def is_sum(node: Expr | None) -> bool:
+    return isinstance(node, Reduce) and node.kind == "sum"

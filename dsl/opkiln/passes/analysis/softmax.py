@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from opkiln.ir.build import all_of, apply, substitute, type_test
 from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import TRUE, Apply, Const, Convert, Expr, Index, Reduce, Symbol, walk
-from opkiln.ir.products import RoundedProduct
+from opkiln.ir.products import is_product
 from opkiln.ir.types import Scalar, derive
 from opkiln.passes.analysis.equivalence import pattern
 from opkiln.passes.analysis.shapes import Shapes
@@ -75,10 +75,6 @@ def _is_exponential(node: Expr) -> bool:
     return isinstance(node, Apply) and node.operation in ("exp", "exp2")
 
 
-def _is_product(node: Expr) -> bool:
-    return isinstance(node, RoundedProduct) or (isinstance(node, Apply) and node.operation == "mul")
-
-
 def _is_one(node: Expr) -> bool:
     return isinstance(node := bare(node), Const) and node.value == 1
 
@@ -108,7 +104,7 @@ def _term(node: Expr, key: Index) -> _Term | None:
     if isinstance(node, Apply) and node.operation == "div":
         inner = _term(node.operands[0], key)
         return inner and replace(inner, divisors=(*inner.divisors, node.operands[1]))
-    for own, other in (node.children, node.children[::-1]) if _is_product(node) else ():
+    for own, other in (node.children, node.children[::-1]) if is_product(node) else ():
         if (inner := _term(own, key)) and has_weights(inner.weight):
             if divisor := _reciprocal_of(other):
                 return replace(inner, divisors=(*inner.divisors, divisor))
@@ -121,7 +117,7 @@ def _gap(weight: Expr) -> tuple[Expr, Expr] | None:
     node, falls = bare(weight.children[0]), TRUE
     while not (isinstance(node, Apply) and node.operation == "sub"):
         divides = isinstance(node, Apply) and node.operation == "div"
-        if not (divides or _is_product(node)):
+        if not (divides or is_product(node)):
             return None
         inner, factor = node.children if divides or node.children[1].on_host else node.children[::-1]
         if not factor.on_host:

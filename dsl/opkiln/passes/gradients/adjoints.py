@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cache, reduce
 from typing import Literal
 
-from opkiln.ir.build import ONE, ZERO, add, all_of, apply, convert, items, mul, select, type_test
+from opkiln.ir.build import ONE, ZERO, add, all_of, apply, convert, items, mul, select, trip_count, type_test
 from opkiln.ir.expressions import (
     FALSE,
     TRUE,
@@ -262,7 +262,7 @@ def _flattened(indices: tuple[Index, ...]) -> tuple[Expr, Index, Change] | None:
         return indices[0], indices[0], lambda expr: expr
     if any(index.extent.free.intersection(indices) for index in indices):
         return None
-    sizes = [apply("size", index.extent) if index.vector else index.extent for index in indices]
+    sizes = [trip_count(index) for index in indices]
     loop = new_index("place", reduce(mul, sizes))
     place: Expr = ZERO
     values: dict[Expr, Expr] = {}

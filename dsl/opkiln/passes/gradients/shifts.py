@@ -12,8 +12,8 @@ from functools import reduce
 from math import isfinite
 from typing import NamedTuple
 
-from opkiln.ir.build import apply
-from opkiln.ir.expressions import TRUE, Apply, Checked, Const, Convert, Expr, Index, Named, Rare, Reduce, Widen, walk
+from opkiln.ir.build import trip_count
+from opkiln.ir.expressions import TRUE, Apply, Checked, Const, Convert, Expr, Named, Rare, Reduce, Widen, walk
 from opkiln.passes.gradients.activity import smooth_operands
 
 # A sum of products of powers of values that the shift does not change.
@@ -103,7 +103,7 @@ class _Shift:
             return term
         if node.condition is not TRUE or any(index.extent.free.intersection(node.indices) for index in node.indices):
             return None
-        return _Motion(reduce(_product, (self._rate(_count(index), 1) for index in node.indices), term.rate))
+        return _Motion(reduce(_product, (self._rate(trip_count(index), 1) for index in node.indices), term.rate))
 
     def _rate(self, node: Expr, power: int) -> _Rate:
         """A value that the shift does not change, or its reciprocal."""
@@ -119,10 +119,6 @@ class _Shift:
             case Apply(operation="div", operands=(a, b)):
                 return _product(self._rate(a, power), self._rate(b, -power))
         return {frozenset({(node, power)}): Fraction(1)}
-
-
-def _count(index: Index) -> Expr:
-    return apply("size", index.extent) if index.vector else index.extent
 
 
 def _sum(a: _Rate, b: _Rate, sign: int) -> _Rate:

@@ -449,3 +449,8 @@ def may_wrap(term: Expr) -> bool:
 
 def _takes_vectors(node: Apply) -> bool:
     return node.operation not in ELEMENTWISE and any(operand.vector for operand in node.operands)
+
+
+def lone_value(place: Access, value: Expr, names: Mapping[object, str]) -> Lowered:
+    """The body of a function that returns one lowered value, and checks no read."""
+    return Lowered((Write(place, value, False),), None, NO_FAULT, (), True, (), (), (), names)

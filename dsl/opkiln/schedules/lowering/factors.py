@@ -14,7 +14,7 @@ from opkiln.host.intrinsics import intrinsic
 from opkiln.ir import build
 from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import TRUE, Apply, Checked, Const, Convert, Expr, Load, Named, Widen, walk
-from opkiln.ir.products import MultiplyAdd, RoundedProduct
+from opkiln.ir.products import MultiplyAdd, RoundedProduct, is_product
 from opkiln.ir.types import I32, Scalar, Type, derive
 from opkiln.passes.analysis.cost import work
 from opkiln.schedules.lowering.accumulators import Ranges
@@ -115,7 +115,7 @@ class _Terms:
             a, b = (self._given(side, build.convert(each, self._type)) for side, each in enumerate(pair))
             return MultiplyAdd(self._type, a, b, total)
         value = self._visit(term)
-        if _multiplies(value):
+        if is_product(value):
             return MultiplyAdd(self._type, value.children[0], value.children[1], total)
         return build.apply("add", total, value)
 
@@ -131,7 +131,7 @@ class _Terms:
         """The left and the right factor, if a product is no more than that, or may be regrouped so."""
         pairs = [(product.children[0], product.children[1])]
         for inner, last in (product.children, product.children[::-1]) if product.type.always("float") else ():
-            if isinstance(inner := bare(inner), Apply) and _multiplies(inner) and _is_moderate(last):
+            if isinstance(inner := bare(inner), Apply) and is_product(inner) and _is_moderate(last):
                 orders = (inner.operands, inner.operands[::-1])
                 pairs += [(a, RoundedProduct(product.type, b, last)) for a, b in orders if _is_moderate(b)]
         both_ways = (each for pair in pairs for each in (pair, pair[::-1]))
@@ -158,17 +158,13 @@ class _Terms:
         return node.rebuilt(self._visit)
 
 
-def _multiplies(value: Expr) -> bool:
-    return isinstance(value, RoundedProduct) or (isinstance(value, Apply) and value.operation == "mul")
-
-
 def _product(term: Expr) -> Expr | None:
     """The product that a term is, perhaps as a longer integer."""
     term = bare(term)
     lengthens = isinstance(term, Convert) and not term.saturate and term.value.type != term.type
     if lengthens and derive(_keeps_kind, term.type, term.children[0].type).always("bool"):
         term = bare(term.children[0])
-    return term if _multiplies(term) else None
+    return term if is_product(term) else None
 
 
 def _is_moderate(value: Expr) -> bool:

@@ -91,11 +91,14 @@ class Faults:
     def _over(self, index: Index, fault: Expr) -> Expr:
         """The worst fault in a loop. A planner must not go through a tensor's length to find it."""
         loop = Reduce(I32, "max", (index,), fault, TRUE)
-        if loop.on_host and not index.vector and _shows_at_the_ends(fault, index):
+        if self._tries_the_ends(loop) and not index.vector and _shows_at_the_ends(fault, index):
             ends = (build.substitute(fault, {index: end}) for end in (ZERO, build.sub(index.extent, ONE)))
             return _either(build.apply("lt", ZERO, index.extent), _worst(ends), NO_FAULT)
         self._loops.add(loop)
         return build.apply("max", loop, NO_FAULT)
+
+    def _tries_the_ends(self, loop: Expr) -> bool:
+        return loop.on_host
 
     def around_loops(self) -> set[Expr]:
         """The parts of `fault` that hold a loop, and so are for the kernel even if the host could work them out."""

@@ -25,7 +25,6 @@ from opkiln.ir.expressions import (
     Index,
     Load,
     Named,
-    Reduce,
     Widen,
     walk,
 )
@@ -34,6 +33,7 @@ from opkiln.ir.program import Block, Op, blocks
 from opkiln.ir.types import INT, TRUTH
 from opkiln.passes.analysis.access import roots
 from opkiln.passes.analysis.conditions import exclusive
+from opkiln.passes.analysis.cost import is_sum
 from opkiln.passes.editing import each_block, rewrite
 from opkiln.schedules.lowering.static import is_function
 
@@ -161,14 +161,14 @@ class _Uses:
                 yield user
 
     def _is_absorbable(self, value: Expr) -> bool:
-        adds = any(getattr(user, "operation", None) in _ADDING or _is_sum(user) for user in self._of(value))
+        adds = any(getattr(user, "operation", None) in _ADDING or is_sum(user) for user in self._of(value))
         return adds or any(map(self._absorbable, self._onward(value)))
 
     def _is_only_a_term(self, value: Expr) -> bool:
         users = self._of(value)
         if len(users) != 1 or (isinstance(users[0], Convert) and users[0].type == value.type):
             return False
-        return _is_sum(users[0]) or any(map(self._is_only_a_term, self._onward(value)))
+        return is_sum(users[0]) or any(map(self._is_only_a_term, self._onward(value)))
 
     def joins(self, product: Expr) -> bool:
         """Whether a value is a product whose one use is an addition or a subtraction.
@@ -190,7 +190,3 @@ class _Uses:
         pairs = combinations(self._quotients[self._patterns[quotient]], 2)
         twice = any(a is b or not exclusive(a.when, b.when) for a, b in pairs)
         return twice and any(map(is_function, walk(quotient)))
-
-
-def _is_sum(node: Expr | None) -> bool:
-    return isinstance(node, Reduce) and node.kind == "sum"

@@ -18,14 +18,15 @@ from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Expr, Fold, Index, Rare, Reduce, integer, new_index, walk
 from opkiln.ir.program import Block
 from opkiln.ir.types import INT, Scalar, Type
+from opkiln.passes.analysis.cost import is_sum
 from opkiln.passes.editing import zero
 from opkiln.schedules.lowering.accumulators import Ranges
 from opkiln.schedules.lowering.affine import Linear
-from opkiln.schedules.lowering.blocks import INTERIOR, BlockLowering, lower_exactly
+from opkiln.schedules.lowering.blocks import INTERIOR, BlockLowering, lone_value, lower_exactly
 from opkiln.schedules.lowering.digits import Sums, in_digits, written_out
 from opkiln.schedules.lowering.factors import Factored, factored
-from opkiln.schedules.lowering.faults import NO_FAULT, Faults
-from opkiln.schedules.lowering.nodes import Access, Affine, Given, Limit, Lowered, Position, Watch, Write
+from opkiln.schedules.lowering.faults import Faults
+from opkiln.schedules.lowering.nodes import Access, Affine, Given, Limit, Lowered, Position, Watch
 from opkiln.schedules.lowering.static import is_index
 
 # The registers of a CPU hold a tile of no more sums.
@@ -141,9 +142,7 @@ def _lowered(block: Block, halves: dict[Index, Halves], totals: list[Reduce], su
         return None
 
     def part(value: Expr) -> Lowered:
-        return Lowered(
-            (Write(epilogue.writes[0].place, value, False),), None, NO_FAULT, (), True, (), (), (), lowering.names
-        )
+        return lone_value(epilogue.writes[0].place, value, lowering.names)
 
     left, right = (list(map(lowering.lower, side)) for side in parts.factors)
     factors = tuple(map(part, left)), tuple(map(part, lowering.apart(right, left)))
@@ -173,14 +172,10 @@ def _is_short(parts: Factored) -> Expr:
     )
 
 
-def _is_sum(node: Expr) -> bool:
-    return isinstance(node, Reduce) and node.kind == "sum"
-
-
 def _sums(block: Block) -> tuple[list[Reduce], Sums] | None:
     """The block's sums, if they are alike but for their terms. Sums directly inside one another count as one."""
     nodes = walk(*(store.value for store in block.stores))
-    totals = [node for node in nodes if isinstance(node, Reduce) and _is_sum(node)]
+    totals = [node for node in nodes if isinstance(node, Reduce) and is_sum(node)]
     totals = [each for each in totals if each.loads and each.free <= set(block.indices)]
     if any(store.scatter for store in block.stores) or not 0 < len(totals) <= _MOST_SUMS or totals[0].type == INT:
         return None
@@ -191,7 +186,7 @@ def _sums(block: Block) -> tuple[list[Reduce], Sums] | None:
     for total in totals:
         term: Expr = total
         own = tuple[Index, ...]()
-        while isinstance(term, Reduce) and _is_sum(term):
+        while isinstance(term, Reduce) and is_sum(term):
             own, term = (*own, *term.indices), build.select(term.condition, bare(term.term), zero(term.type))
         shared = shared or own
         is_alike = total.type == totals[0].type and [each.extent for each in own] == [each.extent for each in shared]

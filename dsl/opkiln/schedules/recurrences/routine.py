@@ -9,8 +9,8 @@ from itertools import groupby
 from typing import Self
 
 from opkiln.ir import expressions as ir
-from opkiln.schedules.lowering.faults import NO_FAULT
-from opkiln.schedules.lowering.nodes import Access, Lowered, Write
+from opkiln.schedules.lowering.blocks import lone_value
+from opkiln.schedules.lowering.nodes import Access, Write
 from opkiln.schedules.lowering.static import conjuncts, needs
 from opkiln.schedules.recurrences.lowering import ON_CHIP, RecurrenceLowering, Step, Turns
 from opkiln.schedules.routines.body import Body
@@ -91,9 +91,7 @@ class RecurrenceBuilder:
     def _scalar(self, node: ir.Expr) -> tuple[Block, Expr]:
         """A value that all points agree on, after the statements that it needs."""
         place = replace(self._lowering.writes[0], terms=(), factors=(), mask=ir.TRUE)
-        alone = Lowered(
-            (Write(place, node, False),), None, NO_FAULT, (), True, (), (), (), self._lowering.lowered.names
-        )
+        alone = lone_value(place, node, self._lowering.lowered.names)
         builder = _StepBuilder(self._library, self._records, Body(alone, NO_LANES, returns=True), self._fns)
         *before, last = builder.within(self._counters, {}, self._team, self._vectors).function("", (), "").body
         assert isinstance(last, Return) and last.value is not None

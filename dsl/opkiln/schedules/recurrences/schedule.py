@@ -56,7 +56,7 @@ class RecurrenceStage(Stage):
             return FALSE
         if self.fast.state_bytes is None and not any(recurrence.inner(each) or has_long_loop(each) for each in body):
             return TRUE
-        points = apply("size", build.join(ONE, *(index.extent for index in recurrence.owned)))
+        points = _count(recurrence.owned)
         work = reduce(build.add, map(self._work, blocks(recurrence.loop.body)))
         facts = {"state_bytes": self._state_bytes, "teams": truth(self._has_teams), "strided": truth(self._is_strided)}
         decision = invoke("in_one_launch", stage_record(self), points, work, **facts)

@@ -10,6 +10,7 @@ from itertools import compress
 from opkiln.ir import expressions as ir
 from opkiln.ir import types as ir_types
 from opkiln.ir.expressions import Accumulator, Apply, Const, Fold, Index, Reduce, TypeTest, Widen
+from opkiln.schedules.lowering.blocks import lone_value
 from opkiln.schedules.lowering.faults import NO_FAULT
 from opkiln.schedules.lowering.folds import Final
 from opkiln.schedules.lowering.nodes import (
@@ -20,13 +21,11 @@ from opkiln.schedules.lowering.nodes import (
     InBox,
     Interior,
     Lookup,
-    Lowered,
     Option,
     Position,
     Quotient,
     Rarely,
     Watch,
-    Write,
 )
 from opkiln.schedules.lowering.static import Statics, conjuncts, is_slow
 from opkiln.schedules.routines import values
@@ -384,7 +383,7 @@ class RoutineBuilder:
             return build.branch(self._static(node.operands[0]), then, otherwise)
         place = self._lowered.writes[0].place
         place = Access(place.type, replace(place.tensor, name=fn.name), place.affine, (), (), ir.TRUE)
-        lowered = Lowered((Write(place, node, False),), None, NO_FAULT, (), True, (), (), (), dict(fn.names))
+        lowered = lone_value(place, node, dict(fn.names))
         inner = RoutineBuilder(self._library, self._records, Body(lowered, lanes, returns=True), self._fns)
         inner.given |= given
         return inner.function(fn.name, (), "").body
