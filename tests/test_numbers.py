@@ -111,7 +111,8 @@ def test_saturate_is_exact_for_a_float_target_too():
 
 def test_the_accumulator_is_short_while_the_total_fits():
     def short(depth):
-        codes = opkiln.device().tensor(np.zeros((8, depth), np.uint8), scale=1.0, zero_point=0)
+        # A GPU leaves fewer long sums to its row kernel.
+        codes = opkiln.device().tensor(np.zeros((128, depth), np.uint8), scale=1.0, zero_point=0)
         (launch,) = ops.dense.plan(codes, codes).kernels
         assert launch.schedule == "contraction"
         return "-DTYPE_short_sum1=i32" in launch.options

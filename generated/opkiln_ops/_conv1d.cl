@@ -72,8 +72,8 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_v, v, (T_wide_v)0.0f);
     if (OPT_activation == is_leaky_relu)
-        return SELECT(T_wide_v, MASK(v < (T_wide_t)0.0f), ROUNDED_PRODUCT(T_wide_v, (T_wide_v)alpha, v), v);
-    if (OPT_activation == is_elu) return SELECT(T_wide_v, MASK(v < (T_wide_t)0.0f), alpha * EXPM1(T_wide_v, v), v);
+        return SELECT(T_wide_v, MASK((T_wide_t)0.0f < v), v, ROUNDED_PRODUCT(T_wide_v, (T_wide_v)alpha, v));
+    if (OPT_activation == is_elu) return SELECT(T_wide_v, MASK((T_wide_t)0.0f < v), v, alpha * EXPM1(T_wide_v, v));
     if (OPT_activation == is_softplus)
         return MAX(T_wide_v, v, (T_wide_v)0.0f) + LOG1P(T_wide_v, EXP(T_wide_v, -ABS(T_wide_v, v)));
     if (OPT_activation == is_clip) return MIN(T_wide_v, MAX(T_wide_v, v, (T_wide_v)alpha), (T_wide_v)beta);
@@ -100,8 +100,8 @@ INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
 #if BUILD_conv1d_split_row || BUILD_conv1d_row
 INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_t, v, (T_wide_t)0.0f);
-    if (OPT_activation == is_leaky_relu) return v < (T_wide_t)0.0f ? ROUNDED_PRODUCT(T_wide_t, alpha, v) : v;
-    if (OPT_activation == is_elu) return v < (T_wide_t)0.0f ? alpha * EXPM1(T_wide_t, v) : v;
+    if (OPT_activation == is_leaky_relu) return (T_wide_t)0.0f < v ? v : ROUNDED_PRODUCT(T_wide_t, alpha, v);
+    if (OPT_activation == is_elu) return (T_wide_t)0.0f < v ? v : alpha * EXPM1(T_wide_t, v);
     if (OPT_activation == is_softplus)
         return MAX(T_wide_t, v, (T_wide_t)0.0f) + LOG1P(T_wide_t, EXP(T_wide_t, -ABS(T_wide_t, v)));
     if (OPT_activation == is_clip) return MIN(T_wide_t, MAX(T_wide_t, v, alpha), beta);

@@ -15,14 +15,14 @@
 //   TYPE_short_sum1      i32 | i64
 //   TYPE_short_sum2      i32 | i64
 //   OPT_layout           is_NCHW | is_NHWC
+//   OPT_dilation_0       an integer
+//   OPT_dilation_1       an integer
+//   OPT_stride_0         an integer
+//   OPT_stride_1         an integer
 //   OPT_activation       is_identity | is_relu | is_leaky_relu | is_elu | is_softplus | is_clip | is_sigmoid | is_tanh | is_silu |
 //                        is_gelu | is_gelu_tanh | is_hard_swish | is_abs | is_square | is_sqrt | is_exp | is_log | is_linear
 //   OPT_has_bias         0 | 1
 //   OPT_has_w_scale      0 | 1
-//   OPT_stride_0         an integer
-//   OPT_dilation_0       an integer
-//   OPT_stride_1         an integer
-//   OPT_dilation_1       an integer
 
 enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu,
     is_gelu_tanh, is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
@@ -83,41 +83,12 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #define B_T_float_v LANES(B_T_float_t)
 #endif
 
-#if BUILD_conv_transpose2d_2_split_row || BUILD_conv_transpose2d_2_row
-INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
-    if (OPT_activation == is_relu) return MAX(T_wide_t, v, (T_wide_t)0.0f);
-    if (OPT_activation == is_leaky_relu) return v < (T_wide_t)0.0f ? ROUNDED_PRODUCT(T_wide_t, alpha, v) : v;
-    if (OPT_activation == is_elu) return v < (T_wide_t)0.0f ? alpha * EXPM1(T_wide_t, v) : v;
-    if (OPT_activation == is_softplus)
-        return MAX(T_wide_t, v, (T_wide_t)0.0f) + LOG1P(T_wide_t, EXP(T_wide_t, -ABS(T_wide_t, v)));
-    if (OPT_activation == is_clip) return MIN(T_wide_t, MAX(T_wide_t, v, alpha), beta);
-    if (OPT_activation == is_sigmoid) return (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -v));
-    if (OPT_activation == is_tanh) return TANH(T_wide_t, v);
-    if (OPT_activation == is_silu) return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -v)));
-    if (OPT_activation == is_gelu)
-        return (T_wide_t)0.5f * v * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * v));
-    if (OPT_activation == is_gelu_tanh)
-        return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t,
-            REAL(T_wide_t, 0.044715) * v * v, v, v)))));
-    if (OPT_activation == is_hard_swish)
-        return v * (MIN(T_wide_t, MAX(T_wide_t, v + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-    if (OPT_activation == is_abs) return ABS(T_wide_t, v);
-    if (OPT_activation == is_square) return v * v;
-    if (OPT_activation == is_sqrt) return SQRT(T_wide_t, v);
-    if (OPT_activation == is_exp) return EXP(T_wide_t, v);
-    if (OPT_activation == is_log) return LOG(T_wide_t, v);
-    if (OPT_activation == is_linear) return ROUNDED_PRODUCT(T_wide_t, alpha, v) + beta;
-    return v;
-}
-#endif
-
-#if BUILD_conv_transpose2d_2_split_column || BUILD_conv_transpose2d_2_column || BUILD_conv_transpose2d_2_column_masked \
-    || BUILD_conv_transpose2d_2_general
+#if BUILD_conv_transpose2d_2_stencil || BUILD_conv_transpose2d_2_stencil_masked || BUILD_conv_transpose2d_2_general
 INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_v, v, (T_wide_v)0.0f);
     if (OPT_activation == is_leaky_relu)
-        return SELECT(T_wide_v, MASK(v < (T_wide_t)0.0f), ROUNDED_PRODUCT(T_wide_v, (T_wide_v)alpha, v), v);
-    if (OPT_activation == is_elu) return SELECT(T_wide_v, MASK(v < (T_wide_t)0.0f), alpha * EXPM1(T_wide_v, v), v);
+        return SELECT(T_wide_v, MASK((T_wide_t)0.0f < v), v, ROUNDED_PRODUCT(T_wide_v, (T_wide_v)alpha, v));
+    if (OPT_activation == is_elu) return SELECT(T_wide_v, MASK((T_wide_t)0.0f < v), v, alpha * EXPM1(T_wide_v, v));
     if (OPT_activation == is_softplus)
         return MAX(T_wide_v, v, (T_wide_v)0.0f) + LOG1P(T_wide_v, EXP(T_wide_v, -ABS(T_wide_v, v)));
     if (OPT_activation == is_clip) return MIN(T_wide_v, MAX(T_wide_v, v, (T_wide_v)alpha), (T_wide_v)beta);
@@ -141,437 +112,523 @@ INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
 }
 #endif
 
-// ======== Stage 1: stamps, by conv_transpose2d_1_contraction ========
+// ======== Stage 1: phases, by conv_transpose2d_1_contraction ========
 #if BUILD_conv_transpose2d_1_contraction
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale; SLOT Product nest;
-    Affine stamps_at, subscript_at, subscript_at_2, subscript_at_3, x_at, subscript_at_4, subscript_at_5, w_at;
-    Reach x_reach, w_reach, stamps_reach; ix P, Q, R, I, M;
+    Affine phases_at, q_at, p_high_at, p_low_at, r_high_at, r_low_at, u_at, v_at, x_at, w_at, subscript_at, subscript_at_2, subscript_at_3,
+        subscript_at_4, subscript_at_5, x_at_2, subscript_at_6, subscript_at_7, subscript_at_8, subscript_at_9, w_at_2;
+    Reach x_reach, w_reach, phases_reach;
+    ix C, phases_size, phases_size_2, by_row, First_0, i_size, H, by_column, j_size, First_1, W, KH, KW, P, Q, R, x_per_c, x_per_s,
+        x_per_t_step, I, M, w_per_c, w_per_s, w_per_t_step;
 } Geometry;
-typedef struct { __global const T_t *x, *w; __global T_sum_t *stamps; } Buffers;
+typedef struct { __global const T_t *x, *w; __global T_sum_t *phases; } Buffers;
 
 // The left factor of the sum's terms.
-INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed subscript_at_3, Listed x_at,
-    truth interior) {
+INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed subscript_at_3,
+    Listed subscript_at_4, Listed subscript_at_5, Listed x_at_2, truth interior) {
     const ix_v subscript = subscript_at.all;
-    const truth_v subscript_inside = EVERY(interior) | MASK(subscript < g->P);
     const ix_v subscript_2 = subscript_at_2.all;
-    const truth_v subscript_inside_2 = EVERY(interior) | MASK(subscript_2 < g->Q);
+    const truth_v phases_test = (EVERY(interior) | MASK(0 <= subscript)) & (EVERY(interior) | MASK(subscript < g->H))
+        & (EVERY(interior) | MASK(0 <= subscript_2));
     const ix_v subscript_3 = subscript_at_3.all;
-    const truth_v subscript_inside_3 = EVERY(interior) | MASK(subscript_3 < g->R);
-    const truth_v subscript_inside_4 = subscript_inside & subscript_inside_2 & subscript_inside_3;
-    const truth_v x_inside = (EVERY(interior) | MASK(0 <= subscript)) & subscript_inside & ((EVERY(interior) | MASK(0 <= subscript_2))
-        & subscript_inside_2) & ((EVERY(interior) | MASK(0 <= subscript_3)) & subscript_inside_3);
-    const T_v x_read = FETCH(T_t, data.x, x_at, g->x_reach, x_inside);
-    T_sum_2_v stamps_choice;
+    const ix_v subscript_4 = subscript_at_4.all;
+    const truth_v subscript_inside = (EVERY(interior) | MASK(0 <= subscript_3)) & (EVERY(interior) | MASK(subscript_3 < g->P))
+        & ((EVERY(interior) | MASK(0 <= subscript_4)) & (EVERY(interior) | MASK(subscript_4 < g->Q)));
+    const ix_v subscript_5 = subscript_at_5.all;
+    const truth_v x_inside = subscript_inside & ((EVERY(interior) | MASK(0 <= subscript_5)) & (EVERY(interior) | MASK(subscript_5 < g->R)));
+    const T_v x_read = FETCH(T_t, data.x, x_at_2, g->x_reach, x_inside);
+    T_sum_2_v phases_choice;
     if (IS_QUANTIZED(T_t)) {
-        const i32_v stamps_difference = sub_i32_v(subscript_inside_4 ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
-            (i32_v)(g->x_zero_point));
-        stamps_choice = CONVERT(T_sum_2_v, i32_v, stamps_difference);
+        const i32_v phases_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point), (i32_v)(g->x_zero_point));
+        phases_choice = CONVERT(T_sum_2_v, i32_v, phases_difference);
     } else {
         const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-        stamps_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, subscript_inside_4, x_value, (T_wide_v)0.0f));
+        phases_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
     }
-    return CONVERT(T_sum_v, T_sum_2_v, stamps_choice);
+    return CONVERT(T_sum_v, T_sum_2_v, SELECT(T_sum_2_v, phases_test & (EVERY(interior) | MASK(subscript_2 < g->W)), phases_choice,
+        (T_sum_2_v)0));
 }
 
 // Whether no lane is out of bounds.
 INLINE truth left_is_interior(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed subscript_at_3,
-    Listed x_at) {
-    const truth stamps_test = subscript_at.high < g->P && subscript_at_2.high < g->Q && subscript_at_3.high < g->R && 0 <= subscript_at.low;
-    return stamps_test && 0 <= subscript_at_2.low && 0 <= subscript_at_3.low;
+    Listed subscript_at_4, Listed subscript_at_5, Listed x_at_2) {
+    const truth phases_value_inside = 0 <= subscript_at.low && subscript_at.high < g->H && 0 <= subscript_at_2.low && subscript_at_2.high
+        < g->W;
+    const truth phases_value_inside_2 = phases_value_inside && 0 <= subscript_at_3.low && subscript_at_3.high < g->P && 0
+        <= subscript_at_4.low && subscript_at_4.high < g->Q;
+    return phases_value_inside_2 && 0 <= subscript_at_5.low && subscript_at_5.high < g->R;
 }
 
 // The right factor of the sum's terms.
-INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed subscript_at_4, Listed subscript_at_5, Listed w_at, truth interior) {
-    const ix_v subscript = subscript_at_4.all;
-    const truth_v subscript_inside = EVERY(interior) | MASK(subscript < g->I);
-    const ix_v subscript_2 = subscript_at_5.all;
-    const truth_v subscript_inside_2 = EVERY(interior) | MASK(subscript_2 < g->M);
-    const truth_v subscript_inside_3 = subscript_inside & subscript_inside_2;
-    const T_v w_read = FETCH(T_t, data.w, w_at, g->w_reach, (EVERY(interior) | MASK(0 <= subscript)) & subscript_inside
-        & ((EVERY(interior) | MASK(0 <= subscript_2)) & subscript_inside_2));
-    T_sum_2_v stamps_choice;
+INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed subscript_at_6, Listed subscript_at_7, Listed subscript_at_8,
+    Listed subscript_at_9, Listed w_at_2, truth interior) {
+    const ix_v subscript = subscript_at_6.all;
+    const truth_v subscript_inside = (EVERY(interior) | MASK(0 <= subscript)) & (EVERY(interior) | MASK(subscript < g->KH));
+    const ix_v subscript_2 = subscript_at_7.all;
+    const truth_v w_test = EVERY(interior) | MASK(0 <= subscript_2);
+    const truth_v subscript_inside_2 = EVERY(interior) | MASK(subscript_2 < g->KW);
+    const ix_v subscript_3 = subscript_at_8.all;
+    const truth_v subscript_inside_3 = EVERY(interior) | MASK(subscript_3 < g->I);
+    const ix_v subscript_4 = subscript_at_9.all;
+    const truth_v subscript_inside_4 = EVERY(interior) | MASK(subscript_4 < g->M);
+    const truth_v subscript_inside_5 = w_test & subscript_inside_2;
+    const truth_v subscript_inside_6 = subscript_inside_3 & subscript_inside_4 & subscript_inside & subscript_inside_5;
+    const truth_v subscript_inside_7 = (EVERY(interior) | MASK(0 <= subscript_3)) & subscript_inside_3
+        & ((EVERY(interior) | MASK(0 <= subscript_4)) & subscript_inside_4) & subscript_inside;
+    const T_v w_read = FETCH(T_t, data.w, w_at_2, g->w_reach, subscript_inside_7 & subscript_inside_5);
+    T_sum_2_v phases_choice;
     if (IS_QUANTIZED(T_t)) {
-        const i32_v stamps_difference = sub_i32_v(subscript_inside_3 ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
+        const i32_v phases_difference = sub_i32_v(subscript_inside_6 ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
             (i32_v)(g->w_zero_point));
-        stamps_choice = CONVERT(T_sum_2_v, i32_v, stamps_difference);
+        phases_choice = CONVERT(T_sum_2_v, i32_v, phases_difference);
     } else {
         const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-        stamps_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, subscript_inside_3, w_value, (T_wide_v)0.0f));
+        phases_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, subscript_inside_6, w_value, (T_wide_v)0.0f));
     }
-    return CONVERT(T_sum_v, T_sum_2_v, stamps_choice);
+    return CONVERT(T_sum_v, T_sum_2_v, SELECT(T_sum_2_v, subscript_inside & w_test & subscript_inside_2, phases_choice, (T_sum_2_v)0));
 }
 
 // Whether no lane is out of bounds.
-INLINE truth right_is_interior(const Geometry *g, Buffers data, Listed subscript_at_4, Listed subscript_at_5, Listed w_at) {
-    return subscript_at_4.high < g->I && subscript_at_5.high < g->M && 0 <= subscript_at_4.low && 0 <= subscript_at_5.low;
+INLINE truth right_is_interior(const Geometry *g, Buffers data, Listed subscript_at_6, Listed subscript_at_7, Listed subscript_at_8,
+    Listed subscript_at_9, Listed w_at_2) {
+    const truth phases_value_inside = 0 <= subscript_at_6.low && subscript_at_6.high < g->KH && 0 <= subscript_at_7.low
+        && subscript_at_7.high < g->KW;
+    return phases_value_inside && subscript_at_8.high < g->I && subscript_at_9.high < g->M && 0 <= subscript_at_8.low && 0
+        <= subscript_at_9.low;
 }
 
-// Writes stamps, given the sums for `live` points from p on.
+// Writes phases, given the sums for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v sum) {
-    WRITE(T_sum_t, data.stamps, across(&g->stamps_at, p, 0), live, sum);
+    const truth_v phases_choice_test = MASK(sum != sum);
+    T_sum_v phases_choice = sum;
+    if (seldom(any_lane(phases_choice_test))) {
+        const ix_v q = at_lanes(&g->q_at, p);
+        const ix_v p_high = at_lanes(&g->p_high_at, p);
+        const ix_v p_low = at_lanes(&g->p_low_at, p);
+        const ix_v i = OPT_layout == is_NCHW ? q + g->First_0 : p_high * g->i_size + p_low + g->First_0;
+        const ix_v r_high = at_lanes(&g->r_high_at, p);
+        const ix_v r_low = at_lanes(&g->r_low_at, p);
+        const ix_v j = OPT_layout == is_NCHW ? r_high * g->j_size + r_low + g->First_1 : q + g->First_1;
+        const ix_v u = at_lanes(&g->u_at, p);
+        const ix_v v = at_lanes(&g->v_at, p);
+        const ix_v o = OPT_layout == is_NCHW ? p_high : r_high;
+        const ix_v w_product = o * g->C;
+        const ix_v o2 = OPT_layout == is_NCHW ? p_low : r_low;
+        const truth_v o_inside = MASK(0 <= o2) & MASK(o2 < g->M);
+        T_sum_v phases_sum = (T_sum_v)0, phases_sum_levels[3] = {(T_sum_v)0};
+        NO_UNROLL for (ix c = 0; c < g->C; c++) {
+            const ix_v w_place = w_product + c;
+            const truth_v o_inside_2 = MASK(w_place < g->I) & MASK(o2 < g->M);
+            const truth_v o_inside_3 = MASK(0 <= w_place) & MASK(w_place < g->I) & o_inside;
+            T_sum_v s_sum = (T_sum_v)0, s_sum_levels[3] = {(T_sum_v)0};
+            NO_UNROLL for (ix s = 0; s < g->phases_size; s++) {
+                const ix_v i2 = g->by_row != 0 ? (ix_v)s : i - s * (ix)OPT_dilation_0;
+                const truth_v i_inside = MASK(0 <= i2) & MASK(i2 < g->H);
+                const ix_v u2 = u + (g->by_row != 0 ? i - s : (ix_v)s) * (ix)OPT_stride_0;
+                const truth_v u_inside = MASK(0 <= u2) & MASK(u2 < g->KH);
+                const ix_v product_choice = OPT_layout == is_NCHW ? w_place : i2;
+                const truth_v product_choice_inside = MASK(0 <= product_choice) & MASK(product_choice < g->P);
+                const truth_v u_inside_2 = o_inside_2 & u_inside;
+                const truth_v u_inside_3 = o_inside_3 & u_inside;
+                T_sum_v t_sum = (T_sum_v)0, t_sum_levels[3] = {(T_sum_v)0};
+                NO_UNROLL for (ix t = 0; t < g->phases_size_2; t++) {
+                    const ix_v j2 = g->by_column != 0 ? (ix_v)t : j - t * (ix)OPT_dilation_1;
+                    const ix_v v2 = v + (g->by_column != 0 ? j - t : (ix_v)t) * (ix)OPT_stride_1;
+                    const truth_v v_inside = MASK(0 <= v2) & MASK(v2 < g->KW);
+                    const ix_v product_choice_2 = OPT_layout == is_NCHW ? i2 : j2;
+                    const ix_v product_choice_3 = OPT_layout == is_NCHW ? j2 : w_place;
+                    const truth_v x_inside = product_choice_inside & (MASK(0 <= product_choice_2) & MASK(product_choice_2 < g->Q))
+                        & (MASK(0 <= product_choice_3) & MASK(product_choice_3 < g->R));
+                    const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, c * g->x_per_c + s * g->x_per_s + t * g->x_per_t_step),
+                        live, g->x_reach, x_inside);
+                    T_sum_2_v product_choice_4;
+                    if (IS_QUANTIZED(T_t)) {
+                        const i32_v product_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
+                            (i32_v)(g->x_zero_point));
+                        product_choice_4 = CONVERT(T_sum_2_v, i32_v, product_difference);
+                    } else {
+                        const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+                        product_choice_4 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
+                    }
+                    const truth_v v_inside_2 = u_inside_2 & v_inside;
+                    const T_v w_read = READ_IF(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + s * g->w_per_s + t * g->w_per_t_step),
+                        live, g->w_reach, u_inside_3 & v_inside);
+                    T_sum_2_v product_choice_5;
+                    if (IS_QUANTIZED(T_t)) {
+                        const i32_v product_difference = sub_i32_v(v_inside_2 ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
+                            (i32_v)(g->w_zero_point));
+                        product_choice_5 = CONVERT(T_sum_2_v, i32_v, product_difference);
+                    } else {
+                        const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
+                        product_choice_5 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, v_inside_2, w_value, (T_wide_v)0.0f));
+                    }
+                    const T_sum_2_v product = MUL(T_sum_2_v, product_choice_4, product_choice_5);
+                    const T_sum_v phases_converted = CONVERT(T_sum_v, T_sum_2_v,
+                        SELECT(T_sum_2_v, i_inside & (MASK(0 <= j2) & MASK(j2 < g->W)) & u_inside & v_inside, product, (T_sum_2_v)0));
+                    t_sum = ADD(T_sum_v, t_sum, phases_converted);
+                    CARRY(T_sum_v, t_sum, t_sum_levels, (t + 1));
+                }
+                ADD_LEVELS(T_sum_v, t_sum, t_sum_levels, g->phases_size_2);
+                s_sum = ADD(T_sum_v, s_sum, t_sum);
+                CARRY(T_sum_v, s_sum, s_sum_levels, (s + 1));
+            }
+            ADD_LEVELS(T_sum_v, s_sum, s_sum_levels, g->phases_size);
+            phases_sum = ADD(T_sum_v, phases_sum, s_sum);
+            CARRY(T_sum_v, phases_sum, phases_sum_levels, (c + 1));
+        }
+        ADD_LEVELS(T_sum_v, phases_sum, phases_sum_levels, g->C);
+        phases_choice = SELECT(T_sum_v, phases_choice_test, phases_sum, phases_choice);
+    }
+    WRITE(T_sum_t, data.phases, across(&g->phases_at, p, 0), live, phases_choice);
 }
 
 #define Factor T_sum_t
 #define Sum T_sum_3_t
-#include "frames/factors_mmmm_bounded_by_mmm_bounded.cl"
+#include "frames/factors_mmmmmm_bounded_by_mmmmm_bounded.cl"
 #include "frames/contraction.cl"
-KERNEL(conv_transpose2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps) {
+KERNEL(conv_transpose2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) phases) {
     OPEN_GEOMETRY(g, given);
-    const Affines affines = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->x_at, g->subscript_at_4, g->subscript_at_5, g->w_at};
+    const Affines affines = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->subscript_at_4, g->subscript_at_5, g->x_at_2,
+        g->subscript_at_6, g->subscript_at_7, g->subscript_at_8, g->subscript_at_9, g->w_at_2};
     __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
     __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
-    run(g, (Buffers){x, w, stamps}, &affines, left_tile, right_tile);
+    run(g, (Buffers){x, w, phases}, &affines, left_tile, right_tile);
 }
 #endif
 
-// ======== Stage 1: stamps, by the fast kernels ========
+// ======== Stage 1: phases, by the fast kernels ========
 #if BUILD_conv_transpose2d_1_split_row || BUILD_conv_transpose2d_1_row || BUILD_conv_transpose2d_1_split_column \
     || BUILD_conv_transpose2d_1_column || BUILD_conv_transpose2d_1_column_masked || BUILD_conv_transpose2d_1_general
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale; SLOT Nest nest;
-    Affine stamps_at, p_at, r_at, q_at, x_at, w_at; Box interior; Reach x_reach, w_reach, stamps_reach; Divisor by_M;
-    ix C, P, Q, R, x_per_step, x_per_c, I, M_is_zero, M, w_per_step, w_per_c, w_per_step_2;
+    Affine phases_at, q_at, p_at, r_at, u_at, v_at, x_at, w_at; Box interior; Reach x_reach, w_reach, phases_reach; Divisor by_M;
+    ix phases_size, C, phases_size_2, by_row, First_0, H, by_column, First_1, W, KH, KW, P, Q, R, x_per_step, x_per_c, x_per_s,
+        x_per_t_step, I, M_is_zero, M, w_per_step, w_per_c, w_per_step_2, w_per_s, w_per_t_step;
 } Geometry;
-typedef struct { __global const T_t *x, *w; __global T_sum_t *stamps; } Buffers;
+typedef struct { __global const T_t *x, *w; __global T_sum_t *phases; } Buffers;
 
 #if BUILD_conv_transpose2d_1_split_row || BUILD_conv_transpose2d_1_row
-// Writes stamps at the point p, with vectors along its long loops.
+// Writes phases at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
     const ix skew = skew_of(&g->x_at, p);
+    const ix q = affine_at(&g->q_at, p);
     const ix p2 = affine_at(&g->p_at, p);
+    const ix i = OPT_layout == is_NCHW ? q + g->First_0 : p2 + g->First_0;
     const ix r = affine_at(&g->r_at, p);
+    const ix j = OPT_layout == is_NCHW ? r + g->First_1 : q + g->First_1;
+    const ix u = affine_at(&g->u_at, p);
+    const ix v = affine_at(&g->v_at, p);
     const ix o = OPT_layout == is_NCHW ? p2 : r;
     const ix x_index = quotient(o, g->by_M);
-    const ix first = x_index * g->C;
-    const ix q = affine_at(&g->q_at, p);
-    const ix i = OPT_layout == is_NCHW ? q : p2;
-    const ix j = OPT_layout == is_NCHW ? r : q;
-    const ix x_choice = OPT_layout == is_NCHW ? i : j;
-    const truth x_choice_inside = interior || x_choice < g->Q;
-    const truth x_choice_inside_2 = (interior || 0 <= x_choice) && x_choice_inside;
+    const ix w_product = x_index * g->C;
     const ix w_index = g->M_is_zero != 0 ? 0 : o - x_index * g->M;
     const truth w_index_inside = 0 <= w_index && w_index < g->M;
-    // Pass 1: stamps_sum.
-    RUNNING(T_sum_t) stamps_sum_so_far = (RUNNING(T_sum_t))0, stamps_sum_levels[3] = {(RUNNING(T_sum_t))0};
-    if (runs(team, 0)) EACH_VECTOR(team, g->C, skew, c, live, slot, due, count, {
-        const ix_v w_place = first + lanes_from(c);
-        const ix_v x_choice_2 = OPT_layout == is_NCHW ? w_place : (ix_v)i;
-        const ix_v x_choice_3 = OPT_layout == is_NCHW ? (ix_v)j : w_place;
-        const truth_v x_choice_inside_3 = MASK(x_choice_2 < g->P) & EVERY(x_choice_inside) & MASK(x_choice_3 < g->R);
-        const truth_v x_inside = MASK(0 <= x_choice_2) & MASK(x_choice_2 < g->P) & EVERY(x_choice_inside_2) & (MASK(0 <= x_choice_3)
-            & MASK(x_choice_3 < g->R));
-        const T_v x_read = READ_IF(T_t, data.x, along_row(&g->x_at, p, c, g->x_per_c, x_index * g->x_per_step), live, g->x_reach, x_inside);
-        T_sum_2_v stamps_choice;
-        if (IS_QUANTIZED(T_t)) {
-            const i32_v stamps_difference = sub_i32_v(x_choice_inside_3 ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
-                (i32_v)(g->x_zero_point));
-            stamps_choice = CONVERT(T_sum_2_v, i32_v, stamps_difference);
-        } else {
-            const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            stamps_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_choice_inside_3, x_value, (T_wide_v)0.0f));
+    // Pass 1: phases_sum.
+    RUNNING(T_sum_t) phases_sum_so_far = (RUNNING(T_sum_t))0, phases_sum_levels[3] = {(RUNNING(T_sum_t))0};
+    if (runs(team, 0)) EACH_VECTOR(team, g->phases_size, skew, t, live, slot, due, count, {
+        const ix_v j2 = g->by_column != 0 ? lanes_from(t) : j - lanes_from(t) * (ix)OPT_dilation_1;
+        const truth_v j_inside = MASK(0 <= j2) & MASK(j2 < g->W);
+        const ix_v v2 = v + (g->by_column != 0 ? j - lanes_from(t) : lanes_from(t)) * (ix)OPT_stride_1;
+        const truth_v v_inside = (EVERY(interior) | MASK(0 <= v2)) & (EVERY(interior) | MASK(v2 < g->KW));
+        T_sum_v c_sum = (T_sum_v)0;
+        T_sum_v c_sum_levels[3] = {(T_sum_v)0};
+        for (ix c = 0; c < g->C; c++) {
+            const ix w_place = w_product + c;
+            const ix_v product_choice = OPT_layout == is_NCHW ? j2 : (ix_v)w_place;
+            const truth_v product_choice_inside = MASK(0 <= product_choice) & MASK(product_choice < g->R);
+            const truth w_index_inside_2 = w_place < g->I && w_index < g->M;
+            const truth w_index_inside_3 = 0 <= w_place && w_place < g->I && w_index_inside;
+            T_sum_v s_sum = (T_sum_v)0;
+            T_sum_v s_sum_levels[3] = {(T_sum_v)0};
+            for (ix s = 0; s < g->phases_size_2; s++) {
+                const ix i2 = g->by_row != 0 ? s : i - s * (ix)OPT_dilation_0;
+                const ix u2 = u + (g->by_row != 0 ? i - s : s) * (ix)OPT_stride_0;
+                const truth u_inside = (interior || 0 <= u2) && (interior || u2 < g->KH);
+                const ix product_choice_2 = OPT_layout == is_NCHW ? w_place : i2;
+                const ix_v product_choice_3 = OPT_layout == is_NCHW ? (ix_v)i2 : j2;
+                const truth_v product_choice_inside_2 = EVERY(0 <= product_choice_2 && product_choice_2 < g->P)
+                    & ((EVERY(interior) | MASK(0 <= product_choice_3)) & (EVERY(interior) | MASK(product_choice_3 < g->Q)));
+                const truth_v x_inside = product_choice_inside_2 & product_choice_inside;
+                const T_v x_read = READ_IF(T_t, data.x, along_row(&g->x_at, p, t, g->x_per_t_step, x_index * g->x_per_step + c * g->x_per_c
+                    + s * g->x_per_s), live, g->x_reach, x_inside);
+                T_sum_2_v product_choice_4;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v product_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
+                        (i32_v)(g->x_zero_point));
+                    product_choice_4 = CONVERT(T_sum_2_v, i32_v, product_difference);
+                } else {
+                    const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+                    product_choice_4 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
+                }
+                const truth_v v_inside_2 = EVERY(w_index_inside_2 && u_inside) & v_inside;
+                const T_v w_read = READ_IF(T_t, data.w, along_row(&g->w_at, p, t, g->w_per_t_step, x_index * g->w_per_step + c * g->w_per_c
+                    + w_index * g->w_per_step_2 + s * g->w_per_s), live, g->w_reach, EVERY(w_index_inside_3 && u_inside) & v_inside);
+                T_sum_2_v product_choice_5;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v product_difference = sub_i32_v(v_inside_2 ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
+                        (i32_v)(g->w_zero_point));
+                    product_choice_5 = CONVERT(T_sum_2_v, i32_v, product_difference);
+                } else {
+                    const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
+                    product_choice_5 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, v_inside_2, w_value, (T_wide_v)0.0f));
+                }
+                const T_sum_2_v product = MUL(T_sum_2_v, product_choice_4, product_choice_5);
+                const T_sum_v phases_converted = CONVERT(T_sum_v, T_sum_2_v, SELECT(T_sum_2_v, EVERY(0 <= i2 && i2 < g->H) & j_inside
+                    & EVERY(u_inside) & v_inside, product, (T_sum_2_v)0));
+                s_sum = ADD(T_sum_v, s_sum, phases_converted);
+                CARRY(T_sum_v, s_sum, s_sum_levels, (s + 1));
+            }
+            ADD_LEVELS(T_sum_v, s_sum, s_sum_levels, g->phases_size_2);
+            c_sum = ADD(T_sum_v, c_sum, s_sum);
+            CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
         }
-        const truth_v w_index_inside_2 = MASK(w_place < g->I) & EVERY(w_index < g->M);
-        const T_v w_read = READ_IF(T_t, data.w, along_row(&g->w_at, p, c, g->w_per_c, x_index * g->w_per_step + w_index * g->w_per_step_2),
-            live, g->w_reach, MASK(0 <= w_place) & MASK(w_place < g->I) & EVERY(w_index_inside));
-        T_sum_2_v stamps_choice_2;
-        if (IS_QUANTIZED(T_t)) {
-            const i32_v stamps_difference = sub_i32_v(w_index_inside_2 ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
-                (i32_v)(g->w_zero_point));
-            stamps_choice_2 = CONVERT(T_sum_2_v, i32_v, stamps_difference);
-        } else {
-            const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-            stamps_choice_2 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, w_index_inside_2, w_value, (T_wide_v)0.0f));
-        }
-        TAKE_SUM(T_sum_t, stamps_sum_so_far, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, stamps_choice, stamps_choice_2)), live, due);
-        CARRY(RUNNING(T_sum_t), stamps_sum_so_far, stamps_sum_levels, count);
+        ADD_LEVELS(T_sum_v, c_sum, c_sum_levels, g->C);
+        TAKE_SUM(T_sum_t, phases_sum_so_far, c_sum, live, due);
+        CARRY(RUNNING(T_sum_t), phases_sum_so_far, phases_sum_levels, count);
     });
-    ADD_LEVELS(RUNNING(T_sum_t), stamps_sum_so_far, stamps_sum_levels, most_count(g->C, VEC));
-    T_sum_t stamps_sum;
-    FINISH_SUM(T_sum_t, stamps_sum, stamps_sum_so_far);
-    COMBINE_ROW_SUM(T_sum_t, team, 0, 0, stamps_sum);
-    if (runs(team, 1) && leads(team)) data.stamps[affine_at(&g->stamps_at, p)] = stamps_sum;
+    ADD_LEVELS(RUNNING(T_sum_t), phases_sum_so_far, phases_sum_levels, most_count(g->phases_size, VEC));
+    T_sum_t phases_sum;
+    FINISH_SUM(T_sum_t, phases_sum, phases_sum_so_far);
+    COMBINE_ROW_SUM(T_sum_t, team, 0, 0, phases_sum);
+    if (runs(team, 1) && leads(team)) data.phases[affine_at(&g->phases_at, p)] = phases_sum;
 }
 
 #if BUILD_conv_transpose2d_1_split_row
 #include "frames/teams_split_interior.cl"
-KERNEL(conv_transpose2d_1_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps, OUTPUT(u64) workspace) {
+KERNEL(conv_transpose2d_1_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) phases, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){x, w, stamps}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
+    run(g, (Buffers){x, w, phases}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv_transpose2d_1_row
 #include "frames/teams_interior.cl"
-KERNEL(conv_transpose2d_1_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps) {
+KERNEL(conv_transpose2d_1_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) phases) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){x, w, stamps}, scratch);
+    run(g, (Buffers){x, w, phases}, scratch);
 }
 #endif
 #endif
 
 #if BUILD_conv_transpose2d_1_split_column || BUILD_conv_transpose2d_1_column
-// Writes stamps for `live` points from p on, which share their subscripts.
+// Writes phases for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
+    const ix q = affine_at(&g->q_at, p);
     const ix p2 = affine_at(&g->p_at, p);
+    const ix i = OPT_layout == is_NCHW ? q + g->First_0 : p2 + g->First_0;
     const ix r = affine_at(&g->r_at, p);
+    const ix j = OPT_layout == is_NCHW ? r + g->First_1 : q + g->First_1;
+    const ix u = affine_at(&g->u_at, p);
+    const ix v = affine_at(&g->v_at, p);
     const ix o = OPT_layout == is_NCHW ? p2 : r;
     const ix x_index = quotient(o, g->by_M);
-    const ix first = x_index * g->C;
-    const ix q = affine_at(&g->q_at, p);
-    const ix i = OPT_layout == is_NCHW ? q : p2;
-    const ix j = OPT_layout == is_NCHW ? r : q;
-    const ix x_choice = OPT_layout == is_NCHW ? i : j;
-    const truth x_choice_inside = interior || x_choice < g->Q;
-    const truth x_choice_inside_2 = (interior || 0 <= x_choice) && x_choice_inside;
+    const ix w_product = x_index * g->C;
     const ix w_index = g->M_is_zero != 0 ? 0 : o - x_index * g->M;
     const truth w_index_inside = 0 <= w_index && w_index < g->M;
-    // Pass 1: stamps_sum.
-    T_sum_v stamps_sum = (T_sum_v)0, stamps_sum_levels[3] = {(T_sum_v)0};
-    if (runs(team, 0)) EACH_STEP(team, g->C, c, slot, due, count, {
-        const ix w_place = first + c;
-        const ix x_choice_2 = OPT_layout == is_NCHW ? w_place : i;
-        const ix x_choice_3 = OPT_layout == is_NCHW ? j : w_place;
-        const truth x_choice_inside_3 = x_choice_2 < g->P && x_choice_inside && x_choice_3 < g->R;
-        const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, p, x_index * g->x_per_step + c * g->x_per_c), live, g->x_reach,
-            0 <= x_choice_2 && x_choice_2 < g->P && x_choice_inside_2 && (0 <= x_choice_3 && x_choice_3 < g->R));
-        T_sum_2_v stamps_choice;
-        if (IS_QUANTIZED(T_t)) {
-            const i32_v stamps_difference = sub_i32_v(x_choice_inside_3 ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
-                (i32_v)(g->x_zero_point));
-            stamps_choice = CONVERT(T_sum_2_v, i32_v, stamps_difference);
-        } else {
-            const T_wide_v stamps_choice_2 = x_choice_inside_3 ? DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point) : (T_wide_v)0.0f;
-            stamps_choice = CONVERT(T_sum_2_v, T_wide_v, stamps_choice_2);
+    // Pass 1: phases_sum.
+    T_sum_v phases_sum = (T_sum_v)0, phases_sum_levels[3] = {(T_sum_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->phases_size, t, slot, due, count, {
+        const ix j2 = g->by_column != 0 ? t : j - t * (ix)OPT_dilation_1;
+        const truth j_inside = 0 <= j2 && j2 < g->W;
+        const ix v2 = v + (g->by_column != 0 ? j - t : t) * (ix)OPT_stride_1;
+        const truth v_inside = (interior || 0 <= v2) && (interior || v2 < g->KW);
+        T_sum_v c_sum = (T_sum_v)0;
+        T_sum_v c_sum_levels[3] = {(T_sum_v)0};
+        for (ix c = 0; c < g->C; c++) {
+            const ix w_place = w_product + c;
+            const ix product_choice = OPT_layout == is_NCHW ? j2 : w_place;
+            const truth product_choice_inside = 0 <= product_choice && product_choice < g->R;
+            const truth w_index_inside_2 = w_place < g->I && w_index < g->M;
+            const truth w_index_inside_3 = 0 <= w_place && w_place < g->I && w_index_inside;
+            T_sum_v s_sum = (T_sum_v)0;
+            T_sum_v s_sum_levels[3] = {(T_sum_v)0};
+            for (ix s = 0; s < g->phases_size_2; s++) {
+                const ix i2 = g->by_row != 0 ? s : i - s * (ix)OPT_dilation_0;
+                const ix u2 = u + (g->by_row != 0 ? i - s : s) * (ix)OPT_stride_0;
+                const truth u_inside = (interior || 0 <= u2) && (interior || u2 < g->KH);
+                const ix product_choice_2 = OPT_layout == is_NCHW ? w_place : i2;
+                const ix product_choice_3 = OPT_layout == is_NCHW ? i2 : j2;
+                const truth product_choice_inside_2 = 0 <= product_choice_2 && product_choice_2 < g->P
+                    && ((interior || 0 <= product_choice_3) && (interior || product_choice_3 < g->Q));
+                const truth x_inside = product_choice_inside_2 && product_choice_inside;
+                const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, p, x_index * g->x_per_step + c * g->x_per_c + s * g->x_per_s + t
+                    * g->x_per_t_step), live, g->x_reach, x_inside);
+                T_sum_2_v product_choice_4;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v product_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
+                        (i32_v)(g->x_zero_point));
+                    product_choice_4 = CONVERT(T_sum_2_v, i32_v, product_difference);
+                } else {
+                    const T_wide_v product_choice_5 = x_inside ? DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point) : (T_wide_v)0.0f;
+                    product_choice_4 = CONVERT(T_sum_2_v, T_wide_v, product_choice_5);
+                }
+                const truth v_inside_2 = w_index_inside_2 && u_inside && v_inside;
+                const T_v w_read = READ_WHEN(T_t, data.w, across(&g->w_at, p, x_index * g->w_per_step + c * g->w_per_c + w_index
+                    * g->w_per_step_2 + s * g->w_per_s + t * g->w_per_t_step), live, g->w_reach, w_index_inside_3 && u_inside && v_inside);
+                T_sum_2_v product_choice_5;
+                if (IS_QUANTIZED(T_t)) {
+                    const i32_v product_difference = sub_i32_v(v_inside_2 ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
+                        (i32_v)(g->w_zero_point));
+                    product_choice_5 = CONVERT(T_sum_2_v, i32_v, product_difference);
+                } else {
+                    const T_wide_v product_choice_6 = v_inside_2 ? DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point) : (T_wide_v)0.0f;
+                    product_choice_5 = CONVERT(T_sum_2_v, T_wide_v, product_choice_6);
+                }
+                const T_sum_2_v product = MUL(T_sum_2_v, product_choice_4, product_choice_5);
+                s_sum = ADD(T_sum_v, s_sum, CONVERT(T_sum_v, T_sum_2_v, 0 <= i2 && i2 < g->H && j_inside && u_inside && v_inside ? product
+                    : (T_sum_2_v)0));
+                CARRY(T_sum_v, s_sum, s_sum_levels, (s + 1));
+            }
+            ADD_LEVELS(T_sum_v, s_sum, s_sum_levels, g->phases_size_2);
+            c_sum = ADD(T_sum_v, c_sum, s_sum);
+            CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
         }
-        const truth w_index_inside_2 = w_place < g->I && w_index < g->M;
-        const T_v w_read = READ_WHEN(T_t, data.w, across(&g->w_at, p, x_index * g->w_per_step + c * g->w_per_c + w_index * g->w_per_step_2),
-            live, g->w_reach, 0 <= w_place && w_place < g->I && w_index_inside);
-        T_sum_2_v stamps_choice_2;
-        if (IS_QUANTIZED(T_t)) {
-            const i32_v stamps_difference = sub_i32_v(w_index_inside_2 ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
-                (i32_v)(g->w_zero_point));
-            stamps_choice_2 = CONVERT(T_sum_2_v, i32_v, stamps_difference);
-        } else {
-            const T_wide_v stamps_choice_3 = w_index_inside_2 ? DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point) : (T_wide_v)0.0f;
-            stamps_choice_2 = CONVERT(T_sum_2_v, T_wide_v, stamps_choice_3);
-        }
-        stamps_sum = ADD(T_sum_v, stamps_sum, due ? CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, stamps_choice, stamps_choice_2))
-            : (T_sum_v)0);
-        CARRY(T_sum_v, stamps_sum, stamps_sum_levels, count);
+        ADD_LEVELS(T_sum_v, c_sum, c_sum_levels, g->C);
+        phases_sum = ADD(T_sum_v, phases_sum, due ? c_sum : (T_sum_v)0);
+        CARRY(T_sum_v, phases_sum, phases_sum_levels, count);
     });
-    ADD_LEVELS(T_sum_v, stamps_sum, stamps_sum_levels, most_count(g->C, 1));
-    COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, stamps_sum);
-    if (runs(team, 1) && leads(team)) WRITE(T_sum_t, data.stamps, across(&g->stamps_at, p, 0), live, stamps_sum);
+    ADD_LEVELS(T_sum_v, phases_sum, phases_sum_levels, most_count(g->phases_size, 1));
+    COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, phases_sum);
+    if (runs(team, 1) && leads(team)) WRITE(T_sum_t, data.phases, across(&g->phases_at, p, 0), live, phases_sum);
 }
 
 #if BUILD_conv_transpose2d_1_split_column
 #include "frames/teams_columns_split_interior.cl"
-KERNEL(conv_transpose2d_1_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps, OUTPUT(u64) workspace) {
+KERNEL(conv_transpose2d_1_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) phases, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, w, stamps}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
+    run(g, (Buffers){x, w, phases}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv_transpose2d_1_column
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv_transpose2d_1_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps) {
+KERNEL(conv_transpose2d_1_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) phases) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, w, stamps}, scratch);
+    run(g, (Buffers){x, w, phases}, scratch);
 }
 #endif
 #endif
 
 #if BUILD_conv_transpose2d_1_column_masked || BUILD_conv_transpose2d_1_general
-// Writes stamps for `live` points from p on.
+// Writes phases for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
+    const ix_v q = at_lanes(&g->q_at, p);
     const ix_v p2 = at_lanes(&g->p_at, p);
+    const ix_v i = OPT_layout == is_NCHW ? q + g->First_0 : p2 + g->First_0;
     const ix_v r = at_lanes(&g->r_at, p);
+    const ix_v j = OPT_layout == is_NCHW ? r + g->First_1 : q + g->First_1;
+    const ix_v u = at_lanes(&g->u_at, p);
+    const ix_v v = at_lanes(&g->v_at, p);
     const ix_v o = OPT_layout == is_NCHW ? p2 : r;
     const ix_v x_index = quotient_lanes(o, g->by_M);
-    const ix_v first = x_index * g->C;
-    const ix_v q = at_lanes(&g->q_at, p);
-    const ix_v i = OPT_layout == is_NCHW ? q : p2;
-    const ix_v j = OPT_layout == is_NCHW ? r : q;
-    const ix_v x_choice = OPT_layout == is_NCHW ? i : j;
-    const truth_v x_choice_inside = EVERY(interior) | MASK(x_choice < g->Q);
-    const truth_v x_choice_inside_2 = (EVERY(interior) | MASK(0 <= x_choice)) & x_choice_inside;
+    const ix_v w_product = x_index * g->C;
     const ix_v w_index = g->M_is_zero != 0 ? (ix_v)0 : o - x_index * g->M;
     const truth_v w_index_inside = MASK(0 <= w_index) & MASK(w_index < g->M);
-    // Pass 1: stamps_sum.
-    T_sum_v stamps_sum = (T_sum_v)0, stamps_sum_levels[3] = {(T_sum_v)0};
-    if (runs(team, 0)) EACH_STEP(team, g->C, c, slot, due, count, {
-        const ix_v w_place = first + c;
-        const ix_v x_choice_2 = OPT_layout == is_NCHW ? w_place : i;
-        const ix_v x_choice_3 = OPT_layout == is_NCHW ? j : w_place;
-        const truth_v x_choice_inside_3 = MASK(x_choice_2 < g->P) & x_choice_inside & MASK(x_choice_3 < g->R);
-        const truth_v x_inside = MASK(0 <= x_choice_2) & MASK(x_choice_2 < g->P) & x_choice_inside_2 & (MASK(0 <= x_choice_3)
-            & MASK(x_choice_3 < g->R));
-        const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + x_index * g->x_per_step + c * g->x_per_c,
-            x_inside & live_lanes(live));
-        T_sum_2_v stamps_choice;
-        if (IS_QUANTIZED(T_t)) {
-            const i32_v stamps_difference = sub_i32_v(x_choice_inside_3 ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
-                (i32_v)(g->x_zero_point));
-            stamps_choice = CONVERT(T_sum_2_v, i32_v, stamps_difference);
-        } else {
-            const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-            stamps_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_choice_inside_3, x_value, (T_wide_v)0.0f));
+    // Pass 1: phases_sum.
+    T_sum_v phases_sum = (T_sum_v)0, phases_sum_levels[3] = {(T_sum_v)0};
+    if (runs(team, 0)) EACH_STEP(team, g->phases_size, t, slot, due, count, {
+        const ix_v j2 = g->by_column != 0 ? (ix_v)t : j - t * (ix)OPT_dilation_1;
+        const truth_v j_inside = MASK(0 <= j2) & MASK(j2 < g->W);
+        const ix_v v2 = v + (g->by_column != 0 ? j - t : (ix_v)t) * (ix)OPT_stride_1;
+        const truth_v v_inside = (EVERY(interior) | MASK(0 <= v2)) & (EVERY(interior) | MASK(v2 < g->KW));
+        T_sum_v c_sum = (T_sum_v)0;
+        T_sum_v c_sum_levels[3] = {(T_sum_v)0};
+        for (ix c = 0; c < g->C; c++) {
+            const ix_v w_place = w_product + c;
+            const ix_v product_choice = OPT_layout == is_NCHW ? j2 : w_place;
+            const truth_v product_choice_inside = MASK(0 <= product_choice) & MASK(product_choice < g->R);
+            const truth_v w_index_inside_2 = MASK(w_place < g->I) & MASK(w_index < g->M);
+            const truth_v w_index_inside_3 = MASK(0 <= w_place) & MASK(w_place < g->I) & w_index_inside;
+            T_sum_v s_sum = (T_sum_v)0;
+            T_sum_v s_sum_levels[3] = {(T_sum_v)0};
+            for (ix s = 0; s < g->phases_size_2; s++) {
+                const ix_v i2 = g->by_row != 0 ? (ix_v)s : i - s * (ix)OPT_dilation_0;
+                const ix_v u2 = u + (g->by_row != 0 ? i - s : (ix_v)s) * (ix)OPT_stride_0;
+                const truth_v u_inside = (EVERY(interior) | MASK(0 <= u2)) & (EVERY(interior) | MASK(u2 < g->KH));
+                const truth_v phases_choice_test = MASK(0 <= i2) & MASK(i2 < g->H) & j_inside & u_inside & v_inside;
+                T_sum_2_v phases_choice = (T_sum_2_v)0;
+                if (any_lane(phases_choice_test)) {
+                    const ix_v product_choice_2 = OPT_layout == is_NCHW ? w_place : i2;
+                    const ix_v product_choice_3 = OPT_layout == is_NCHW ? i2 : j2;
+                    const truth_v product_choice_inside_2 = MASK(0 <= product_choice_2) & MASK(product_choice_2 < g->P)
+                        & ((EVERY(interior) | MASK(0 <= product_choice_3)) & (EVERY(interior) | MASK(product_choice_3 < g->Q)));
+                    const truth_v x_inside = product_choice_inside_2 & product_choice_inside;
+                    const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + x_index * g->x_per_step + c * g->x_per_c + s * g->x_per_s
+                        + t * g->x_per_t_step, x_inside & live_lanes(live));
+                    T_sum_2_v product_choice_4;
+                    if (IS_QUANTIZED(T_t)) {
+                        const i32_v product_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
+                            (i32_v)(g->x_zero_point));
+                        product_choice_4 = CONVERT(T_sum_2_v, i32_v, product_difference);
+                    } else {
+                        const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+                        product_choice_4 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
+                    }
+                    const truth_v v_inside_2 = w_index_inside_2 & u_inside & v_inside;
+                    const T_v w_read = GATHER(T_t, data.w, at_lanes(&g->w_at, p) + x_index * g->w_per_step + c * g->w_per_c + w_index
+                        * g->w_per_step_2 + s * g->w_per_s + t * g->w_per_t_step, w_index_inside_3 & u_inside & v_inside
+                        & live_lanes(live));
+                    T_sum_2_v product_choice_5;
+                    if (IS_QUANTIZED(T_t)) {
+                        const i32_v product_difference = sub_i32_v(v_inside_2 ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
+                            (i32_v)(g->w_zero_point));
+                        product_choice_5 = CONVERT(T_sum_2_v, i32_v, product_difference);
+                    } else {
+                        const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
+                        product_choice_5 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, v_inside_2, w_value, (T_wide_v)0.0f));
+                    }
+                    const T_sum_2_v product = MUL(T_sum_2_v, product_choice_4, product_choice_5);
+                    phases_choice = SELECT(T_sum_2_v, phases_choice_test, product, phases_choice);
+                }
+                s_sum = ADD(T_sum_v, s_sum, CONVERT(T_sum_v, T_sum_2_v, phases_choice));
+                CARRY(T_sum_v, s_sum, s_sum_levels, (s + 1));
+            }
+            ADD_LEVELS(T_sum_v, s_sum, s_sum_levels, g->phases_size_2);
+            c_sum = ADD(T_sum_v, c_sum, s_sum);
+            CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
         }
-        const truth_v w_index_inside_2 = MASK(w_place < g->I) & MASK(w_index < g->M);
-        const T_v w_read = GATHER(T_t, data.w, at_lanes(&g->w_at, p) + x_index * g->w_per_step + c * g->w_per_c + w_index * g->w_per_step_2,
-            MASK(0 <= w_place) & MASK(w_place < g->I) & w_index_inside & live_lanes(live));
-        T_sum_2_v stamps_choice_2;
-        if (IS_QUANTIZED(T_t)) {
-            const i32_v stamps_difference = sub_i32_v(w_index_inside_2 ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
-                (i32_v)(g->w_zero_point));
-            stamps_choice_2 = CONVERT(T_sum_2_v, i32_v, stamps_difference);
-        } else {
-            const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-            stamps_choice_2 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, w_index_inside_2, w_value, (T_wide_v)0.0f));
-        }
-        stamps_sum = ADD(T_sum_v, stamps_sum, due ? CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, stamps_choice, stamps_choice_2))
-            : (T_sum_v)0);
-        CARRY(T_sum_v, stamps_sum, stamps_sum_levels, count);
+        ADD_LEVELS(T_sum_v, c_sum, c_sum_levels, g->C);
+        phases_sum = ADD(T_sum_v, phases_sum, due ? c_sum : (T_sum_v)0);
+        CARRY(T_sum_v, phases_sum, phases_sum_levels, count);
     });
-    ADD_LEVELS(T_sum_v, stamps_sum, stamps_sum_levels, most_count(g->C, 1));
-    COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, stamps_sum);
-    if (runs(team, 1) && leads(team)) WRITE(T_sum_t, data.stamps, across(&g->stamps_at, p, 0), live, stamps_sum);
+    ADD_LEVELS(T_sum_v, phases_sum, phases_sum_levels, most_count(g->phases_size, 1));
+    COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, phases_sum);
+    if (runs(team, 1) && leads(team)) WRITE(T_sum_t, data.phases, across(&g->phases_at, p, 0), live, phases_sum);
 }
 
 #if BUILD_conv_transpose2d_1_column_masked
 #include "frames/teams_columns_interior.cl"
-KERNEL(conv_transpose2d_1_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps) {
+KERNEL(conv_transpose2d_1_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) phases) {
     OPEN_GEOMETRY(g, given);
     __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){x, w, stamps}, scratch);
+    run(g, (Buffers){x, w, phases}, scratch);
 }
 #elif BUILD_conv_transpose2d_1_general
 #include "frames/general_lanes_interior_team.cl"
-__kernel void conv_transpose2d_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) stamps) {
+__kernel void conv_transpose2d_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) phases) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){x, w, stamps});
+    run(g, (Buffers){x, w, phases});
 }
 #endif
 #endif
 #endif
 
 // ======== Stage 2: y ========
-#if BUILD_conv_transpose2d_2_split_row || BUILD_conv_transpose2d_2_row || BUILD_conv_transpose2d_2_split_column \
-    || BUILD_conv_transpose2d_2_column || BUILD_conv_transpose2d_2_column_masked || BUILD_conv_transpose2d_2_general
+#if BUILD_conv_transpose2d_2_stencil || BUILD_conv_transpose2d_2_stencil_masked || BUILD_conv_transpose2d_2_general
 typedef struct SLOT {
     SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale; SLOT i32 y_zero_point;
-    SLOT Nest nest; Affine y_at, q_at, p_at, r_at, stamps_at, w_scale_at, bias_at; Box interior;
-    Reach stamps_reach, w_scale_reach, bias_reach, y_reach;
-    ix total_size, total_size_2, pad_0, KH, pad_1, KW, extents, extents_2, extents_3, stamps_per_step, stamps_per_step_2, stamps_per_i,
-        stamps_per_s, stamps_per_j, stamps_per_t_step, M_times_groups;
+    SLOT Nest nest; Affine y_at, q_at, p_at, r_at, phases_at, w_scale_at, bias_at; Box interior;
+    Reach phases_reach, w_scale_reach, bias_reach, y_reach;
+    ix pad_0, Phases_0, pad_1, Phases_1, First_0, extents, First_1, extents_2, extents_3, phases_per_step, phases_per_step_2,
+        phases_per_step_3, phases_per_s, phases_per_step_4, phases_per_t_step, M_times_groups;
 } Geometry;
-typedef struct { __global const T_sum_t *stamps; __global const f32 *w_scale; __global const B_t *bias; __global T_t *y; } Buffers;
+typedef struct { __global const T_sum_t *phases; __global const f32 *w_scale; __global const B_t *bias; __global T_t *y; } Buffers;
 
-#if BUILD_conv_transpose2d_2_split_row || BUILD_conv_transpose2d_2_row
-// Writes y at the point p, with vectors along its long loops.
-INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Team team) {
-    const ix q = affine_at(&g->q_at, p);
-    const ix p2 = affine_at(&g->p_at, p);
-    const ix row = OPT_layout == is_NCHW ? q + g->pad_0 : p2 + g->pad_0;
-    const ix u = MOD(ix, row, (ix)OPT_stride_0);
-    const ix r = affine_at(&g->r_at, p);
-    const ix column = OPT_layout == is_NCHW ? r + g->pad_1 : q + g->pad_1;
-    const ix v = MOD(ix, column, (ix)OPT_stride_1);
-    const ix o = OPT_layout == is_NCHW ? p2 : r;
-    const ix i = FLOORDIV(ix, row, (ix)OPT_stride_0);
-    const ix j = FLOORDIV(ix, column, (ix)OPT_stride_1);
-    // Pass 1: total.
-    RUNNING(T_sum_4_t) total_so_far = (RUNNING(T_sum_4_t))0, total_levels[3] = {(RUNNING(T_sum_4_t))0};
-    if (runs(team, 0)) EACH_VECTOR(team, g->total_size, 0, t, live, slot, due, count, {
-        const ix_v total_place = v + lanes_from(t) * (ix)OPT_stride_1;
-        const ix_v stamps_index = FLOORDIV(ix_v, total_place, (ix_v)((ix)OPT_dilation_1));
-        const ix_v stamps_place = j - lanes_from(t);
-        const ix_v stamps_choice = OPT_layout == is_NCHW ? stamps_place : (ix_v)o;
-        const truth_v stamps_choice_inside = MASK(0 <= stamps_choice) & MASK(stamps_choice < g->extents_3);
-        const truth_v stamps_index_inside = MASK(0 <= stamps_index) & MASK(stamps_index < g->KW);
-        const truth_v total_test = MASK(MOD(ix_v, total_place, (ix_v)((ix)OPT_dilation_1)) == 0);
-        T_sum_4_v s_sum = (T_sum_4_v)0;
-        T_sum_4_v s_sum_levels[3] = {(T_sum_4_v)0};
-        for (ix s = 0; s < g->total_size_2; s++) {
-            const ix total_place_2 = u + s * (ix)OPT_stride_0;
-            const ix stamps_index_2 = FLOORDIV(ix, total_place_2, (ix)OPT_dilation_0);
-            const ix stamps_place_2 = i - s;
-            const ix stamps_choice_2 = OPT_layout == is_NCHW ? o : stamps_place_2;
-            const truth stamps_choice_inside_2 = 0 <= stamps_choice_2 && stamps_choice_2 < g->extents;
-            const ix_v stamps_choice_3 = OPT_layout == is_NCHW ? (ix_v)stamps_place_2 : stamps_place;
-            const truth_v stamps_choice_inside_3 = MASK(0 <= stamps_choice_3) & MASK(stamps_choice_3 < g->extents_2);
-            const truth_v total_choice_test = EVERY(stamps_index_2 < g->KH) & MASK(stamps_index < g->KW) & EVERY(stamps_choice_inside_2)
-                & stamps_choice_inside_3 & stamps_choice_inside;
-            T_sum_4_v total_choice = (T_sum_4_v)0;
-            if (any_lane(total_choice_test)) {
-                const T_sum_v stamps_read = GATHER(T_sum_t, data.stamps, affine_at(&g->stamps_at, p) + stamps_index_2 * g->stamps_per_step
-                    + stamps_index * g->stamps_per_step_2 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + lanes_from(t)
-                    * g->stamps_per_t_step, EVERY(0 <= stamps_index_2 && stamps_index_2 < g->KH) & stamps_index_inside
-                    & EVERY(stamps_choice_inside_2) & stamps_choice_inside_3 & stamps_choice_inside & live_lanes(live));
-                total_choice = SELECT(T_sum_4_v, total_choice_test, CONVERT(T_sum_4_v, T_sum_v, stamps_read), total_choice);
-            }
-            s_sum = ADD(T_sum_4_v, s_sum, SELECT(T_sum_4_v, EVERY(MOD(ix, total_place_2, (ix)OPT_dilation_0) == 0) & total_test,
-                total_choice, (T_sum_4_v)0));
-            CARRY(T_sum_4_v, s_sum, s_sum_levels, (s + 1));
-        }
-        ADD_LEVELS(T_sum_4_v, s_sum, s_sum_levels, g->total_size_2);
-        TAKE_SUM(T_sum_4_t, total_so_far, s_sum, live, due);
-        CARRY(RUNNING(T_sum_4_t), total_so_far, total_levels, count);
-    });
-    ADD_LEVELS(RUNNING(T_sum_4_t), total_so_far, total_levels, most_count(g->total_size, VEC));
-    T_sum_4_t total;
-    FINISH_SUM(T_sum_4_t, total, total_so_far);
-    COMBINE_ROW_SUM(T_sum_4_t, team, 0, 0, total);
-    if (runs(team, 1) && leads(team)) {
-        const f32 value_product = g->x_scale * g->w_scale;
-        const T_wide_t value = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, value_product) : (T_wide_t)total;
-        const truth o_inside = interior || o < g->M_times_groups;
-        const truth o_inside_2 = (interior || 0 <= o) && o_inside;
-        const f32 y_choice = OPT_has_w_scale && o_inside ? (o_inside_2 ? data.w_scale[affine_at(&g->w_scale_at, p)] : 0.0f) : 1.0f;
-        const T_wide_t y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_t, value, (T_wide_t)y_choice) : value;
-        T_wide_t y_choice_3 = y_choice_2;
-        if (OPT_has_bias) {
-            const B_wide_t y_choice_4 = OPT_has_bias && o_inside ? DEQUANTIZE(B_t, o_inside_2 ? data.bias[affine_at(&g->bias_at, p)]
-                : (B_t)0, g->bias_scale, g->bias_zero_point) : (B_wide_t)0;
-            if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_t value_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_4_t, total)),
-                    CONVERT(B_mixed_t, B_wide_t, y_choice_4));
-                const B_T_mixed_t value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)value_sum,
-                    value_product)) : CONVERT(B_T_mixed_t, B_mixed_t, value_sum);
-                const B_T_float_t y_converted = (B_T_float_t)value_2;
-                y_choice_3 = (T_wide_t)(OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_t, y_converted, (B_T_float_t)y_choice) : y_converted);
-            } else {
-                y_choice_3 = y_choice_2 + (T_wide_t)y_choice_4;
-            }
-        }
-        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_3, g->alpha, g->beta), g->y_scale,
-            g->y_zero_point);
-    }
-}
-
-#if BUILD_conv_transpose2d_2_split_row
-#include "frames/teams_split_interior.cl"
-KERNEL(conv_transpose2d_2_split_row)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
-    OUTPUT(u64) workspace) {
-    OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){stamps, w_scale, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
-}
-#elif BUILD_conv_transpose2d_2_row
-#include "frames/teams_interior.cl"
-KERNEL(conv_transpose2d_2_row)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
-    OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
-    run(g, (Buffers){stamps, w_scale, bias, y}, scratch);
-}
-#endif
-#endif
-
-#if BUILD_conv_transpose2d_2_split_column || BUILD_conv_transpose2d_2_column
+#if BUILD_conv_transpose2d_2_stencil
 // Writes y for `live` points from p on, which share their subscripts.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
+    const ix total_max = MAX(ix, FLOORDIV(ix, ((ix)OPT_stride_1 - 1) * (ix)OPT_dilation_1, (ix)OPT_stride_1) + 1, 0);
     const ix q = affine_at(&g->q_at, p);
     const ix p2 = affine_at(&g->p_at, p);
     const ix row = OPT_layout == is_NCHW ? q + g->pad_0 : p2 + g->pad_0;
@@ -580,93 +637,89 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix column = OPT_layout == is_NCHW ? r + g->pad_1 : q + g->pad_1;
     const ix v = MOD(ix, column, (ix)OPT_stride_1);
     const ix o = OPT_layout == is_NCHW ? p2 : r;
-    const ix i = FLOORDIV(ix, row, (ix)OPT_stride_0);
-    const ix j = FLOORDIV(ix, column, (ix)OPT_stride_1);
-    // Pass 1: total.
-    T_sum_4_v total = (T_sum_4_v)0, total_levels[3] = {(T_sum_4_v)0};
-    if (runs(team, 0)) EACH_STEP(team, g->total_size, t, slot, due, count, {
-        const ix total_place = v + t * (ix)OPT_stride_1;
-        const ix stamps_index = FLOORDIV(ix, total_place, (ix)OPT_dilation_1);
-        const ix stamps_place = j - t;
-        const ix stamps_choice = OPT_layout == is_NCHW ? stamps_place : o;
-        const truth stamps_choice_inside = 0 <= stamps_choice && stamps_choice < g->extents_3;
-        const truth stamps_index_inside = 0 <= stamps_index && stamps_index < g->KW;
-        T_sum_4_v s_sum = (T_sum_4_v)0;
-        T_sum_4_v s_sum_levels[3] = {(T_sum_4_v)0};
-        for (ix s = 0; s < g->total_size_2; s++) {
-            const ix total_place_2 = u + s * (ix)OPT_stride_0;
-            const ix stamps_index_2 = FLOORDIV(ix, total_place_2, (ix)OPT_dilation_0);
-            const ix stamps_place_2 = i - s;
-            const ix stamps_choice_2 = OPT_layout == is_NCHW ? o : stamps_place_2;
-            const truth stamps_choice_inside_2 = 0 <= stamps_choice_2 && stamps_choice_2 < g->extents;
-            const ix stamps_choice_3 = OPT_layout == is_NCHW ? stamps_place_2 : stamps_place;
-            const truth stamps_choice_inside_3 = 0 <= stamps_choice_3 && stamps_choice_3 < g->extents_2;
-            const T_sum_v stamps_read = READ_WHEN(T_sum_t, data.stamps, across(&g->stamps_at, p, stamps_index_2 * g->stamps_per_step
-                + stamps_index * g->stamps_per_step_2 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + t
-                * g->stamps_per_t_step), live, g->stamps_reach, 0 <= stamps_index_2 && stamps_index_2 < g->KH && stamps_index_inside
-                && stamps_choice_inside_2 && stamps_choice_inside_3 && stamps_choice_inside);
-            if (MOD(ix, total_place_2, (ix)OPT_dilation_0) == 0 && MOD(ix, total_place, (ix)OPT_dilation_1) == 0)
-                s_sum = ADD(T_sum_4_v, s_sum, stamps_index_2 < g->KH && stamps_index < g->KW && stamps_choice_inside_2
-                    && stamps_choice_inside_3 && stamps_choice_inside ? CONVERT(T_sum_4_v, T_sum_v, stamps_read) : (T_sum_4_v)0);
-            CARRY(T_sum_4_v, s_sum, s_sum_levels, (s + 1));
-        }
-        ADD_LEVELS(T_sum_4_v, s_sum, s_sum_levels, g->total_size_2);
-        total = ADD(T_sum_4_v, total, due ? s_sum : (T_sum_4_v)0);
-        CARRY(T_sum_4_v, total, total_levels, count);
-    });
-    ADD_LEVELS(T_sum_4_v, total, total_levels, most_count(g->total_size, 1));
-    COMBINE_COLUMNS_SUM(T_sum_4_t, team, live, 0, 0, total);
-    if (runs(team, 1) && leads(team)) {
-        const f32 value_product = g->x_scale * g->w_scale;
-        const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)value_product))
-            : CAST(T_wide_v, total);
-        const truth o_inside = interior || o < g->M_times_groups;
-        const truth o_inside_2 = (interior || 0 <= o) && o_inside;
-        const f32_v y_choice = OPT_has_w_scale && o_inside ? READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, p, 0), live,
-            g->w_scale_reach, o_inside_2) : (f32_v)1.0f;
-        const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
-        T_wide_v y_choice_3 = y_choice_2;
-        if (OPT_has_bias) {
-            const B_wide_v y_choice_4 = OPT_has_bias && o_inside ? DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0),
-                live, g->bias_reach, o_inside_2), g->bias_scale, g->bias_zero_point) : (B_wide_v)0;
-            if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
-                const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_4_v, total)),
-                    CONVERT(B_mixed_v, B_wide_v, y_choice_4));
-                const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
-                    (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
-                const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-                y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
-                    : y_converted);
-            } else {
-                y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
+    const ix phases_index = FLOORDIV(ix, row, (ix)OPT_stride_0);
+    const ix i = phases_index - g->First_0;
+    const ix phases_index_2 = FLOORDIV(ix, column, (ix)OPT_stride_1);
+    const ix j = phases_index_2 - g->First_1;
+    const f32 value_product = g->x_scale * g->w_scale;
+    const truth o_inside = interior || o < g->M_times_groups;
+    const truth o_inside_2 = (interior || 0 <= o) && o_inside;
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        for (ix vector = 0; vector < vectors; vector++) {
+            const Point here = moved(p, vector * VEC, 0, plane);
+            T_sum_4_v total = (T_sum_4_v)0, total_levels[3] = {(T_sum_4_v)0};
+            UNROLL_8 for (ix s = 0; s < MAX(ix, FLOORDIV(ix, ((ix)OPT_stride_0 - 1) * (ix)OPT_dilation_0, (ix)OPT_stride_0) + 1, 0); s++) {
+                const ix total_place = u + s * (ix)OPT_stride_0;
+                const ix phases_index_3 = FLOORDIV(ix, total_place, (ix)OPT_dilation_0);
+                const ix phases_place = i - s;
+                const ix phases_choice = OPT_layout == is_NCHW ? o : phases_place;
+                const truth phases_choice_inside = 0 <= phases_choice && phases_choice < g->extents;
+                const truth phases_index_inside = 0 <= phases_index_3 && phases_index_3 < g->Phases_0;
+                T_sum_4_v t_sum = (T_sum_4_v)0, t_sum_levels[3] = {(T_sum_4_v)0};
+                UNROLL_8 for (ix t = 0; t < total_max; t++) {
+                    const ix total_place_2 = v + t * (ix)OPT_stride_1;
+                    const ix phases_index_4 = FLOORDIV(ix, total_place_2, (ix)OPT_dilation_1);
+                    const ix phases_place_2 = j - t;
+                    const ix phases_choice_2 = OPT_layout == is_NCHW ? phases_place : phases_place_2;
+                    const truth phases_choice_inside_2 = 0 <= phases_choice_2 && phases_choice_2 < g->extents_2;
+                    const ix phases_choice_3 = OPT_layout == is_NCHW ? phases_place_2 : o;
+                    const truth phases_choice_inside_3 = 0 <= phases_choice_3 && phases_choice_3 < g->extents_3;
+                    const T_sum_v phases_read = READ_WHEN(T_sum_t, data.phases, across(&g->phases_at, here,
+                        phases_index_3 * g->phases_per_step + phases_index_4 * g->phases_per_step_2 + phases_index * g->phases_per_step_3
+                        + s * g->phases_per_s + phases_index_2 * g->phases_per_step_4 + t * g->phases_per_t_step), live, g->phases_reach,
+                        phases_index_inside && (0 <= phases_index_4 && phases_index_4 < g->Phases_1) && phases_choice_inside
+                        && phases_choice_inside_2 && phases_choice_inside_3);
+                    if (MOD(ix, total_place, (ix)OPT_dilation_0) == 0 && MOD(ix, total_place_2, (ix)OPT_dilation_1) == 0)
+                        t_sum = ADD(T_sum_4_v, t_sum, phases_index_3 < g->Phases_0 && phases_index_4 < g->Phases_1 && phases_choice_inside
+                            && phases_choice_inside_2 && phases_choice_inside_3 ? CONVERT(T_sum_4_v, T_sum_v, phases_read) : (T_sum_4_v)0);
+                    CARRY(T_sum_4_v, t_sum, t_sum_levels, (total_max < LEVEL_SIZE ? 0 : t + 1));
+                }
+                ADD_LEVELS(T_sum_4_v, t_sum, t_sum_levels, total_max);
+                total = ADD(T_sum_4_v, total, t_sum);
+                CARRY(T_sum_4_v, total, total_levels, (MAX(ix, FLOORDIV(ix, ((ix)OPT_stride_0 - 1) * (ix)OPT_dilation_0, (ix)OPT_stride_0)
+                    + 1, 0) < LEVEL_SIZE ? 0 : s + 1));
             }
+            ADD_LEVELS(T_sum_4_v, total, total_levels, MAX(ix, FLOORDIV(ix, ((ix)OPT_stride_0 - 1) * (ix)OPT_dilation_0, (ix)OPT_stride_0)
+                + 1, 0));
+            const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)value_product))
+                : CAST(T_wide_v, total);
+            const f32_v y_choice = OPT_has_w_scale && o_inside ? READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, here, 0), live,
+                g->w_scale_reach, o_inside_2) : (f32_v)1.0f;
+            const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+            T_wide_v y_choice_3 = y_choice_2;
+            if (OPT_has_bias) {
+                const B_wide_v y_choice_4 = OPT_has_bias && o_inside
+                    ? DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach, o_inside_2),
+                    g->bias_scale, g->bias_zero_point) : (B_wide_v)0;
+                if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
+                    const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_4_v, total)),
+                        CONVERT(B_mixed_v, B_wide_v, y_choice_4));
+                    const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v,
+                        rounded_product_f32_v(CAST(f32_v, value_sum), (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
+                    const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
+                    y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
+                        : y_converted);
+                } else {
+                    y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
+                }
+            }
+            WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha,
+                g->beta), g->y_scale, g->y_zero_point));
         }
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
-            g->y_scale, g->y_zero_point));
     }
 }
 
-#if BUILD_conv_transpose2d_2_split_column
-#include "frames/teams_columns_split_interior.cl"
-KERNEL(conv_transpose2d_2_split_column)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
-    OUTPUT(u64) workspace) {
+#include "frames/map_coarsened_runs_interior_repeatable.cl"
+KERNEL(conv_transpose2d_2_stencil)(GIVEN_GEOMETRY given, INPUT(T_sum_t) phases, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){stamps, w_scale, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
+    run(g, (Buffers){phases, w_scale, bias, y});
 }
-#elif BUILD_conv_transpose2d_2_column
-#include "frames/teams_columns_interior.cl"
-KERNEL(conv_transpose2d_2_column)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
-    OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){stamps, w_scale, bias, y}, scratch);
-}
-#endif
 #endif
 
-#if BUILD_conv_transpose2d_2_column_masked || BUILD_conv_transpose2d_2_general
+#if BUILD_conv_transpose2d_2_stencil_masked || BUILD_conv_transpose2d_2_general
 // Writes y for `live` points from p on.
-INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, Team team) {
+INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
+    const ix total_max = MAX(ix, FLOORDIV(ix, ((ix)OPT_stride_1 - 1) * (ix)OPT_dilation_1, (ix)OPT_stride_1) + 1, 0);
     const ix_v q = at_lanes(&g->q_at, p);
     const ix_v p2 = at_lanes(&g->p_at, p);
     const ix_v row = OPT_layout == is_NCHW ? q + g->pad_0 : p2 + g->pad_0;
@@ -675,61 +728,64 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v column = OPT_layout == is_NCHW ? r + g->pad_1 : q + g->pad_1;
     const ix_v v = MOD(ix_v, column, (ix_v)((ix)OPT_stride_1));
     const ix_v o = OPT_layout == is_NCHW ? p2 : r;
-    const ix_v i = FLOORDIV(ix_v, row, (ix_v)((ix)OPT_stride_0));
-    const ix_v j = FLOORDIV(ix_v, column, (ix_v)((ix)OPT_stride_1));
-    // Pass 1: total.
-    T_sum_4_v total = (T_sum_4_v)0, total_levels[3] = {(T_sum_4_v)0};
-    if (runs(team, 0)) EACH_STEP(team, g->total_size, t, slot, due, count, {
-        const ix_v total_place = v + t * (ix)OPT_stride_1;
-        const ix_v stamps_index = FLOORDIV(ix_v, total_place, (ix_v)((ix)OPT_dilation_1));
-        const ix_v stamps_place = j - t;
-        const ix_v stamps_choice = OPT_layout == is_NCHW ? stamps_place : o;
-        const truth_v stamps_choice_inside = MASK(0 <= stamps_choice) & MASK(stamps_choice < g->extents_3);
-        const truth_v stamps_index_inside = MASK(0 <= stamps_index) & MASK(stamps_index < g->KW);
-        const truth_v total_test = MASK(MOD(ix_v, total_place, (ix_v)((ix)OPT_dilation_1)) == 0);
-        T_sum_4_v s_sum = (T_sum_4_v)0;
-        T_sum_4_v s_sum_levels[3] = {(T_sum_4_v)0};
-        for (ix s = 0; s < g->total_size_2; s++) {
-            const ix_v total_place_2 = u + s * (ix)OPT_stride_0;
-            const ix_v stamps_index_2 = FLOORDIV(ix_v, total_place_2, (ix_v)((ix)OPT_dilation_0));
-            const ix_v stamps_place_2 = i - s;
-            const ix_v stamps_choice_2 = OPT_layout == is_NCHW ? o : stamps_place_2;
-            const truth_v stamps_choice_inside_2 = MASK(0 <= stamps_choice_2) & MASK(stamps_choice_2 < g->extents);
-            const ix_v stamps_choice_3 = OPT_layout == is_NCHW ? stamps_place_2 : stamps_place;
-            const truth_v stamps_choice_inside_3 = MASK(0 <= stamps_choice_3) & MASK(stamps_choice_3 < g->extents_2);
-            const truth_v total_choice_test = MASK(stamps_index_2 < g->KH) & MASK(stamps_index < g->KW) & stamps_choice_inside_2
-                & stamps_choice_inside_3 & stamps_choice_inside;
-            T_sum_4_v total_choice = (T_sum_4_v)0;
-            if (any_lane(total_choice_test)) {
-                const T_sum_v stamps_read = GATHER(T_sum_t, data.stamps, at_lanes(&g->stamps_at, p) + stamps_index_2 * g->stamps_per_step
-                    + stamps_index * g->stamps_per_step_2 + i * g->stamps_per_i + s * g->stamps_per_s + j * g->stamps_per_j + t
-                    * g->stamps_per_t_step, MASK(0 <= stamps_index_2) & MASK(stamps_index_2 < g->KH) & stamps_index_inside
-                    & stamps_choice_inside_2 & stamps_choice_inside_3 & stamps_choice_inside & live_lanes(live));
-                total_choice = SELECT(T_sum_4_v, total_choice_test, CONVERT(T_sum_4_v, T_sum_v, stamps_read), total_choice);
+    const ix_v phases_index = FLOORDIV(ix_v, row, (ix_v)((ix)OPT_stride_0));
+    const ix_v i = phases_index - g->First_0;
+    const ix_v phases_index_2 = FLOORDIV(ix_v, column, (ix_v)((ix)OPT_stride_1));
+    const ix_v j = phases_index_2 - g->First_1;
+    const f32 value_product = g->x_scale * g->w_scale;
+    const truth_v o_inside = EVERY(interior) | MASK(o < g->M_times_groups);
+    const truth_v o_inside_2 = (EVERY(interior) | MASK(0 <= o)) & o_inside;
+    UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
+        const Point here = moved(p, 0, 0, plane);
+        T_sum_4_v total = (T_sum_4_v)0, total_levels[3] = {(T_sum_4_v)0};
+        UNROLL_8 for (ix s = 0; s < MAX(ix, FLOORDIV(ix, ((ix)OPT_stride_0 - 1) * (ix)OPT_dilation_0, (ix)OPT_stride_0) + 1, 0); s++) {
+            const ix_v total_place = u + s * (ix)OPT_stride_0;
+            const ix_v phases_index_3 = FLOORDIV(ix_v, total_place, (ix_v)((ix)OPT_dilation_0));
+            const ix_v phases_place = i - s;
+            const ix_v phases_choice = OPT_layout == is_NCHW ? o : phases_place;
+            const truth_v phases_choice_inside = MASK(0 <= phases_choice) & MASK(phases_choice < g->extents);
+            const truth_v phases_index_inside = MASK(0 <= phases_index_3) & MASK(phases_index_3 < g->Phases_0);
+            const truth_v total_test = MASK(MOD(ix_v, total_place, (ix_v)((ix)OPT_dilation_0)) == 0);
+            T_sum_4_v t_sum = (T_sum_4_v)0, t_sum_levels[3] = {(T_sum_4_v)0};
+            UNROLL_8 for (ix t = 0; t < total_max; t++) {
+                const ix_v total_place_2 = v + t * (ix)OPT_stride_1;
+                const ix_v phases_index_4 = FLOORDIV(ix_v, total_place_2, (ix_v)((ix)OPT_dilation_1));
+                const ix_v phases_place_2 = j - t;
+                const ix_v phases_choice_2 = OPT_layout == is_NCHW ? phases_place : phases_place_2;
+                const truth_v phases_choice_inside_2 = MASK(0 <= phases_choice_2) & MASK(phases_choice_2 < g->extents_2);
+                const ix_v phases_choice_3 = OPT_layout == is_NCHW ? phases_place_2 : o;
+                const truth_v phases_choice_inside_3 = MASK(0 <= phases_choice_3) & MASK(phases_choice_3 < g->extents_3);
+                const truth_v total_choice_test = MASK(phases_index_3 < g->Phases_0) & MASK(phases_index_4 < g->Phases_1)
+                    & phases_choice_inside & phases_choice_inside_2 & phases_choice_inside_3;
+                T_sum_4_v total_choice = (T_sum_4_v)0;
+                if (any_lane(total_choice_test)) {
+                    const T_sum_v phases_read = GATHER(T_sum_t, data.phases, at_lanes(&g->phases_at, here) + phases_index_3
+                        * g->phases_per_step + phases_index_4 * g->phases_per_step_2 + phases_index * g->phases_per_step_3 + s
+                        * g->phases_per_s + phases_index_2 * g->phases_per_step_4 + t * g->phases_per_t_step, phases_index_inside
+                        & (MASK(0 <= phases_index_4) & MASK(phases_index_4 < g->Phases_1)) & phases_choice_inside & phases_choice_inside_2
+                        & phases_choice_inside_3 & live_lanes(live));
+                    total_choice = SELECT(T_sum_4_v, total_choice_test, CONVERT(T_sum_4_v, T_sum_v, phases_read), total_choice);
+                }
+                t_sum = ADD(T_sum_4_v, t_sum, SELECT(T_sum_4_v, total_test & MASK(MOD(ix_v, total_place_2, (ix_v)((ix)OPT_dilation_1))
+                    == 0), total_choice, (T_sum_4_v)0));
+                CARRY(T_sum_4_v, t_sum, t_sum_levels, (total_max < LEVEL_SIZE ? 0 : t + 1));
             }
-            s_sum = ADD(T_sum_4_v, s_sum, SELECT(T_sum_4_v, MASK(MOD(ix_v, total_place_2, (ix_v)((ix)OPT_dilation_0)) == 0) & total_test,
-                total_choice, (T_sum_4_v)0));
-            CARRY(T_sum_4_v, s_sum, s_sum_levels, (s + 1));
+            ADD_LEVELS(T_sum_4_v, t_sum, t_sum_levels, total_max);
+            total = ADD(T_sum_4_v, total, t_sum);
+            CARRY(T_sum_4_v, total, total_levels, (MAX(ix, FLOORDIV(ix, ((ix)OPT_stride_0 - 1) * (ix)OPT_dilation_0, (ix)OPT_stride_0) + 1,
+                0) < LEVEL_SIZE ? 0 : s + 1));
         }
-        ADD_LEVELS(T_sum_4_v, s_sum, s_sum_levels, g->total_size_2);
-        total = ADD(T_sum_4_v, total, due ? s_sum : (T_sum_4_v)0);
-        CARRY(T_sum_4_v, total, total_levels, count);
-    });
-    ADD_LEVELS(T_sum_4_v, total, total_levels, most_count(g->total_size, 1));
-    COMBINE_COLUMNS_SUM(T_sum_4_t, team, live, 0, 0, total);
-    if (runs(team, 1) && leads(team)) {
-        const f32 value_product = g->x_scale * g->w_scale;
+        ADD_LEVELS(T_sum_4_v, total, total_levels, MAX(ix, FLOORDIV(ix, ((ix)OPT_stride_0 - 1) * (ix)OPT_dilation_0, (ix)OPT_stride_0) + 1,
+            0));
         const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, total), (f32_v)value_product))
             : CAST(T_wide_v, total);
-        const truth_v o_inside = EVERY(interior) | MASK(o < g->M_times_groups);
-        const truth_v o_inside_2 = (EVERY(interior) | MASK(0 <= o)) & o_inside;
-        const f32_v w_scale_read = READ_IF(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, EVERY(OPT_has_w_scale)
-            & o_inside_2);
+        const f32_v w_scale_read = READ_IF(f32, data.w_scale, across(&g->w_scale_at, here, 0), live, g->w_scale_reach,
+            EVERY(OPT_has_w_scale) & o_inside_2);
         const f32_v y_choice = EVERY(OPT_has_w_scale) & o_inside ? w_scale_read : (f32_v)1.0f;
         const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
         T_wide_v y_choice_3 = y_choice_2;
         if (OPT_has_bias) {
-            const B_wide_v bias_value = DEQUANTIZE(B_v, READ_IF(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
+            const B_wide_v bias_value = DEQUANTIZE(B_v, READ_IF(B_t, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach,
                 EVERY(OPT_has_bias) & o_inside_2), g->bias_scale, g->bias_zero_point);
             const B_wide_v y_choice_4 = SELECT(B_wide_v, EVERY(OPT_has_bias) & o_inside, bias_value, (B_wide_v)0);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
@@ -744,23 +800,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
             }
         }
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
+        WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
             g->y_scale, g->y_zero_point));
     }
 }
 
-#if BUILD_conv_transpose2d_2_column_masked
-#include "frames/teams_columns_interior.cl"
-KERNEL(conv_transpose2d_2_column_masked)(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
+#if BUILD_conv_transpose2d_2_stencil_masked
+#include "frames/map_coarsened_interior_repeatable.cl"
+KERNEL(conv_transpose2d_2_stencil_masked)(GIVEN_GEOMETRY given, INPUT(T_sum_t) phases, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
-    run(g, (Buffers){stamps, w_scale, bias, y}, scratch);
+    run(g, (Buffers){phases, w_scale, bias, y});
 }
 #elif BUILD_conv_transpose2d_2_general
-#include "frames/general_lanes_interior_team.cl"
-__kernel void conv_transpose2d_2_general(GIVEN_GEOMETRY given, INPUT(T_sum_t) stamps, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
+#include "frames/general_lanes_coarsened_interior.cl"
+__kernel void conv_transpose2d_2_general(GIVEN_GEOMETRY given, INPUT(T_sum_t) phases, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    run(g, (Buffers){stamps, w_scale, bias, y});
+    run(g, (Buffers){phases, w_scale, bias, y});
 }
 #endif
 #endif

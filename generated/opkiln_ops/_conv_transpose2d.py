@@ -5,7 +5,7 @@ from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, QUANTIZED, Ru
     define, fits_32_bits, floordiv, given, inf, ints, limit, mod, optional, place, prod, quantization, reach, replace, require,
     require_least, require_length, reserve, row_major, span_join, temp, typed, unbounded, whole_box)
 from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, row, split,
-    split_column, split_row, unchanged)
+    split_column, split_row, unchanged, vectors)
 
 ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
     "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"]
@@ -53,17 +53,24 @@ def plan(call: Call) -> None:
     U = M * groups if planar else OH
     V = OH if planar else OW
     Z = OW if planar else M * groups
+    Phases, Taps = (min(stride[0], KH), min(stride[1], KW)), (floordiv(KH - 1, stride[0]) + 1, floordiv(KW - 1, stride[1]) + 1)
+    First = (max(0 - floordiv((at(Phases, 0) - 1) * dilation[0] - pad[0], stride[0]), 0),
+        max(0 - floordiv((at(Phases, 1) - 1) * dilation[1] - pad[1], stride[1]), 0))
+    Kept = (max(min(H + (at(Taps, 0) - 1) * dilation[0], floordiv(OH + pad[0] - 1, stride[0]) + 1) - at(First, 0), 0),
+        max(min(W + (at(Taps, 1) - 1) * dilation[1], floordiv(OW + pad[1] - 1, stride[1]) + 1) - at(First, 1), 0))
     require(call, B != "i32" or T in QUANTIZED, "an i32 bias needs quantized operands")
     y = call.output("y", T, (N, U, V, Z), x.scale, x.zero_point)
     constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255) if T == "qu8"
         else unbounded())
-    constant_span = ((span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded())
-        * (span_join(constant_choice, w.zero_point) - w.zero_point if T in QUANTIZED else unbounded())
-        if T_f32_or_f64_or_i32 in ("i32", "i64") else unbounded()) * between(0, C)
+    by_row, by_column = dilation[0] == 1 and at(Taps, 0) > H, dilation[1] == 1 and at(Taps, 1) > W
+    constant_span = ((span_join((span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded())
+                * (span_join(constant_choice, w.zero_point) - w.zero_point if T in QUANTIZED else unbounded()), 0)
+            if T_f32_or_f64_or_i32 in ("i32", "i64") else unbounded()) * between(0, C) * between(0, H if by_row else at(Taps, 0))
+        * between(0, W if by_column else at(Taps, 1)))
     short_sum1 = T_f32_or_f64_or_i64 == "i64" and fits_32_bits(constant_span)
     short_sum2 = T_f32_or_f64_or_i64 == "i64" and fits_32_bits(span_join(constant_span, 0)
-        * between(0, max(floordiv((KH - 1) * dilation[0], stride[0]) + 1, 0))
-        * between(0, max(floordiv((KW - 1) * dilation[1], stride[1]) + 1, 0)))
+        * between(0, max(floordiv((stride[0] - 1) * dilation[0], stride[0]) + 1, 0))
+        * between(0, max(floordiv((stride[1] - 1) * dilation[1], stride[1]) + 1, 0)))
     if (target := call.target) is None:
         return
     short_sum1_f32_or_f64_or_i32 = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
@@ -73,105 +80,240 @@ def plan(call: Call) -> None:
     short_sum1_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
         else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
     short_sum2_type = "i32" if short_sum2 else "i64"
-    extents = M * groups if planar else H
-    W_extents = H if planar else W
-    second_extents = W if planar else M * groups
-    N_product = N * KH * KW * extents * W_extents * second_extents
-    conv_transpose2d_1_split = split(Stage(call, target, "conv_transpose2d_1"), C, N_product, passes=(True,), slots=1,
-        bytes_read=N * P * Q * R * BYTES[T] + I_ * M * KH * KW * BYTES[T],
-        strided=(abs(row_major((N, P, Q, R))[1] if planar else row_major((N, P, Q, R))[3]) > 1 or abs(row_major((I_, M, KH, KW))[0]) > 1)
-        and second_extents == 1, factor_sizes=(N * P * Q * R, I_ * M * KH * KW))
-    conv_transpose2d_2_split = split(Stage(call, target, "conv_transpose2d_2"), max(floordiv((KW - 1) * dilation[1], stride[1]) + 1, 0),
-        N * U * V * Z, passes=(True,), slots=1, bytes_read=N_product * BYTES[short_sum1_f32_or_f64_or_i32] + M * groups * 4 + M * groups
-        * BYTES[B], strided=abs(-(0 if planar else row_major((N, KH, KW, extents, W_extents, second_extents))[4])
-            - (row_major((N, KH, KW, extents, W_extents, second_extents))[5] if planar else 0)) > 1 and Z == 1)
-    offsets = reserve(call, (max(N_product, 0) * BYTES[short_sum1_f32_or_f64_or_i32], conv_transpose2d_1_split.workspace_bytes,
-            conv_transpose2d_2_split.workspace_bytes), (0, 0, 1), (1, 0, 1))
-    stamps = temp(short_sum1_f32_or_f64_or_i32, (N, KH, KW, extents, W_extents, second_extents), offsets[0])
+    extents = M * groups if planar else Kept[0]
+    second_extents = Kept[0] if planar else Kept[1]
+    third_extents = Kept[1] if planar else M * groups
+    N_product, second_by_column = N * Phases[0] * Phases[1] * extents * second_extents * third_extents, dilation[1] == 1 and Taps[1] > W
+    I_product = row_major((I_, M, KH, KW))[3] * stride[1]
+    conv_transpose2d_1_split = split(Stage(call, target, "conv_transpose2d_1"), W if second_by_column else Taps[1], N_product,
+        passes=(True,), slots=1, bytes_read=N * P * Q * R * BYTES[T] + I_ * M * KH * KW * BYTES[T],
+        strided=(abs(((0 if planar else row_major((N, P, Q, R))[2]) if second_by_column else 0)
+                + -(0 if second_by_column else 0 if planar else row_major((N, P, Q, R))[2]) * dilation[1]
+                + ((row_major((N, P, Q, R))[3] if planar else 0) if second_by_column else 0)
+                + -(0 if second_by_column else row_major((N, P, Q, R))[3] if planar else 0) * dilation[1]) > 1
+            or abs(-(I_product if second_by_column else 0) + (0 if second_by_column else I_product)) > 1) and third_extents == 1,
+        factor_sizes=(N * P * Q * R, I_ * M * KH * KW))
+    offsets = reserve(call, (max(N_product, 0) * BYTES[short_sum1_f32_or_f64_or_i32], conv_transpose2d_1_split.workspace_bytes), (0, 0),
+        (1, 0))
+    phases = temp(short_sum1_f32_or_f64_or_i32, (N, *Phases, extents, second_extents, third_extents), offsets[0])
     y_start, y_extent = call.window(y.shape)
-    if N_product > 0:  # Computes stamps.
-        N_packed = (N, KH, KW, floordiv(extents, M if planar else 1), M if planar else 1, W_extents,
-            floordiv(second_extents, M if not planar else 1), M if not planar else 1, C)
-        product_start = (0, 0, 0, floordiv(0, M if planar else 1), 0, 0, floordiv(0, M if not planar else 1), 0, 0)
-        planar_choice = (0 if planar else 1) if planar else 0
-        subscript_steps = (0, 0, 0, ((1 if planar else 0) * C if planar else 0) + (0 if planar else 0 if planar else 1)
-            * (M if planar else 1), 0 if planar else 0 if planar else 1, planar_choice, 0 if planar else (1 if planar else 0) * C, 0,
-            1 if planar else 0)
-        product_subscript_at = affine(0, subscript_steps, product_start)
-        second_planar_choice = 0 if planar else 1 if planar else 0
-        second_subscript_steps = (0, 0, 0, second_planar_choice * (M if planar else 1), second_planar_choice, (1 if planar else 0) if planar
-            else 0 if planar else 1, planar_choice * (M if not planar else 1), planar_choice, 0)
-        second_product_subscript_at = affine(0, second_subscript_steps, product_start)
-        third_subscript_steps = (0, 0, 0, (0 if planar else 1) * C if planar else 0, 0, second_planar_choice,
-            ((1 if planar else 0) if planar else 0) * (M if not planar else 1) + (0 if planar else (0 if planar else 1) * C),
-            (1 if planar else 0) if planar else 0, 0 if planar else 1)
-        third_product_subscript_at = affine(0, third_subscript_steps, product_start)
+    if N_product > 0:  # Computes phases.
+        dilation_holds = dilation[0] == 1 and Taps[0] > H
+        N_joined = (N, *Phases, floordiv(extents, M if planar else 1), M if planar else 1, second_extents,
+            floordiv(third_extents, M if not planar else 1), M if not planar else 1, C, H if dilation_holds else Taps[0],
+            W if second_by_column else Taps[1])
+        product_start = (0, 0, 0, floordiv(0, M if planar else 1), 0, 0, floordiv(0, M if not planar else 1), 0, 0, 0, 0)
+        dilation_choice = 0 if dilation_holds else 0 if planar else x.strides[1]
+        second_dilation_choice = 0 if dilation_holds else x.strides[2] if planar else 0
+        by_choice = 0 if second_by_column else 0 if planar else x.strides[2]
+        second_by_choice = 0 if second_by_column else x.strides[3] if planar else 0
+        x_base = (x.offset + First[0] * (dilation_choice if planar else 0) + First[0] * (0 if planar else dilation_choice) + First[0]
+            * (second_dilation_choice if planar else 0) + First[0] * (0 if planar else second_dilation_choice) + First[1]
+            * (by_choice if planar else 0) + First[1] * (0 if planar else by_choice) + First[1] * (second_by_choice if planar else 0)
+            + First[1] * (0 if planar else second_by_choice))
         planar_product = (x.strides[1] if planar else 0) * C
         second_planar_product = (0 if planar else x.strides[3]) * C
-        planar_sum = (0 if planar else x.strides[1]) + (x.strides[2] if planar else 0)
-        second_planar_sum = (0 if planar else x.strides[2]) + (x.strides[3] if planar else 0)
+        planar_sum = ((planar_product if planar else 0) + (0 if planar else dilation_choice) * (M if planar else 1)
+            + (0 if planar else second_dilation_choice) * (M if planar else 1) + (second_planar_product if planar else 0))
+        planar_choice = dilation_choice + second_dilation_choice if planar else by_choice + second_by_choice
+        by_planar_sum = ((0 if planar else planar_product) + (by_choice if planar else 0) * (M if not planar else 1)
+            + (second_by_choice if planar else 0) * (M if not planar else 1) + (0 if planar else second_planar_product))
+        w_strides_dilation_choice = w.strides[2] * stride[0] if dilation_holds else 0
+        w_strides_by_choice = w.strides[3] * stride[1] if second_by_column else 0
+        w_base = (w.offset + First[0] * (w_strides_dilation_choice if planar else 0) + First[0]
+            * (0 if planar else w_strides_dilation_choice) + First[1] * (w_strides_by_choice if planar else 0) + First[1]
+            * (0 if planar else w_strides_by_choice))
+        w_strides_planar_sum = (w.strides[0] * C if planar else 0) + (0 if planar else w_strides_dilation_choice) * (M if planar else 1)
+        C_planar_sum = (0 if planar else w.strides[0] * C) + (w_strides_by_choice if planar else 0) * (M if not planar else 1)
+        second_planar_choice = 0 if planar else 0 if dilation_holds else 1
+        subscript_base = First[0] * ((0 if dilation_holds else 1) if planar else 0) + First[0] * second_planar_choice
+        subscript_steps = (0, 0, 0, second_planar_choice * (M if planar else 1), second_planar_choice, (0 if dilation_holds else 1)
+            if planar else 0, 0, 0, 0, (1 if dilation_holds else 0) + -(0 if dilation_holds else 1) * dilation[0], 0)
+        product_subscript_at = affine(subscript_base, subscript_steps, product_start)
+        third_planar_choice = (0 if second_by_column else 1) if planar else 0
+        second_subscript_base = First[1] * third_planar_choice + First[1] * (0 if planar else 0 if second_by_column else 1)
+        second_subscript_steps = (0, 0, 0, 0, 0, 0 if planar else 0 if second_by_column else 1,
+            third_planar_choice * (M if not planar else 1), third_planar_choice, 0, 0, (1 if second_by_column else 0)
+            + -(0 if second_by_column else 1) * dilation[1])
+        second_product_subscript_at = affine(second_subscript_base, second_subscript_steps, product_start)
+        third_dilation_choice = 0 if dilation_holds else 0 if planar else 1
+        third_subscript_base = First[0] * (third_dilation_choice if planar else 0) + First[0] * (0 if planar else third_dilation_choice)
+        third_subscript_steps = (0, 0, 0, ((1 if planar else 0) * C if planar else 0) + (0 if planar else third_dilation_choice)
+            * (M if planar else 1), 0 if planar else third_dilation_choice, third_dilation_choice if planar else 0, 0 if planar
+            else (1 if planar else 0) * C, 0, 1 if planar else 0, ((0 if planar else 1) if dilation_holds else 0) + -third_dilation_choice
+            * dilation[0], 0)
+        third_product_subscript_at = affine(third_subscript_base, third_subscript_steps, product_start)
+        fourth_dilation_choice = 0 if dilation_holds else 1 if planar else 0
+        third_by_choice = 0 if second_by_column else 0 if planar else 1
+        fourth_subscript_base = (First[0] * (fourth_dilation_choice if planar else 0) + First[0] * (0 if planar else fourth_dilation_choice)
+            + First[1] * (third_by_choice if planar else 0) + First[1] * (0 if planar else third_by_choice))
+        dilation_sum = ((1 if planar else 0) if dilation_holds else 0) + -fourth_dilation_choice * dilation[0]
+        by_sum = ((0 if planar else 1) if second_by_column else 0) + -third_by_choice * dilation[1]
+        fourth_subscript_steps = (0, 0, 0, (0 if planar else fourth_dilation_choice) * (M if planar else 1), 0 if planar
+            else fourth_dilation_choice, fourth_dilation_choice if planar else third_by_choice,
+            (third_by_choice if planar else 0) * (M if not planar else 1), third_by_choice if planar else 0, 0, dilation_sum, by_sum)
+        fourth_product_subscript_at = affine(fourth_subscript_base, fourth_subscript_steps, product_start)
+        fourth_by_choice = 0 if second_by_column else 1 if planar else 0
+        fifth_subscript_base = First[1] * (fourth_by_choice if planar else 0) + First[1] * (0 if planar else fourth_by_choice)
+        fifth_subscript_steps = (0, 0, 0, (0 if planar else 1) * C if planar else 0, 0, 0 if planar else fourth_by_choice,
+            (fourth_by_choice if planar else 0) * (M if not planar else 1) + (0 if planar else (0 if planar else 1) * C),
+            fourth_by_choice if planar else 0, 0 if planar else 1, 0, ((1 if planar else 0) if second_by_column else 0) + -fourth_by_choice
+            * dilation[1])
+        fifth_product_subscript_at = affine(fifth_subscript_base, fifth_subscript_steps, product_start)
         x_strides_planar_choice = x.strides[1] if planar else x.strides[3]
-        product_x_at = affine(x.offset, (x.strides[0], 0, 0, (planar_product if planar else 0)
-                + (0 if planar else 0 if planar else x.strides[1]) * (M if planar else 1) + (0 if planar else x.strides[2] if planar else 0)
-                * (M if planar else 1) + (second_planar_product if planar else 0), 0 if planar else planar_sum, planar_sum if planar
-                else second_planar_sum, (0 if planar else planar_product) + ((0 if planar else x.strides[2]) if planar else 0)
-                * (M if not planar else 1) + ((x.strides[3] if planar else 0) if planar else 0) * (M if not planar else 1)
-                + (0 if planar else second_planar_product), second_planar_sum if planar else 0, x_strides_planar_choice), product_start)
-        fourth_subscript_steps = (0, 0, 0, C if planar else 0, 0, 0, 0 if planar else C, 0, 1)
-        fourth_product_subscript_at = affine(0, fourth_subscript_steps, product_start)
-        fifth_subscript_steps = (0, 0, 0, 0, 1 if planar else 0, 0, 0, 0 if planar else 1, 0)
-        fifth_product_subscript_at = affine(0, fifth_subscript_steps, product_start)
-        product_w_at = affine(w.offset, (0, *w.strides[2:], w.strides[0] * C if planar else 0, w.strides[1] if planar else 0, 0, 0 if planar
-                else w.strides[0] * C, 0 if planar else w.strides[1], w.strides[0]), product_start)
-        x_zero_point_constant_choice = span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded()
-        w_zero_point_constant_choice = span_join(constant_choice, w.zero_point) - w.zero_point if T in QUANTIZED else unbounded()
-        block = Block(Stage(call, target, "conv_transpose2d_1"), N_packed,
-            (*affine(stamps.offset, (*stamps.strides[:3], stamps.strides[3] * (M if planar else 1), *stamps.strides[3:5],
-                        stamps.strides[5] * (M if not planar else 1), stamps.strides[5]), product_start), *product_subscript_at,
-                *second_product_subscript_at, *third_product_subscript_at, *product_x_at, *fourth_product_subscript_at,
-                *fifth_product_subscript_at, *product_w_at), (unchanged(x, "x"), unchanged(w, "w"), changed(stamps)),
-            options={"TYPE_T": T, "TYPE_short_sum1": short_sum1_type},
-            scalars=(("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale)), values=(P, Q, R, I_, M),
-            spans=(*reach(N_packed, subscript_steps), *reach(N_packed, second_subscript_steps), *reach(N_packed, third_subscript_steps),
-                *reach(N_packed, fourth_subscript_steps), *reach(N_packed, fifth_subscript_steps)),
+        x_strides_dilation_sum = (((0 if planar else x.strides[1]) if dilation_holds else 0) + -dilation_choice * dilation[0]
+            + ((x.strides[2] if planar else 0) if dilation_holds else 0) + -second_dilation_choice * dilation[0])
+        x_strides_by_sum = (((0 if planar else x.strides[2]) if second_by_column else 0) + -by_choice * dilation[1]
+            + ((x.strides[3] if planar else 0) if second_by_column else 0) + -second_by_choice * dilation[1])
+        second_product_x_at = affine(x_base, (x.strides[0], 0, 0, planar_sum, 0 if planar else dilation_choice + second_dilation_choice,
+                planar_choice, by_planar_sum, by_choice + second_by_choice if planar else 0, x_strides_planar_choice,
+                x_strides_dilation_sum, x_strides_by_sum), product_start)
+        stride_planar_choice = (stride[0] if dilation_holds else 0) if planar else 0
+        fourth_planar_choice = 0 if planar else stride[0] if dilation_holds else 0
+        sixth_subscript_base = First[0] * stride_planar_choice + First[0] * fourth_planar_choice
+        stride_dilation_sum = -(stride[0] if dilation_holds else 0) + (0 if dilation_holds else stride[0])
+        sixth_subscript_steps = (0, 1, 0, fourth_planar_choice * (M if planar else 1), fourth_planar_choice, stride_planar_choice, 0, 0, 0,
+            stride_dilation_sum, 0)
+        sixth_product_subscript_at = affine(sixth_subscript_base, sixth_subscript_steps, product_start)
+        fifth_planar_choice = (stride[1] if second_by_column else 0) if planar else 0
+        sixth_planar_choice = 0 if planar else stride[1] if second_by_column else 0
+        seventh_subscript_base = First[1] * fifth_planar_choice + First[1] * sixth_planar_choice
+        stride_by_sum = -(stride[1] if second_by_column else 0) + (0 if second_by_column else stride[1])
+        seventh_subscript_steps = (0, 0, 1, 0, 0, sixth_planar_choice, fifth_planar_choice * (M if not planar else 1), fifth_planar_choice,
+            0, 0, stride_by_sum)
+        seventh_product_subscript_at = affine(seventh_subscript_base, seventh_subscript_steps, product_start)
+        eighth_subscript_steps = (0, 0, 0, C if planar else 0, 0, 0, 0 if planar else C, 0, 1, 0, 0)
+        eighth_product_subscript_at = affine(0, eighth_subscript_steps, product_start)
+        ninth_subscript_steps = (0, 0, 0, 0, 1 if planar else 0, 0, 0, 0 if planar else 1, 0, 0, 0)
+        ninth_product_subscript_at = affine(0, ninth_subscript_steps, product_start)
+        w_sum = -w_strides_dilation_choice + (0 if dilation_holds else w.strides[2] * stride[0])
+        by_w_sum = -w_strides_by_choice + (0 if second_by_column else w.strides[3] * stride[1])
+        second_product_w_at = affine(w_base, (0, *w.strides[2:], w_strides_planar_sum, w.strides[1] if planar
+                else w_strides_dilation_choice, w_strides_dilation_choice if planar else w_strides_by_choice, C_planar_sum,
+                w_strides_by_choice if planar else w.strides[1], w.strides[0], w_sum, by_w_sum), product_start)
+        dilation_difference = (H if dilation_holds else Taps[0]) - 1
+        second_N_joined = (N, *Phases, floordiv(extents, M if planar else 1), M if planar else 1, second_extents,
+            floordiv(third_extents, M if not planar else 1), M if not planar else 1)
+        N_span, First_packed = reach(second_N_joined, (0, 0, 0, 0, 0, 1, 0, 0)), (First[0], First[0])
+        second_N_span, third_N_span = reach(second_N_joined, (0, 0, 0, 1, 0, 0, 0, 0)), reach(second_N_joined, (0, 0, 0, 0, 1, 0, 0, 0))
+        First_N_span = span_join(N_span + between(*First_packed), second_N_span * (M if planar else 1) + third_N_span
+            + between(*First_packed))
+        dilation_span = span_join((0, dilation_difference), First_N_span - between(0, dilation_difference) * dilation[0])
+        by_difference = (W if second_by_column else Taps[1]) - 1
+        fourth_N_span, fifth_N_span = reach(second_N_joined, (0, 0, 0, 0, 0, 0, 1, 0)), reach(second_N_joined, (0, 0, 0, 0, 0, 0, 0, 1))
+        second_First_packed = (First[1], First[1])
+        planar_N_span = span_join(fourth_N_span * (M if not planar else 1) + fifth_N_span + between(*second_First_packed),
+            N_span + between(*second_First_packed))
+        by_span = span_join((0, by_difference), planar_N_span - between(0, by_difference) * dilation[1])
+        C_N_span = span_join(second_N_span, fourth_N_span) * C + between(0, C - 1)
+        second_constant_span = span_join(span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded(), 0)
+        third_constant_span = span_join(span_join(constant_choice, w.zero_point) - w.zero_point if T in QUANTIZED else unbounded(), 0)
+        block = Block(Stage(call, target, "conv_transpose2d_1"), N_joined,
+            (*affine(phases.offset, (*phases.strides[:3], phases.strides[3] * (M if planar else 1), *phases.strides[3:5],
+                        phases.strides[5] * (M if not planar else 1), phases.strides[5]), product_start),
+                *affine(0, (0, 0, 0, 0, 0, 1, 0, 0), product_start), *affine(0, (0, 0, 0, 1, 0, 0, 0, 0), product_start),
+                *affine(0, (0, 0, 0, 0, 1, 0, 0, 0), product_start), *affine(0, (0, 0, 0, 0, 0, 0, 1, 0), product_start),
+                *affine(0, (0, 0, 0, 0, 0, 0, 0, 1), product_start), *affine(0, (0, 1, 0, 0, 0, 0, 0, 0), product_start),
+                *affine(0, (0, 0, 1, 0, 0, 0, 0, 0), product_start),
+                *affine(x_base, (x.strides[0], 0, 0, planar_sum, 0 if planar else dilation_choice + second_dilation_choice, planar_choice,
+                        by_planar_sum, by_choice + second_by_choice if planar else 0), product_start),
+                *affine(w_base, (0, *w.strides[2:], w_strides_planar_sum, w.strides[1] if planar else w_strides_dilation_choice,
+                        w_strides_dilation_choice if planar else w_strides_by_choice, C_planar_sum, w_strides_by_choice if planar
+                        else w.strides[1]), product_start), *product_subscript_at, *second_product_subscript_at,
+                *third_product_subscript_at, *fourth_product_subscript_at, *fifth_product_subscript_at, *second_product_x_at,
+                *sixth_product_subscript_at, *seventh_product_subscript_at, *eighth_product_subscript_at, *ninth_product_subscript_at,
+                *second_product_w_at), (unchanged(x, "x"), unchanged(w, "w"), changed(phases)),
+            options={"TYPE_T": T, "TYPE_short_sum1": short_sum1_type, "OPT_layout": layout, "OPT_dilation_0": dilation[0],
+                "OPT_dilation_1": dilation[1], "OPT_stride_0": stride[0], "OPT_stride_1": stride[1]},
+            scalars=(("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale)),
+            values=(C, H if dilation_holds else Taps[0], W if second_by_column else Taps[1], dilation_holds, First[0], M if planar else 1,
+                H, second_by_column, M if not planar else 1, First[1], W, KH, KW, P, Q, R, x_strides_planar_choice, x_strides_dilation_sum,
+                x_strides_by_sum, I_, M, w.strides[0], w_sum, by_w_sum),
+            spans=(*reach(N_joined, subscript_steps, subscript_base), *reach(N_joined, second_subscript_steps, second_subscript_base),
+                *reach(N_joined, third_subscript_steps, third_subscript_base),
+                *reach(N_joined, fourth_subscript_steps, fourth_subscript_base),
+                *reach(N_joined, fifth_subscript_steps, fifth_subscript_base),
+                *reach(N_joined, sixth_subscript_steps, sixth_subscript_base),
+                *reach(N_joined, seventh_subscript_steps, seventh_subscript_base), *reach(N_joined, eighth_subscript_steps),
+                *reach(N_joined, ninth_subscript_steps), *dilation_span, *by_span,
+                *(reach(second_N_joined, (0, 1, 0, 0, 0, 0, 0, 0)) + span_join(First_N_span - between(0, dilation_difference),
+                        (0, dilation_difference)) * stride[0]),
+                *(reach(second_N_joined, (0, 0, 1, 0, 0, 0, 0, 0)) + span_join(planar_N_span - between(0, by_difference),
+                        (0, by_difference)) * stride[1]), *span_join(C_N_span, dilation_span), *span_join(dilation_span, by_span),
+                *span_join(by_span, C_N_span), *C_N_span, *span_join(third_N_span, fifth_N_span)),
             assumes=(((M if planar else 1) > 0 and mod(0, M if planar else 1) == 0 and mod(extents, M if planar else 1) == 0,
                     "axis p does not fall into whole groups"),
-                ((M if not planar else 1) > 0 and mod(0, M if not planar else 1) == 0 and mod(second_extents, M if not planar else 1) == 0,
+                ((M if not planar else 1) > 0 and mod(0, M if not planar else 1) == 0 and mod(third_extents, M if not planar else 1) == 0,
                     "axis r does not fall into whole groups"),
                 (short_sum1_i32_or_i64 == "i32"
-                    or (short_sum1_f32_or_f64_or_i32_ == "i32"
-                        and fits_32_bits(x_zero_point_constant_choice * w_zero_point_constant_choice)), "its products may wrap")))
-        if not contraction(block, Factor((*product_subscript_at, *second_product_subscript_at, *third_product_subscript_at, *product_x_at),
-                    product_x_at), Factor((*fourth_product_subscript_at, *fifth_product_subscript_at, *product_w_at), product_w_at),
-                owners=(OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT, RIGHT, RIGHT), item=BYTES[short_sum1_f32_or_f64_or_i32], sum_rank=1,
+                    or (short_sum1_f32_or_f64_or_i32_ == "i32" and fits_32_bits(second_constant_span * third_constant_span)),
+                    "its products may wrap")))
+        if not contraction(block, Factor((*product_subscript_at, *second_product_subscript_at, *third_product_subscript_at,
+                        *fourth_product_subscript_at, *fifth_product_subscript_at, *second_product_x_at), second_product_x_at),
+                Factor((*sixth_product_subscript_at, *seventh_product_subscript_at, *eighth_product_subscript_at,
+                        *ninth_product_subscript_at, *second_product_w_at), second_product_w_at),
+                owners=(OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, LEFT, LEFT,
+                    RIGHT, RIGHT, RIGHT, RIGHT, RIGHT), item=BYTES[short_sum1_f32_or_f64_or_i32], sum_rank=3,
                 is_short=short_sum1_f32_or_f64_or_i32 == "i32"
-                and fits_32_bits(span_join(x_zero_point_constant_choice if short_sum1_f32_or_f64_or_i32_ in ("i32", "i64") else unbounded(),
-                        w_zero_point_constant_choice if short_sum1_f32_or_f64_or_i32_ in ("i32", "i64") else unbounded()) * 65536)):
-            extent = (N, KH, KW, extents, W_extents, second_extents)
-            interior = limit(whole_box(extent), (Q - 1, 0, 0, 0, 0 if planar else -1 if planar else 0, (-1 if planar else 0) if planar
-                    else 0 if planar else -1, (0 if planar else -1) if planar else 0),
-                (0, 0, 0, 0, second_planar_choice, (1 if planar else 0) if planar else 0 if planar else 1, planar_choice))
-            stamps_at, p_at, r_at = ints(stamps.offset, *stamps.strides), ints(0, 0, 0, 0, 1, 0, 0), ints(0, 0, 0, 0, 0, 0, 1)
-            q_at = ints(0, 0, 0, 0, 0, 1, 0)
-            x_at = (x.offset, x.strides[0], 0, 0, 0 if planar else planar_sum, planar_sum if planar else second_planar_sum,
-                second_planar_sum if planar else 0)
-            w_at, p_span = (w.offset, 0, *w.strides[2:], 0, 0, 0), reach(extent, (0, 0, 0, 1, 0, 0))
+                and fits_32_bits(span_join(second_constant_span if short_sum1_f32_or_f64_or_i32_ in ("i32", "i64") else unbounded(),
+                        third_constant_span if short_sum1_f32_or_f64_or_i32_ in ("i32", "i64") else unbounded()) * 65536)):
+            extent = (N, *Phases, extents, second_extents, third_extents)
+            interior = limit(whole_box(extent), (sixth_subscript_base + min(0, stride_dilation_sum * dilation_difference), 0, 1, 0,
+                    fourth_planar_choice, stride_planar_choice, 0))
+            stride_dilation_choice = -stride[0] if dilation_holds else 0
+            interior = limit(interior, (KH - 1 + First[0] * (stride_dilation_choice if planar else 0) + First[0]
+                    * (0 if planar else stride_dilation_choice) + min(0, (-stride_dilation_choice + (0 if dilation_holds else -stride[0]))
+                        * dilation_difference), 0, -1, 0, 0 if planar else stride_dilation_choice, stride_dilation_choice if planar else 0,
+                    0), (seventh_subscript_base + min(0, stride_by_sum * by_difference), 0, 0, 1, 0, sixth_planar_choice,
+                    fifth_planar_choice))
+            stride_by_choice = -stride[1] if second_by_column else 0
+            interior = limit(interior, (KW - 1 + First[1] * (stride_by_choice if planar else 0) + First[1]
+                    * (0 if planar else stride_by_choice)
+                    + min(0, (-stride_by_choice + (0 if second_by_column else -stride[1])) * by_difference), 0, 0, -1, 0, 0 if planar
+                    else stride_by_choice, stride_by_choice if planar else 0),
+                (fourth_subscript_base + min(0, dilation_sum * dilation_difference) + min(0, by_sum * by_difference), 0, 0, 0, 0 if planar
+                    else fourth_dilation_choice, fourth_dilation_choice if planar else third_by_choice, third_by_choice if planar else 0))
+            fifth_dilation_choice = 0 if dilation_holds else -1 if planar else 0
+            fifth_by_choice = 0 if second_by_column else 0 if planar else -1
+            interior = limit(interior, (Q - 1 + First[0] * (fifth_dilation_choice if planar else 0) + First[0]
+                    * (0 if planar else fifth_dilation_choice) + First[1] * (fifth_by_choice if planar else 0) + First[1]
+                    * (0 if planar else fifth_by_choice)
+                    + min(0, (((-1 if planar else 0) if dilation_holds else 0) + -fifth_dilation_choice * dilation[0])
+                        * dilation_difference)
+                    + min(0, (((0 if planar else -1) if second_by_column else 0) + -fifth_by_choice * dilation[1]) * by_difference), 0, 0,
+                    0, 0 if planar else fifth_dilation_choice, fifth_dilation_choice if planar else fifth_by_choice,
+                    fifth_by_choice if planar else 0))
+            phases_at, q_at, p_at = ints(phases.offset, *phases.strides), ints(0, 0, 0, 0, 0, 1, 0), ints(0, 0, 0, 0, 1, 0, 0)
+            r_at, u_at, v_at = ints(0, 0, 0, 0, 0, 0, 1), (0, 0, 1, 0, 0, 0, 0), (0, 0, 0, 1, 0, 0, 0)
+            x_at = (x_base, x.strides[0], 0, 0, 0 if planar else dilation_choice + second_dilation_choice, planar_choice,
+                by_choice + second_by_choice if planar else 0)
+            w_at = (w_base, 0, *w.strides[2:], 0 if planar else w_strides_dilation_choice, w_strides_dilation_choice if planar
+                else w_strides_by_choice, w_strides_by_choice if planar else 0)
+            q_span, p_span = reach(extent, (0, 0, 0, 0, 1, 0)), reach(extent, (0, 0, 0, 1, 0, 0))
+            i_span = span_join(q_span + between(*First_packed), p_span + between(*First_packed))
+            dilation_i_span = span_join((0, dilation_difference), i_span - between(0, dilation_difference) * dilation[0])
             r_span = reach(extent, (0, 0, 0, 0, 0, 1))
-            o_span = span_join(p_span, r_span)
-            M_o_span, q_span = o_span // M * C + between(0, C - 1), reach(extent, (0, 0, 0, 0, 1, 0))
-            i_span, j_span = span_join(q_span, p_span), span_join(r_span, q_span)
-            lanes = Lanes((Access(x_at, factors=(x_strides_planar_choice, planar_product + second_planar_product)),
-                    Access(w_at, factors=(w.strides[0], w.strides[0] * C, w.strides[1]))), (), BYTES[T])
-            sharing_lanes = Lanes((Access(x_at, factors=(x_strides_planar_choice, planar_product + second_planar_product)),
-                    Access(w_at, factors=(w.strides[0], w.strides[0] * C, w.strides[1]))), (Access(stamps_at),),
-                max(BYTES[T], BYTES[short_sum1_f32_or_f64_or_i32]))
-            outer_lanes = Lanes((), (Access(stamps_at),), BYTES[short_sum1_f32_or_f64_or_i32])
-            block = replace(block, extent=extent, affines=(*stamps_at, *p_at, *r_at, *q_at, *x_at, *w_at),
-                options={"TYPE_T": T, "TYPE_short_sum1": short_sum1_type, "OPT_layout": layout},
-                values=(C, P, Q, R, planar_product + second_planar_product, x_strides_planar_choice, I_, M == 0, M, w.strides[0] * C,
-                    *w.strides[:2]), divisors=(M,), spans=(*o_span, *span_join(M_o_span, i_span), *span_join(i_span, j_span),
-                    *span_join(j_span, M_o_span), *(o_span // M), *M_o_span, *span_join(0, o_span - o_span // M * M)), boxes=interior,
-                lengths=(C,), assumes=(), item=BYTES[short_sum1_f32_or_f64_or_i32], leader=x_at, shares=True, steady=(*p_at, *r_at, *q_at))
+            j_span = span_join(r_span + between(*second_First_packed), q_span + between(*second_First_packed))
+            by_j_span, o_span = span_join((0, by_difference), j_span - between(0, by_difference) * dilation[1]), span_join(p_span, r_span)
+            M_o_span = o_span // M * C + between(0, C - 1)
+            lanes = Lanes((Access(x_at, factors=(x_strides_by_sum, planar_product + second_planar_product, x_strides_planar_choice,
+                            x_strides_dilation_sum)), Access(w_at, factors=(by_w_sum, w.strides[0] * C, *w.strides[:2], w_sum))), (),
+                BYTES[T])
+            sharing_lanes = Lanes((Access(x_at, factors=(x_strides_by_sum, planar_product + second_planar_product, x_strides_planar_choice,
+                            x_strides_dilation_sum)), Access(w_at, factors=(by_w_sum, w.strides[0] * C, *w.strides[:2], w_sum))),
+                (Access(phases_at),), max(BYTES[T], BYTES[short_sum1_f32_or_f64_or_i32]))
+            outer_lanes = Lanes((), (Access(phases_at),), BYTES[short_sum1_f32_or_f64_or_i32])
+            block = replace(block, extent=extent, affines=(*phases_at, *q_at, *p_at, *r_at, *u_at, *v_at, *x_at, *w_at),
+                values=(W if second_by_column else Taps[1], C, H if dilation_holds else Taps[0], dilation_holds, First[0], H,
+                    second_by_column, First[1], W, KH, KW, P, Q, R, planar_product + second_planar_product, x_strides_planar_choice,
+                    x_strides_dilation_sum, x_strides_by_sum, I_, M == 0, M, w.strides[0] * C, *w.strides[:2], w_sum, by_w_sum),
+                divisors=(M,), spans=(*dilation_i_span, *by_j_span,
+                    *(reach(extent, (0, 1, 0, 0, 0, 0)) + span_join(i_span - between(0, dilation_difference), (0, dilation_difference))
+                        * stride[0]), *(reach(extent, (0, 0, 1, 0, 0, 0)) + span_join(j_span - between(0, by_difference),
+                            (0, by_difference)) * stride[1]), *o_span, *span_join(M_o_span, dilation_i_span),
+                    *span_join(dilation_i_span, by_j_span), *span_join(by_j_span, M_o_span), *(o_span // M), *M_o_span,
+                    *span_join(0, o_span - o_span // M * M)), boxes=interior, lengths=(W if second_by_column else Taps[1],), assumes=(),
+                item=BYTES[short_sum1_f32_or_f64_or_i32], leader=x_at, shares=True, steady=(*q_at, *p_at, *r_at, *u_at, *v_at))
             (split_row(block, lanes, conv_transpose2d_1_split, offsets[1]) or row(block, lanes)
                 or split_column(block, sharing_lanes, conv_transpose2d_1_split, offsets[1], shares=True)
                 or column(block, sharing_lanes, shares=True) or column(block, outer_lanes, masked=True) or general(block))
@@ -181,47 +323,51 @@ def plan(call: Call) -> None:
             affine(0, (0, 1 if planar else 0, 0, 0 if planar else 1), y_start))
         y_at, q_at, p_at = place(y, y_start), affine(0, (0, 0, 1, 0), y_start), affine(0, (0, 1, 0, 0), y_start)
         r_at = affine(0, (0, 0, 0, 1), y_start)
-        planar_sum = (stamps.strides[3] if planar else 0) + (0 if planar else stamps.strides[5])
-        stamps_at = affine(stamps.offset, (stamps.strides[0], planar_sum if planar else 0, 0, 0 if planar else planar_sum), y_start)
+        planar_sum = (phases.strides[3] if planar else 0) + (0 if planar else phases.strides[5])
+        phases_at = affine(phases.offset - First[0] * (0 if planar else phases.strides[3]) - First[0] * (phases.strides[4] if planar else 0)
+            - First[1] * (0 if planar else phases.strides[4]) - First[1] * (phases.strides[5] if planar else 0),
+            (phases.strides[0], planar_sum if planar else 0, 0, 0 if planar else planar_sum), y_start)
         w_scale_at = affine(w_scale.offset, (0, at(w_scale.strides, 0) if planar else 0, 0, 0 if planar else at(w_scale.strides, 0)),
             y_start)
         bias_at = affine(bias.offset, (0, at(bias.strides, 0) if planar else 0, 0, 0 if planar else at(bias.strides, 0)), y_start)
-        KW_max, KH_max = max(floordiv((KW - 1) * dilation[1], stride[1]) + 1, 0), max(floordiv((KH - 1) * dilation[0], stride[0]) + 1, 0)
-        planar_difference = -(0 if planar else stamps.strides[3]) - (stamps.strides[4] if planar else 0)
-        second_planar_difference = -(0 if planar else stamps.strides[4]) - (stamps.strides[5] if planar else 0)
-        q_span, p_span = reach(y_extent, (0, 0, 1, 0)), reach(y_extent, (0, 1, 0, 0))
+        planar_difference = -(0 if planar else phases.strides[3]) - (phases.strides[4] if planar else 0)
+        second_planar_difference = -(0 if planar else phases.strides[4]) - (phases.strides[5] if planar else 0)
+        stride_max = max(floordiv((stride[0] - 1) * dilation[0], stride[0]) + 1, 0)
+        second_stride_max, q_span = max(floordiv((stride[1] - 1) * dilation[1], stride[1]) + 1, 0), reach(y_extent, (0, 0, 1, 0))
+        p_span = reach(y_extent, (0, 1, 0, 0))
         row_span, stride_packed, r_span = span_join(q_span + pad[0], p_span + pad[0]), (stride[0], stride[0]), reach(y_extent, (0, 0, 0, 1))
         column_span, second_stride_packed = span_join(r_span + pad[1], q_span + pad[1]), (stride[1], stride[1])
-        o_span, i_span = span_join(p_span, r_span), row_span // between(*stride_packed)
-        j_span = column_span // between(*second_stride_packed)
-        block = Block(Stage(call, target, "conv_transpose2d_2"), y_extent, (*y_at, *q_at, *p_at, *r_at, *stamps_at, *w_scale_at, *bias_at),
-            (unchanged(stamps), unchanged(w_scale, "w_scale"), unchanged(bias, "bias"), changed(y, "y")),
+        o_span, stride_row_span = span_join(p_span, r_span), row_span // between(*stride_packed) - First[0] - between(0, stride_max - 1)
+        stride_column_span = column_span // between(*second_stride_packed) - First[1] - between(0, second_stride_max - 1)
+        block = Block(Stage(call, target, "conv_transpose2d_2"), y_extent, (*y_at, *q_at, *p_at, *r_at, *phases_at, *w_scale_at, *bias_at),
+            (unchanged(phases), unchanged(w_scale, "w_scale"), unchanged(bias, "bias"), changed(y, "y")),
             options={"TYPE_B": B, "TYPE_T": T, "TYPE_short_sum1": short_sum1_type, "TYPE_short_sum2": short_sum2_type,
                 "OPT_activation": activation, "OPT_has_bias": bias is not ABSENT, "OPT_has_w_scale": w_scale is not ABSENT,
-                "OPT_layout": layout, "OPT_stride_0": stride[0], "OPT_dilation_0": dilation[0], "OPT_stride_1": stride[1],
-                "OPT_dilation_1": dilation[1]}, scalars=(("f32", x.scale), ("f32", w.scale), *quantization(bias), typed(T_wide, alpha),
-                typed(T_wide, beta), *quantization(y)), values=(KW_max, KH_max, pad[0], KH, pad[1], KW, extents, W_extents, second_extents,
-                *stamps.strides[1:3], stamps.strides[4] if planar else stamps.strides[3], planar_difference, stamps.strides[5] if planar
-                else stamps.strides[4], second_planar_difference, M * groups),
-            spans=(*((row_span % between(*stride_packed) + between(0, KH_max - 1) * between(*stride_packed)) // dilation[0]),
-                *((column_span % between(*second_stride_packed) + between(0, KW_max - 1) * between(*second_stride_packed)) // dilation[1]),
-                *span_join(o_span, i_span - between(0, KH_max - 1)),
-                *span_join(i_span - between(0, KH_max - 1), j_span - between(0, KW_max - 1)),
-                *span_join(j_span - between(0, KW_max - 1), o_span), *i_span, *j_span,
-                *((row_span % between(*stride_packed) + between(0, KH_max - 1) * between(*stride_packed)) % dilation[0]),
-                *((column_span % between(*second_stride_packed) + between(0, KW_max - 1) * between(*second_stride_packed)) % dilation[1]),
-                *o_span), boxes=interior, lengths=(KW_max,), item=BYTES[T], shares=True, steady=(*q_at, *p_at, *r_at))
-        lanes = Lanes((), (), 4)
+                "OPT_stride_0": stride[0], "OPT_dilation_0": dilation[0], "OPT_stride_1": stride[1], "OPT_dilation_1": dilation[1],
+                "OPT_layout": layout}, scalars=(("f32", x.scale), ("f32", w.scale), *quantization(bias), typed(T_wide, alpha),
+                typed(T_wide, beta), *quantization(y)), values=(pad[0], Phases[0], pad[1], Phases[1], First[0], extents, First[1],
+                second_extents, third_extents, *phases.strides[1:3], phases.strides[4] if planar else phases.strides[3], planar_difference,
+                phases.strides[5] if planar else phases.strides[4], second_planar_difference, M * groups),
+            spans=(stride_max, second_stride_max,
+                *((row_span % between(*stride_packed) + between(0, stride_max - 1) * between(*stride_packed)) // dilation[0]),
+                *((column_span % between(*second_stride_packed) + between(0, second_stride_max - 1) * between(*second_stride_packed))
+                    // dilation[1]), *span_join(o_span, stride_row_span), *span_join(stride_row_span, stride_column_span),
+                *span_join(stride_column_span, o_span), *(row_span // between(*stride_packed)), stride_max - 1,
+                *(column_span // between(*second_stride_packed)), second_stride_max - 1,
+                *((row_span % between(*stride_packed) + between(0, stride_max - 1) * between(*stride_packed)) % dilation[0]),
+                *((column_span % between(*second_stride_packed) + between(0, second_stride_max - 1) * between(*second_stride_packed))
+                    % dilation[1]), *o_span), boxes=interior, item=BYTES[T],
+            costly=activation in ("log", "exp", "sqrt", "gelu_tanh", "gelu", "tanh", "sigmoid", "silu", "softplus", "elu"), shares=True,
+            steady=(*q_at, *p_at, *r_at))
         w_scale_read = Access(w_scale_at, unused=not (w_scale is not ABSENT and ((B == "i32" and bias is not ABSENT and T in QUANTIZED)
                     or bias is ABSENT or (bias is not ABSENT and not (B == "i32" and T in QUANTIZED)))))
         bias_read = Access(bias_at, unused=bias is ABSENT)
-        sharing_lanes = Lanes((Access(stamps_at, factors=(second_planar_difference, *stamps.strides[1:3], stamps.strides[4] if planar
-                        else stamps.strides[3], planar_difference, stamps.strides[5] if planar else stamps.strides[4])), w_scale_read,
+        lanes = Lanes((Access(phases_at, factors=(*phases.strides[1:3], phases.strides[4] if planar else phases.strides[3],
+                        planar_difference, phases.strides[5] if planar else phases.strides[4], second_planar_difference)), w_scale_read,
                 bias_read), (Access(y_at),), max(max(max(BYTES[short_sum1_f32_or_f64_or_i32], 4), BYTES[B]), BYTES[T]))
         outer_lanes = Lanes((w_scale_read, bias_read), (Access(y_at),), max(max(4, BYTES[B]), BYTES[T]))
-        (split_row(block, lanes, conv_transpose2d_2_split, offsets[2]) or row(block, lanes)
-            or split_column(block, sharing_lanes, conv_transpose2d_2_split, offsets[2], shares=True)
-            or column(block, sharing_lanes, shares=True) or column(block, outer_lanes, masked=True) or general(block))
+        (vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True)
+            or vectors(block, outer_lanes, "stencil_masked", is_stencil=True, coarsens=True) or general(block))
 
 
 class ConvTranspose2dOp(Op):
@@ -247,7 +393,7 @@ class ConvTranspose2dOp(Op):
         optional("groups", "int", "1"), optional("activation", "choice", '"identity"', choices=ActivationChoice),
         optional("alpha", "scalar", type="f64"), optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-        digests={"_conv_transpose2d.cl": "3c567ccb", "specs/contraction.op": "add55561", "specs/activation.op": "cb82b4d6",
+        digests={"_conv_transpose2d.cl": "2836dd9e", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, stride: int | Sequence[int] = (1, 1), pad: int | Sequence[int] = (0, 0, 0, 0),

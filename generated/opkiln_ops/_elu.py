@@ -17,7 +17,7 @@ def plan(call: Call) -> None:
         y_at, x_at = place(y, y_start), place(x, y_start)
         block = Block(Stage(call, target, "elu"), y_extent, (*y_at, *x_at), (changed(x, "x"), changed(y, "y")),
             options={"TYPE_T": T, "OPT_rescales_1": T in QUANTIZED and (x.scale != y.scale or x.zero_point != y.zero_point)},
-            scalars=(*quantization(x), typed(T_wide, alpha), *quantization(y)), item=BYTES[T], costly=True)
+            scalars=(*quantization(x, y), typed(T_wide, alpha)), item=BYTES[T], costly=True)
         lanes = Lanes((Access(x_at),), (Access(y_at),), BYTES[T])
         transpose(block, lanes) or lookup(block, lanes, BYTES[T]) or vectors(block, lanes, "map", coarsens=True) or general(block)
 
@@ -30,6 +30,6 @@ class EluOp(Op):
 
     definition = define(plan, "activation", "elu<T: float | quantized>(x: T[*S], alpha: float = 1.0) -> (y: T[*S])", ("y",),
         Parameter("x", "tensor", "T"), optional("alpha", "scalar", "1.0", type="f64"), types={"T": FLOAT + QUANTIZED}, in_place=("x",),
-        digests={"_elu.cl": "ba939cde", "specs/activation.op": "cb82b4d6"})
+        digests={"_elu.cl": "31294b7a", "specs/activation.op": "edc30976"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, alpha: float = 1.0, **options: Unpack[RunOptions]) -> Any: ...

@@ -31,7 +31,7 @@ class FillOp(Op):
 
     definition = define(plan, "elementwise", "fill<T: any>(shape: int[*] in 0.., value: T) -> (y: T[*shape])", ("y",),
         Parameter("shape", "ints"), Parameter("value", "scalar", "T"), types={"T": ANY},
-        digests={"_fill.cl": "4c8ad696", "specs/elementwise.op": "3cd78afa", "specs/activation.op": "cb82b4d6",
+        digests={"_fill.cl": "4c8ad696", "specs/elementwise.op": "c53e1210", "specs/activation.op": "edc30976",
             "specs/products.op": "4134692b", "specs/rounding.op": "e2ac52cb", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, shape: int | Sequence[int], value: float, **options: Unpack[RunOptions]) -> Any: ...

@@ -10,7 +10,7 @@
 
 // ======== y ========
 #if BUILD_leaky_relu_transpose || BUILD_leaky_relu_map || BUILD_leaky_relu_general
-typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT T_wide_t alpha; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT Nest nest;
+typedef struct SLOT { SLOT f32 x_scale; SLOT i32 x_zero_point; SLOT f32 y_scale; SLOT i32 y_zero_point; SLOT T_wide_t alpha; SLOT Nest nest;
     Affine y_at, x_at; Reach x_reach, y_reach; } Geometry;
 typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 
@@ -18,8 +18,8 @@ typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
     const T_v x_read = READ(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach);
     const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-    return SELECT(T_v, MASK(x_value < (T_wide_t)0.0f), CONVERT_SCALED(T_v, T_wide_v, g->alpha * x_value, g->y_scale, g->y_zero_point),
-        OPT_rescales_1 ? CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point) : x_read);
+    return SELECT(T_v, MASK((T_wide_t)0.0f < x_value), OPT_rescales_1 ? CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point)
+        : x_read, CONVERT_SCALED(T_v, T_wide_v, g->alpha * x_value, g->y_scale, g->y_zero_point));
 }
 
 #define Result T_t

@@ -17,7 +17,7 @@ def plan(call: Call) -> None:
         y_at, x_at = place(y, y_start), place(x, y_start)
         block = Block(Stage(call, target, "leaky_relu"), y_extent, (*y_at, *x_at), (changed(x, "x"), changed(y, "y")),
             options={"TYPE_T": T, "OPT_rescales_1": T in QUANTIZED and (x.scale != y.scale or x.zero_point != y.zero_point)},
-            scalars=(*quantization(x), typed(T_wide, alpha), *quantization(y)), item=BYTES[T])
+            scalars=(*quantization(x, y), typed(T_wide, alpha)), item=BYTES[T])
         lanes = Lanes((Access(x_at),), (Access(y_at),), BYTES[T])
         transpose(block, lanes) or vectors(block, lanes, "map", coarsens=True) or general(block)
 
@@ -30,6 +30,6 @@ class LeakyReluOp(Op):
 
     definition = define(plan, "activation", "leaky_relu<T: float | quantized>(x: T[*S], alpha: float = 0.01) -> (y: T[*S])", ("y",),
         Parameter("x", "tensor", "T"), optional("alpha", "scalar", "0.01", type="f64"), types={"T": FLOAT + QUANTIZED}, in_place=("x",),
-        digests={"_leaky_relu.cl": "cb0de0e5", "specs/activation.op": "cb82b4d6"})
+        digests={"_leaky_relu.cl": "e6cd1e24", "specs/activation.op": "edc30976"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, alpha: float = 0.01, **options: Unpack[RunOptions]) -> Any: ...

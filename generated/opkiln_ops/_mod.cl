@@ -50,10 +50,10 @@ INLINE T_wide_v fn_finish_lanes(T_wide_v result, T_float_t alpha, T_float_t beta
             const T_float_v finish_converted_2 = CAST(T_float_v, result);
             const T_float_v finish_value = ROUNDED_PRODUCT(T_float_v, (T_float_v)alpha, finish_converted_2);
             if (OPT_activation == is_leaky_relu) {
-                finish_choice = SELECT(T_float_v, MASK(result < (T_wide_t)0), finish_value, finish_converted_2);
+                finish_choice = SELECT(T_float_v, MASK((T_wide_t)0 < result), finish_converted_2, finish_value);
             } else if (OPT_activation == is_elu) {
-                finish_choice = SELECT(T_float_v, MASK(result < (T_wide_t)0), alpha * EXPM1(T_float_v, finish_converted_2),
-                    finish_converted_2);
+                finish_choice = SELECT(T_float_v, MASK((T_wide_t)0 < result), finish_converted_2, alpha * EXPM1(T_float_v,
+                    finish_converted_2));
             } else {
                 const T_wide_v finish_abs = ABS(T_wide_v, result);
                 if (OPT_activation == is_softplus) {

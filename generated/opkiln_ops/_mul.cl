@@ -104,12 +104,12 @@ INLINE U_float_v fn_activate_lanes(U_wide_v v, U_float_t alpha, U_float_t beta) 
     if (OPT_activation == is_relu) return CAST(U_float_v, MAX(U_wide_v, v, (U_wide_v)0));
     if (OPT_activation == is_leaky_relu) {
         const U_float_v activate_converted = CAST(U_float_v, v);
-        return SELECT(U_float_v, MASK(v < (U_wide_t)0), ROUNDED_PRODUCT(U_float_v, (U_float_v)alpha, activate_converted),
-            activate_converted);
+        return SELECT(U_float_v, MASK((U_wide_t)0 < v), activate_converted, ROUNDED_PRODUCT(U_float_v, (U_float_v)alpha,
+            activate_converted));
     }
     if (OPT_activation == is_elu) {
         const U_float_v activate_converted = CAST(U_float_v, v);
-        return SELECT(U_float_v, MASK(v < (U_wide_t)0), alpha * EXPM1(U_float_v, activate_converted), activate_converted);
+        return SELECT(U_float_v, MASK((U_wide_t)0 < v), activate_converted, alpha * EXPM1(U_float_v, activate_converted));
     }
     if (OPT_activation == is_softplus)
         return CAST(U_float_v, MAX(U_wide_v, v, (U_wide_v)0)) + LOG1P(U_float_v,
@@ -182,10 +182,10 @@ INLINE T_U_mixed_v fn_finish_lanes(T_U_mixed_v result, U_float_t alpha, U_float_
             const T_U_float_2_v finish_converted_2 = CAST(T_U_float_2_v, result);
             const T_U_float_2_v finish_value = ROUNDED_PRODUCT(T_U_float_2_v, (T_U_float_2_v)alpha_2, finish_converted_2);
             if (OPT_activation == is_leaky_relu) {
-                finish_choice = SELECT(T_U_float_2_v, MASK(result < (T_U_mixed_t)0), finish_value, finish_converted_2);
+                finish_choice = SELECT(T_U_float_2_v, MASK((T_U_mixed_t)0 < result), finish_converted_2, finish_value);
             } else if (OPT_activation == is_elu) {
-                finish_choice = SELECT(T_U_float_2_v, MASK(result < (T_U_mixed_t)0), alpha_2 * EXPM1(T_U_float_2_v, finish_converted_2),
-                    finish_converted_2);
+                finish_choice = SELECT(T_U_float_2_v, MASK((T_U_mixed_t)0 < result), finish_converted_2, alpha_2 * EXPM1(T_U_float_2_v,
+                    finish_converted_2));
             } else {
                 const T_U_mixed_v finish_abs = ABS(T_U_mixed_v, result);
                 if (OPT_activation == is_softplus) {

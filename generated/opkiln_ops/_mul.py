@@ -87,7 +87,7 @@ class MulOp(Op):
         optional("rounding", "choice", '"zero"', choices=("zero", "half_up", "half_even")),
         optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("beta", "scalar", type="f64"), types={"T": NUMBER, "U": NUMBER}, type_defaults=(("U", "T"),),
-        digests={"_mul.cl": "76eb04cc", "specs/elementwise.op": "3cd78afa", "specs/activation.op": "cb82b4d6",
+        digests={"_mul.cl": "cb4fa9f9", "specs/elementwise.op": "c53e1210", "specs/activation.op": "edc30976",
             "specs/products.op": "4134692b", "specs/rounding.op": "e2ac52cb", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, scale: float = 1.0, overflow: Literal["wrap", "saturate"] = "wrap",

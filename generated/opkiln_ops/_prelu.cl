@@ -50,10 +50,10 @@ INLINE T_wide_v fn_finish_lanes(T_wide_v result, T_float_t alpha, T_float_t beta
             const T_float_v finish_converted_2 = CAST(T_float_v, result);
             const T_float_v finish_value = ROUNDED_PRODUCT(T_float_v, (T_float_v)alpha, finish_converted_2);
             if (OPT_activation == is_leaky_relu) {
-                finish_choice = SELECT(T_float_v, MASK(result < (T_wide_t)0), finish_value, finish_converted_2);
+                finish_choice = SELECT(T_float_v, MASK((T_wide_t)0 < result), finish_converted_2, finish_value);
             } else if (OPT_activation == is_elu) {
-                finish_choice = SELECT(T_float_v, MASK(result < (T_wide_t)0), alpha * EXPM1(T_float_v, finish_converted_2),
-                    finish_converted_2);
+                finish_choice = SELECT(T_float_v, MASK((T_wide_t)0 < result), finish_converted_2, alpha * EXPM1(T_float_v,
+                    finish_converted_2));
             } else {
                 const T_wide_v finish_abs = ABS(T_wide_v, result);
                 if (OPT_activation == is_softplus) {
@@ -106,8 +106,8 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
     const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, 0), live, g->x_reach), g->x_scale, g->x_zero_point);
     const T_wide_v slope_value = DEQUANTIZE(T_v, READ(T_t, data.slope, across(&g->slope_at, p, 0), live, g->slope_reach), g->slope_scale,
         g->slope_zero_point);
-    return CONVERT_SCALED(T_v, T_wide_v, fn_finish_lanes(SELECT(T_wide_v, MASK(x_value < (T_wide_t)0), ROUNDED_PRODUCT(T_wide_v,
-        slope_value, x_value), x_value), g->alpha, g->beta), g->y_scale, g->y_zero_point);
+    return CONVERT_SCALED(T_v, T_wide_v, fn_finish_lanes(SELECT(T_wide_v, MASK((T_wide_t)0 < x_value), x_value, ROUNDED_PRODUCT(T_wide_v,
+        slope_value, x_value)), g->alpha, g->beta), g->y_scale, g->y_zero_point);
 }
 
 #define Result T_t

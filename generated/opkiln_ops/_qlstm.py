@@ -366,7 +366,7 @@ class QlstmOp(Op):
         optional("gate_scale", "scalar", "0.000244140625", type="f32"), optional("hidden_scale", "scalar", "0.0078125", type="f32"),
         optional("hidden_zero_point", "int", "0"), windows=False,
         digests={"_qlstm.cl": "439b440a", "specs/quantized_recurrent.op": "1c5d98c1", "specs/fixed_point.op": "f0dd9e92",
-            "specs/recurrent.op": "c4593ab4", "specs/activation.op": "cb82b4d6", "specs/rescaling.op": "774947be"})
+            "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, r: Any, bias: Any = None, h0: Any = ..., c0: Any = ..., peephole: Any = None,
             projection: Any = None, projection_bias: Any = None, norm: Any = None, coupled: bool = False, cell_clip: float = 0.0,

@@ -21,8 +21,8 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
 
 DIGESTS = {"prelude.cl": "683b5fd1", "frames/contraction.cl": "9b832e02", "frames/factors_m_by_m.cl": "eaa6d89a",
     "frames/factors_mmm_bounded_by_mm_bounded.cl": "eee215ac", "frames/factors_mmmm_bounded_by_mm_bounded.cl": "1ded0009",
-    "frames/factors_mmmm_bounded_by_mmm_bounded.cl": "fe6e5f1e", "frames/factors_mmmm_bounded_by_mmmm_2_by_2_in_1_share_2.cl": "4e113698",
-    "frames/factors_mmmmm_bounded_by_mm_bounded.cl": "b59b9345", "frames/factors_mmms_bounded_by_m.cl": "0ea85d72",
+    "frames/factors_mmmm_bounded_by_mmmm_2_by_2_in_1_share_2.cl": "4e113698", "frames/factors_mmmmm_bounded_by_mm_bounded.cl": "b59b9345",
+    "frames/factors_mmmmmm_bounded_by_mmmmm_bounded.cl": "d1e95de9", "frames/factors_mmms_bounded_by_m.cl": "0ea85d72",
     "frames/general.cl": "ee4a7e4d", "frames/general_lanes.cl": "d1a88c0c", "frames/general_lanes_coarsened.cl": "f9618e97",
     "frames/general_lanes_coarsened_interior.cl": "02718429", "frames/general_lanes_interior_team.cl": "4a43c6d5",
     "frames/general_lanes_returns.cl": "0db10b3d", "frames/general_lanes_returns_interior.cl": "26f83aa6",
@@ -1231,7 +1231,7 @@ def slide(side: Side, d: int, t: int) -> Ints:
         own = side.factor.affines[n * length : (n + 1) * length]
         if step(side.axes, own, d) * dilation != step(side.axes, own, t) * stride:
             return ()
-    return (stride, dilation) if 0 < dilation and 0 < stride < side.axes[t] else ()
+    return (stride, dilation) if 0 < dilation < side.axes[d] and 0 < stride < side.axes[t] else ()
 
 
 def windows_of(side: Side, terms: int, count: int, kept: int) -> Windows:
@@ -1661,6 +1661,28 @@ RIGHT = 2
 MOST_LAUNCHES = 4096
 
 
+def backwards(affines: Ints, extent: Ints, d: int) -> Ints:
+    """The same affines, with axis d counted from its end."""
+    length = len(extent) + 1
+    turned: Ints = ()
+    for n in range(len(affines) // length):
+        own = affines[n * length : (n + 1) * length]
+        turned = (*turned, own[0] + own[d + 1] * (extent[d] - 1), *own[1 : d + 1], -own[d + 1], *own[d + 2 :])
+    return turned
+
+
+def walk_forwards(block: Block, left: Factor, right: Factor, outer: Ints) -> None:
+    """Turns each axis of the sum that takes the larger side backwards, as a true convolution's do, since patches run forwards."""
+    leads = math.prod(still(outer, right.affines)) >= math.prod(still(outer, left.affines))
+    for d in range(len(outer)):
+        if outer[d] < block.extent[d] and (left.read[d + 1] if leads else right.read[d + 1]) < 0:
+            block.affines = backwards(block.affines, block.extent, d)
+            left.affines = backwards(left.affines, block.extent, d)
+            left.read = backwards(left.read, block.extent, d)
+            right.affines = backwards(right.affines, block.extent, d)
+            right.read = backwards(right.read, block.extent, d)
+
+
 def contraction(
     block: Block,
     left: Factor,
@@ -1692,6 +1714,8 @@ def contraction(
     if min(depth, math.prod(outer)) == 0:
         kernel.require(False, "its sums are empty")
         return kernel.is_taken()
+    if not gpu:
+        walk_forwards(block, left, right, outer)
     written = block.affines[: rank + 1]
     output_affines: Ints = ()
     for n in range(len(owners)):

@@ -38,12 +38,12 @@ INLINE T_float_v fn_activate_lanes(T_wide_v v, T_float_t alpha, T_float_t beta) 
     if (OPT_activation == is_relu) return CAST(T_float_v, MAX(T_wide_v, v, (T_wide_v)0));
     if (OPT_activation == is_leaky_relu) {
         const T_float_v activate_converted = CAST(T_float_v, v);
-        return SELECT(T_float_v, MASK(v < (T_wide_t)0), ROUNDED_PRODUCT(T_float_v, (T_float_v)alpha, activate_converted),
-            activate_converted);
+        return SELECT(T_float_v, MASK((T_wide_t)0 < v), activate_converted, ROUNDED_PRODUCT(T_float_v, (T_float_v)alpha,
+            activate_converted));
     }
     if (OPT_activation == is_elu) {
         const T_float_v activate_converted = CAST(T_float_v, v);
-        return SELECT(T_float_v, MASK(v < (T_wide_t)0), alpha * EXPM1(T_float_v, activate_converted), activate_converted);
+        return SELECT(T_float_v, MASK((T_wide_t)0 < v), activate_converted, alpha * EXPM1(T_float_v, activate_converted));
     }
     if (OPT_activation == is_softplus)
         return CAST(T_float_v, MAX(T_wide_v, v, (T_wide_v)0)) + LOG1P(T_float_v,

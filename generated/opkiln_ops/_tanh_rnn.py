@@ -99,7 +99,7 @@ class TanhRnnOp(Op):
         "tanh_rnn<T: float>(x: T[L, B, I], w: T[H, I] in -1.0..1.0, r: T[H, H] in -1.0..1.0, bias: T[H], h0: T[B, H]) "
         "-> (y: T[L, B, H], h: T[B, H])", ("y", "h"), Parameter("x", "tensor", "T"), Parameter("w", "tensor", "T"),
         Parameter("r", "tensor", "T"), Parameter("bias", "tensor", "T"), Parameter("h0", "tensor", "T"), types={"T": FLOAT}, windows=False,
-        digests={"_tanh_rnn.cl": "fec23a82", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "cb82b4d6",
+        digests={"_tanh_rnn.cl": "fec23a82", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, r: Any, bias: Any, h0: Any, **options: Unpack[RunOptions]) -> Any: ...

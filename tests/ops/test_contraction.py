@@ -217,6 +217,24 @@ def test_conv_transpose2d_multiplies_by_no_inserted_zero(run):
     assert run("conv_transpose2d", x, w, stride=(1, 3)).ravel().tolist() == [np.inf, 3, 0, np.inf, 6]
 
 
+@both_ways
+@pytest.mark.parametrize(("side", "taps", "stride"), [(9, 3, 2), (9, 5, 1), (1, 4, 1), (2, 7, 2)])
+def test_conv_transpose2d_keeps_an_infinity_within_its_stamp(run, side, taps, stride):
+    x, w = np.ones((2, 5, side, side), "f4"), np.ones((5, 8, taps, taps), "f4")
+    x[0, 0, 0, 0] = w[1, 1, -1, -1] = np.inf
+    expected = np.zeros((2, 8, *[(side - 1) * stride + taps] * 2))
+    for i, j in np.ndindex(side, side):
+        stamp = (x[:, :, i, j, None, None, None] * w).sum(1)
+        expected[..., i * stride : i * stride + taps, j * stride : j * stride + taps] += stamp
+    np.testing.assert_array_equal(run("conv_transpose2d", x, w, stride=stride), expected)
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(7, 1), (4, 2), (16, 8)])
+def test_conv_transpose2d_needs_about_as_much_room_as_its_output(taps, stride):
+    plan = ops.conv_transpose2d.plan(np.zeros((1, 8, 32, 32), "f4"), np.zeros((8, 8, taps, taps), "f4"), stride=stride)
+    assert plan.workspace_bytes <= 1.1 * 4 * 8 * (31 * stride + taps) ** 2
+
+
 @pytest.mark.parametrize(
     ("name", "shapes", "options", "message"),
     [

@@ -31,7 +31,7 @@ ON_REALS = {
     "maximum": np.maximum,
     "minimum": np.minimum,
     "squared_diff": lambda a, b: np.square(a - b),
-    "prelu": lambda x, slope: np.where(x < 0, x * slope, x),
+    "prelu": lambda x, slope: np.where(x > 0, x, x * slope),
 }
 ON_FLOATS = {"div": np.divide, "power": np.power, "floor_div": np.floor_divide, "mod": np.mod}
 

@@ -212,3 +212,12 @@ def test_c_plans_long_calls_as_python_does(tmp_path):
     answers = probe.answers(calls)
     assert_as_in_python(calls, answers)
     assert all(word in "".join(answers) for word in ("scan_split_row", "scan_split_column", "-DMERGING=1", "histogram"))
+
+
+def test_a_stepped_scan_takes_eight_axes_that_do_not_merge():
+    op = opkiln.compile("""op f(x: i32[*A, N]) -> (y: i32[*A, N]) {
+        for *a in A, n in N { y[*a, n] = sum(x[*a, k] for k in 0..n + 1 by 2) + sum(x[*a, k] for k in n..N by 3) }
+    }""").f
+    whole, part = np.arange(3**7 * 9, dtype=np.int32).reshape(*[3] * 7, 9), (slice(2),) * 7
+    assert_array_equal(np.asarray(op(opkiln.device().tensor(whole)[part])), op.reference(whole[part]))
+    assert "scan" in [each.schedule for each in op.plan(whole[0]).kernels]

@@ -5,6 +5,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opkiln
+from opkiln.frontend.semantics import check_text
+from opkiln.targets.package import generate
 from opkiln_runtime.steering import Steering, steer
 from tests.schedules.test_contraction import SMALL_TILE, whole
 
@@ -20,6 +22,11 @@ op distance(a: f32[M, D], b: f32[N, D], slack: f32) -> (y: f32[M, N]) {
 
 op filtered(a: f32[M, D], b: f32[N, D]) -> (y: f32[M, N]) {
     for i in M, j in N { y[i, j] = sum(a[i, d] * b[j, d] for d in D if d != j) }
+}
+
+# Each test belongs to one factor.
+op masked(a: f32[M, D], b: f32[N, D], keep: bool[M, D]) -> (y: f32[M, N]) {
+    for i in M, j in N { y[i, j] = sum(a[i, d] * b[j, d + j] for d in D if keep[i, d] and d + j < D) }
 }
 
 op matches(a: u8[M, D], b: u8[N, D]) -> (y: i32[M, N]) {
@@ -98,6 +105,19 @@ def test_a_term_that_is_filtered_out_counts_for_nothing(ops):
     expected = a @ (b * (1 - np.eye(20))).T
     np.fill_diagonal(b, np.inf)
     assert_array_equal(run(ops.filtered, "tiles", a, b), expected)
+
+
+@pytest.mark.parametrize("way", ["tiles", "gpu"])
+def test_a_filter_on_each_factor_keeps_infinities_out(ops, way):
+    a, b, keep = whole(19, 40), whole(21, 40), whole(19, 40) > -2
+    a[3, 39], a[~keep], b[5, 9] = np.inf, np.nan, -np.inf
+    expected = ops.masked.reference(a, b, keep)
+    assert np.isfinite(expected[3, 1:5]).all()
+    assert_array_equal(run(ops.masked, way, a, b, keep), expected)
+
+
+def test_such_a_filter_leaves_a_plain_product():
+    assert "add_terms" not in generate([check_text(SPECS)])["_masked.cl"]
 
 
 def test_factors_may_be_narrower_than_the_sum(ops):

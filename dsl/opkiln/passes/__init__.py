@@ -32,6 +32,7 @@ from opkiln.passes.low_bits import shorten_wrapped_sums
 from opkiln.passes.merging import merge_blocks
 from opkiln.passes.moves import expose_moves
 from opkiln.passes.outputs import draft_outputs, store_directly
+from opkiln.passes.phases import split_into_phases
 from opkiln.passes.pieces import join_pieces
 from opkiln.passes.pruning import drop_dead_definitions, drop_dead_stores
 from opkiln.passes.ranks import count_by_sorting
@@ -81,6 +82,7 @@ PIPELINE: tuple[Callable[[Op], Op], ...] = (
     share_reductions,
     # Inlining a broadcast can take an index out of a reduction.
     hoist_reductions,
+    split_into_phases,
     select_by_rank,
     drop_dead_stores,
     count_by_sorting,

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from opkiln.ir.build import ZERO, apply, convert
-from opkiln.ir.expressions import TRUE, Expr, Fold, Index, Reduce, integer
+from opkiln.ir.build import ZERO, all_of, apply, convert, rank
+from opkiln.ir.expressions import FALSE, TRUE, Expr, Fold, Index, Reduce, integer
 from opkiln.ir.program import Block, Require
+from opkiln.ir.prover import Prover
 from opkiln.ir.types import INT, Scalar
 from opkiln.passes.analysis.access import can_raise, roots
 from opkiln.passes.analysis.conditions import both, needed, negate
@@ -15,6 +16,7 @@ from opkiln.passes.analysis.cost import reductions
 from opkiln.passes.analysis.filters import Loop
 from opkiln.passes.analysis.shapes import domain
 from opkiln.passes.editing import by_serial, replacing, rewrite
+from opkiln_runtime.layouts import MAX_RANK
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,17 @@ def with_replacements(block: Block, find: Finder) -> list[Block]:
             tried.update(reductions(replacement.value))
             block = rewrite(block, replacing({node: replacement.value}))
     return [*before, block]
+
+
+def within_rank(block: Block, find: Finder) -> list[Block]:
+    """As `with_replacements`, for temps with further axes. A call with no room for those runs the block as it is."""
+    blocks, own = with_replacements(block, find), rank(domain(block))
+    ranks = dict.fromkeys(rank(domain(each)) for each in blocks)
+    fits = all_of(apply("le", each, integer(MAX_RANK)) for each in ranks if not Prover().at_most(each, own))
+    if fits is TRUE:
+        return blocks
+    either = [*((each, fits) for each in blocks), (block, negate(fits))]
+    return [replace(each, when=both(each.when, test)) for each, test in either if test is not FALSE]
 
 
 def axes(indices: Iterable[Expr], block: Block) -> list[Index]:

@@ -30,7 +30,7 @@ from opkiln.passes.analysis.filters import (
 )
 from opkiln.passes.analysis.prefixes import Prefix, as_prefix, as_scan, cancelled, suits_lanes, unclamped
 from opkiln.passes.editing import Temps, each_block, name_of, recall, replacing, rewrite, unproved, zero
-from opkiln.passes.replacements import Replacement, axes, unless_empty, with_replacements
+from opkiln.passes.replacements import Replacement, axes, unless_empty, with_replacements, within_rank
 
 
 def expose_scans(op: Op) -> Op:
@@ -61,7 +61,7 @@ class _Scans:
         return _cumulative(node) if has_room and node.kind in COMBINATIONS and not can_raise(node) else node
 
     def isolated(self, block: Block) -> list[Block]:
-        return [block] if as_scan(block) else with_replacements(block, self._store_results)
+        return [block] if as_scan(block) else within_rank(block, self._store_results)
 
     def _prefix(self, loop: Loop) -> Prefix | None:
         """A temp's shape must not change from one turn of a `repeat` to the next."""

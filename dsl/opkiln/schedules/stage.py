@@ -215,7 +215,7 @@ class Stage:
     @cached_property
     def products(self) -> tuple[Product, ...]:
         """The ways in which the contraction schedule can take the block."""
-        found = () if self.sweep or self.pieces else lower_products(self.block)
+        found = () if self.sweep or self.pieces else lower_products(self.block, not self.abilities.counts_rounds)
         return tuple(each.with_parts(widened) for each in found) if self.abilities.pinned.get("INDEX") == 32 else found
 
     def _lowering(self, lowered: Lowered) -> Lowering:

@@ -275,6 +275,18 @@ def test_the_other_ops_have_no_floats_to_differentiate(name):
         derived(name)
 
 
+@pytest.mark.parametrize(
+    ("name", "arguments", "peer"),
+    [
+        ("leaky_relu", {"alpha": 0.2}, lambda x: F.leaky_relu(x, 0.2)),
+        ("elu", {"alpha": 0.7}, lambda x: F.elu(x, 0.7)),
+        ("prelu", {"slope": np.array([0.3])}, F.prelu),
+    ],
+)
+def test_a_rectifier_has_its_left_slope_at_zero(name, arguments, peer):
+    assert_like_autograd(derived(name), peer, {"x": np.array([-1.0, 0.0, 2.0]), **arguments})
+
+
 @pytest.mark.parametrize("size", [1e-30, 1e30])
 @pytest.mark.parametrize("name", ["rms_norm", "layer_norm"])
 def test_a_rescaled_row_has_its_gradient(name, size):

@@ -7,9 +7,20 @@ from collections.abc import Sequence
 from opkiln.ir.build import EMPTY, ONE, ZERO, add, apply, elements, extents, items, join, rank, rebuild
 from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import Apply, Attribute, Comprehension, Const, Convert, Expr, Named
-from opkiln.ir.program import Block, Define, Op, Store, TensorParameter
+from opkiln.ir.program import Block, Define, Op, Require, Store, TensorParameter
 from opkiln.ir.prover import Prover
 from opkiln.ir.types import INT
+
+
+def host_facts(op: Op) -> Prover:
+    """A prover that knows an op's `dim`s and `require`s."""
+    prover = Prover()
+    for step in op.steps:
+        if isinstance(step, Define):
+            prover.learn_definition(step.symbol, step.value)
+        elif isinstance(step, Require):
+            prover.learn(step.condition)
+    return prover
 
 
 class Shapes:

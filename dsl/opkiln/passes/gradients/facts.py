@@ -21,30 +21,24 @@ from opkiln.ir.expressions import (
     new_index,
     walk,
 )
-from opkiln.ir.polynomials import collected
+from opkiln.ir.polynomials import collected, linear
 from opkiln.ir.program import Block, Define, Op, Repeat, Require, Statement, Store
-from opkiln.ir.prover import Prover, largest
+from opkiln.ir.prover import largest
 from opkiln.ir.types import INT
 from opkiln.passes.analysis.access import mentions
-from opkiln.passes.analysis.shapes import Shapes
+from opkiln.passes.analysis.shapes import Shapes, host_facts
 from opkiln.passes.editing import Temps, by_serial, unproved, zero
 from opkiln.passes.gradients.binding import assigning
-from opkiln.passes.gradients.slopes import linear
 
 
 class Facts:
     def __init__(self, op: Op) -> None:
-        self.shapes, self.temps, self.prover = Shapes(op), Temps(op), Prover()
+        self.shapes, self.temps, self.prover = Shapes(op), Temps(op), host_facts(op)
         # What the host has to work out for the gradient alone.
         self.steps: list[Define] = []
         self.capacity = cache(self._capacity)
-        self._required: set[Expr] = set()
-        for step in op.steps:
-            if isinstance(step, Define):
-                self.prover.learn_definition(step.symbol, step.value)
-            elif isinstance(step, Require):
-                self.prover.learn(step.condition)
-                self._required |= {self.shapes.resolve(each) for each, holds in conjuncts(step.condition) if holds}
+        required = (each for step in op.steps if isinstance(step, Require) for each in conjuncts(step.condition))
+        self._required = {self.shapes.resolve(each) for each, holds in required if holds}
         self.add_counters(op.body)
 
     def add_counters(self, body: Iterable[Statement]) -> None:

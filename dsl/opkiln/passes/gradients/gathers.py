@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from opkiln.ir.build import ONE, ZERO, add, apply, extents, items, join, mul, rank, rewriter, select, sub, substitute
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Expr, Index, Load, integer, new_index
-from opkiln.ir.polynomials import collected
+from opkiln.ir.polynomials import collected, linear
 from opkiln.passes.analysis.conditions import negate
 from opkiln.passes.analysis.cost import is_static
 from opkiln.passes.editing import by_serial, unproved
@@ -19,7 +19,6 @@ from opkiln.passes.gradients.binding import assigning, renewed
 from opkiln.passes.gradients.facts import Facts
 from opkiln.passes.gradients.flows import Flow
 from opkiln.passes.gradients.ranges import bounds
-from opkiln.passes.gradients.slopes import linear
 from opkiln.passes.gradients.sums import changed, summed
 
 # A subscript is split at so many of its choices, each of which doubles the gathers.

@@ -11,14 +11,13 @@ from dataclasses import replace
 from opkiln.ir.build import ONE, ZERO, add, rewriter, sub
 from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import Expr, Index, Load, Reduce, Widen, new_index, walk
-from opkiln.ir.polynomials import collected
+from opkiln.ir.polynomials import collected, linear
 from opkiln.ir.program import Block
 from opkiln.ir.types import INT
 from opkiln.passes.analysis.access import roots
 from opkiln.passes.editing import replacing, rewrite, unproved
 from opkiln.passes.gradients.binding import assigning
 from opkiln.passes.gradients.facts import Facts
-from opkiln.passes.gradients.slopes import linear
 
 
 def with_terms_apart(block: Block, facts: Facts) -> list[Block]:

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from opkiln.ir.build import ONE, ZERO, add, apply, mul, sub
 from opkiln.ir.expressions import Apply, Expr, Index
-from opkiln.ir.polynomials import Polynomials, collected
+from opkiln.ir.polynomials import Polynomials, collected, linear
 from opkiln.ir.types import INT
 from opkiln.passes.gradients.facts import Facts
-from opkiln.passes.gradients.slopes import linear
 
 
 class Bounds(NamedTuple):

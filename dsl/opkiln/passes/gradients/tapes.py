@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from opkiln.ir.build import ZERO, items, join, rank, substitute
 from opkiln.ir.expressions import Apply, Expr, Index, Load, Symbol, walk
+from opkiln.ir.polynomials import linear
 from opkiln.ir.program import Block, Repeat, Statement, Store
 from opkiln.ir.types import INT
 from opkiln.passes.analysis.conditions import exclusive
 from opkiln.passes.analysis.shapes import domain
 from opkiln.passes.gradients.activity import NoDerivative
 from opkiln.passes.gradients.facts import Facts
-from opkiln.passes.gradients.slopes import linear
 
 Loops = tuple[Repeat, ...]
 

@@ -29,6 +29,8 @@ class Sums:
     terms: tuple[tuple[Expr, ...], ...]
     # Host conditions under which they are the sums that the spec has.
     conditions: tuple[Expr, ...] = ()
+    # Those of the spec's sums whose filters have become factors of 0.
+    filled: frozenset[Expr] = frozenset()
 
     @property
     def all_terms(self) -> tuple[Expr, ...]:
@@ -114,7 +116,7 @@ def _cut(sums: Sums, divisions: list[Apply]) -> Sums:
             rest = apply(division.operation, low, own)
             values[division] = build.add(build.mul(high, apply("floordiv", by, own)), rest) if is_quotient else rest
     terms = tuple(tuple(build.substitute(term, values) for term in each) for each in sums.terms)
-    return Sums((*sums.indices[:-1], high, low), terms, (*sums.conditions, *conditions))
+    return Sums((*sums.indices[:-1], high, low), terms, (*sums.conditions, *conditions), sums.filled)
 
 
 def _divides(divisor: Expr, number: Expr) -> tuple[Expr, Expr]:

@@ -26,6 +26,7 @@ from opkiln.schedules.lowering.blocks import INTERIOR, BlockLowering, lone_value
 from opkiln.schedules.lowering.digits import Sums, in_digits, written_out
 from opkiln.schedules.lowering.factors import Factored, factored
 from opkiln.schedules.lowering.faults import Faults
+from opkiln.schedules.lowering.filters import mended, zero_filled
 from opkiln.schedules.lowering.nodes import Access, Affine, Given, Limit, Lowered, Position, Watch
 from opkiln.schedules.lowering.static import is_index
 
@@ -103,17 +104,18 @@ def given_sum(type_: Type, number: int) -> Given:
     return Given(type_, f"sum_{number}")
 
 
-def lower_products(block: Block) -> tuple[Product, ...]:
+def lower_products(block: Block, may_mend: bool) -> tuple[Product, ...]:
     """The ways to compute a block whose only loops over memory are sums of factors that follow different indices.
 
     If the sum's last index is divided, the first has it cut into digits. That serves the calls in which they are whole.
+    If a work-item `may_mend` a float sum by going through it alone, a filtered product can be a plain one.
     """
-    found = _sums(block)
+    found = _sums(block, may_mend)
     parts = found and factored(found[1], found[0][0].type)
     if parts:
         halves = _halves(block, *parts.factors)
         block = _with_halves(block, halves)
-        found = _sums(block)
+        found = _sums(block, may_mend)
     if found is None:
         return ()
     totals, sums = found
@@ -134,8 +136,9 @@ def _lowered(block: Block, halves: dict[Index, Halves], totals: list[Reduce], su
     ):
         return None
     given: dict[Expr, Expr] = {total: given_sum(type_, number) for number, total in enumerate(totals)}
-    stores = tuple(replace(store, value=build.substitute(store.value, given)) for store in block.stores)
-    epilogue = lower_exactly(replace(block, stores=stores), None, None)
+    before = lower_exactly(_with_values(block, given), None, None)
+    given |= {total: mended(given[total], total) for total in totals if total in sums.filled}
+    epilogue = lower_exactly(_with_values(block, given), None, None) if sums.filled else before
     lowering = _FactorLowering(Block((*block.indices, *sums.indices), ()))
     limits = lowering.assume(Faults(*sums.all_terms).unproved)
     if limits is None:
@@ -152,14 +155,19 @@ def _lowered(block: Block, halves: dict[Index, Halves], totals: list[Reduce], su
     # The epilogue may loop over the axes of a group, as a test of its bounds does.
     harmless = {
         node
-        for node in walk(*epilogue.roots)
+        for node in walk(*before.roots)
         if isinstance(node, Reduce) and not node.loads and node.indices[0].extent.on_host
     }
-    has_loops = any(
-        isinstance(node, Reduce | Fold | Watch) and node not in harmless for node in walk(*product.whole.roots)
-    )
+    nodes = walk(*replace(product, epilogue=before).whole.roots)
+    has_loops = any(isinstance(node, Reduce | Fold | Watch) and node not in harmless for node in nodes)
     reads = all(any(isinstance(node, Access) for node in product.nodes(side)) for side in (0, 1))
     return product if reads and not has_loops else None
+
+
+def _with_values(block: Block, values: dict[Expr, Expr]) -> Block:
+    return replace(
+        block, stores=tuple(replace(each, value=build.substitute(each.value, values)) for each in block.stores)
+    )
 
 
 def _is_short(parts: Factored) -> Expr:
@@ -172,7 +180,7 @@ def _is_short(parts: Factored) -> Expr:
     )
 
 
-def _sums(block: Block) -> tuple[list[Reduce], Sums] | None:
+def _sums(block: Block, may_mend: bool) -> tuple[list[Reduce], Sums] | None:
     """The block's sums, if they are alike but for their terms. Sums directly inside one another count as one."""
     nodes = walk(*(store.value for store in block.stores))
     totals = [node for node in nodes if isinstance(node, Reduce) and is_sum(node)]
@@ -182,7 +190,7 @@ def _sums(block: Block) -> tuple[list[Reduce], Sums] | None:
     if totals[1:] and any(isinstance(node, Rare) for node in walk(*(store.value for store in block.stores))):
         # One may be a second attempt, which must not run for every element.
         return None
-    shared, terms = tuple[Index, ...](), []
+    shared, terms, filled = tuple[Index, ...](), [], set[Expr]()
     for total in totals:
         term: Expr = total
         own = tuple[Index, ...]()
@@ -192,8 +200,10 @@ def _sums(block: Block) -> tuple[list[Reduce], Sums] | None:
         is_alike = total.type == totals[0].type and [each.extent for each in own] == [each.extent for each in shared]
         if not (is_alike and total.free == totals[0].free and all(each.extent.on_host for each in own)):
             return None
-        terms.append((build.substitute(term, dict[Expr, Expr](zip(own, shared, strict=True))),))
-    return totals, Sums(shared, tuple(terms))
+        plain = zero_filled(term, frozenset(own)) if may_mend or not total.type.ever("float") else term
+        filled.update([total] * (plain is not term))
+        terms.append((build.substitute(plain, dict[Expr, Expr](zip(own, shared, strict=True))),))
+    return totals, Sums(shared, tuple(terms), filled=frozenset(filled))
 
 
 def _choices(value: Expr, condition: Expr = TRUE) -> Iterator[tuple[Expr, Expr]]:

@@ -2,10 +2,10 @@
 // A kernel file includes this frame after it has defined Geometry, Buffers, Result, Factor, Sum, left_factor, right_factor, compute,
 // right_is_interior, left_is_interior.
 
-typedef struct { Affine left_0, left_1, left_2, left_3, right_0, right_1, right_2; } Affines;
-#define LEFT_AFFINES 4
+typedef struct { Affine left_0, left_1, left_2, left_3, left_4, left_5, right_0, right_1, right_2, right_3, right_4; } Affines;
+#define LEFT_AFFINES 6
 #define LEFT_FACTORS 1
-#define RIGHT_AFFINES 3
+#define RIGHT_AFFINES 5
 #define RIGHT_FACTORS 1
 #define SUMS 1
 #define PLAIN true
@@ -17,6 +17,8 @@ INLINE void note_left(const Affines *affines, ix *lists, i32 apart, i32 n, truth
     lists[apart + n] = of_terms ? term_part(&affines->left_1, p) : row_part(&affines->left_1, p);
     lists[2 * apart + n] = of_terms ? term_part(&affines->left_2, p) : row_part(&affines->left_2, p);
     lists[3 * apart + n] = of_terms ? term_part(&affines->left_3, p) : row_part(&affines->left_3, p);
+    lists[4 * apart + n] = of_terms ? term_part(&affines->left_4, p) : row_part(&affines->left_4, p);
+    lists[5 * apart + n] = of_terms ? term_part(&affines->left_5, p) : row_part(&affines->left_5, p);
 }
 
 // The left factors in the nth of the `rows`, for one term.
@@ -24,7 +26,9 @@ INLINE void one_left(const Geometry *g, Buffers data, const Affines *affines, ix
     to[n] = AS(Sum, FIRST_LANE(Factor, left_factor(g, data, listed((ix_v)(rows[n] + term_part(&affines->left_0, term))),
         listed((ix_v)(rows[apart + n] + term_part(&affines->left_1, term))),
         listed((ix_v)(rows[2 * apart + n] + term_part(&affines->left_2, term))),
-        listed((ix_v)(rows[3 * apart + n] + term_part(&affines->left_3, term))), false)));
+        listed((ix_v)(rows[3 * apart + n] + term_part(&affines->left_3, term))),
+        listed((ix_v)(rows[4 * apart + n] + term_part(&affines->left_4, term))),
+        listed((ix_v)(rows[5 * apart + n] + term_part(&affines->left_5, term))), false)));
 }
 
 // Notes each affine's part for the row or the term at p, as entry n of lists that lie `apart`.
@@ -32,13 +36,17 @@ INLINE void note_right(const Affines *affines, ix *lists, i32 apart, i32 n, trut
     lists[n] = of_terms ? term_part(&affines->right_0, p) : row_part(&affines->right_0, p);
     lists[apart + n] = of_terms ? term_part(&affines->right_1, p) : row_part(&affines->right_1, p);
     lists[2 * apart + n] = of_terms ? term_part(&affines->right_2, p) : row_part(&affines->right_2, p);
+    lists[3 * apart + n] = of_terms ? term_part(&affines->right_3, p) : row_part(&affines->right_3, p);
+    lists[4 * apart + n] = of_terms ? term_part(&affines->right_4, p) : row_part(&affines->right_4, p);
 }
 
 // The right factors in the nth of the `rows`, for one term.
 INLINE void one_right(const Geometry *g, Buffers data, const Affines *affines, ix *rows, i32 apart, i32 n, Point term, Sum *to) {
     to[n] = AS(Sum, FIRST_LANE(Factor, right_factor(g, data, listed((ix_v)(rows[n] + term_part(&affines->right_0, term))),
         listed((ix_v)(rows[apart + n] + term_part(&affines->right_1, term))),
-        listed((ix_v)(rows[2 * apart + n] + term_part(&affines->right_2, term))), false)));
+        listed((ix_v)(rows[2 * apart + n] + term_part(&affines->right_2, term))),
+        listed((ix_v)(rows[3 * apart + n] + term_part(&affines->right_3, term))),
+        listed((ix_v)(rows[4 * apart + n] + term_part(&affines->right_4, term))), false)));
 }
 
 // Takes a step of the sums from `at` on. The factors of each side start at i and at j, and lie `high` and `wide` apart.
@@ -56,9 +64,11 @@ INLINE void many_right(const Geometry *g, Buffers data, ix_v *own, ix *facts, ix
     const Listed at_0 = shifted(own, facts, shared, 0);
     const Listed at_1 = shifted(own, facts, shared, 1);
     const Listed at_2 = shifted(own, facts, shared, 2);
-    if (seldom(!right_is_interior(g, data, at_0, at_1, at_2)))
-        to[0] = AS(LANES(Sum), right_factor(g, data, at_0, at_1, at_2, false));
-    else to[0] = AS(LANES(Sum), right_factor(g, data, at_0, at_1, at_2, true));
+    const Listed at_3 = shifted(own, facts, shared, 3);
+    const Listed at_4 = shifted(own, facts, shared, 4);
+    if (seldom(!right_is_interior(g, data, at_0, at_1, at_2, at_3, at_4)))
+        to[0] = AS(LANES(Sum), right_factor(g, data, at_0, at_1, at_2, at_3, at_4, false));
+    else to[0] = AS(LANES(Sum), right_factor(g, data, at_0, at_1, at_2, at_3, at_4, true));
 }
 
 // The same for a vector. Each affine has its `own` part in the lanes, and one that they all share.
@@ -67,9 +77,11 @@ INLINE void many_left(const Geometry *g, Buffers data, ix_v *own, ix *facts, ix 
     const Listed at_1 = shifted(own, facts, shared, 1);
     const Listed at_2 = shifted(own, facts, shared, 2);
     const Listed at_3 = shifted(own, facts, shared, 3);
-    if (seldom(!left_is_interior(g, data, at_0, at_1, at_2, at_3)))
-        to[0] = AS(LANES(Sum), left_factor(g, data, at_0, at_1, at_2, at_3, false));
-    else to[0] = AS(LANES(Sum), left_factor(g, data, at_0, at_1, at_2, at_3, true));
+    const Listed at_4 = shifted(own, facts, shared, 4);
+    const Listed at_5 = shifted(own, facts, shared, 5);
+    if (seldom(!left_is_interior(g, data, at_0, at_1, at_2, at_3, at_4, at_5)))
+        to[0] = AS(LANES(Sum), left_factor(g, data, at_0, at_1, at_2, at_3, at_4, at_5, false));
+    else to[0] = AS(LANES(Sum), left_factor(g, data, at_0, at_1, at_2, at_3, at_4, at_5, true));
 }
 
 // Takes a step of the sums from `at` on. The factors of each side start at i and at j, and lie `high` and `wide` apart.
