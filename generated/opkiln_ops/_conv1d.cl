@@ -68,7 +68,8 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #define B_T_float_v LANES(B_T_float_t)
 #endif
 
-#if BUILD_conv1d_contraction || BUILD_conv1d_split_column || BUILD_conv1d_column || BUILD_conv1d_column_masked || BUILD_conv1d_general
+#if BUILD_conv1d_units || BUILD_conv1d_contraction || BUILD_conv1d_split_column || BUILD_conv1d_column || BUILD_conv1d_column_masked \
+    || BUILD_conv1d_general
 INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_v, v, (T_wide_v)0.0f);
     if (OPT_activation == is_leaky_relu)
@@ -125,8 +126,8 @@ INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
 }
 #endif
 
-// ======== y, by conv1d_contraction ========
-#if BUILD_conv1d_contraction
+// ======== y, by the fast kernels ========
+#if BUILD_conv1d_units || BUILD_conv1d_contraction
 typedef struct SLOT {
     SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale;
     SLOT i32 y_zero_point, x_zero_point, w_zero_point; SLOT Product nest;
@@ -158,6 +159,12 @@ INLINE truth left_is_interior(const Geometry *g, Buffers data, Listed subscript_
     return 0 <= subscript_at.low && subscript_at.high < g->P && 0 <= subscript_at_2.low && subscript_at_2.high < g->Q;
 }
 
+// Copies them as they are, for matrix units.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed x_at, __local u32 *tiles, i32 at,
+    i32 apart) {
+    START_COPY(T_t, tiles, at, data.x, x_at.first);
+}
+
 // The right factor of the sum's terms.
 INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed subscript_at_3, Listed w_at, truth interior) {
     const ix_v subscript = subscript_at_3.all;
@@ -177,6 +184,11 @@ INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed subscript_at
 // Whether no lane is out of bounds.
 INLINE truth right_is_interior(const Geometry *g, Buffers data, Listed subscript_at_3, Listed w_at) {
     return subscript_at_3.high < g->O && 0 <= subscript_at_3.low;
+}
+
+// Copies them as they are, for matrix units.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed subscript_at_3, Listed w_at, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(T_t, tiles, at, data.w, w_at.first);
 }
 
 // Writes y, given the sums for `live` points from p on.
@@ -222,6 +234,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 
 #define Factor T_sum_t
 #define Sum T_sum_3_t
+#if BUILD_conv1d_units
+#include "frames/unit_factors_mmm_bounded_read_by_mm_bounded_read.cl"
+#include "frames/units.cl"
+KERNEL(conv1d_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
+    OPEN_GEOMETRY(g, given);
+    const Affines affines = {g->subscript_at, g->subscript_at_2, g->x_at, g->subscript_at_3, g->w_at};
+    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
+    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, tiles);
+}
+#elif BUILD_conv1d_contraction
 #include "frames/factors_mmm_bounded_by_mm_bounded.cl"
 #include "frames/contraction.cl"
 KERNEL(conv1d_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
@@ -231,6 +253,7 @@ KERNEL(conv1d_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) 
     __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){w_scale, bias, x, w, y}, &affines, left_tile, right_tile);
 }
+#endif
 #endif
 
 // ======== y, by the fast kernels ========

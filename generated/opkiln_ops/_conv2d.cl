@@ -95,9 +95,9 @@ enum { is_NCHW, is_NHWC, is_identity, is_relu, is_leaky_relu, is_elu, is_softplu
 #define T_sum_6_v LANES(T_sum_6_t)
 #endif
 
-#if BUILD_conv2d_1_contraction || BUILD_conv2d_1_split_column || BUILD_conv2d_1_column || BUILD_conv2d_1_column_masked \
-    || BUILD_conv2d_1_general || BUILD_conv2d_2_contraction || BUILD_conv2d_2_split_column || BUILD_conv2d_2_column \
-    || BUILD_conv2d_2_column_masked || BUILD_conv2d_2_general
+#if BUILD_conv2d_1_units || BUILD_conv2d_1_contraction || BUILD_conv2d_1_split_column || BUILD_conv2d_1_column \
+    || BUILD_conv2d_1_column_masked || BUILD_conv2d_1_general || BUILD_conv2d_2_units || BUILD_conv2d_2_contraction \
+    || BUILD_conv2d_2_split_column || BUILD_conv2d_2_column || BUILD_conv2d_2_column_masked || BUILD_conv2d_2_general
 INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_v, v, (T_wide_v)0.0f);
     if (OPT_activation == is_leaky_relu)
@@ -154,8 +154,8 @@ INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
 }
 #endif
 
-// ======== Stage 1: y, by conv2d_1_contraction ========
-#if BUILD_conv2d_1_contraction
+// ======== Stage 1: y, by the fast kernels ========
+#if BUILD_conv2d_1_units || BUILD_conv2d_1_contraction
 typedef struct SLOT {
     SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale;
     SLOT i32 y_zero_point, x_zero_point, w_zero_point; SLOT Product nest;
@@ -191,6 +191,12 @@ INLINE truth left_is_interior(const Geometry *g, Buffers data, Listed subscript_
     return y_test && subscript_at_2.high < g->R;
 }
 
+// Copies them as they are, for matrix units.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed x_at, Listed c_at,
+    __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(T_t, tiles, at, data.x, x_at.first);
+}
+
 // The right factor of the sum's terms.
 INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
     const T_v w_read = FETCH(T_t, data.w, w_at, g->w_reach, EVERY(true));
@@ -203,6 +209,11 @@ INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
         y_choice = CONVERT(T_sum_2_v, T_wide_v, w_value);
     }
     return CONVERT(T_sum_v, T_sum_2_v, y_choice);
+}
+
+// Copies them as they are, for matrix units.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed w_at, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(T_t, tiles, at, data.w, w_at.first);
 }
 
 // Writes y, given the sums for `live` points from p on.
@@ -234,6 +245,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 
 #define Factor T_sum_t
 #define Sum T_sum_3_t
+#if BUILD_conv2d_1_units
+#include "frames/unit_factors_mmms_bounded_read_by_m_read.cl"
+#include "frames/units.cl"
+KERNEL(conv2d_1_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
+    OPEN_GEOMETRY(g, given);
+    const Affines affines = {g->subscript_at, g->subscript_at_2, g->x_at, g->c_at, g->w_at};
+    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
+    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, tiles);
+}
+#elif BUILD_conv2d_1_contraction
 #include "frames/factors_mmms_bounded_by_m.cl"
 #include "frames/contraction.cl"
 KERNEL(conv2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
@@ -243,6 +264,7 @@ KERNEL(conv2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t
     __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){w_scale, bias, x, w, y}, &affines, left_tile, right_tile);
 }
+#endif
 #endif
 
 // ======== Stage 1: y, by the fast kernels ========
@@ -562,8 +584,8 @@ __kernel void conv2d_1_general(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w,
 #endif
 #endif
 
-// ======== Stage 2: y, by conv2d_2_contraction ========
-#if BUILD_conv2d_2_contraction
+// ======== Stage 2: y, by the fast kernels ========
+#if BUILD_conv2d_2_units || BUILD_conv2d_2_contraction
 typedef struct SLOT {
     SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale;
     SLOT i32 y_zero_point, x_zero_point, w_zero_point; SLOT Product nest;
@@ -601,6 +623,12 @@ INLINE truth left_is_interior(const Geometry *g, Buffers data, Listed subscript_
     return y_value_inside && 0 <= subscript_at_3.low && subscript_at_3.high < g->R;
 }
 
+// Copies them as they are, for matrix units.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed subscript_at_3, Listed x_at,
+    __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(T_t, tiles, at, data.x, x_at.first);
+}
+
 // The right factor of the sum's terms.
 INLINE T_sum_4_v right_factor(const Geometry *g, Buffers data, Listed subscript_at_4, Listed w_at, truth interior) {
     const ix_v subscript = subscript_at_4.all;
@@ -620,6 +648,11 @@ INLINE T_sum_4_v right_factor(const Geometry *g, Buffers data, Listed subscript_
 // Whether no lane is out of bounds.
 INLINE truth right_is_interior(const Geometry *g, Buffers data, Listed subscript_at_4, Listed w_at) {
     return subscript_at_4.high < g->O && 0 <= subscript_at_4.low;
+}
+
+// Copies them as they are, for matrix units.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed subscript_at_4, Listed w_at, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(T_t, tiles, at, data.w, w_at.first);
 }
 
 // Writes y, given the sums for `live` points from p on.
@@ -665,6 +698,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_4_
 
 #define Factor T_sum_4_t
 #define Sum T_sum_6_t
+#if BUILD_conv2d_2_units
+#include "frames/unit_factors_mmmm_bounded_read_by_mm_bounded_read.cl"
+#include "frames/units.cl"
+KERNEL(conv2d_2_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
+    OPEN_GEOMETRY(g, given);
+    const Affines affines = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->x_at, g->subscript_at_4, g->w_at};
+    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
+    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, tiles);
+}
+#elif BUILD_conv2d_2_contraction
 #include "frames/factors_mmmm_bounded_by_mm_bounded.cl"
 #include "frames/contraction.cl"
 KERNEL(conv2d_2_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
@@ -674,6 +717,7 @@ KERNEL(conv2d_2_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t
     __local T_sum_6_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){w_scale, bias, x, w, y}, &affines, left_tile, right_tile);
 }
+#endif
 #endif
 
 // ======== Stage 2: y, by the fast kernels ========

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, QUANTIZED, RunOptions, Sequence, WIDE, affine, arguments, at, between,
     define, fits_32_bits, floordiv, given, inf, limit, mod, optional, place, prod, quantization, reach, replace, require, require_least,
     require_length, reserve, row_major, span_join, typed, unbounded, whole_box)
-from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, row, split,
-    split_column, split_row, unchanged)
+from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Short, Stage, Sums,
+    changed, column, contraction, general, row, split, split_column, split_row, unchanged, units)
 
 ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
     "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"]
@@ -15,8 +15,7 @@ def plan(call: Call) -> None:
     B, T, x, w, alpha, beta, bias, stride, pad, dilation, groups, layout, activation, \
         w_scale = (arguments(call, "<B>", "<T>", "x", "w", "alpha", "beta", bias=ABSENT, stride=(1, 1, 1), pad=(0, 0, 0, 0, 0, 0),
             dilation=(1, 1, 1), groups=1, layout="NCHW", activation="identity", w_scale=ABSENT))
-    T_f32_or_f64_or_i64 = {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T])
-    T_f32_or_f64_or_i32, T_wide = {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]), WIDE[T]
+    T_wide = WIDE[T]
     require(call, len(x.shape) == 5, "x has shape {}, but must have 5 axes: [N, P, Q, R, S]", x.shape)
     N, P, Q, R, S = x.shape
     require(call, len(w.shape) == 5, "w has shape {}, but must have 5 axes: [O, C, KD, KH, KW]", w.shape)
@@ -57,12 +56,9 @@ def plan(call: Call) -> None:
     Z = OW if planar else O_
     require(call, B != "i32" or T in QUANTIZED, "an i32 bias needs quantized operands")
     y = call.output("y", T, (N, E, U, V, Z), x.scale, x.zero_point)
-    constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255) if T == "qu8"
-        else unbounded())
-    short_sum1 = T_f32_or_f64_or_i64 == "i64" and fits_32_bits(
-        ((span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded())
-            * (span_join(constant_choice, w.zero_point) - w.zero_point if T in QUANTIZED else unbounded())
-            if T_f32_or_f64_or_i32 in ("i32", "i64") else unbounded()) * between(0, C) * between(0, KD) * between(0, KH) * between(0, KW))
+    constant_choice = (-32768, 32767) if T == "qi16" else (-128, 127) if T == "qi8" else (0, 255)
+    short_sum1 = T in QUANTIZED and fits_32_bits((span_join(constant_choice, x.zero_point) - x.zero_point)
+        * (span_join(constant_choice, w.zero_point) - w.zero_point) * between(0, C) * between(0, KD) * between(0, KH) * between(0, KW))
     if (target := call.target) is None:
         return
     short_sum1_type = "i32" if short_sum1 else "i64"
@@ -135,8 +131,6 @@ def plan(call: Call) -> None:
             floordiv(Z, planar_choice), planar_choice, C, KD, KH, KW)
         second_N_packed = (N, floordiv(E, floordiv(O_, groups) if planar else 1), floordiv(O_, groups) if planar else 1, U, V,
             floordiv(Z, planar_choice), planar_choice)
-        x_zero_point_constant_choice = span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded()
-        w_zero_point_constant_choice = span_join(constant_choice, w.zero_point) - w.zero_point if T in QUANTIZED else unbounded()
         block = Block(Stage(call, target, "conv3d"), (y_extent[0], floordiv(y_extent[1], floordiv(O_, groups) if planar else 1),
                 floordiv(O_, groups) if planar else 1, *y_extent[2:4], floordiv(y_extent[4], planar_choice), planar_choice, C, KD, KH, KW),
             (*affine(y.offset, (y.strides[0], y.strides[1] * (floordiv(O_, groups) if planar else 1), *y.strides[1:4],
@@ -168,14 +162,23 @@ def plan(call: Call) -> None:
                     "axis s does not fall into whole groups"),
                 (short_sum1_i32_or_i64 == "i32"
                     or (short_sum1_f32_or_f64_or_i32 == "i32"
-                        and fits_32_bits(x_zero_point_constant_choice * w_zero_point_constant_choice)), "its products may wrap")))
-        if not contraction(block, Factor((*product_subscript_at, *second_product_subscript_at, *third_product_subscript_at,
-                        *fourth_product_subscript_at, *product_x_at), product_x_at),
-                Factor((*fifth_product_subscript_at, *product_w_at), product_w_at),
-                owners=(OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, LEFT, RIGHT, RIGHT),
-                item=BYTES[short_sum1_f32_or_f64_or_i32_], sum_rank=4, is_short=short_sum1_f32_or_f64_or_i32_ == "i32"
-                and fits_32_bits(span_join(x_zero_point_constant_choice if short_sum1_f32_or_f64_or_i32 in ("i32", "i64") else unbounded(),
-                        w_zero_point_constant_choice if short_sum1_f32_or_f64_or_i32 in ("i32", "i64") else unbounded()) * 65536)):
+                        and fits_32_bits((span_join(constant_choice, x.zero_point) - x.zero_point)
+                            * (span_join(constant_choice, w.zero_point) - w.zero_point))), "its products may wrap")))
+        sums = Sums(Factor((*product_subscript_at, *second_product_subscript_at, *third_product_subscript_at, *fourth_product_subscript_at,
+                    *product_x_at), product_x_at), Factor((*fifth_product_subscript_at, *product_w_at), product_w_at),
+            (OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, LEFT, RIGHT, RIGHT),
+            BYTES[short_sum1_f32_or_f64_or_i32_], rank=4)
+        unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8") and short_sum1_type
+            == "i32" else 0)
+        second_constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255)
+            if T == "qu8" else unbounded())
+        left_span = span_join(second_constant_choice, x.zero_point) - x.zero_point
+        right_span = span_join(second_constant_choice, w.zero_point) - w.zero_point
+        if not (units(block, sums, unit_kind, Short(span=left_span, reads=product_x_at, read_bytes=BYTES[T]
+                        if (x.zero_point == 0 if T in QUANTIZED else True) else 0),
+                    Short(span=right_span, reads=product_w_at, read_bytes=BYTES[T] if (w.zero_point == 0 if T in QUANTIZED else True)
+                        else 0)) or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
+                    and fits_32_bits(span_join(left_span, right_span) * 65536))):
             interior = limit(whole_box(y_extent),
                 affine(second_subscript_base + min(0, (1 if planar else 0) * dilation[0] * (KD - 1))
                     + min(0, (0 if planar else 1) * dilation[1] * (KH - 1)),
@@ -255,7 +258,7 @@ class Conv3dOp(Op):
         optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-        digests={"_conv3d.cl": "a90aa230", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
+        digests={"_conv3d.cl": "ec6864cf", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, stride: int | Sequence[int] = (1, 1, 1),

@@ -112,8 +112,8 @@ INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
 }
 #endif
 
-// ======== Stage 1: phases, by conv_transpose2d_1_contraction ========
-#if BUILD_conv_transpose2d_1_contraction
+// ======== Stage 1: phases, by the fast kernels ========
+#if BUILD_conv_transpose2d_1_units || BUILD_conv_transpose2d_1_contraction
 typedef struct SLOT {
     SLOT i32 x_zero_point; SLOT f32 x_scale; SLOT i32 w_zero_point; SLOT f32 w_scale; SLOT Product nest;
     Affine phases_at, q_at, p_high_at, p_low_at, r_high_at, r_low_at, u_at, v_at, x_at, w_at, subscript_at, subscript_at_2, subscript_at_3,
@@ -160,6 +160,12 @@ INLINE truth left_is_interior(const Geometry *g, Buffers data, Listed subscript_
     return phases_value_inside_2 && 0 <= subscript_at_5.low && subscript_at_5.high < g->R;
 }
 
+// Copies them as they are, for matrix units.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed subscript_at_3,
+    Listed subscript_at_4, Listed subscript_at_5, Listed x_at_2, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(T_t, tiles, at, data.x, x_at_2.first);
+}
+
 // The right factor of the sum's terms.
 INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed subscript_at_6, Listed subscript_at_7, Listed subscript_at_8,
     Listed subscript_at_9, Listed w_at_2, truth interior) {
@@ -196,6 +202,12 @@ INLINE truth right_is_interior(const Geometry *g, Buffers data, Listed subscript
         && subscript_at_7.high < g->KW;
     return phases_value_inside && subscript_at_8.high < g->I && subscript_at_9.high < g->M && 0 <= subscript_at_8.low && 0
         <= subscript_at_9.low;
+}
+
+// Copies them as they are, for matrix units.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed subscript_at_6, Listed subscript_at_7, Listed subscript_at_8,
+    Listed subscript_at_9, Listed w_at_2, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(T_t, tiles, at, data.w, w_at_2.first);
 }
 
 // Writes phases, given the sums for `live` points from p on.
@@ -285,6 +297,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 
 #define Factor T_sum_t
 #define Sum T_sum_3_t
+#if BUILD_conv_transpose2d_1_units
+#include "frames/unit_factors_mmmmmm_bounded_read_by_mmmmm_bounded_read.cl"
+#include "frames/units.cl"
+KERNEL(conv_transpose2d_1_units)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) phases) {
+    OPEN_GEOMETRY(g, given);
+    const Affines affines = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->subscript_at_4, g->subscript_at_5, g->x_at_2,
+        g->subscript_at_6, g->subscript_at_7, g->subscript_at_8, g->subscript_at_9, g->w_at_2};
+    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
+    run(g, (Buffers){x, w, phases}, &affines, tiles);
+}
+#elif BUILD_conv_transpose2d_1_contraction
 #include "frames/factors_mmmmmm_bounded_by_mmmmm_bounded.cl"
 #include "frames/contraction.cl"
 KERNEL(conv_transpose2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) phases) {
@@ -295,6 +318,7 @@ KERNEL(conv_transpose2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT
     __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){x, w, phases}, &affines, left_tile, right_tile);
 }
+#endif
 #endif
 
 // ======== Stage 1: phases, by the fast kernels ========

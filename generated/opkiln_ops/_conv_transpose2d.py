@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, QUANTIZED, RunOptions, Sequence, WIDE, affine, arguments, at, between,
     define, fits_32_bits, floordiv, given, inf, ints, limit, mod, optional, place, prod, quantization, reach, replace, require,
     require_least, require_length, reserve, row_major, span_join, temp, typed, unbounded, whole_box)
-from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, row, split,
-    split_column, split_row, unchanged, vectors)
+from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Short, Stage, Sums,
+    changed, column, contraction, general, row, split, split_column, split_row, unchanged, units, vectors)
 
 ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
     "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"]
@@ -15,8 +15,7 @@ def plan(call: Call) -> None:
     B, T, x, w, alpha, beta, bias, stride, pad, output_pad, layout, dilation, groups, activation, \
         w_scale = (arguments(call, "<B>", "<T>", "x", "w", "alpha", "beta", bias=ABSENT, stride=(1, 1), pad=(0, 0, 0, 0), output_pad=(0, 0),
             layout="NCHW", dilation=(1, 1), groups=1, activation="identity", w_scale=ABSENT))
-    T_f32_or_f64_or_i32 = {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T])
-    T_f32_or_f64_or_i64, T_wide = {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]), WIDE[T]
+    T_wide = WIDE[T]
     require(call, len(x.shape) == 4, "x has shape {}, but must have 4 axes: [N, P, Q, R]", x.shape)
     N, P, Q, R = x.shape
     require(call, len(w.shape) == 4, "w has shape {}, but must have 4 axes: [I, M, KH, KW]", w.shape)
@@ -60,15 +59,13 @@ def plan(call: Call) -> None:
         max(min(W + (at(Taps, 1) - 1) * dilation[1], floordiv(OW + pad[1] - 1, stride[1]) + 1) - at(First, 1), 0))
     require(call, B != "i32" or T in QUANTIZED, "an i32 bias needs quantized operands")
     y = call.output("y", T, (N, U, V, Z), x.scale, x.zero_point)
-    constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255) if T == "qu8"
-        else unbounded())
+    constant_choice = (-32768, 32767) if T == "qi16" else (-128, 127) if T == "qi8" else (0, 255)
     by_row, by_column = dilation[0] == 1 and at(Taps, 0) > H, dilation[1] == 1 and at(Taps, 1) > W
-    constant_span = ((span_join((span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded())
-                * (span_join(constant_choice, w.zero_point) - w.zero_point if T in QUANTIZED else unbounded()), 0)
-            if T_f32_or_f64_or_i32 in ("i32", "i64") else unbounded()) * between(0, C) * between(0, H if by_row else at(Taps, 0))
+    constant_span = (span_join((span_join(constant_choice, x.zero_point) - x.zero_point)
+            * (span_join(constant_choice, w.zero_point) - w.zero_point), 0) * between(0, C) * between(0, H if by_row else at(Taps, 0))
         * between(0, W if by_column else at(Taps, 1)))
-    short_sum1 = T_f32_or_f64_or_i64 == "i64" and fits_32_bits(constant_span)
-    short_sum2 = T_f32_or_f64_or_i64 == "i64" and fits_32_bits(span_join(constant_span, 0)
+    short_sum1 = T in QUANTIZED and fits_32_bits(constant_span)
+    short_sum2 = T in QUANTIZED and fits_32_bits(span_join(constant_span, 0)
         * between(0, max(floordiv((stride[0] - 1) * dilation[0], stride[0]) + 1, 0))
         * between(0, max(floordiv((stride[1] - 1) * dilation[1], stride[1]) + 1, 0)))
     if (target := call.target) is None:
@@ -206,8 +203,6 @@ def plan(call: Call) -> None:
             N_span + between(*second_First_packed))
         by_span = span_join((0, by_difference), planar_N_span - between(0, by_difference) * dilation[1])
         C_N_span = span_join(second_N_span, fourth_N_span) * C + between(0, C - 1)
-        second_constant_span = span_join(span_join(constant_choice, x.zero_point) - x.zero_point if T in QUANTIZED else unbounded(), 0)
-        third_constant_span = span_join(span_join(constant_choice, w.zero_point) - w.zero_point if T in QUANTIZED else unbounded(), 0)
         block = Block(Stage(call, target, "conv_transpose2d_1"), N_joined,
             (*affine(phases.offset, (*phases.strides[:3], phases.strides[3] * (M if planar else 1), *phases.strides[3:5],
                         phases.strides[5] * (M if not planar else 1), phases.strides[5]), product_start),
@@ -246,17 +241,25 @@ def plan(call: Call) -> None:
                 ((M if not planar else 1) > 0 and mod(0, M if not planar else 1) == 0 and mod(third_extents, M if not planar else 1) == 0,
                     "axis r does not fall into whole groups"),
                 (short_sum1_i32_or_i64 == "i32"
-                    or (short_sum1_f32_or_f64_or_i32_ == "i32" and fits_32_bits(second_constant_span * third_constant_span)),
-                    "its products may wrap")))
-        if not contraction(block, Factor((*product_subscript_at, *second_product_subscript_at, *third_product_subscript_at,
-                        *fourth_product_subscript_at, *fifth_product_subscript_at, *second_product_x_at), second_product_x_at),
-                Factor((*sixth_product_subscript_at, *seventh_product_subscript_at, *eighth_product_subscript_at,
-                        *ninth_product_subscript_at, *second_product_w_at), second_product_w_at),
-                owners=(OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, LEFT, LEFT,
-                    RIGHT, RIGHT, RIGHT, RIGHT, RIGHT), item=BYTES[short_sum1_f32_or_f64_or_i32], sum_rank=3,
-                is_short=short_sum1_f32_or_f64_or_i32 == "i32"
-                and fits_32_bits(span_join(second_constant_span if short_sum1_f32_or_f64_or_i32_ in ("i32", "i64") else unbounded(),
-                        third_constant_span if short_sum1_f32_or_f64_or_i32_ in ("i32", "i64") else unbounded()) * 65536)):
+                    or (short_sum1_f32_or_f64_or_i32_ == "i32"
+                        and fits_32_bits(span_join(span_join(constant_choice, x.zero_point) - x.zero_point, 0)
+                            * span_join(span_join(constant_choice, w.zero_point) - w.zero_point, 0))), "its products may wrap")))
+        sums = Sums(Factor((*product_subscript_at, *second_product_subscript_at, *third_product_subscript_at, *fourth_product_subscript_at,
+                    *fifth_product_subscript_at, *second_product_x_at), second_product_x_at),
+            Factor((*sixth_product_subscript_at, *seventh_product_subscript_at, *eighth_product_subscript_at, *ninth_product_subscript_at,
+                    *second_product_w_at), second_product_w_at), (OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT,
+                OUTPUT, LEFT, LEFT, LEFT, LEFT, LEFT, LEFT, RIGHT, RIGHT, RIGHT, RIGHT, RIGHT), BYTES[short_sum1_f32_or_f64_or_i32], rank=3)
+        unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8") and short_sum1_type
+            == "i32" else 0)
+        second_constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255)
+            if T == "qu8" else unbounded())
+        left_span = span_join(span_join(second_constant_choice, x.zero_point) - x.zero_point, 0)
+        right_span = span_join(span_join(second_constant_choice, w.zero_point) - w.zero_point, 0)
+        if not (units(block, sums, unit_kind, Short(span=left_span, reads=second_product_x_at, read_bytes=BYTES[T]
+                        if (x.zero_point == 0 if T in QUANTIZED else True) else 0),
+                    Short(span=right_span, reads=second_product_w_at, read_bytes=BYTES[T] if (w.zero_point == 0 if T in QUANTIZED else True)
+                        else 0)) or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
+                    and fits_32_bits(span_join(left_span, right_span) * 65536))):
             extent = (N, *Phases, extents, second_extents, third_extents)
             interior = limit(whole_box(extent), (sixth_subscript_base + min(0, stride_dilation_sum * dilation_difference), 0, 1, 0,
                     fourth_planar_choice, stride_planar_choice, 0))
@@ -393,7 +396,7 @@ class ConvTranspose2dOp(Op):
         optional("groups", "int", "1"), optional("activation", "choice", '"identity"', choices=ActivationChoice),
         optional("alpha", "scalar", type="f64"), optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-        digests={"_conv_transpose2d.cl": "2836dd9e", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
+        digests={"_conv_transpose2d.cl": "8cd8f2c1", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, stride: int | Sequence[int] = (1, 1), pad: int | Sequence[int] = (0, 0, 0, 0),

@@ -109,7 +109,7 @@ enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sig
 #define B_T_float_v LANES(B_T_float_t)
 #endif
 
-#if BUILD_dense_contraction || BUILD_dense_split_column || BUILD_dense_column || BUILD_dense_general
+#if BUILD_dense_units || BUILD_dense_contraction || BUILD_dense_split_column || BUILD_dense_column || BUILD_dense_general
 INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_v, v, (T_wide_v)0.0f);
     if (OPT_activation == is_leaky_relu)
@@ -166,8 +166,8 @@ INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
 }
 #endif
 
-// ======== y, by dense_contraction ========
-#if BUILD_dense_contraction
+// ======== y, by the fast kernels ========
+#if BUILD_dense_units || BUILD_dense_contraction
 typedef struct SLOT {
     SLOT f32 x_scale, w_scale, bias_scale; SLOT i32 bias_zero_point; SLOT T_wide_t alpha, beta; SLOT f32 y_scale;
     SLOT i32 y_zero_point, x_zero_point, w_zero_point; SLOT Product nest; Affine y_at, w_scale_at, bias_at, x_at, w_at;
@@ -188,6 +188,11 @@ INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed x_at) {
         y_choice = CONVERT(T_sum_2_v, T_wide_v, x_value);
     }
     return CONVERT(T_sum_v, T_sum_2_v, y_choice);
+}
+
+// Copies them as they are, for matrix units.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed x_at, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(T_t, tiles, at, data.x, x_at.first);
 }
 
 // The right factor of the sum's terms.
@@ -212,6 +217,11 @@ INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
         y_choice = CONVERT(T_W_sum_v, T_W_sum_2_v, y_choice_2);
     }
     return CONVERT(T_sum_v, T_W_sum_4_v, CONVERT(T_W_sum_4_v, T_W_sum_v, y_choice));
+}
+
+// Copies them as they are, for matrix units.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed w_at, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(W_t, tiles, at, data.w, w_at.first);
 }
 
 // Writes y, given the sums for `live` points from p on.
@@ -243,6 +253,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 
 #define Factor T_sum_t
 #define Sum T_sum_3_t
+#if BUILD_dense_units
+#include "frames/unit_factors_m_read_by_m_read.cl"
+#include "frames/units.cl"
+KERNEL(dense_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(W_t) w, OUTPUT(T_t) y) {
+    OPEN_GEOMETRY(g, given);
+    const Affines affines = {g->x_at, g->w_at};
+    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
+    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, tiles);
+}
+#elif BUILD_dense_contraction
 #include "frames/factors_m_by_m.cl"
 #include "frames/contraction.cl"
 KERNEL(dense_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(W_t) w, OUTPUT(T_t) y) {
@@ -252,6 +272,7 @@ KERNEL(dense_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) b
     __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){w_scale, bias, x, w, y}, &affines, left_tile, right_tile);
 }
+#endif
 #endif
 
 // ======== y, by the fast kernels ========

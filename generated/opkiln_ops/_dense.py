@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, QUANTIZED, RunOptions, WIDE, affine, arguments, at, between, define,
     exactly, fits_32_bits, given, inf, optional, place, prod, quantization, replace, require, reserve, row_major, span_join, typed,
     unbounded, zeros)
-from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, row, split,
-    split_column, split_row, unchanged)
+from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Short, Stage, Sums,
+    changed, column, contraction, general, row, split, split_column, split_row, unchanged, units)
 
 ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
     "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"]
@@ -14,19 +14,7 @@ ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", 
 def plan(call: Call) -> None:
     T, W, B, x, w, alpha, beta, bias, activation, w_scale = arguments(call, "<T>", "<W>", "<B>", "x", "w", "alpha", "beta", bias=ABSENT,
         activation="identity", w_scale=ABSENT)
-    T_f32_or_f64_or_i64 = {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T])
-    W_f32_or_f64_or_i32 = {"f64 i8": "f64", "f64 f16": "f64", "f64 bf16": "f64", "f64 f32": "f64", "f64 f64": "f64", "f64 qu8": "f64",
-        "f64 qi8": "f64", "f64 qi16": "f64", "qu8 i8": "i32", "qu8 f16": "i32", "qu8 bf16": "i32", "qu8 f32": "i32", "qu8 f64": "i32",
-        "qu8 qu8": "i32", "qu8 qi8": "i32", "qu8 qi16": "i64", "qi8 i8": "i32", "qi8 f16": "i32", "qi8 bf16": "i32", "qi8 f32": "i32",
-        "qi8 f64": "i32", "qi8 qu8": "i32", "qi8 qi8": "i32", "qi8 qi16": "i64", "qi16 i8": "i64", "qi16 f16": "i64", "qi16 bf16": "i64",
-        "qi16 f32": "i64", "qi16 f64": "i64", "qi16 qu8": "i64", "qi16 qi8": "i64", "qi16 qi16": "i64"}.get(T + " " + W, "f32")
-    W_f32_or_f64_or_int = {"f64 i8": "f64", "f64 f16": "f64", "f64 bf16": "f64", "f64 f32": "f64", "f64 f64": "f64", "f64 qu8": "f64",
-        "f64 qi8": "f64", "f64 qi16": "f64", "qu8 i8": "int", "qu8 f16": "int", "qu8 bf16": "int", "qu8 f32": "int", "qu8 f64": "int",
-        "qu8 qu8": "i32", "qu8 qi8": "i32", "qu8 qi16": "i64", "qi8 i8": "int", "qi8 f16": "int", "qi8 bf16": "int", "qi8 f32": "int",
-        "qi8 f64": "int", "qi8 qu8": "i32", "qi8 qi8": "i32", "qi8 qi16": "i64", "qi16 i8": "int", "qi16 f16": "int", "qi16 bf16": "int",
-        "qi16 f32": "int", "qi16 f64": "int", "qi16 qu8": "i32", "qi16 qi8": "i32", "qi16 qi16": "i64"}.get(T + " " + W, "f32")
-    W_i32_or_f32_or_f64, W_wide = {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(W, WIDE[W]), WIDE[W]
-    T_f32_or_f64_or_i32, T_wide = {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]), WIDE[T]
+    T_wide = WIDE[T]
     require(call, len(x.shape) >= 1, "x has shape {}, but must have at least 1 axis: [*A, I]", x.shape)
     A, I_ = x.shape[:len(x.shape) - 1], at(x.shape, len(x.shape) - 1)
     require(call, len(A) + 1 <= 8, "x has {} axes, but at most 8 are supported", len(A) + 1)
@@ -41,57 +29,16 @@ def plan(call: Call) -> None:
     require(call, T in FLOAT or W in QUANTIZED, "a quantized x needs quantized weights")
     require(call, B != "i32" or T in QUANTIZED, "an i32 bias needs quantized operands")
     y = call.output("y", T, (*A, O_), x.scale, x.zero_point)
-    constant_choice = (between(-32768, 32767) if W == "qi16" else between(-128, 127) if W == "qi8" else between(0, 255) if W == "qu8"
-        else between(-128, 127) if W == "i8" else unbounded())
-    short_sum1 = T_f32_or_f64_or_i64 == "i64" and fits_32_bits(
-        ((((between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255) if T == "qu8" else unbounded())
-                    - x.zero_point if T in QUANTIZED else unbounded()) if T_f32_or_f64_or_i32 in ("i32", "i64") else unbounded())
-            * ((unbounded() if T in FLOAT else ((constant_choice - w.zero_point if W in QUANTIZED else constant_choice if W_wide == "i32"
-                        else unbounded()) if W_i32_or_f32_or_f64 in ("i32", "i64") else unbounded()) if W in QUANTIZED else exactly(0))
-                if W_f32_or_f64_or_int in ("i32", "i64", "int") else unbounded()) if W_f32_or_f64_or_i32 in ("i32", "i64") else unbounded())
-        * between(0, I_))
+    short_sum1 = T in QUANTIZED and fits_32_bits((between(*((-32768, 32767) if T == "qi16" else (-128, 127) if T == "qi8" else (0, 255)))
+            - x.zero_point) * (between(*((-32768, 32767) if W == "qi16" else (-128, 127) if W == "qi8" else (0, 255))) - w.zero_point
+            if W in QUANTIZED else exactly(0)) * between(0, I_))
     if (target := call.target) is None:
         return
-    short_sum1_f32_or_f64_or_i32 = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
-        else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
-    short_sum1_f32_or_f64_or_int = {"f64 i8": "f64", "f64 f16": "f64", "f64 bf16": "f64", "f64 f32": "f64", "f64 f64": "f64",
-        "f64 qu8": "f64", "f64 qi8": "f64", "f64 qi16": "f64", "qu8 i8": "int", "qu8 f16": "int", "qu8 bf16": "int", "qu8 f32": "int",
-        "qu8 f64": "int", "qu8 qu8": "i32", "qu8 qi8": "i32", "qu8 qi16": "i32", "qi8 i8": "int", "qi8 f16": "int", "qi8 bf16": "int",
-        "qi8 f32": "int", "qi8 f64": "int", "qi8 qu8": "i32", "qi8 qi8": "i32", "qi8 qi16": "i32", "qi16 i8": "int", "qi16 f16": "int",
-        "qi16 bf16": "int", "qi16 f32": "int", "qi16 f64": "int", "qi16 qu8": "i32", "qi16 qi8": "i32", "qi16 qi16": "i32"}.get(T + " " + W,
-        "f32") if short_sum1 else {"f64 i8": "f64", "f64 f16": "f64", "f64 bf16": "f64", "f64 f32": "f64", "f64 f64": "f64",
-        "f64 qu8": "f64", "f64 qi8": "f64", "f64 qi16": "f64", "qu8 i8": "int", "qu8 f16": "int", "qu8 bf16": "int", "qu8 f32": "int",
-        "qu8 f64": "int", "qu8 qu8": "i32", "qu8 qi8": "i32", "qu8 qi16": "i64", "qi8 i8": "int", "qi8 f16": "int", "qi8 bf16": "int",
-        "qi8 f32": "int", "qi8 f64": "int", "qi8 qu8": "i32", "qi8 qi8": "i32", "qi8 qi16": "i64", "qi16 i8": "int", "qi16 f16": "int",
-        "qi16 bf16": "int", "qi16 f32": "int", "qi16 f64": "int", "qi16 qu8": "i32", "qi16 qi8": "i32", "qi16 qi16": "i64"}.get(T + " " + W,
-        "f32")
-    short_sum1_i32_or_f32_or_f64 = {"f16 f16": "f32", "f16 bf16": "f32", "f16 f32": "f32", "f16 f64": "f64", "f16 qi16": "i64",
-        "bf16 f16": "f32", "bf16 bf16": "f32", "bf16 f32": "f32", "bf16 f64": "f64", "bf16 qi16": "i64", "f32 f16": "f32",
-        "f32 bf16": "f32", "f32 f32": "f32", "f32 f64": "f64", "f32 qi16": "i64", "f64 f16": "f32", "f64 bf16": "f32", "f64 f32": "f32",
-        "f64 f64": "f64", "f64 qi16": "i64", "qu8 f16": "f32", "qu8 bf16": "f32", "qu8 f32": "f32", "qu8 f64": "f64", "qi8 f16": "f32",
-        "qi8 bf16": "f32", "qi8 f32": "f32", "qi8 f64": "f64", "qi16 f16": "f32", "qi16 bf16": "f32", "qi16 f32": "f32",
-        "qi16 f64": "f64"}.get(T + " " + W, "i32") if short_sum1 else {"f16 f16": "f32", "f16 bf16": "f32", "f16 f32": "f32",
-        "f16 f64": "f64", "f16 qi16": "i64", "bf16 f16": "f32", "bf16 bf16": "f32", "bf16 f32": "f32", "bf16 f64": "f64",
-        "bf16 qi16": "i64", "f32 f16": "f32", "f32 bf16": "f32", "f32 f32": "f32", "f32 f64": "f64", "f32 qi16": "i64", "f64 f16": "f32",
-        "f64 bf16": "f32", "f64 f32": "f32", "f64 f64": "f64", "f64 qi16": "i64", "qu8 f16": "f32", "qu8 bf16": "f32", "qu8 f32": "f32",
-        "qu8 f64": "f64", "qu8 qi16": "i64", "qi8 f16": "f32", "qi8 bf16": "f32", "qi8 f32": "f32", "qi8 f64": "f64", "qi8 qi16": "i64",
-        "qi16 f16": "f32", "qi16 bf16": "f32", "qi16 f32": "f32", "qi16 f64": "f64", "qi16 qi16": "i64"}.get(T + " " + W, "i32")
     short_sum1_type = "i32" if short_sum1 else "i64"
-    short_sum1_i32_or_i64 = "i32" if short_sum1 else {"qu8 i8": "i64", "qu8 f16": "i64", "qu8 bf16": "i64", "qu8 f32": "i64",
-        "qu8 f64": "i64", "qu8 qu8": "i64", "qu8 qi8": "i64", "qi8 i8": "i64", "qi8 f16": "i64", "qi8 bf16": "i64", "qi8 f32": "i64",
-        "qi8 f64": "i64", "qi8 qu8": "i64", "qi8 qi8": "i64"}.get(T + " " + W, "i32")
-    short_sum1_f32_or_f64_or_i32_ = {"f64 i8": "f64", "f64 f16": "f64", "f64 bf16": "f64", "f64 f32": "f64", "f64 f64": "f64",
-        "f64 qu8": "f64", "f64 qi8": "f64", "f64 qi16": "f64", "qu8 i8": "i32", "qu8 f16": "i32", "qu8 bf16": "i32", "qu8 f32": "i32",
-        "qu8 f64": "i32", "qu8 qu8": "i32", "qu8 qi8": "i32", "qu8 qi16": "i32", "qi8 i8": "i32", "qi8 f16": "i32", "qi8 bf16": "i32",
-        "qi8 f32": "i32", "qi8 f64": "i32", "qi8 qu8": "i32", "qi8 qi8": "i32", "qi8 qi16": "i32", "qi16 i8": "i32", "qi16 f16": "i32",
-        "qi16 bf16": "i32", "qi16 f32": "i32", "qi16 f64": "i32", "qi16 qu8": "i32", "qi16 qi8": "i32", "qi16 qi16": "i32"}.get(T + " " + W,
-        "f32") if short_sum1 else {"f64 i8": "f64", "f64 f16": "f64", "f64 bf16": "f64", "f64 f32": "f64", "f64 f64": "f64",
-        "f64 qu8": "f64", "f64 qi8": "f64", "f64 qi16": "f64", "qu8 i8": "i32", "qu8 f16": "i32", "qu8 bf16": "i32", "qu8 f32": "i32",
-        "qu8 f64": "i32", "qu8 qu8": "i32", "qu8 qi8": "i32", "qu8 qi16": "i64", "qi8 i8": "i32", "qi8 f16": "i32", "qi8 bf16": "i32",
-        "qi8 f32": "i32", "qi8 f64": "i32", "qi8 qu8": "i32", "qi8 qi8": "i32", "qi8 qi16": "i64", "qi16 i8": "i64", "qi16 f16": "i64",
-        "qi16 bf16": "i64", "qi16 f32": "i64", "qi16 f64": "i64", "qi16 qu8": "i64", "qi16 qi8": "i64", "qi16 qi16": "i64"}.get(T + " " + W,
-        "f32")
-    short_sum1_f32_or_f64_or_i32__ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
+    short_sum1_i32_or_i64 = "i32" if short_sum1 else {"qi16": "i32"}.get(W, "i64") if T in ("qu8", "qi8") else "i32"
+    short_sum1_f32_or_f64_or_i32 = (("f64" if T == "f64" else "f32" if T in ("f16", "bf16", "f32") else "i32") if short_sum1 else "f64"
+        if T == "f64" else "i64" if T == "qi16" else {"qi16": "i64"}.get(W, "i32") if T in ("qu8", "qi8") else "f32")
+    short_sum1_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
         else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
     dense_split = split(Stage(call, target, "dense"), I_, prod(A) * O_, passes=(True,), slots=1, bytes_read=prod(A) * I_ * BYTES[T]
         + O_ * I_ * BYTES[W] + O_ * 4 + O_ * BYTES[B], strided=abs(row_major((*A, I_))[len(A)]) > 1 or abs(row_major((O_, I_))[1]) > 1,
@@ -102,14 +49,8 @@ def plan(call: Call) -> None:
         product_start = (*y_start, 0)
         product_x_at = affine(x.offset, (*x.strides[:len(A)], 0, x.strides[len(A)]), product_start)
         product_w_at = affine(w.offset, (*zeros(len(A)), *w.strides), product_start)
-        x_zero_point_choice = (((between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255)
-                    if T == "qu8" else unbounded()) - x.zero_point if T in QUANTIZED else unbounded())
-            if short_sum1_f32_or_f64_or_i32 in ("i32", "i64") else unbounded())
-        w_zero_point_constant_choice = ((unbounded() if T in FLOAT
-                else ((constant_choice - w.zero_point if W in QUANTIZED else (constant_choice if W_wide == "i32" else unbounded())
-                        if W_i32_or_f32_or_f64 in ("i32", "i64") else unbounded()) if short_sum1_i32_or_f32_or_f64 in ("i32", "i64")
-                    else unbounded()) if W in QUANTIZED else exactly(0)) if short_sum1_f32_or_f64_or_int in ("i32", "i64", "int")
-            else unbounded())
+        w_zero_point_choice = (between(*((-32768, 32767) if W == "qi16" else (-128, 127) if W == "qi8" else (0, 255))) - w.zero_point
+            if W in QUANTIZED else exactly(0))
         block = Block(Stage(call, target, "dense"), (*y_extent, I_),
             (*place(y, product_start), *affine(w_scale.offset, (*zeros(len(A)), at(w_scale.strides, 0)), product_start),
                 *affine(bias.offset, (*zeros(len(A)), at(bias.strides, 0)), product_start), *product_x_at, *product_w_at),
@@ -119,13 +60,22 @@ def plan(call: Call) -> None:
             scalars=(("f32", x.scale), ("f32", w.scale), *quantization(bias), typed(T_wide, alpha), typed(T_wide, beta), *quantization(y),
                 ("i32", x.zero_point), ("i32", w.zero_point)),
             assumes=((short_sum1_i32_or_i64 == "i32"
-                    or (short_sum1_f32_or_f64_or_i32_ == "i32" and fits_32_bits(x_zero_point_choice * w_zero_point_constant_choice)),
-                    "its products may wrap"),))
-        if not contraction(block, Factor(product_x_at, product_x_at), Factor(product_w_at, product_w_at),
-                owners=(OUTPUT, OUTPUT, OUTPUT, LEFT, RIGHT), item=BYTES[short_sum1_f32_or_f64_or_i32__], sum_rank=1,
-                is_short=short_sum1_f32_or_f64_or_i32__ == "i32"
-                and fits_32_bits(span_join(x_zero_point_choice if short_sum1_f32_or_f64_or_i32_ in ("i32", "i64") else unbounded(),
-                        w_zero_point_constant_choice if short_sum1_f32_or_f64_or_i32_ in ("i32", "i64") else unbounded()) * 65536)):
+                    or (short_sum1_f32_or_f64_or_i32 == "i32"
+                        and fits_32_bits((between(*((-32768, 32767) if T == "qi16" else (-128, 127) if T == "qi8" else (0, 255)))
+                            - x.zero_point) * w_zero_point_choice)), "its products may wrap"),))
+        sums = Sums(Factor(product_x_at, product_x_at), Factor(product_w_at, product_w_at), (OUTPUT, OUTPUT, OUTPUT, LEFT, RIGHT),
+            BYTES[short_sum1_f32_or_f64_or_i32_], rank=1)
+        unit_kind = (HALF_UNITS if T == "f16" and W in ("i8", "f16") else BRAIN_UNITS if T == "bf16" and W in ("i8", "bf16") else BYTE_UNITS
+            if T in ("qu8", "qi8") and W in ("i8", "qu8", "qi8") and short_sum1_type == "i32" else 0)
+        left_span = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255) if T == "qu8"
+            else unbounded()) - x.zero_point
+        right_span = unbounded() if T in FLOAT else w_zero_point_choice
+        if not (units(block, sums, unit_kind, Short(span=left_span, reads=product_x_at, read_bytes=BYTES[T]
+                        if (x.zero_point == 0 if T in QUANTIZED else True) else 0),
+                    Short(span=right_span, reads=product_w_at, read_bytes=BYTES[W]
+                        if (True if T in FLOAT else w.zero_point == 0 if W in QUANTIZED else False) else 0))
+                or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
+                    and fits_32_bits(span_join(left_span, right_span) * 65536))):
             y_at, x_at = place(y, y_start), affine(x.offset, (*x.strides[:len(A)], 0), y_start)
             w_at = affine(w.offset, (*zeros(len(A)), w.strides[0]), y_start)
             w_scale_at = affine(w_scale.offset, (*zeros(len(A)), at(w_scale.strides, 0)), y_start)
@@ -164,7 +114,7 @@ class DenseOp(Op):
         optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16"),
             "W": ("i8", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"), ("W", "T")),
-        digests={"_dense.cl": "c5f78697", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
+        digests={"_dense.cl": "77a2cf0c", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, activation: ActivationChoice = "identity", alpha: float = ...,

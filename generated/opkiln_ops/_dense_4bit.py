@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any, Unpack
 from ._planning import (ABSENT, BYTES, Call, Op, Parameter, RunOptions, affine, arguments, at, between, ceildiv, define, limit, optional,
     place, prod, reach, replace, require, reserve, row_major, whole_box, zeros)
-from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, row, split,
+from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, Sums, changed, column, contraction, general, row, split,
     split_column, split_row, unchanged)
 
 
@@ -46,10 +46,10 @@ def plan(call: Call) -> None:
                 unchanged(scales, "scales"), changed(y, "y")), options={"TYPE_S": S, "TYPE_T": T, "OPT_has_bias": bias is not ABSENT,
                 "OPT_has_zero_points": zero_points is not ABSENT}, values=(I_, at(zero_points.strides, 1)),
             spans=(*reach((*A, O_, K, H), subscript_steps), *reach((*A, O_, K, H), subscript_steps, 1), *(A_span // 2), *(A_span % 2 * 4)))
-        if not contraction(block, Factor((*product_subscript_at, *product_x_at, *second_product_subscript_at, *second_product_x_at),
-                    product_x_at, more=1), Factor((*product_w_at, *product_b_at, *product_zero_points_at, *product_scales_at), product_w_at,
-                    more=1), owners=(OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT, RIGHT, RIGHT, RIGHT), item=4, sum_rank=2, sums=1,
-                share=2):
+        if not contraction(block, Sums(Factor((*product_subscript_at, *product_x_at, *second_product_subscript_at, *second_product_x_at),
+                        product_x_at, more=1), Factor((*product_w_at, *product_b_at, *product_zero_points_at, *product_scales_at),
+                        product_w_at, more=1), (OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT, RIGHT, RIGHT, RIGHT), 4, rank=2, count=1,
+                    share=2)):
             interior = limit(whole_box(y_extent), affine(I_ - 1 + min(0, -2 * H * (K - 1)) + min(0, -2 * (H - 1)) + -1, (*zeros(len(A)), 0),
                     y_start), affine(min(0, 2 * H * (K - 1)) + min(0, 2 * (H - 1)), (*zeros(len(A)), 0), y_start))
             y_at, bias_at = place(y, y_start), affine(bias.offset, (*zeros(len(A)), at(bias.strides, 0)), y_start)

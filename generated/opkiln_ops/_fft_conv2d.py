@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (ABSENT, Call, Op, Parameter, RunOptions, Sequence, affine, arguments, at, between, ceildiv, compute, convert,
     define, exactly, flat_step, floordiv, ints, is_exact, is_flat, limit, mod, optional, place, power, prod, reach, reduce, replace,
     require, require_least, require_length, require_sizes, reserve, row_major, shl, span_join, span_max, span_min, temp, typed, whole_box)
-from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, in_one_launch,
-    recurrence, row, unchanged, vectors)
+from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, Sums, changed, column, contraction, general,
+    in_one_launch, recurrence, row, unchanged, vectors)
 
 
 def plan(call: Call) -> None:
@@ -328,8 +328,8 @@ def plan(call: Call) -> None:
             block = Block(Stage(call, target, "fft_conv2d_9"), (2, KH, Band, C, O_, KW),
                 (*place(filter_rows, (0, 0, 0, 0, 0, 0)), *product_across_at, *product_w_at),
                 (unchanged(across), unchanged(w, "w"), changed(filter_rows)))
-            if not contraction(block, Factor(product_across_at, product_across_at), Factor(product_w_at, product_w_at),
-                    owners=(OUTPUT, LEFT, RIGHT), item=4, sum_rank=1):
+            if not contraction(block, Sums(Factor(product_across_at, product_across_at), Factor(product_w_at, product_w_at),
+                        (OUTPUT, LEFT, RIGHT), 4, rank=1)):
                 filter_rows_at = ints(filter_rows.offset, *filter_rows.strides)
                 across_at = ints(across.offset + band * across.strides[0], across.strides[1], 0, across.strides[2], 0, 0)
                 w_at = (w.offset, 0, w.strides[2], 0, w.strides[1], w.strides[0])
@@ -346,8 +346,8 @@ def plan(call: Call) -> None:
             block = Block(Stage(call, target, "fft_conv2d_10"), (2, FH, Band, C, O_, 2, KH),
                 (*place(filters, (0, 0, 0, 0, 0, 0, 0)), *product_down_at, *product_filter_rows_at),
                 (unchanged(down), unchanged(filter_rows), changed(filters)))
-            if not contraction(block, Factor(product_down_at, product_down_at), Factor(product_filter_rows_at, product_filter_rows_at),
-                    owners=(OUTPUT, LEFT, RIGHT), item=4, sum_rank=2):
+            if not contraction(block, Sums(Factor(product_down_at, product_down_at), Factor(product_filter_rows_at, product_filter_rows_at),
+                        (OUTPUT, LEFT, RIGHT), 4, rank=2)):
                 filters_at, down_at = ints(filters.offset, *filters.strides), ints(down.offset, *down.strides[:2], 0, 0, 0)
                 filter_rows_at = ints(filter_rows.offset, 0, 0, *filter_rows.strides[2:])
                 lanes = Lanes((Access(down_at, factors=(flat_step((2, KH), down.strides[2:]),)),
@@ -373,8 +373,8 @@ def plan(call: Call) -> None:
             block = Block(Stage(call, target, "fft_conv2d_11"), (FH, Band, N, 2, O_, 2, C),
                 (*affine(mixed.offset + band * mixed.strides[1], (mixed.strides[0], *mixed.strides[2:]), (0, 0, 0, 0, 0, 0, 0)),
                     *product_spectra_at, *product_filters_at), (unchanged(spectra), unchanged(filters), changed(mixed)))
-            if not contraction(block, Factor(product_spectra_at, product_spectra_at), Factor(product_filters_at, product_filters_at),
-                    owners=(OUTPUT, LEFT, RIGHT), item=4, sum_rank=2):
+            if not contraction(block, Sums(Factor(product_spectra_at, product_spectra_at), Factor(product_filters_at, product_filters_at),
+                        (OUTPUT, LEFT, RIGHT), 4, rank=2)):
                 mixed_at = ints(mixed.offset + band * mixed.strides[1], mixed.strides[0], *mixed.strides[2:])
                 spectra_at = ints(spectra.offset + band * spectra.strides[1], spectra.strides[0], *spectra.strides[2:5], 0)
                 filters_at = ints(filters.offset, *filters.strides[1:3], 0, 0, filters.strides[4])

@@ -12,8 +12,7 @@ def plan(call: Call) -> None:
         correct_coords = (arguments(call, "<C>", "<T>", "scores", "deltas", "anchors", "image_size", spatial_scale=0.0625, pre_nms=6000,
             post_nms=300, threshold=0.7, min_size=16.0, layout="NCHW", correct_coords=False))
     T_wide = WIDE[T]
-    T_f32_or_f64 = {"f16 f64": "f64", "bf16 f64": "f64", "f32 f64": "f64", "f64 f16": "f64", "f64 bf16": "f64", "f64 f32": "f64",
-        "f64 f64": "f64", "f64 qu8": "f64", "f64 qi8": "f64", "qu8 f64": "f64", "qi8 f64": "f64", "qi16 f64": "f64"}.get(C + " " + T, "f32")
+    T_f32_or_f64 = "f64" if C == "f64" else WIDE[T]
     require(call, len(scores.shape) == 4, "scores has shape {}, but must have 4 axes: [1, P, Q, R]", scores.shape)
     P, Q, R = scores.shape[1], scores.shape[2], scores.shape[3]
     require(call, scores.shape == (1, P, Q, R), "scores has shape {}, but [1, P, Q, R] must be {}", scores.shape, (1, P, Q, R))

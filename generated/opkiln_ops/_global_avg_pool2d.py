@@ -8,10 +8,7 @@ from ._schedules import Access, Block, Lanes, Stage, changed, column, general, r
 
 def plan(call: Call) -> None:
     T, x, layout = arguments(call, "<T>", "x", layout="NCHW")
-    T_i64_or_u64_or_f32 = {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(T, "i64")
-    T_i64_or_u64_or_f32_ = {"i8": "i64", "i16": "i64", "i32": "i64", "u8": "i64", "u16": "i64", "u32": "i64"}.get(T, WIDE[T])
-    T_wide = WIDE[T]
-    T_i64_or_u64_or_f32__ = {"i8": "i64", "i16": "i64", "i32": "i64", "u8": "i64", "u16": "i64", "u32": "u64"}.get(T, WIDE[T])
+    T_i64_or_u64_or_f32, T_wide = {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(T, "i64"), WIDE[T]
     T_i64_or_u64, T_f32_or_f64 = {"u64": "u64"}.get(T, "i64"), {"f64": "f64"}.get(T, "f32")
     H_axis = len(x.shape) + (-3 if layout == "NHWC" else -2)
     require(call, H_axis >= 0, "x has shape {}, which has the wrong number of axes for [*A, H @ rows_axis(layout), W, *B]", x.shape)
@@ -19,15 +16,12 @@ def plan(call: Call) -> None:
     require(call, len(A) + len(B) + 2 <= 8, "x has {} axes, but at most 8 are supported", len(A) + len(B) + 2)
     require(call, H > 0 and W > 0, "the image is empty")
     y = call.output("y", T, (*A, 1, 1, *B), x.scale, x.zero_point)
-    constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255) if T == "qu8"
-        else between(0, 65535) if T == "u16" else between(0, 255) if T == "u8" else between(-32768, 32767) if T == "i16"
+    constant_choice = (between(0, 65535) if T == "u16" else between(0, 255) if T == "u8" else between(-32768, 32767) if T == "i16"
         else between(-128, 127) if T == "i8" else unbounded())
-    short_sum1 = T_i64_or_u64_or_f32 == "i64" and fits_32_bits((constant_choice - x.zero_point if T in QUANTIZED
-            else (constant_choice if T_wide in ("i32", "i64") else unbounded()) if T_i64_or_u64_or_f32_ == "i64" else unbounded())
-        * between(0, H * W))
-    short_sum2 = (T_i64_or_u64_or_f32__ == "i64"
-        and fits_32_bits(((constant_choice * between(-1, 1) if T in INTEGER else unbounded()) if T_wide in ("i32", "i64") else unbounded())
-            * between(0, H * W)))
+    short_sum1 = (T in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "qu8", "qi8", "qi16")
+        and fits_32_bits((between(*((-32768, 32767) if T == "qi16" else (-128, 127) if T == "qi8" else (0, 255))) - x.zero_point
+                if T in QUANTIZED else constant_choice) * between(0, H * W)))
+    short_sum2 = T in ("i8", "i16", "i32", "i64", "u8", "u16") and fits_32_bits(constant_choice * between(-1, 1) * between(0, H * W))
     if (target := call.target) is None:
         return
     short_sum1_type = "i32" if short_sum1 else "i64"

@@ -31,8 +31,8 @@
 #define T_mixed_v LANES(T_mixed_t)
 #endif
 
-// ======== Stage 1: fed, by lstm_1_contraction ========
-#if BUILD_lstm_1_contraction
+// ======== Stage 1: fed, by the fast kernels ========
+#if BUILD_lstm_1_units || BUILD_lstm_1_contraction
 typedef struct SLOT { Product nest; Affine fed_at, bias_at, x_at, w_at; Reach bias_reach, x_reach, w_reach, fed_reach; } Geometry;
 typedef struct { __global const T_t *bias, *x, *w; __global T_wide_t *fed; } Buffers;
 
@@ -41,9 +41,19 @@ INLINE T_wide_v left_factor(const Geometry *g, Buffers data, Listed x_at) {
     return WIDEN(T_v, FETCH(T_t, data.x, x_at, g->x_reach, EVERY(true)));
 }
 
+// Copies them as they are, for matrix units.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed x_at, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(T_t, tiles, at, data.x, x_at.first);
+}
+
 // The right factor of the sum's terms.
 INLINE T_wide_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
     return WIDEN(T_v, FETCH(T_t, data.w, w_at, g->w_reach, EVERY(true)));
+}
+
+// Copies them as they are, for matrix units.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed w_at, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(T_t, tiles, at, data.w, w_at.first);
 }
 
 // Writes fed, given the sums for `live` points from p on.
@@ -55,6 +65,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 
 #define Factor T_wide_t
 #define Sum T_wide_t
+#if BUILD_lstm_1_units
+#include "frames/unit_factors_m_read_by_m_read.cl"
+#include "frames/units.cl"
+KERNEL(lstm_1_units)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed) {
+    OPEN_GEOMETRY(g, given);
+    const Affines affines = {g->x_at, g->w_at};
+    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
+    run(g, (Buffers){bias, x, w, fed}, &affines, tiles);
+}
+#elif BUILD_lstm_1_contraction
 #include "frames/factors_m_by_m.cl"
 #include "frames/contraction.cl"
 KERNEL(lstm_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed) {
@@ -64,6 +84,7 @@ KERNEL(lstm_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, 
     __local T_wide_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){bias, x, w, fed}, &affines, left_tile, right_tile);
 }
+#endif
 #endif
 
 // ======== Stage 1: fed, by the fast kernels ========

@@ -35,8 +35,8 @@
 #define T_sum_3_v LANES(T_sum_3_t)
 #endif
 
-// ======== y, by matmul_contraction ========
-#if BUILD_matmul_contraction
+// ======== y, by the fast kernels ========
+#if BUILD_matmul_units || BUILD_matmul_contraction
 typedef struct SLOT {
     SLOT f32 a_scale, b_scale, y_scale; SLOT i32 y_zero_point, a_zero_point, b_zero_point; SLOT Product nest;
     Affine y_at, j_ordinal_at, w_scale_at, a_at, b_at; Reach w_scale_reach, a_reach, b_reach, y_reach; PerAxis table, Columns, table_2;
@@ -58,6 +58,11 @@ INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed a_at) {
     return CONVERT(T_sum_v, T_sum_2_v, y_choice);
 }
 
+// Copies them as they are, for matrix units.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed a_at, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(T_t, tiles, at, data.a, a_at.first);
+}
+
 // The right factor of the sum's terms.
 INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed b_at) {
     const T_v b_read = FETCH(T_t, data.b, b_at, g->b_reach, EVERY(true));
@@ -70,6 +75,11 @@ INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed b_at) {
         y_choice = CONVERT(T_sum_2_v, T_wide_v, b_value);
     }
     return CONVERT(T_sum_v, T_sum_2_v, y_choice);
+}
+
+// Copies them as they are, for matrix units.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed b_at, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(T_t, tiles, at, data.b, b_at.first);
 }
 
 // Writes y, given the sums for `live` points from p on.
@@ -96,6 +106,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 
 #define Factor T_sum_t
 #define Sum T_sum_3_t
+#if BUILD_matmul_units
+#include "frames/unit_factors_m_read_by_m_read.cl"
+#include "frames/units.cl"
+KERNEL(matmul_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
+    OPEN_GEOMETRY(g, given);
+    const Affines affines = {g->a_at, g->b_at};
+    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
+    run(g, (Buffers){w_scale, a, b, y}, &affines, tiles);
+}
+#elif BUILD_matmul_contraction
 #include "frames/factors_m_by_m.cl"
 #include "frames/contraction.cl"
 KERNEL(matmul_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
@@ -105,6 +125,7 @@ KERNEL(matmul_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(T_t) 
     __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){w_scale, a, b, y}, &affines, left_tile, right_tile);
 }
+#endif
 #endif
 
 // ======== y, by the fast kernels ========

@@ -4,14 +4,12 @@ from typing import TYPE_CHECKING, Any, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Ints, Op, Parameter, QUANTIZED, RunOptions, WIDE, affine, arguments, at, between,
     broadcast, broadcastable, covers, define, each, embed, fits_32_bits, ints, is_exact, limit, mul, neg, optional, place, prod,
     quantization, reach, replace, require, reserve, row_major, shape_of, span, span_join, sub, table, unbounded, whole_box, zeros)
-from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, row, split,
-    split_column, split_row, unchanged)
+from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Short, Stage, Sums,
+    changed, column, contraction, general, row, split, split_column, split_row, unchanged, units)
 
 
 def plan(call: Call) -> None:
     T, a, b, w_scale = arguments(call, "<T>", "a", "b", w_scale=ABSENT)
-    T_f32_or_f64_or_i64 = {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T])
-    T_f32_or_f64_or_i32 = {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T])
     require(call, len(a.shape) >= 1, "a has shape {}, but must have at least 1 axis: [*A, K]", a.shape)
     A, K = a.shape[:len(a.shape) - 1], at(a.shape, len(a.shape) - 1)
     require(call, len(A) + 1 <= 8, "a has {} axes, but at most 8 are supported", len(A) + 1)
@@ -42,10 +40,8 @@ def plan(call: Call) -> None:
     require(call, T in QUANTIZED or Columns_Batch_holds, "b has {} axes, but x[*at] gives {}", len(B),
         max(len(Batch) - (len(Batch) - len(second_B_slice)), 0) + len(Columns) + 1)
     y = call.output("y", T, (*Batch, *Rows, *Columns), a.scale, a.zero_point)
-    constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255) if T == "qu8"
-        else unbounded())
-    short_sum1 = T_f32_or_f64_or_i64 == "i64" and fits_32_bits(((constant_choice - a.zero_point if T in QUANTIZED else unbounded())
-            * (constant_choice - b.zero_point if T in QUANTIZED else unbounded()) if T_f32_or_f64_or_i32 in ("i32", "i64") else unbounded())
+    constant_choice = (-32768, 32767) if T == "qi16" else (-128, 127) if T == "qi8" else (0, 255)
+    short_sum1 = T in QUANTIZED and fits_32_bits((between(*constant_choice) - a.zero_point) * (between(*constant_choice) - b.zero_point)
         * between(0, K))
     if (target := call.target) is None:
         return
@@ -126,16 +122,20 @@ def plan(call: Call) -> None:
                     % between(*span((0, *Columns)))), *span((0, *Columns))),
             assumes=((short_sum1_i32_or_i64 == "i32"
                     or (short_sum1_f32_or_f64_or_i32 == "i32"
-                        and fits_32_bits((constant_choice - a.zero_point if T in QUANTIZED else unbounded())
-                            * (constant_choice - b.zero_point if T in QUANTIZED else unbounded()))), "its products may wrap"),
-                (covers(product_safe, product_extent), "a read may leave its tensor")))
-        if not contraction(block, Factor(product_a_at, product_a_at), Factor(product_b_at, product_b_at),
-                owners=(OUTPUT, OUTPUT, OUTPUT, LEFT, RIGHT), item=BYTES[short_sum1_f32_or_f64_or_i32_], sum_rank=1,
-                is_short=short_sum1_f32_or_f64_or_i32_ == "i32"
-                and fits_32_bits(span_join((constant_choice - a.zero_point if T in QUANTIZED else unbounded())
-                        if short_sum1_f32_or_f64_or_i32 in ("i32", "i64") else unbounded(),
-                        (constant_choice - b.zero_point if T in QUANTIZED else unbounded())
-                        if short_sum1_f32_or_f64_or_i32 in ("i32", "i64") else unbounded()) * 65536)):
+                        and fits_32_bits((between(*constant_choice) - a.zero_point) * (between(*constant_choice) - b.zero_point))),
+                    "its products may wrap"), (covers(product_safe, product_extent), "a read may leave its tensor")))
+        sums = Sums(Factor(product_a_at, product_a_at), Factor(product_b_at, product_b_at), (OUTPUT, OUTPUT, OUTPUT, LEFT, RIGHT),
+            BYTES[short_sum1_f32_or_f64_or_i32_], rank=1)
+        unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8") and short_sum1_type
+            == "i32" else 0)
+        second_constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255)
+            if T == "qu8" else unbounded())
+        left_span, right_span = second_constant_choice - a.zero_point, second_constant_choice - b.zero_point
+        if not (units(block, sums, unit_kind, Short(span=left_span, reads=product_a_at, read_bytes=BYTES[T]
+                        if (a.zero_point == 0 if T in QUANTIZED else True) else 0),
+                    Short(span=right_span, reads=product_b_at, read_bytes=BYTES[T] if (b.zero_point == 0 if T in QUANTIZED else True)
+                        else 0)) or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
+                    and fits_32_bits(span_join(left_span, right_span) * 65536))):
             interior = whole_box(y_extent)
             for axis in range(Batch_max):
                 axis_embed = embed(mul(embed((1,), axis, Batch_max), A_min), len(Batch) - len(A_slice), len(Batch))
@@ -271,7 +271,7 @@ class MatmulOp(Op):
     definition = define(plan, "contraction", "matmul<T: float | quantized>(a: T[*A, K], b: T[*B], w_scale: f32[*B[1:][-1:]]?) "
         "-> (y: T[*Batch, *Rows, *Columns])", ("y",), Parameter("a", "tensor", "T"), Parameter("b", "tensor", "T"),
         optional("w_scale", "tensor", "None", type="f32"), types={"T": FLOAT + QUANTIZED},
-        digests={"_matmul.cl": "d1923a6d", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
+        digests={"_matmul.cl": "e4e9e2e5", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, w_scale: Any = None, **options: Unpack[RunOptions]) -> Any: ...

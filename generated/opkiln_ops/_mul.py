@@ -14,15 +14,9 @@ def plan(call: Call) -> None:
         overflow="wrap", rounding="zero", activation="identity")
     T_i64_or_u64 = {"i8": "i64", "i16": "i64", "u8": "i64", "u16": "i64"}.get(T, "u64")
     T_u32_or_u64, U_f32_or_f64 = {"i8": "u32", "i16": "u32", "u8": "u32", "u16": "u32"}.get(T, "u64"), {"f64": "f64"}.get(U, "f32")
-    U_f32_or_f64_ = {"i8 f64": "f64", "i16 f64": "f64", "i32 f64": "f64", "i64 f64": "f64", "u8 f64": "f64", "u16 f64": "f64",
-        "u32 f64": "f64", "u64 f64": "f64", "f16 f64": "f64", "bf16 f64": "f64", "f32 f64": "f64", "f64 i8": "f64", "f64 i16": "f64",
-        "f64 i32": "f64", "f64 i64": "f64", "f64 u8": "f64", "f64 u16": "f64", "f64 u32": "f64", "f64 u64": "f64", "f64 f16": "f64",
-        "f64 bf16": "f64", "f64 f32": "f64", "f64 f64": "f64", "f64 qu8": "f64", "f64 qi8": "f64", "f64 qi16": "f64", "qu8 f64": "f64",
-        "qi8 f64": "f64", "qi16 f64": "f64"}.get(T + " " + U, "f32")
-    U_f32_or_f64__ = {"i8 f64": "f64", "i16 f64": "f64", "i32 f64": "f64", "i64 f64": "f64", "u8 f64": "f64", "u16 f64": "f64",
-        "u32 f64": "f64", "u64 f64": "f64", "f16 f64": "f64", "bf16 f64": "f64", "f32 f64": "f64", "f64 f16": "f64", "f64 bf16": "f64",
-        "f64 f32": "f64", "f64 f64": "f64", "f64 qu8": "f64", "f64 qi8": "f64", "f64 qi16": "f64", "qu8 f64": "f64", "qi8 f64": "f64",
-        "qi16 f64": "f64"}.get(T + " " + U, "f32")
+    U_f32_or_f64_ = "f64" if T == "f64" else {"f64": "f64"}.get(U, "f32")
+    U_f32_or_f64__ = ({"f16": "f64", "bf16": "f64", "f32": "f64", "f64": "f64", "qu8": "f64", "qi8": "f64", "qi16": "f64"}.get(U, "f32")
+        if T == "f64" else {"f64": "f64"}.get(U, "f32"))
     A, B = shape_of(call, "a", a), shape_of(call, "b", b)
     alpha = given(alpha, 0.01 if activation == "leaky_relu" else -inf if activation == "clip" else 1.0)
     beta = given(beta, inf if activation == "clip" else 0.0)

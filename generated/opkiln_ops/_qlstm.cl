@@ -62,8 +62,8 @@
 #define sum_3_v LANES(sum_3_t)
 #endif
 
-// ======== Stage 1: fed, by qlstm_1_contraction ========
-#if BUILD_qlstm_1_contraction
+// ======== Stage 1: fed, by the fast kernels ========
+#if BUILD_qlstm_1_units || BUILD_qlstm_1_contraction
 typedef struct SLOT {
     SLOT i64 multiplier_as_integer, upper_constant, rescaled_sum_constant, multiplier_as_integer_2, rescaled_sum_constant_2,
         shift_as_integer;
@@ -78,10 +78,20 @@ INLINE short_sum1_v left_factor(const Geometry *g, Buffers data, Listed x_at) {
     return CAST(short_sum1_v, sub_i32_v(code_qi8_v(x_read), (i32_v)(g->x_zero_point)));
 }
 
+// Copies them as they are, for matrix units.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed x_at, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(qi8, tiles, at, data.x, x_at.first);
+}
+
 // The right factor of the sum's terms.
 INLINE short_sum1_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
     const qi8_v w_read = FETCH(qi8, data.w, w_at, g->w_reach, EVERY(true));
     return CAST(short_sum1_v, sub_i32_v(code_qi8_v(w_read), (i32_v)(g->w_zero_point)));
+}
+
+// Copies them as they are, for matrix units.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed w_at, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(qi8, tiles, at, data.w, w_at.first);
 }
 
 // Writes fed, given the sums for `live` points from p on.
@@ -105,6 +115,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, short_su
 
 #define Factor short_sum1_t
 #define Sum sum_t
+#if BUILD_qlstm_1_units
+#include "frames/unit_factors_m_read_by_m_read.cl"
+#include "frames/units.cl"
+KERNEL(qlstm_1_units)(GIVEN_GEOMETRY given, INPUT(i32) bias, INPUT(qi8) x, INPUT(qi8) w, OUTPUT(i16) fed) {
+    OPEN_GEOMETRY(g, given);
+    const Affines affines = {g->x_at, g->w_at};
+    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
+    run(g, (Buffers){bias, x, w, fed}, &affines, tiles);
+}
+#elif BUILD_qlstm_1_contraction
 #include "frames/factors_m_by_m.cl"
 #include "frames/contraction.cl"
 KERNEL(qlstm_1_contraction)(GIVEN_GEOMETRY given, INPUT(i32) bias, INPUT(qi8) x, INPUT(qi8) w, OUTPUT(i16) fed) {
@@ -114,6 +134,7 @@ KERNEL(qlstm_1_contraction)(GIVEN_GEOMETRY given, INPUT(i32) bias, INPUT(qi8) x,
     __local sum_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){bias, x, w, fed}, &affines, left_tile, right_tile);
 }
+#endif
 #endif
 
 // ======== Stage 1: fed, by the fast kernels ========
@@ -298,8 +319,8 @@ __kernel void qlstm_3_general(GIVEN_GEOMETRY given, INPUT(qi16) c0, OUTPUT(qi16)
 #endif
 #endif
 
-// ======== Stage 4: summed, by qlstm_4_contraction ========
-#if BUILD_qlstm_4_contraction
+// ======== Stage 4: summed, by the fast kernels ========
+#if BUILD_qlstm_4_units || BUILD_qlstm_4_contraction
 typedef struct SLOT {
     SLOT i64 multiplier_as_integer, upper_constant, rescaled_sum_constant, multiplier_as_integer_2, rescaled_sum_constant_2,
         shift_as_integer;
@@ -314,10 +335,20 @@ INLINE short_sum2_v left_factor(const Geometry *g, Buffers data, Listed states_a
     return CAST(short_sum2_v, sub_i32_v(code_qi8_v(states_read), (i32_v)(g->h0_zero_point)));
 }
 
+// Copies them as they are, for matrix units.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed states_at, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(qi8, tiles, at, data.states, states_at.first);
+}
+
 // The right factor of the sum's terms.
 INLINE short_sum2_v right_factor(const Geometry *g, Buffers data, Listed r_at) {
     const qi8_v r_read = FETCH(qi8, data.r, r_at, g->r_reach, EVERY(true));
     return CAST(short_sum2_v, sub_i32_v(code_qi8_v(r_read), (i32_v)(g->r_zero_point)));
+}
+
+// Copies them as they are, for matrix units.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed r_at, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(qi8, tiles, at, data.r, r_at.first);
 }
 
 // Writes summed, given the sums for `live` points from p on.
@@ -341,6 +372,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, short_su
 
 #define Factor short_sum2_t
 #define Sum sum_2_t
+#if BUILD_qlstm_4_units
+#include "frames/unit_factors_m_read_by_m_read.cl"
+#include "frames/units.cl"
+KERNEL(qlstm_4_units)(GIVEN_GEOMETRY given, INPUT(i16) fed, INPUT(qi8) states, INPUT(qi8) r, OUTPUT(i16) summed) {
+    OPEN_GEOMETRY(g, given);
+    const Affines affines = {g->states_at, g->r_at};
+    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
+    run(g, (Buffers){fed, states, r, summed}, &affines, tiles);
+}
+#elif BUILD_qlstm_4_contraction
 #include "frames/factors_m_by_m.cl"
 #include "frames/contraction.cl"
 KERNEL(qlstm_4_contraction)(GIVEN_GEOMETRY given, INPUT(i16) fed, INPUT(qi8) states, INPUT(qi8) r, OUTPUT(i16) summed) {
@@ -350,6 +391,7 @@ KERNEL(qlstm_4_contraction)(GIVEN_GEOMETRY given, INPUT(i16) fed, INPUT(qi8) sta
     __local sum_2_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){fed, states, r, summed}, &affines, left_tile, right_tile);
 }
+#endif
 #endif
 
 // ======== Stage 4: summed, by the fast kernels ========
@@ -1241,8 +1283,8 @@ __kernel void qlstm_6_general(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi1
 #endif
 #endif
 
-// ======== Stage 7: states, by qlstm_7_contraction ========
-#if BUILD_qlstm_7_contraction
+// ======== Stage 7: states, by the fast kernels ========
+#if BUILD_qlstm_7_units || BUILD_qlstm_7_contraction
 typedef struct SLOT {
     SLOT i64 multiplier_as_integer, upper_constant, states_constant, multiplier_as_integer_2, states_constant_2, shift_as_integer,
         minus_steps_as_integer, steps_as_integer;
@@ -1257,6 +1299,11 @@ typedef struct { __global const i32 *projection_bias; __global const i8 *hidden;
 INLINE short_sum5_v left_factor(const Geometry *g, Buffers data, Listed hidden_at) {
     const i32_v hidden_value = widen_i8_v(FETCH(i8, data.hidden, hidden_at, g->hidden_reach, EVERY(true)));
     return CAST(short_sum5_v, sub_i32_v(hidden_value, (i32_v)(g->hidden_zero_point_as_integer)));
+}
+
+// Copies them as they are, for matrix units.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed hidden_at, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(i8, tiles, at, data.hidden, hidden_at.first);
 }
 
 // The right factor of the sum's terms.
@@ -1290,6 +1337,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, short_su
 
 #define Factor short_sum5_t
 #define Sum sum_3_t
+#if BUILD_qlstm_7_units
+#include "frames/unit_factors_m_read_by_m.cl"
+#include "frames/units.cl"
+KERNEL(qlstm_7_units)(GIVEN_GEOMETRY given, INPUT(i32) projection_bias, INPUT(i8) hidden, INPUT(qi8) projection, OUTPUT(qi8) states) {
+    OPEN_GEOMETRY(g, given);
+    const Affines affines = {g->hidden_at, g->projection_at};
+    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
+    run(g, (Buffers){projection_bias, hidden, projection, states}, &affines, tiles);
+}
+#elif BUILD_qlstm_7_contraction
 #include "frames/factors_m_by_m.cl"
 #include "frames/contraction.cl"
 KERNEL(qlstm_7_contraction)(GIVEN_GEOMETRY given, INPUT(i32) projection_bias, INPUT(i8) hidden, INPUT(qi8) projection, OUTPUT(qi8) states) {
@@ -1299,6 +1356,7 @@ KERNEL(qlstm_7_contraction)(GIVEN_GEOMETRY given, INPUT(i32) projection_bias, IN
     __local sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){projection_bias, hidden, projection, states}, &affines, left_tile, right_tile);
 }
+#endif
 #endif
 
 // ======== Stage 7: states, by the fast kernels ========

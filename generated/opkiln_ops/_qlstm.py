@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, Unpack
 from ._planning import (ABSENT, BYTES, Call, Op, Parameter, RunOptions, affine, arguments, at, between, broadcast, broadcastable, compute,
     convert, covers, define, exactly, fits_32_bits, floordiv, ints, is_exact, limit, optional, place, quantization, replace, require,
     reserve, row_major, shl, span_join, span_shl, temp, typed, whole_box)
-from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, row, short_rows,
-    split, split_column, split_row, transpose, unchanged, vectors)
+from ._schedules import (Access, BYTE_UNITS, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Short, Stage, Sums, changed, column, contraction,
+    general, row, short_rows, split, split_column, split_row, transpose, unchanged, units, vectors)
 
 
 def plan(call: Call) -> None:
@@ -86,9 +86,13 @@ def plan(call: Call) -> None:
                 typed("i64", shl(1, shift) // 2), typed("i64", shift), ("i32", x.zero_point), ("i32", w.zero_point)), values=(shift >= 31,),
             assumes=((short_sum1_type == "i32" or fits_32_bits((between(-128, 127) - x.zero_point) * (between(-128, 127) - w.zero_point)),
                     "its products may wrap"),))
-        if not contraction(block, Factor(product_x_at, product_x_at), Factor(product_w_at, product_w_at),
-                owners=(OUTPUT, OUTPUT, LEFT, RIGHT), item=BYTES[short_sum1_type], sum_rank=1, is_short=short_sum1_type == "i32"
-                and fits_32_bits(span_join(between(-128, 127) - x.zero_point, between(-128, 127) - w.zero_point) * 65536)):
+        sums = Sums(Factor(product_x_at, product_x_at), Factor(product_w_at, product_w_at), (OUTPUT, OUTPUT, LEFT, RIGHT),
+            BYTES[short_sum1_type], rank=1)
+        unit_kind = BYTE_UNITS if short_sum1_type == "i32" else 0
+        left_span, right_span = between(-128, 127) - x.zero_point, between(-128, 127) - w.zero_point
+        if not (units(block, sums, unit_kind, Short(span=left_span, reads=product_x_at, read_bytes=1 if x.zero_point == 0 else 0),
+                    Short(span=right_span, reads=product_w_at, read_bytes=1 if w.zero_point == 0 else 0))
+                or contraction(block, sums, is_short=short_sum1_type == "i32" and fits_32_bits(span_join(left_span, right_span) * 65536))):
             fed_at, x_at, w_at = ints(fed.offset, *fed.strides), (x.offset, *x.strides[:2], 0), (w.offset, 0, 0, w.strides[0])
             bias_at, x_read = ints(bias.offset, 0, 0, at(bias.strides, 0)), Access(x_at, factors=(x.strides[2],))
             w_read = Access(w_at, factors=(w.strides[1],))
@@ -134,9 +138,14 @@ def plan(call: Call) -> None:
                 assumes=((short_sum2_type == "i32"
                         or fits_32_bits((between(-128, 127) - h0.zero_point) * (between(-128, 127) - r.zero_point)),
                         "its products may wrap"),))
-            if not contraction(block, Factor(product_states_at, product_states_at), Factor(product_r_at, product_r_at),
-                    owners=(OUTPUT, OUTPUT, LEFT, RIGHT), item=BYTES[short_sum2_type], sum_rank=1, is_short=short_sum2_type == "i32"
-                    and fits_32_bits(span_join(between(-128, 127) - h0.zero_point, between(-128, 127) - r.zero_point) * 65536)):
+            sums = Sums(Factor(product_states_at, product_states_at), Factor(product_r_at, product_r_at), (OUTPUT, OUTPUT, LEFT, RIGHT),
+                BYTES[short_sum2_type], rank=1)
+            unit_kind = BYTE_UNITS if short_sum2_type == "i32" else 0
+            left_span, right_span = between(-128, 127) - h0.zero_point, between(-128, 127) - r.zero_point
+            if not (units(block, sums, unit_kind, Short(span=left_span, reads=product_states_at, read_bytes=1 if h0.zero_point == 0 else 0),
+                        Short(span=right_span, reads=product_r_at, read_bytes=1 if r.zero_point == 0 else 0))
+                    or contraction(block, sums, is_short=short_sum2_type == "i32"
+                        and fits_32_bits(span_join(left_span, right_span) * 65536))):
                 summed_at, fed_at = ints(summed.offset, *summed.strides), ints(fed.offset + t * fed.strides[0], *fed.strides[1:])
                 states_at, r_at = ints(states.offset + step_ * states.strides[0], states.strides[1], 0), (r.offset, 0, r.strides[0])
                 states_read, r_read = Access(states_at, factors=(states.strides[2],)), Access(r_at, factors=(r.strides[1],))
@@ -275,10 +284,15 @@ def plan(call: Call) -> None:
                 assumes=((short_sum5_type == "i32"
                         or fits_32_bits((between(-128, 127) - hidden_zero_point) * (between(-128, 127) - projection.zero_point)),
                         "its products may wrap"),))
-            if not contraction(block, Factor(product_hidden_at, product_hidden_at), Factor(product_projection_at, product_projection_at),
-                    owners=(OUTPUT, OUTPUT, LEFT, RIGHT), item=BYTES[short_sum5_type], sum_rank=1, is_short=short_sum5_type == "i32"
-                    and fits_32_bits(span_join(between(-128, 127) - hidden_zero_point, between(-128, 127) - projection.zero_point)
-                        * 65536)):
+            sums = Sums(Factor(product_hidden_at, product_hidden_at), Factor(product_projection_at, product_projection_at),
+                (OUTPUT, OUTPUT, LEFT, RIGHT), BYTES[short_sum5_type], rank=1)
+            unit_kind = BYTE_UNITS if short_sum5_type == "i32" else 0
+            left_span, right_span = between(-128, 127) - hidden_zero_point, between(-128, 127) - projection.zero_point
+            if not (units(block, sums, unit_kind,
+                        Short(span=left_span, reads=product_hidden_at, read_bytes=1 if convert(hidden_zero_point, "i32") == 0 else 0),
+                        Short(span=right_span))
+                    or contraction(block, sums, is_short=short_sum5_type == "i32"
+                        and fits_32_bits(span_join(left_span, right_span) * 65536))):
                 states_at = ints(states.offset + (step_ + 1) * states.strides[0], *states.strides[1:])
                 hidden_at, projection_at = ints(hidden.offset, hidden.strides[0], 0), (projection.offset, 0, at(projection.strides, 0))
                 projection_bias_at = (projection_bias.offset, 0, at(projection_bias.strides, 0))
@@ -365,7 +379,7 @@ class QlstmOp(Op):
         optional("projection_clip", "scalar", "0.0", type="f64"), optional("reverse", "bool", "False"),
         optional("gate_scale", "scalar", "0.000244140625", type="f32"), optional("hidden_scale", "scalar", "0.0078125", type="f32"),
         optional("hidden_zero_point", "int", "0"), windows=False,
-        digests={"_qlstm.cl": "439b440a", "specs/quantized_recurrent.op": "1c5d98c1", "specs/fixed_point.op": "f0dd9e92",
+        digests={"_qlstm.cl": "0adb9c3d", "specs/quantized_recurrent.op": "1c5d98c1", "specs/fixed_point.op": "f0dd9e92",
             "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, r: Any, bias: Any = None, h0: Any = ..., c0: Any = ..., peephole: Any = None,

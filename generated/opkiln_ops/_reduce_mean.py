@@ -8,10 +8,9 @@ from ._schedules import Access, Block, Lanes, Stage, changed, column, general, r
 
 def plan(call: Call) -> None:
     T, x, axis, keepdims, rounding = arguments(call, "<T>", "x", axis=-1, keepdims=False, rounding="zero")
-    T_i64_or_u64_or_f32 = {"i8": "i64", "i16": "i64", "i32": "i64", "u8": "i64", "u16": "i64", "u32": "u64"}.get(T, WIDE[T])
-    T_wide, T_i64_or_u64_or_f32_ = WIDE[T], {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(T, "i64")
-    T_i64_or_u64_or_f32__ = {"i8": "i64", "i16": "i64", "i32": "i64", "u8": "i64", "u16": "i64", "u32": "i64"}.get(T, WIDE[T])
-    T_i64_or_u64, T_f32_or_f64 = {"u64": "u64"}.get(T, "i64"), {"f64": "f64"}.get(T, "f32")
+    T_wide, T_i64_or_u64 = WIDE[T], {"u64": "u64"}.get(T, "i64")
+    T_i64_or_u64_or_f32 = {"u64": "u64", "f16": "f32", "bf16": "f32", "f32": "f32", "f64": "f64"}.get(T, "i64")
+    T_f32_or_f64 = {"f64": "f64"}.get(T, "f32")
     N_axis = axis + len(x.shape) if axis < 0 else axis
     require(call, N_axis >= 0 and N_axis + 1 <= len(x.shape), "axis is {}, but x has shape {}, which has no such axis", axis, x.shape)
     A, N, B = x.shape[:N_axis], at(x.shape, N_axis), x.shape[N_axis + 1:]
@@ -20,15 +19,12 @@ def plan(call: Call) -> None:
     require(call, len(A) + len(K) + len(B) <= 8, "y would have {} axes, but at most 8 are supported", len(A) + len(K) + len(B))
     require(call, all(each(lambda a, b: a <= b, zeros(len(K)), K)), "K would be {}, but a size cannot be negative", K)
     y = call.output("y", T, (*A, *K, *B), x.scale, x.zero_point)
-    constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255) if T == "qu8"
-        else between(0, 65535) if T == "u16" else between(0, 255) if T == "u8" else between(-32768, 32767) if T == "i16"
+    constant_choice = (between(0, 65535) if T == "u16" else between(0, 255) if T == "u8" else between(-32768, 32767) if T == "i16"
         else between(-128, 127) if T == "i8" else unbounded())
-    short_sum1 = T_i64_or_u64_or_f32 == "i64" and fits_32_bits(((constant_choice * between(-1, 1) if T in INTEGER else unbounded())
-            if T_wide in ("i32", "i64") else unbounded()) * between(0, N))
-    short_sum2 = (T_i64_or_u64_or_f32_ == "i64"
-        and fits_32_bits((constant_choice - x.zero_point if T in QUANTIZED
-                else (constant_choice if T_wide in ("i32", "i64") else unbounded()) if T_i64_or_u64_or_f32__ == "i64" else unbounded())
-            * between(0, N)))
+    short_sum1 = T in ("i8", "i16", "i32", "i64", "u8", "u16") and fits_32_bits(constant_choice * between(-1, 1) * between(0, N))
+    short_sum2 = (T in ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "qu8", "qi8", "qi16")
+        and fits_32_bits((between(*((-32768, 32767) if T == "qi16" else (-128, 127) if T == "qi8" else (0, 255))) - x.zero_point
+                if T in QUANTIZED else constant_choice) * between(0, N)))
     if (target := call.target) is None:
         return
     short_sum1_type = "i32" if short_sum1 else "i64"
@@ -43,7 +39,7 @@ def plan(call: Call) -> None:
         count = max(N, 1) if T in INTEGER else N
         block = Block(Stage(call, target, "reduce_mean"), y_extent, (*y_at, *x_at), (unchanged(x, "x"), changed(y, "y")),
             options={"TYPE_T": T, "TYPE_short_sum1": short_sum1_type, "TYPE_short_sum2": short_sum2_type, "OPT_rounding": rounding},
-            scalars=(*quantization(x), typed(T_wide, count), typed(T_i64_or_u64, count), typed(T_i64_or_u64_or_f32_, count),
+            scalars=(*quantization(x), typed(T_wide, count), typed(T_i64_or_u64, count), typed(T_i64_or_u64_or_f32, count),
                 ("f32", y.scale), typed("f32", count), typed(T_f32_or_f64, count), ("i32", y.zero_point)), values=(N, x.strides[len(A)]),
             lengths=(N,), item=BYTES[T], leader=x_at)
         lanes = Lanes((Access(x_at, factors=(x.strides[len(A)],)),), (), BYTES[T])

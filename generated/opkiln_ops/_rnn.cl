@@ -17,7 +17,7 @@
 enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sigmoid, is_tanh, is_silu, is_gelu, is_gelu_tanh,
     is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
 
-#if BUILD_rnn_3_contraction || BUILD_rnn_3_column || BUILD_rnn_3_general
+#if BUILD_rnn_3_units || BUILD_rnn_3_contraction || BUILD_rnn_3_column || BUILD_rnn_3_general
 INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
     if (OPT_activation == is_relu) return MAX(T_wide_v, v, (T_wide_v)0.0f);
     if (OPT_activation == is_leaky_relu)
@@ -74,8 +74,8 @@ INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
 }
 #endif
 
-// ======== Stage 1: fed, by rnn_1_contraction ========
-#if BUILD_rnn_1_contraction
+// ======== Stage 1: fed, by the fast kernels ========
+#if BUILD_rnn_1_units || BUILD_rnn_1_contraction
 typedef struct SLOT { Product nest; Affine fed_at, bias_at, x_at, w_at; Reach bias_reach, x_reach, w_reach, fed_reach; } Geometry;
 typedef struct { __global const T_t *bias, *x, *w; __global T_wide_t *fed; } Buffers;
 
@@ -84,9 +84,19 @@ INLINE T_wide_v left_factor(const Geometry *g, Buffers data, Listed x_at) {
     return WIDEN(T_v, FETCH(T_t, data.x, x_at, g->x_reach, EVERY(true)));
 }
 
+// Copies them as they are, for matrix units.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed x_at, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(T_t, tiles, at, data.x, x_at.first);
+}
+
 // The right factor of the sum's terms.
 INLINE T_wide_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
     return WIDEN(T_v, FETCH(T_t, data.w, w_at, g->w_reach, EVERY(true)));
+}
+
+// Copies them as they are, for matrix units.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed w_at, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(T_t, tiles, at, data.w, w_at.first);
 }
 
 // Writes fed, given the sums for `live` points from p on.
@@ -98,6 +108,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 
 #define Factor T_wide_t
 #define Sum T_wide_t
+#if BUILD_rnn_1_units
+#include "frames/unit_factors_m_read_by_m_read.cl"
+#include "frames/units.cl"
+KERNEL(rnn_1_units)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed) {
+    OPEN_GEOMETRY(g, given);
+    const Affines affines = {g->x_at, g->w_at};
+    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
+    run(g, (Buffers){bias, x, w, fed}, &affines, tiles);
+}
+#elif BUILD_rnn_1_contraction
 #include "frames/factors_m_by_m.cl"
 #include "frames/contraction.cl"
 KERNEL(rnn_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed) {
@@ -107,6 +127,7 @@ KERNEL(rnn_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, I
     __local T_wide_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){bias, x, w, fed}, &affines, left_tile, right_tile);
 }
+#endif
 #endif
 
 // ======== Stage 1: fed, by the fast kernels ========
@@ -231,8 +252,8 @@ __kernel void rnn_2_general(GIVEN_GEOMETRY given, INPUT(T_t) h0, OUTPUT(T_t) sta
 #endif
 #endif
 
-// ======== Stage 3: state_pair, y, by rnn_3_contraction ========
-#if BUILD_rnn_3_contraction
+// ======== Stage 3: state_pair, y, by the fast kernels ========
+#if BUILD_rnn_3_units || BUILD_rnn_3_contraction
 typedef struct SLOT { SLOT T_wide_t alpha, beta; SLOT Product nest; Affine state_pair_at, fed_at, y_at, state_pair_at_2, r_at;
     Reach fed_reach, r_reach, state_pair_reach, y_reach; } Geometry;
 typedef struct { __global const T_wide_t *fed; __global const T_t *r; __global T_t *state_pair, *y; } Buffers;
@@ -242,9 +263,19 @@ INLINE T_wide_v left_factor(const Geometry *g, Buffers data, Listed state_pair_a
     return WIDEN(T_v, FETCH(T_t, data.state_pair, state_pair_at_2, g->state_pair_reach, EVERY(true)));
 }
 
+// Copies them as they are, for matrix units.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed state_pair_at_2, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(T_t, tiles, at, data.state_pair, state_pair_at_2.first);
+}
+
 // The right factor of the sum's terms.
 INLINE T_wide_v right_factor(const Geometry *g, Buffers data, Listed r_at) {
     return WIDEN(T_v, FETCH(T_t, data.r, r_at, g->r_reach, EVERY(true)));
+}
+
+// Copies them as they are, for matrix units.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed r_at, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(T_t, tiles, at, data.r, r_at.first);
 }
 
 // Writes state_pair, y, given the sums for `live` points from p on.
@@ -257,6 +288,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 
 #define Factor T_wide_t
 #define Sum T_wide_t
+#if BUILD_rnn_3_units
+#include "frames/unit_factors_m_read_by_m_read.cl"
+#include "frames/units.cl"
+KERNEL(rnn_3_units)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_t) r, OUTPUT(T_t) state_pair, OUTPUT(T_t) y) {
+    OPEN_GEOMETRY(g, given);
+    const Affines affines = {g->state_pair_at_2, g->r_at};
+    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
+    run(g, (Buffers){fed, r, state_pair, y}, &affines, tiles);
+}
+#elif BUILD_rnn_3_contraction
 #include "frames/factors_m_by_m.cl"
 #include "frames/contraction.cl"
 KERNEL(rnn_3_contraction)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_t) r, OUTPUT(T_t) state_pair, OUTPUT(T_t) y) {
@@ -266,6 +307,7 @@ KERNEL(rnn_3_contraction)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_t) 
     __local T_wide_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){fed, r, state_pair, y}, &affines, left_tile, right_tile);
 }
+#endif
 #endif
 
 // ======== Stage 3: state_pair, y, by the fast kernels ========

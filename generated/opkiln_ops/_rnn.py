@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, RunOptions, WIDE, affine, arguments, at, define, given, inf, ints,
     optional, place, replace, require, reserve, row_major, temp, typed)
-from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, changed, column, contraction, general, row, split,
-    split_column, split_row, transpose, unchanged, vectors)
+from ._schedules import (Access, BRAIN_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Short, Stage, Sums, changed, column,
+    contraction, general, row, split, split_column, split_row, transpose, unchanged, units, vectors)
 
 ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
     "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"]
@@ -40,8 +40,11 @@ def plan(call: Call) -> None:
             (*place(fed, product_start), *affine(bias.offset, (0, 0, at(bias.strides, 0)), product_start), *product_x_at, *product_w_at),
             (unchanged(bias, "bias"), unchanged(x, "x"), unchanged(w, "w"), changed(fed)),
             options={"TYPE_T": T, "OPT_has_bias": bias is not ABSENT})
-        if not contraction(block, Factor(product_x_at, product_x_at), Factor(product_w_at, product_w_at),
-                owners=(OUTPUT, OUTPUT, LEFT, RIGHT), item=BYTES[T_wide], sum_rank=1):
+        sums = Sums(Factor(product_x_at, product_x_at), Factor(product_w_at, product_w_at), (OUTPUT, OUTPUT, LEFT, RIGHT), BYTES[T_wide],
+            rank=1)
+        unit_kind = HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else 0
+        if not (units(block, sums, unit_kind, Short(reads=product_x_at, read_bytes=BYTES[T]),
+                    Short(reads=product_w_at, read_bytes=BYTES[T])) or contraction(block, sums)):
             fed_at, bias_at, x_at = ints(fed.offset, *fed.strides), (bias.offset, 0, 0, at(bias.strides, 0)), (x.offset, *x.strides[:2], 0)
             w_at, x_read = (w.offset, 0, 0, w.strides[0]), Access(x_at, factors=(x.strides[2],))
             w_read = Access(w_at, factors=(w.strides[1],))
@@ -72,8 +75,11 @@ def plan(call: Call) -> None:
                     *second_product_state_pair_at, *product_r_at),
                 (unchanged(fed), unchanged(r, "r"), changed(state_pair), changed(y, "y")),
                 options={"TYPE_T": T, "OPT_activation": activation}, scalars=(typed(T_wide, alpha), typed(T_wide, beta)))
-            if not contraction(block, Factor(second_product_state_pair_at, second_product_state_pair_at),
-                    Factor(product_r_at, product_r_at), owners=(OUTPUT, OUTPUT, OUTPUT, LEFT, RIGHT), item=BYTES[T_wide], sum_rank=1):
+            sums = Sums(Factor(second_product_state_pair_at, second_product_state_pair_at), Factor(product_r_at, product_r_at),
+                (OUTPUT, OUTPUT, OUTPUT, LEFT, RIGHT), BYTES[T_wide], rank=1)
+            unit_kind = HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else 0
+            if not (units(block, sums, unit_kind, Short(reads=second_product_state_pair_at, read_bytes=BYTES[T]),
+                        Short(reads=product_r_at, read_bytes=BYTES[T])) or contraction(block, sums)):
                 state_pair_at = ints(state_pair.offset + (1 - step_ % 2) * state_pair.strides[0], *state_pair.strides[1:])
                 fed_at = ints(fed.offset + t * fed.strides[0], *fed.strides[1:])
                 second_state_pair_at = (state_pair.offset + step_ % 2 * state_pair.strides[0], state_pair.strides[1], 0)
@@ -112,7 +118,7 @@ class RnnOp(Op):
         optional("h0", "tensor", "None", type="T"), optional("reverse", "bool", "False"),
         optional("activation", "choice", '"tanh"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("beta", "scalar", type="f64"), types={"T": FLOAT}, windows=False,
-        digests={"_rnn.cl": "61a1593a", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976",
+        digests={"_rnn.cl": "8b55c7f9", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, r: Any, bias: Any = None, h0: Any = None, reverse: bool = False,

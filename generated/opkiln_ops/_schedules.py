@@ -19,7 +19,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, padded, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "683b5fd1", "frames/contraction.cl": "9b832e02", "frames/factors_m_by_m.cl": "eaa6d89a",
+DIGESTS = {"prelude.cl": "d651cc20", "frames/contraction.cl": "9b832e02", "frames/factors_m_by_m.cl": "eaa6d89a",
     "frames/factors_mmm_bounded_by_mm_bounded.cl": "eee215ac", "frames/factors_mmmm_bounded_by_mm_bounded.cl": "1ded0009",
     "frames/factors_mmmm_bounded_by_mmmm_2_by_2_in_1_share_2.cl": "4e113698", "frames/factors_mmmmm_bounded_by_mm_bounded.cl": "b59b9345",
     "frames/factors_mmmmmm_bounded_by_mmmmm_bounded.cl": "d1e95de9", "frames/factors_mmms_bounded_by_m.cl": "0ea85d72",
@@ -40,7 +40,12 @@ DIGESTS = {"prelude.cl": "683b5fd1", "frames/contraction.cl": "9b832e02", "frame
     "frames/teams.cl": "09f8caad", "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_interior.cl": "326eaa1d",
     "frames/teams_columns_split.cl": "9b702773", "frames/teams_columns_split_interior.cl": "70580b6c",
     "frames/teams_interior.cl": "4d11fe3c", "frames/teams_split.cl": "6fe427a3", "frames/teams_split_interior.cl": "487670ab",
-    "frames/transpose.cl": "32805ea0", "frames/transpose_interior.cl": "1f5c1926"}
+    "frames/transpose.cl": "32805ea0", "frames/transpose_interior.cl": "1f5c1926", "frames/unit_factors_m_read_by_m.cl": "c92b1ac8",
+    "frames/unit_factors_m_read_by_m_read.cl": "f4b85859", "frames/unit_factors_mmm_bounded_read_by_mm_bounded_read.cl": "6d5793b6",
+    "frames/unit_factors_mmmm_bounded_read_by_mm_bounded_read.cl": "d76d5d00",
+    "frames/unit_factors_mmmmm_bounded_read_by_mm_bounded_read.cl": "d1abfaab",
+    "frames/unit_factors_mmmmmm_bounded_read_by_mmmmm_bounded_read.cl": "36b04885",
+    "frames/unit_factors_mmms_bounded_read_by_m_read.cl": "7e0c1ce1", "frames/units.cl": "a8bd4641"}
 
 # The knobs that have one value in this package's kernel language.
 PINNED: dict[str, int] = {}
@@ -706,6 +711,9 @@ class Matrices:
     item: int
     sums: int
     share: int
+    # The axis of the batch that takes a launch for each of its values, or -1; and how many steps a sum has.
+    apart: int
+    depth: int
     # What a method makes of it: its build options; how many rows, columns and batches there are; how many of the first
     # two a work-item or a group has, unless it cannot run; and the rest of the kernel's `Product`.
     options: Options = field(default_factory=dict)
@@ -714,7 +722,7 @@ class Matrices:
     output_axes: Ints = ()
     turned: bool = False
     patch: Ints = ()
-    depth: int = 0
+    line: int = 0
 
 
 def expects_tiles(target: Target, length: int, points: int, sizes: Ints) -> bool:
@@ -745,15 +753,15 @@ def side_axes(matrices: Matrices, side: Side, terms: Ints, is_deep: bool) -> Int
     return axes
 
 
-def arrange(matrices: Matrices, swap: int, order: Ints, gpu: bool) -> bool:
+def arrange(matrices: Matrices, swap: int, order: Ints, gpu: bool, jointly: bool) -> bool:
     """Makes rows of one side's axes and columns of the other's, unless too many of them do not merge.
 
-    The sum's axes go in the order of an affine's steps. On a CPU, both sides have the same.
+    The sum's axes go in the order of an affine's steps. If they are merged `jointly`, both sides have the same.
     """
     left = matrices.left
     right = matrices.right
-    left_terms = collapse(matrices.summed, (*order, *left.factor.affines, *(order if gpu else right.factor.affines)), ())
-    right_terms = collapse(matrices.summed, (*order, *right.factor.affines), ()) if gpu else left_terms
+    left_terms = collapse(matrices.summed, (*order, *left.factor.affines, *(right.factor.affines if jointly else order)), ())
+    right_terms = left_terms if jointly else collapse(matrices.summed, (*order, *right.factor.affines), ())
     is_deep = max(left_terms[3], right_terms[3]) > 1
     left.axes = side_axes(matrices, left, left_terms, is_deep)
     right.axes = side_axes(matrices, right, right_terms, is_deep)
@@ -1421,7 +1429,7 @@ def in_tiles(kernel: Kernel, matrices: Matrices, is_short: bool, panel: int, tri
     swap = kernel.knob("SWAP", int(overlaps(matrices, right)) if tries_patch else swaps_on_cpu(matrices))
     image = right if swap == 1 else left
     filters = left if swap == 1 else right
-    if not arrange(matrices, swap, filters.factor.read if tries_patch else leading_read(matrices), False):
+    if not arrange(matrices, swap, filters.factor.read if tries_patch else leading_read(matrices), False, True):
         kernel.require(tries_patch, "too many of its axes do not merge")
         return False
     terms = 3 if math.prod(left.axes[3:6]) == matrices.depth else 4
@@ -1482,7 +1490,7 @@ def along_sum(kernel: Kernel, matrices: Matrices, swap: int, panel: int) -> bool
     """Dot products of a few rows with each column. False if it cannot run."""
     wide = matrices.left if swap == 1 else matrices.right
     narrow = matrices.right if swap == 1 else matrices.left
-    if not arrange(matrices, swap, wide.factor.read, False):
+    if not arrange(matrices, swap, wide.factor.read, False, True):
         return False
     height = kernel.knob("ROWS", min(matrices.sizes[0], FEW_ROWS))
     sums = height * matrices.sums
@@ -1633,7 +1641,7 @@ def in_gpu_tiles(kernel: Kernel, matrices: Matrices) -> None:
     """A tile of `height` by `width` is the sums that a work-group has in registers."""
     target = kernel.block.stage.target
     swap = kernel.knob("SWAP", swaps(matrices, LEAST_GPU_SIDE))
-    kernel.require(arrange(matrices, swap, leading_read(matrices), True), "too many of its axes do not merge")
+    kernel.require(arrange(matrices, swap, leading_read(matrices), True, False), "too many of its axes do not merge")
     kernel.require(has_few_runs(matrices, MOST_TERMS), "its sums are very long")
     best = best_gpu_tile(target, matrices, matrices.sizes)
     height = kernel.knob("ROWS", TILE_ROWS[best])
@@ -1667,7 +1675,7 @@ def backwards(affines: Ints, extent: Ints, d: int) -> Ints:
     turned: Ints = ()
     for n in range(len(affines) // length):
         own = affines[n * length : (n + 1) * length]
-        turned = (*turned, own[0] + own[d + 1] * (extent[d] - 1), *own[1 : d + 1], -own[d + 1], *own[d + 2 :])
+        turned = (*turned, own[0] + own[d + 1] * (extent[d] - 1), *own[1 : d + 1], 0 - own[d + 1], *own[d + 2 :])
     return turned
 
 
@@ -1683,79 +1691,252 @@ def walk_forwards(block: Block, left: Factor, right: Factor, outer: Ints) -> Non
             right.read = backwards(right.read, block.extent, d)
 
 
-def contraction(
-    block: Block,
-    left: Factor,
-    right: Factor,
-    owners: Ints,
-    item: int,
-    sum_rank: int = 0,
-    sums: int = 1,
-    share: int = 1,
-    is_short: bool = False,
-    in_digits: bool = False,
-    is_unrolled: bool = False,
-) -> bool:
-    """Sums of products as a batch of matrix products, a tile of the result at a time.
+@dataclass(slots=True)
+class Sums:
+    """A block's sums of products. Its last `rank` axes are theirs, and a factor's element has `item` bytes.
 
-    The block's last `sum_rank` axes are the sum's. The others are sorted by which side moves along them: one's are
-    the rows, the other's the columns, and those of both the batch. `owners` has OUTPUT, LEFT or RIGHT for each affine,
-    and a factor's element has `item` bytes. A product `is_short` if its factors fit 16 bits, and its sum has 32.
-    A sum `is_unrolled` if its length is known when a kernel is built, which suits a stencil.
+    `owners` has OUTPUT, LEFT or RIGHT for each affine.
     """
-    gpu = block.stage.target.gpu
-    kernel = Kernel(block, "digits_contraction" if in_digits else "contraction", "contraction", gpu, ())
-    extent = block.extent
-    rank = len(extent)
-    outer = (*extent[: rank - sum_rank], *ones(sum_rank))
-    depth = math.prod(extent[rank - sum_rank :])
+
+    left: Factor
+    right: Factor
+    owners: Ints
+    item: int
+    rank: int = 0
+    count: int = 1
+    share: int = 1
+
+
+def has_terms(kernel: Kernel, sums: Sums) -> bool:
+    extent = kernel.block.extent
     kernel.assume()
-    kernel.prefer(depth >= 4, "its sums are short")
-    if min(depth, math.prod(outer)) == 0:
-        kernel.require(False, "its sums are empty")
-        return kernel.is_taken()
-    if not gpu:
-        walk_forwards(block, left, right, outer)
+    kernel.prefer(math.prod(extent[len(extent) - sums.rank :]) >= 4, "its sums are short")
+    kernel.require(math.prod(extent) > 0, "its sums are empty")
+    return math.prod(extent) > 0
+
+
+def as_matrices(block: Block, sums: Sums) -> Matrices:
+    """Sorts the other axes by which side moves along them: one's are the rows, the other's the columns, and those of both the batch."""
+    rank = len(block.extent)
+    outer = (*block.extent[: rank - sums.rank], *ones(sums.rank))
+    if not block.stage.target.gpu:
+        walk_forwards(block, sums.left, sums.right, outer)
     written = block.affines[: rank + 1]
     output_affines: Ints = ()
-    for n in range(len(owners)):
-        if owners[n] == OUTPUT:
+    for n in range(len(sums.owners)):
+        if sums.owners[n] == OUTPUT:
             output_affines = (*output_affines, *block.affines[n * (rank + 1) : (n + 1) * (rank + 1)])
-    first = side_of(left, still(outer, right.affines), written)
-    second = side_of(right, still(quotients(outer, first.own), left.affines), written)
+    first = side_of(sums.left, still(outer, sums.right.affines), written)
+    second = side_of(sums.right, still(quotients(outer, first.own), sums.left.affines), written)
     batch = quotients(quotients(outer, first.own), second.own)
     # Beside a sum of four axes, a kernel has room for one of the batch. A second takes a launch for each of its values.
-    summed = quotients(extent, outer)
+    summed = quotients(block.extent, outer)
     apart = collapse(batch, block.affines, ())[2 * AXES + 1] if collapse(summed, block.affines, ())[3] > 1 else -1
-    launches = 1
     if apart >= 0:
-        launches = batch[apart]
         batch = (*batch[:apart], 1, *batch[apart + 1 :])
-    matrices = Matrices(outer, summed, batch, output_affines, first, second, item, sums, share, depth=depth)
-    if gpu:
-        in_gpu_tiles(kernel, matrices)
-    else:
-        on_cpu(kernel, matrices, is_short, is_unrolled)
+    return Matrices(outer, summed, batch, output_affines, first, second, sums.item, sums.count, sums.share, apart, math.prod(summed))
+
+
+def launch_products(kernel: Kernel, sums: Sums, matrices: Matrices) -> bool:
+    block = kernel.block
+    length = len(block.extent) + 1
+    launches = block.extent[matrices.apart] if matrices.apart >= 0 else 1
     kernel.require(launches <= MOST_LAUNCHES, "too many of its axes do not merge")
     if not kernel.is_taken():
         return False
-
+    left = matrices.left
+    right = matrices.right
     down = ceildiv(matrices.sizes[0], matrices.tile[0])
     across = ceildiv(matrices.sizes[1], matrices.tile[1])
-    words: Ints = (*matrices.sizes[:2], matrices.depth, *matrices.tile, *divisor(across), *divisor(down), *divisors(matrices.output_axes))
-    words = (*words, int(reads_along_sum(first)), *divisors(first.axes), int(reads_along_sum(second)), *divisors(second.axes))
-    words = (*words, int(matrices.turned), *padded(matrices.patch, 5 + 4 * AXES))
-    block.count = max(math.prod(outer), depth)
+    words: Ints = (*matrices.sizes[:2], matrices.depth, matrices.line, *matrices.tile, *divisor(across), *divisor(down))
+    words = (*words, *divisors(matrices.output_axes), int(reads_along_sum(left)), *divisors(left.axes))
+    words = (*words, int(reads_along_sum(right)), *divisors(right.axes), int(matrices.turned), *padded(matrices.patch, 5 + 4 * AXES))
+    block.count = max(math.prod(matrices.outer), math.prod(matrices.summed), matrices.depth)
     for turn in range(launches):
         own = words
-        for n in range(len(owners)):
-            side = first if owners[n] == LEFT else second
-            given = block.affines[n * (rank + 1) : (n + 1) * (rank + 1)]
-            placed = place_affines(matrices.output_axes if owners[n] == OUTPUT else side.axes, extent, given)
-            steps = placed[1:4] if owners[n] == OUTPUT else quotients(placed[1:4], side.strides)
-            own = (*own, placed[0] + turn * given[apart + 1], *steps, *placed[4:])
-        launch_with(kernel, across * down * matrices.sizes[2], {"GPU": int(gpu), "RANK": AXES}, matrices.options, own)
+        for n in range(len(sums.owners)):
+            side = left if sums.owners[n] == LEFT else right
+            given = block.affines[n * length : (n + 1) * length]
+            placed = place_affines(matrices.output_axes if sums.owners[n] == OUTPUT else side.axes, block.extent, given)
+            steps = placed[1:4] if sums.owners[n] == OUTPUT else quotients(placed[1:4], side.strides)
+            own = (*own, placed[0] + turn * given[matrices.apart + 1], *steps, *placed[4:])
+        launch_with(kernel, across * down * matrices.sizes[2], {"GPU": int(kernel.gpu), "RANK": AXES}, matrices.options, own)
     return True
+
+
+def contraction(block: Block, sums: Sums, is_short: bool = False, in_digits: bool = False, is_unrolled: bool = False) -> bool:
+    """Sums of products as a batch of matrix products, a tile of the result at a time.
+
+    A product `is_short` if its factors fit 16 bits, and its sum has 32. A sum `is_unrolled` if its length is known
+    when a kernel is built, which suits a stencil.
+    """
+    kernel = Kernel(block, "digits_contraction" if in_digits else "contraction", "contraction", block.stage.target.gpu, ())
+    if not has_terms(kernel, sums):
+        return kernel.is_taken()
+    matrices = as_matrices(block, sums)
+    if kernel.gpu:
+        in_gpu_tiles(kernel, matrices)
+    else:
+        on_cpu(kernel, matrices, is_short, is_unrolled)
+    return launch_products(kernel, sums, matrices)
+
+
+# The values of the option UNITS. From BYTE_UNITS on, the rows' factors are unsigned if 1 is added, and the columns' if 2 is.
+HALF_UNITS = 1
+BRAIN_UNITS = 2
+BYTE_UNITS = 3
+
+# Those of ROW_COPY and COLUMN_COPY.
+COPY_ALONG_SUM = 1
+COPY_ALONG_SIDE = 2
+
+# Four warps. They move chunks of so many bytes, and vectors of so many elements.
+UNIT_GROUP = 128
+CHUNK_BYTES = 16
+UNIT_LANES = 8
+
+# A float sum is so many runs of 1,024 terms at most, which bounds its error.
+MOST_UNIT_TERMS = 256 * 1024
+
+# Fewer rows wait for memory in any kernel, and fewer columns leave a tile mostly empty.
+LEAST_UNIT_ROWS = 4
+LEAST_UNIT_COLUMNS = 16
+MOST_STAGES = 4
+
+
+@dataclass(slots=True)
+class Short:
+    """The factors of a side, as matrix units see them. If they are bytes, their values have this `span`.
+
+    If `read_bytes` is not 0, each is an element of that size, which the affine in `reads` finds.
+    """
+
+    span: Ints = ()
+    reads: Ints = ()
+    read_bytes: int = 0
+
+
+def is_within(ends: Ints, lowest: int, highest: int) -> bool:
+    return lowest <= ends[0] and ends[1] <= highest
+
+
+def with_first_term(axes: Ints, d: int, extent: int) -> Ints:
+    """Axis d changes places with axis 3, and gets this extent."""
+    found: Ints = ()
+    for n in range(len(axes)):
+        found = (*found, extent if n == 3 else axes[n + 3 - d if n % AXES == d else n + d - 3 if n % AXES == 3 else n])
+    return found
+
+
+def fill_chunks_first(matrices: Matrices, terms: int) -> int:
+    """Pads the sum's first axis to whole chunks, and gives its true extent. Another goes first if that wastes much less."""
+    axes = matrices.left.axes
+    best = 3
+    for n in range(3 if math.prod(axes[3:6]) == matrices.depth else 4):
+        if 8 * ceildiv(axes[3 + n], terms) * axes[best] < 7 * ceildiv(axes[best], terms) * axes[3 + n]:
+            best = 3 + n
+    line = axes[best]
+    matrices.left.axes = with_first_term(matrices.left.axes, best, ceildiv(line, terms) * terms)
+    matrices.right.axes = with_first_term(matrices.right.axes, best, ceildiv(line, terms) * terms)
+    matrices.depth = matrices.depth // line * ceildiv(line, terms) * terms
+    return line
+
+
+def copy_of(side: Side, factors: Short, line: int, terms: int) -> int:
+    """How whole, aligned chunks of a side can go from memory to the units as they are; or 0."""
+    length = len(side.factor.read)
+    along_sum = factors.read_bytes * terms == CHUNK_BYTES and line % terms == 0
+    along_side = factors.read_bytes == 2 and terms == UNIT_LANES and side.axes[0] % terms == 0
+    for n in range(len(factors.reads) // length):
+        read = factors.reads[n * length : (n + 1) * length]
+        along_sum = along_sum and step(side.axes, read, 3) == 1 and aligned(lead_with(side.axes, 3), read, 1, (), terms)
+        along_side = along_side and step(side.axes, read, 0) == 1 and aligned(side.axes, read, 1, (), terms)
+    return COPY_ALONG_SUM if along_sum else COPY_ALONG_SIDE if along_side else 0
+
+
+def chunk_steps(side: Side, copy: int, is_ragged: bool) -> int:
+    """The option ROW_STEPS or COLUMN_STEPS."""
+    length = len(side.factor.read)
+    axes = side.axes if copy == COPY_ALONG_SIDE else lead_with(side.axes, 3)
+    steps = 0
+    weight = 1
+    for n in range(min(len(side.factor.affines) // length, MOST_AFFINES)):
+        own = side.factor.affines[n * length : (n + 1) * length]
+        is_whole = aligned(axes, own, 1, (), UNIT_LANES) and (copy > 0 or not is_ragged)
+        steps = steps + weight * (0 if step(axes, own, 0) == 0 else 3 if step(axes, own, 0) != 1 else 1 if is_whole else 2)
+        weight = 4 * weight
+    return steps
+
+
+def choose_unit_tile(kernel: Kernel, matrices: Matrices, copies_both: bool) -> None:
+    """The largest whose sums fit the registers, unless that leaves compute units idle. Computing factors takes registers too."""
+    sizes = matrices.sizes
+    most = MOST_OWN_SUMS * UNIT_GROUP // (1 if copies_both else 2)
+    width = 128 if sizes[1] > 64 and matrices.sums == 1 else 64
+    height = min(power_of_two(2 * max(sizes[0], 16) - 1), power_of_two(most // (width * matrices.sums)), 128)
+    while sizes[2] * ceildiv(sizes[0], height) * ceildiv(sizes[1], width) < kernel.block.stage.target.compute_units \
+        and (width > 64 or height > 32):
+        height = height if width > 64 else height // 2
+        width = 64
+    matrices.tile = (kernel.knob("ROWS", height), kernel.knob("COLUMNS", width))
+
+
+def fit_units(kernel: Kernel, matrices: Matrices, kind: int, swap: int, left: Short, right: Short) -> None:
+    rows = right if swap == 1 else left
+    columns = left if swap == 1 else right
+    rows_side = matrices.right if swap == 1 else matrices.left
+    columns_side = matrices.left if swap == 1 else matrices.right
+    terms = UNIT_LANES
+    if kind == BYTE_UNITS:
+        terms = CHUNK_BYTES
+        kind = kind + (0 if is_within(rows.span, -128, 127) else 1) + (0 if is_within(columns.span, -128, 127) else 2)
+        fits = is_within(rows.span, -128, 127) or is_within(rows.span, 0, 255)
+        kernel.require(fits and (is_within(columns.span, -128, 127) or is_within(columns.span, 0, 255)),
+            "a zero point takes its factors past 8 bits")
+    else:
+        kernel.require(matrices.depth <= MOST_UNIT_TERMS, "its sums are very long")
+    kernel.prefer(math.prod(matrices.outer) >= LEAST_LONG_SUMS or matrices.depth <= SHORT_SUM, "its sums are few and long")
+    kernel.prefer(matrices.sizes[0] >= LEAST_UNIT_ROWS and matrices.sizes[1] >= LEAST_UNIT_COLUMNS, "its matrices are too narrow")
+    matrices.line = fill_chunks_first(matrices, terms)
+    copies = kernel.knob("COPIES", 1)
+    row_copy = copies * copy_of(rows_side, rows, matrices.line, terms)
+    column_copy = copies * copy_of(columns_side, columns, matrices.line, terms)
+    choose_unit_tile(kernel, matrices, row_copy * column_copy > 0)
+    height = matrices.tile[0]
+    width = matrices.tile[1]
+    kernel.group = UNIT_GROUP
+    require_group(kernel, UNIT_GROUP)
+    kernel.require(height * width * matrices.sums <= MOST_OWN_SUMS * UNIT_GROUP, "the pinned tile has too many sums")
+    # A driver may keep a few bytes of local memory for itself.
+    room = kernel.block.stage.target.local_bytes - CHUNK_BYTES
+    chunk_bytes = (height * (rows_side.factor.more + 1) + width * (columns_side.factor.more + 1)) * CHUNK_BYTES
+    chunks = kernel.knob("CHUNKS", 8 if height <= 32 and 3 * 8 * chunk_bytes <= room else 4)
+    stages = kernel.knob("STAGES", max(min(room // (chunks * chunk_bytes), MOST_STAGES), 2))
+    staged = max(stages * chunks * chunk_bytes, matrices.sums * min(height, 32) * (width + 8) * 4)
+    kernel.require(staged <= room, "its tiles do not fit in local memory")
+    matrices.options = {**matrices.options, "VEC": UNIT_LANES, "UNITS": kind, "ROWS": height, "COLUMNS": width, "CHUNKS": chunks}
+    matrices.options = {**matrices.options, "STAGES": stages, "ROW_COPY": row_copy, "COLUMN_COPY": column_copy, "COPIES": copies}
+    is_ragged = matrices.line % terms != 0
+    matrices.options = {**matrices.options, "FLAT": int(rows_side.axes[3] == matrices.depth), "RAGGED": int(is_ragged)}
+    row_steps = chunk_steps(rows_side, row_copy, is_ragged)
+    matrices.options = {**matrices.options, "ROW_STEPS": row_steps, "COLUMN_STEPS": chunk_steps(columns_side, column_copy, is_ragged)}
+
+
+def units(block: Block, sums: Sums, kind: int, left: Short, right: Short) -> bool:
+    """The same on matrix units, of the `kind` that takes the factors as they are; or 0."""
+    kernel = Kernel(block, "units", "units", block.stage.target.gpu, ())
+    kernel.require(kernel.gpu, "the device is no GPU")
+    kernel.require(kind > 0, "its factors have more than 16 bits, or differ in their format")
+    kernel.prefer(block.stage.target.matrix_units, "the device has no matrix units")
+    if not (kernel.gpu and kind > 0 and has_terms(kernel, sums)):
+        return kernel.is_taken()
+    matrices = as_matrices(block, sums)
+    swap = kernel.knob("SWAP", swaps(matrices, LEAST_UNIT_COLUMNS))
+    is_arranged = arrange(matrices, swap, leading_read(matrices), True, True)
+    kernel.require(is_arranged, "too many of its axes do not merge")
+    if is_arranged:
+        fit_units(kernel, matrices, kind, swap, left, right)
+    return launch_products(kernel, sums, matrices)
 
 
 # The most bins of which a group has a copy of its own: on a GPU, and on a CPU.

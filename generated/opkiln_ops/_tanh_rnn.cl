@@ -8,8 +8,8 @@
 // Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64
 
-// ======== Stage 1: rnn_fed, by tanh_rnn_1_contraction ========
-#if BUILD_tanh_rnn_1_contraction
+// ======== Stage 1: rnn_fed, by the fast kernels ========
+#if BUILD_tanh_rnn_1_units || BUILD_tanh_rnn_1_contraction
 typedef struct SLOT { Product nest; Affine rnn_fed_at, bias_at, x_at, w_at; Reach bias_reach, x_reach, w_reach, rnn_fed_reach; } Geometry;
 typedef struct { __global const T_t *bias, *x, *w; __global T_wide_t *rnn_fed; } Buffers;
 
@@ -18,9 +18,19 @@ INLINE T_wide_v left_factor(const Geometry *g, Buffers data, Listed x_at) {
     return WIDEN(T_v, FETCH(T_t, data.x, x_at, g->x_reach, EVERY(true)));
 }
 
+// Copies them as they are, for matrix units.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed x_at, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(T_t, tiles, at, data.x, x_at.first);
+}
+
 // The right factor of the sum's terms.
 INLINE T_wide_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
     return WIDEN(T_v, FETCH(T_t, data.w, w_at, g->w_reach, EVERY(true)));
+}
+
+// Copies them as they are, for matrix units.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed w_at, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(T_t, tiles, at, data.w, w_at.first);
 }
 
 // Writes rnn_fed, given the sums for `live` points from p on.
@@ -31,6 +41,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 
 #define Factor T_wide_t
 #define Sum T_wide_t
+#if BUILD_tanh_rnn_1_units
+#include "frames/unit_factors_m_read_by_m_read.cl"
+#include "frames/units.cl"
+KERNEL(tanh_rnn_1_units)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) rnn_fed) {
+    OPEN_GEOMETRY(g, given);
+    const Affines affines = {g->x_at, g->w_at};
+    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
+    run(g, (Buffers){bias, x, w, rnn_fed}, &affines, tiles);
+}
+#elif BUILD_tanh_rnn_1_contraction
 #include "frames/factors_m_by_m.cl"
 #include "frames/contraction.cl"
 KERNEL(tanh_rnn_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) rnn_fed) {
@@ -40,6 +60,7 @@ KERNEL(tanh_rnn_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t)
     __local T_wide_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){bias, x, w, rnn_fed}, &affines, left_tile, right_tile);
 }
+#endif
 #endif
 
 // ======== Stage 1: rnn_fed, by the fast kernels ========
@@ -166,8 +187,8 @@ __kernel void tanh_rnn_2_general(GIVEN_GEOMETRY given, INPUT(T_t) h0, OUTPUT(T_t
 #endif
 #endif
 
-// ======== Stage 3: rnn_state_pair, y, by tanh_rnn_3_contraction ========
-#if BUILD_tanh_rnn_3_contraction
+// ======== Stage 3: rnn_state_pair, y, by the fast kernels ========
+#if BUILD_tanh_rnn_3_units || BUILD_tanh_rnn_3_contraction
 typedef struct SLOT { Product nest; Affine rnn_state_pair_at, rnn_fed_at, y_at, rnn_state_pair_at_2, r_at; Reach rnn_fed_reach, r_reach,
     rnn_state_pair_reach, y_reach; } Geometry;
 typedef struct { __global const T_wide_t *rnn_fed; __global const T_t *r; __global T_t *rnn_state_pair, *y; } Buffers;
@@ -177,9 +198,19 @@ INLINE T_wide_v left_factor(const Geometry *g, Buffers data, Listed rnn_state_pa
     return WIDEN(T_v, FETCH(T_t, data.rnn_state_pair, rnn_state_pair_at_2, g->rnn_state_pair_reach, EVERY(true)));
 }
 
+// Copies them as they are, for matrix units.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed rnn_state_pair_at_2, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(T_t, tiles, at, data.rnn_state_pair, rnn_state_pair_at_2.first);
+}
+
 // The right factor of the sum's terms.
 INLINE T_wide_v right_factor(const Geometry *g, Buffers data, Listed r_at) {
     return WIDEN(T_v, FETCH(T_t, data.r, r_at, g->r_reach, EVERY(true)));
+}
+
+// Copies them as they are, for matrix units.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed r_at, __local u32 *tiles, i32 at, i32 apart) {
+    START_COPY(T_t, tiles, at, data.r, r_at.first);
 }
 
 // Writes rnn_state_pair, y, given the sums for `live` points from p on.
@@ -193,6 +224,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 
 #define Factor T_wide_t
 #define Sum T_wide_t
+#if BUILD_tanh_rnn_3_units
+#include "frames/unit_factors_m_read_by_m_read.cl"
+#include "frames/units.cl"
+KERNEL(tanh_rnn_3_units)(GIVEN_GEOMETRY given, INPUT(T_wide_t) rnn_fed, INPUT(T_t) r, OUTPUT(T_t) rnn_state_pair, OUTPUT(T_t) y) {
+    OPEN_GEOMETRY(g, given);
+    const Affines affines = {g->rnn_state_pair_at_2, g->r_at};
+    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
+    run(g, (Buffers){rnn_fed, r, rnn_state_pair, y}, &affines, tiles);
+}
+#elif BUILD_tanh_rnn_3_contraction
 #include "frames/factors_m_by_m.cl"
 #include "frames/contraction.cl"
 KERNEL(tanh_rnn_3_contraction)(GIVEN_GEOMETRY given, INPUT(T_wide_t) rnn_fed, INPUT(T_t) r, OUTPUT(T_t) rnn_state_pair, OUTPUT(T_t) y) {
@@ -202,6 +243,7 @@ KERNEL(tanh_rnn_3_contraction)(GIVEN_GEOMETRY given, INPUT(T_wide_t) rnn_fed, IN
     __local T_wide_t right_tile[RIGHT_LENGTH] ALIGNED(32);
     run(g, (Buffers){rnn_fed, r, rnn_state_pair, y}, &affines, left_tile, right_tile);
 }
+#endif
 #endif
 
 // ======== Stage 3: rnn_state_pair, y, by the fast kernels ========

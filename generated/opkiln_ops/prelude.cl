@@ -113,10 +113,6 @@
 #ifndef METHOD
 #define METHOD 0
 #endif
-// How many vectors of columns the last two take at a time.
-#ifndef CHAINS
-#define CHAINS 1
-#endif
 // For those, two bits for each affine of the columns' side: how far apart its lanes are, or 3 if that is not 0, 1 or 2.
 #ifndef STEPS
 #define STEPS 0
@@ -132,6 +128,42 @@
 // Whether a product's sum has four axes, and its batch only one.
 #ifndef DEEP
 #define DEEP 0
+#endif
+// What matrix units multiply. 1: f16; 2: bf16; 3 to 6: bytes. 0: they are not used.
+#ifndef UNITS
+#define UNITS 0
+#endif
+// Whether the sum has only one axis.
+#ifndef FLAT
+#define FLAT 0
+#endif
+// How the rows' factors reach local memory. 0: they are computed; 1: copied along the sum; 2: copied along the rows.
+#ifndef ROW_COPY
+#define ROW_COPY 0
+#endif
+// The same for the columns.
+#ifndef COLUMN_COPY
+#define COLUMN_COPY 0
+#endif
+// Two bits for each affine of the rows, on its lanes. 0: all alike; 1: aligned neighbours; 2: other neighbours; 3: unknown.
+#ifndef ROW_STEPS
+#define ROW_STEPS 0
+#endif
+// The same for the columns.
+#ifndef COLUMN_STEPS
+#define COLUMN_STEPS 0
+#endif
+// How many vectors of columns the last two take at a time.
+#ifndef CHAINS
+#define CHAINS 1
+#endif
+// How many times 16 bytes of terms a slab has for them.
+#ifndef CHUNKS
+#define CHUNKS 4
+#endif
+// How many such slabs local memory holds.
+#ifndef STAGES
+#define STAGES 2
 #endif
 // An NVIDIA device's compute capability, as 90 for 9.0. It is optional, and goes with -cl-nv-maxrregcount=64.
 #ifndef NVIDIA
@@ -152,6 +184,7 @@
 #else
 #define PTX 0
 #endif
+#define MMA (PTX && NVIDIA >= 80)
 #if GPU && TEAM > 1 && SHUFFLES && defined(cl_intel_subgroups)
 #define SUB_GROUPS 1
 #define SHUFFLE_XOR intel_sub_group_shuffle_xor
@@ -2770,6 +2803,106 @@ INLINE void add_to_local(__local int *shared, ix at, int value) { atomic_add(sha
 
 INLINE void set_once(__global uint *word, uint value) { atomic_cmpxchg(word, 0, value); }
 
+// ---- Matrix units ----
+
+INLINE u16_v halves_of(f32_v v) { return to_f16_f32_v(v); }
+
+// Starts to copy 16 aligned bytes. They have arrived once STAGES - 1 commits, a wait and a barrier have followed.
+#define START_COPY(t, tiles, at, buffer, start) CAT(start_copy_, UNSIGNED_OF(t))(tiles, at, (__global const UNSIGNED_OF(t) *)(buffer), \
+    start)
+INLINE void start_copy_u8(__local uint *tiles, int at, __global const u8 *buffer, Offset from) {
+#if MMA
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"((uint)(size_t)tiles + 4 * at), "l"(buffer + from) : "memory");
+#else
+    vstore4(vload4(0, (__global const uint *)(buffer + from)), 0, tiles + at);
+#endif
+}
+INLINE void start_copy_u16(__local uint *tiles, int at, __global const u16 *buffer, Offset from) {
+#if MMA
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"((uint)(size_t)tiles + 4 * at), "l"(buffer + from) : "memory");
+#else
+    vstore4(vload4(0, (__global const uint *)(buffer + from)), 0, tiles + at);
+#endif
+}
+INLINE void start_copy_u32(__local uint *tiles, int at, __global const u32 *buffer, Offset from) {
+#if MMA
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"((uint)(size_t)tiles + 4 * at), "l"(buffer + from) : "memory");
+#else
+    vstore4(vload4(0, (__global const uint *)(buffer + from)), 0, tiles + at);
+#endif
+}
+INLINE void start_copy_u64(__local uint *tiles, int at, __global const u64 *buffer, Offset from) {
+#if MMA
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"((uint)(size_t)tiles + 4 * at), "l"(buffer + from) : "memory");
+#else
+    vstore4(vload4(0, (__global const uint *)(buffer + from)), 0, tiles + at);
+#endif
+}
+
+INLINE void commit_copies(void) {
+#if MMA
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+INLINE void await_copies(void) {
+#if MMA
+    asm volatile("cp.async.wait_group %0;" :: "n"(STAGES - 2) : "memory");
+#endif
+}
+
+INLINE void store_chunk(__local uint *tiles, int at, const uint *words, int from) {
+    *(__local uint4 *)(tiles + at) = (uint4)(words[from], words[from + 1], words[from + 2], words[from + 3]);
+}
+
+// A warp loads four matrices of 8 lines of 16 bytes. Each lane names where one line starts, and gets a word of each matrix.
+#if MMA
+INLINE void load_matrices(uint *to, int at, __local const uint *tiles, int start, int line, bool turned) {
+    const uint address = (uint)(size_t)tiles + 4 * start + 4 * line;
+    if (turned) asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+        : "=r"(to[at]), "=r"(to[at + 1]), "=r"(to[at + 2]), "=r"(to[at + 3]) : "r"(address) : "memory");
+    else asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+        : "=r"(to[at]), "=r"(to[at + 1]), "=r"(to[at + 2]), "=r"(to[at + 3]) : "r"(address) : "memory");
+}
+#endif
+
+// A warp adds 32 bytes of terms to 16 by 8 sums. Each lane has four of those, four words of the rows and two of the columns.
+#define MULTIPLY_MATRICES(t, sums, at, rows, start, first, second) CAT(multiply_matrices_, t)(sums, at, rows, start, first, second)
+#if MMA && UNITS > 2
+INLINE void multiply_matrices_u32(u32 *sums, int at, const uint *rows, int from, uint first, uint second) {
+    asm volatile(
+#if UNITS == 3
+        "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"
+#elif UNITS == 4
+        "mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32"
+#elif UNITS == 5
+        "mma.sync.aligned.m16n8k32.row.col.s32.s8.u8.s32"
+#else
+        "mma.sync.aligned.m16n8k32.row.col.s32.u8.u8.s32"
+#endif
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(sums[at]), "+r"(sums[at + 1]), "+r"(sums[at + 2]), "+r"(sums[at + 3])
+        : "r"(rows[from]), "r"(rows[from + 1]), "r"(rows[from + 2]), "r"(rows[from + 3]), "r"(first), "r"(second));
+}
+#endif
+
+#if MMA && UNITS <= 2
+INLINE void multiply_matrices_f32(f32 *sums, int at, const uint *rows, int from, uint first, uint second) {
+    asm volatile(
+#if UNITS == 1
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+#else
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+#endif
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3])
+        : "r"(rows[from]), "r"(rows[from + 1]), "r"(rows[from + 2]), "r"(rows[from + 3]), "r"(first), "r"(second));
+}
+#endif
+#ifdef cl_khr_fp64
+
+#endif
+
 // ---- Where a work-item is ----
 
 // In 32 bits, a positive divisor comes with a multiplier and a shift that stand in for it.
@@ -4354,7 +4487,9 @@ typedef struct {
 } Patch;
 
 typedef struct {
-    ix rows, columns, depth, tile_rows, tile_columns;
+    ix rows, columns, depth;
+    // For matrix units, the sum's first axis is padded. This is its true extent.
+    ix line, tile_rows, tile_columns;
     Divisor across, down;
     // The output's axes are 3 of columns, 3 of rows and 2 of the batch.
     Axes axes;
@@ -4431,6 +4566,10 @@ INLINE u8_v fetch_u8(__global const u8 *buffer, Listed at, Reach reach, truth_v 
     if (at.step == 2 && my_is_safe)
         return evens_then_odds_u8(load_u8(buffer, at.first), load_u8(buffer, at.first + (VEC - 1)));
 #endif
+#if UNITS
+    // Here, only aligned lanes have a step.
+    if (at.step == 1 && !any_lane(!mask)) return load_u8(buffer, at.first);
+#endif
     return pick_lanes_u8(buffer, at.all, mask);
 }
 INLINE u16_v fetch_u16(__global const u16 *buffer, Listed at, Reach reach, truth_v mask) {
@@ -4441,6 +4580,10 @@ INLINE u16_v fetch_u16(__global const u16 *buffer, Listed at, Reach reach, truth
     if (at.step == 0 && my_is_safe) return (u16_v)(buffer[at.first]);
     if (at.step == 2 && my_is_safe)
         return evens_then_odds_u16(load_u16(buffer, at.first), load_u16(buffer, at.first + (VEC - 1)));
+#endif
+#if UNITS
+    // Here, only aligned lanes have a step.
+    if (at.step == 1 && !any_lane(!mask)) return load_u16(buffer, at.first);
 #endif
     return pick_lanes_u16(buffer, at.all, mask);
 }
@@ -4453,6 +4596,10 @@ INLINE u32_v fetch_u32(__global const u32 *buffer, Listed at, Reach reach, truth
     if (at.step == 2 && my_is_safe)
         return evens_then_odds_u32(load_u32(buffer, at.first), load_u32(buffer, at.first + (VEC - 1)));
 #endif
+#if UNITS
+    // Here, only aligned lanes have a step.
+    if (at.step == 1 && !any_lane(!mask)) return load_u32(buffer, at.first);
+#endif
     return pick_lanes_u32(buffer, at.all, mask);
 }
 INLINE u64_v fetch_u64(__global const u64 *buffer, Listed at, Reach reach, truth_v mask) {
@@ -4463,6 +4610,10 @@ INLINE u64_v fetch_u64(__global const u64 *buffer, Listed at, Reach reach, truth
     if (at.step == 0 && my_is_safe) return (u64_v)(buffer[at.first]);
     if (at.step == 2 && my_is_safe)
         return evens_then_odds_u64(load_u64(buffer, at.first), load_u64(buffer, at.first + (VEC - 1)));
+#endif
+#if UNITS
+    // Here, only aligned lanes have a step.
+    if (at.step == 1 && !any_lane(!mask)) return load_u64(buffer, at.first);
 #endif
     return pick_lanes_u64(buffer, at.all, mask);
 }

@@ -113,10 +113,6 @@
 #ifndef METHOD
 #define METHOD 0
 #endif
-// How many vectors of columns the last two take at a time.
-#ifndef CHAINS
-#define CHAINS 1
-#endif
 // For those, two bits for each affine of the columns' side: how far apart its lanes are, or 3 if that is not 0, 1 or 2.
 #ifndef STEPS
 #define STEPS 0
@@ -132,6 +128,42 @@
 // Whether a product's sum has four axes, and its batch only one.
 #ifndef DEEP
 #define DEEP 0
+#endif
+// What matrix units multiply. 1: f16; 2: bf16; 3 to 6: bytes. 0: they are not used.
+#ifndef UNITS
+#define UNITS 0
+#endif
+// Whether the sum has only one axis.
+#ifndef FLAT
+#define FLAT 0
+#endif
+// How the rows' factors reach local memory. 0: they are computed; 1: copied along the sum; 2: copied along the rows.
+#ifndef ROW_COPY
+#define ROW_COPY 0
+#endif
+// The same for the columns.
+#ifndef COLUMN_COPY
+#define COLUMN_COPY 0
+#endif
+// Two bits for each affine of the rows, on its lanes. 0: all alike; 1: aligned neighbours; 2: other neighbours; 3: unknown.
+#ifndef ROW_STEPS
+#define ROW_STEPS 0
+#endif
+// The same for the columns.
+#ifndef COLUMN_STEPS
+#define COLUMN_STEPS 0
+#endif
+// How many vectors of columns the last two take at a time.
+#ifndef CHAINS
+#define CHAINS 1
+#endif
+// How many times 16 bytes of terms a slab has for them.
+#ifndef CHUNKS
+#define CHUNKS 4
+#endif
+// How many such slabs local memory holds.
+#ifndef STAGES
+#define STAGES 2
 #endif
 // An NVIDIA device's compute capability, as 90 for 9.0. It is optional, and goes with -cl-nv-maxrregcount=64.
 #ifndef NVIDIA
@@ -152,6 +184,7 @@
 #else
 #define PTX 0
 #endif
+#define MMA (PTX && NVIDIA >= 80)
 #if GPU && TEAM > 1 && SHUFFLES && defined(cl_intel_subgroups)
 #define SUB_GROUPS 1
 #define SHUFFLE_XOR intel_sub_group_shuffle_xor

@@ -86,6 +86,8 @@ class Target(NamedTuple):
     language: Literal["opencl", "gles"] = "opencl"
     # How many loop rounds, in all, the driver lets one work-item run; 0 if it sets no limit.
     loop_rounds: int = 0
+    # Whether its kernels can use NVIDIA's `mma.sync` on 16-bit floats and on bytes.
+    matrix_units: bool = False
 
 
 class Launch(NamedTuple):

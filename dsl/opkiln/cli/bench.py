@@ -16,6 +16,7 @@ from opkiln.ir import program
 from opkiln.ir.types import BY_NAME
 from opkiln.reference.hook import checked_spec
 from opkiln.reference.host import Quantization
+from opkiln.reference.precision import for_launches
 from opkiln_runtime import Device, Op
 from opkiln_runtime.calls import binding
 from opkiln_runtime.host import HostTensor
@@ -48,7 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError("the outputs are empty, so there is nothing to time")
 
     if arguments.tune:
-        precision, inputs = reference.BY_LANGUAGE[device._traits.target.language], {**bound.arguments, **arrays}
+        precision = for_launches(reference.BY_LANGUAGE[device._traits.target.language], call.plan.kernels)
+        inputs = {**bound.arguments, **arrays}
         expected = reference.evaluate(checked, bound.types, inputs, quantization, precision=precision)
         winners = tuning.Search(op, device, tensors, others, expected, print).run()
         print(f"kept: {tuning.spelling(winners)}\nsaved in {call.plan._save_knobs(winners)}")

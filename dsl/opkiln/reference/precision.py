@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.types import Scalar
 from opkiln.reference.formats import FORMATS, Format
 from opkiln.reference.values import Array
+from opkiln_runtime.abi import Launch
 
 # A constant, or a function of the operands' values. A function is taken at the ends of their intervals.
 Limit = float | Callable[..., Array]
@@ -95,6 +96,20 @@ _GLSL_DERIVED: dict[str, Limit] = {
 GLES = Precision({**OPENCL.ulp, **_GLSL_BUILT_INS, **_GLSL_DERIVED})
 
 BY_LANGUAGE = {"opencl": OPENCL, "gles": GLES}
+
+
+def unit_depth(terms: Array) -> Array:
+    """The same on matrix units, in roundings.
+
+    A unit aligns a sum and 8 or more products to the largest, and cuts off each, and then their total. A cut costs two
+    roundings. After a run of 1,024 terms, the sum joins those of the runs before it, of which there are fewer than 256.
+    """
+    return 2 * terms.clip(0, 1024) + 4 * terms.clip(0, 1024 // 8) + blocked_depth(terms)
+
+
+def for_launches(precision: Precision, launches: Iterable[Launch]) -> Precision:
+    """The rules for a call that takes these."""
+    return replace(precision, sum_depth=unit_depth) if any(each.schedule == "units" for each in launches) else precision
 
 
 def any_order_depth(terms: Array) -> Array:

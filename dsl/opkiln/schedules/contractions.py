@@ -8,15 +8,17 @@ has two more methods, for matrices that are too narrow for tiles; `templates/til
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import reduce
 
 from opkiln.host import functions
 from opkiln.host.descriptions import Shared, invoke, label
 from opkiln.host.intrinsics import intrinsic, item_size
 from opkiln.host.statements import Guard
+from opkiln.host.type_tests import with_plain_tests
 from opkiln.ir import build
 from opkiln.ir.build import ZERO
 from opkiln.ir.expressions import Expr, Index, integer, walk
-from opkiln.ir.types import INT
+from opkiln.ir.types import INT, Scalar, Type
 from opkiln.passes.analysis.cost import is_static
 from opkiln.schedules.abilities import Knobs
 from opkiln.schedules.description import Description, truth
@@ -37,6 +39,9 @@ _KNOBS: Knobs = {
     "cpu": {"SWAP": (0, 1), "VEC": CPU_WIDTHS, **_ON_CPU, "PATCH": (0, 1), "PANEL": (24, 120, 264)},
     "gpu": {"SWAP": (0, 1), **TILE_GROUP, "ROWS": (32, 64, 128), "COLUMNS": (32, 64, 128), "SLAB": (8, 16, 32)},
 }
+_UNIT_TILES = {"ROWS": (16, 32, 64, 128), "COLUMNS": (64, 128), "CHUNKS": (4, 8), "STAGES": (2, 3, 4)}
+_UNIT_KNOBS: Knobs = {"gpu": {"SWAP": (0, 1), "COPIES": (0, 1), **_UNIT_TILES}}
+_UNITS = {Scalar.I8: "BYTE_UNITS", Scalar.BF16: "BRAIN_UNITS", Scalar.F16: "HALF_UNITS"}
 
 
 def schedule(stage: Stage) -> list[Description]:
@@ -64,21 +69,52 @@ def _described(stage: Stage, product: Product, prefix: str) -> Description:
         knobs = {"gpu": {**_KNOBS["gpu"], "GROUP": (functions.built_in().constant("PINNED_TILE_GROUP"),)}}
     if stage.abilities.counts_rounds:
         block.guards.append(Guard(product_fits(product, pinned["SLAB"]), "a work-item would loop too often"))
+    sums = invoke(
+        "Sums",
+        *sides,
+        build.pack(*(Shared(INT, owner) for owner in owners.values())),
+        item_size(product.type),
+        rank=build.rank(build.join(*(index.extent for index in product.summed))),
+        count=integer(len(product.steps)),
+        share=integer(share(product) * bool(product.steps)),
+    )
+    sums = label(f"{prefix}sums", sums, always=False)
+    if product.unit_type and not prefix and "ROWS" not in pinned:
+        _offer_units(block, routine, product, product.unit_type, sums)
     purpose = "A sum of products, a tile at a time, from copies of its factors that lie close at hand."
     block.offer(
         Kernel(stage.name(suffix), "contraction", purpose, routine, knobs),
         "contraction",
-        *sides,
-        owners=build.pack(*(Shared(INT, owner) for owner in owners.values())),
-        item=item_size(product.type),
-        sum_rank=build.rank(build.join(*(index.extent for index in product.summed))),
-        sums=integer(len(product.steps)),
-        share=integer(share(product) * bool(product.steps)),
+        sums,
         is_short=product.is_short,
         is_unrolled=truth(all(is_static(index.extent) for index in product.summed)),
         in_digits=truth(prefix),
     )
     return block
+
+
+def _offer_units(block: Description, routine: Routine, product: Product, type_: Type, sums: Expr) -> None:
+    kind: Expr = ZERO
+    for scalar, name in _UNITS.items():
+        kind = build.select(build.type_test(type_, [scalar]), Shared(INT, name), kind)
+    sides = []
+    for side in (0, 1):
+        reads = product.reads(side)
+        size = reduce(
+            lambda a, b: build.select(build.apply("eq", a, b), a, ZERO),
+            dict.fromkeys(each.item for each in reads) or [ZERO],
+        )
+        span = product.ranges[side] if Scalar.I8 in type_.scalars else build.EMPTY
+        affines = build.join(*(block.affine(each.access.affine) for each in reads))
+        sides.append(invoke("Short", span=span, reads=affines, read_bytes=size))
+    purpose = "A sum of products of 16-bit floats or of bytes, on matrix units."
+    block.offer(
+        Kernel(block.stage.name("units"), "units", purpose, routine, _UNIT_KNOBS),
+        "units",
+        sums,
+        label("unit_kind", with_plain_tests(kind)),
+        *sides,
+    )
 
 
 def factor_sizes(stage: Stage) -> Expr:

@@ -72,7 +72,7 @@ class _Builder:
                 return entry.lookup()
             case "short_rows":
                 return entry.short_rows()
-            case "contraction":
+            case "contraction" | "units":
                 return entry.contraction()
             case "taps":
                 return entry.taps()
@@ -100,7 +100,8 @@ class _Builder:
             builder.given["element_"] = parameters[0]
         elif routine.product:
             parameters += products.sums_given(builder, routine.product)
-            hooks |= products.hooks(self._shared, records, routine.product, routine.lanes, self._fns)
+            for_units = any(each.routine is routine and each.schedule == "units" for each in self._stage.kernels)
+            hooks |= products.hooks(self._shared, records, routine.product, routine.lanes, self._fns, for_units)
         elif lowered.limits:
             parameters.append(builder.interior)
         if lowered.shared:
@@ -226,13 +227,16 @@ class _Entry:
     def contraction(self) -> Kernel:
         product, records = self._routine.product, self._records
         assert product is not None
-        self._name = f"contraction {products.factors_frame(self._library, product)}"
-        frame = self._library.frame(self._name, "contraction")
+        schedule = self._kernel.schedule
+        self._name = f"{schedule} {products.factors_frame(self._library, product, schedule == 'units')}"
+        frame = self._library.frame(self._name, schedule)
         factor = of_spec(product.type)
         self._types |= {"Factor": factor, "Sum": derive(_summed, factor)}
         affines = Variable("affines", frame.record("Affines"))
         listed = [records.affine(affine) for side in (0, 1) for affine in product.affines(side)]
         self._opening.append(Let(affines, build.make(frame.record("Affines"), listed)))
+        if schedule == "units":
+            return self._calling(frame, affines, self._local("tiles", fixed(Scalar.U32), frame.value("TILES_LENGTH")))
         tiles = (
             self._local(f"{side}_tile", self._types["Sum"], frame.value(f"{side.upper()}_LENGTH")) for side in SIDES
         )

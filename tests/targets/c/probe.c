@@ -78,6 +78,7 @@ static void plan(ok_call *c) {
     c->target.largest_group = integer();
     c->target.local_bytes = integer();
     c->target.lanes = integer();
+    c->target.matrix_units = integer();
     c->has_outputs = integer();
     c->options.window_start = ints(c);
     c->options.window_extent = ints(c);

@@ -11,7 +11,7 @@ from opkiln_runtime.dtypes import CODES
 from tests.targets.c.building import compile_c, run, write_host
 
 TYPES = [None, *map(str, STORABLE)]
-CPU, GPU = Target(False, 8, 4096, 1 << 19, 8), Target(True, 132, 1024, 49152, 1)
+CPU, GPU = Target(False, 8, 4096, 1 << 19, 8), Target(True, 132, 1024, 49152, 1, matrix_units=True)
 TOO_LARGE = "its sizes or parameters are too large to plan"
 
 
@@ -54,7 +54,7 @@ def _tensor(layout):
 
 def _words(call):
     definition, given = call.op.definition, call.given
-    words = [*map(int, call.target[:5]), int(bool(call.out))]
+    words = [*map(int, call.target[:5]), int(call.target.matrix_units), int(bool(call.out))]
     words += _ints(call.window and [each.start for each in call.window])
     words += _ints(call.window and [each.stop - each.start for each in call.window])
     for parameter in definition.parameters:

@@ -12,3 +12,27 @@ def compile_launch(op, device, launch, *flags):
     """The finished process, whose output is the program in LLVM's assembly."""
     command = ["clang", "-x", "cl", "-cl-std=CL1.2", "-S", "-emit-llvm", "-O0", *flags, *launch.options, "-o", "-", "-"]
     return subprocess.run(command, input=op._planner._source(device._traits), capture_output=True, text=True)
+
+
+def as_ptx(op, device, launch):
+    """The program as it is for an NVIDIA device, with its inline PTX. OpenCL's built-ins stay external functions."""
+    target = ["-target", "nvptx64-nvidia-cuda", "-march=sm_80", "-Xclang", "-target-feature", "-Xclang", "+ptx70"]
+    driver = ["-Xclang", "-finclude-default-header", "-Dcl_nv_pragma_unroll", "-DNVIDIA=80", "-Dasm=__asm__"]
+    command = [
+        "clang",
+        "-x",
+        "cl",
+        "-cl-std=CL1.2",
+        "-S",
+        "-O1",
+        "-w",
+        *target,
+        *driver,
+        *launch.options,
+        "-o",
+        "-",
+        "-",
+    ]
+    done = subprocess.run(command, input=op._planner._source(device._traits), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -11,6 +11,7 @@ from functools import cache, reduce
 from itertools import count
 
 from opkiln.host.intrinsics import intrinsic
+from opkiln.host.type_tests import with_plain_tests
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO, apply
 from opkiln.ir.conditions import bare
@@ -87,7 +88,7 @@ class _Chooser:
             if not _is_long_sum(node) or spans.of(node) is _UNBOUNDED:
                 return node.rebuilt(visit)
             fits = apply("and", build.type_test(node.type, [Scalar.I64]), intrinsic("fits_32_bits", spans.of(node)))
-            if fits not in self._variables:
+            if (fits := with_plain_tests(fits)) not in self._variables:
                 self._variables[fits] = Planned(next(self._names), (Scalar.I32, Scalar.I64))
             total = Convert(node.type, summed(node, derive(_accumulator, node.type, variable(self._variables[fits]))))
             totals.add(total)

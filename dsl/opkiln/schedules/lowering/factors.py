@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cache, reduce
 
 from opkiln.host.intrinsics import intrinsic
+from opkiln.host.type_tests import with_plain_tests
 from opkiln.ir import build
 from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import TRUE, Apply, Checked, Const, Convert, Expr, Load, Named, Widen, walk
@@ -38,8 +39,18 @@ class Factored:
     @property
     def is_plain(self) -> bool:
         """Whether it is one sum of the products of two factors."""
-        type_ = self.steps[0].type
-        return self.steps == (MultiplyAdd(type_, factor(type_, 0, 0), factor(type_, 1, 0), so_far(type_)),)
+        return self.pairs == ((0, 0),)
+
+    @property
+    def pairs(self) -> tuple[tuple[int, int], ...]:
+        """For each sum, the left and the right factor whose product is its term; unless some have other terms."""
+        type_, (left, right) = self.steps[0].type, (range(len(each)) for each in self.factors)
+        steps: dict[Expr, tuple[int, int]] = {
+            MultiplyAdd(type_, factor(type_, 0, a), factor(type_, 1, b), so_far(type_)): (a, b)
+            for a in left
+            for b in right
+        }
+        return tuple(steps[each] for each in self.steps if each in steps) if set(self.steps) <= set(steps) else ()
 
 
 def so_far(type_: Type) -> Given:
@@ -198,7 +209,7 @@ def _is_exact(product: Expr, total: Type) -> Expr:
     if same is TRUE:
         return same
     fits = build.all_of([build.type_test(product.type, [Scalar.I32]), intrinsic("fits_32_bits", Ranges().of(product))])
-    return build.any_of([same, fits])
+    return with_plain_tests(build.any_of([same, fits]))
 
 
 def _keeps_kind(target: Scalar, source: Scalar) -> Scalar:

@@ -9,26 +9,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property, partial, reduce
 
+from opkiln.host.descriptions import label
 from opkiln.host.intrinsics import intrinsic
+from opkiln.host.type_tests import with_plain_tests
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO
 from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Expr, Fold, Index, Rare, Reduce, integer, new_index, walk
 from opkiln.ir.program import Block
-from opkiln.ir.types import INT, Scalar, Type
+from opkiln.ir.types import F32, INT, Scalar, Type
 from opkiln.passes.analysis.cost import is_sum
 from opkiln.passes.editing import zero
 from opkiln.schedules.lowering.accumulators import Ranges
 from opkiln.schedules.lowering.affine import Linear
 from opkiln.schedules.lowering.blocks import INTERIOR, BlockLowering, lone_value, lower_exactly
 from opkiln.schedules.lowering.digits import Sums, in_digits, written_out
-from opkiln.schedules.lowering.factors import Factored, factored
+from opkiln.schedules.lowering.factors import SIDES, Factored, factored
 from opkiln.schedules.lowering.faults import Faults
 from opkiln.schedules.lowering.filters import mended, zero_filled
 from opkiln.schedules.lowering.nodes import Access, Affine, Given, Limit, Lowered, Position, Watch
 from opkiln.schedules.lowering.static import is_index
+from opkiln.schedules.lowering.units import Read, plain_read, unit_type
 
 # The registers of a CPU hold a tile of no more sums.
 _MOST_SUMS = 4
@@ -64,6 +67,9 @@ class Product:
     exact: Expr
     divides: Expr
     is_short: Expr
+    # `Factored.pairs`; and if the sums may be integers, the host span of each side's values.
+    pairs: tuple[tuple[int, int], ...]
+    ranges: tuple[Expr, ...]
 
     @property
     def type(self) -> Type:
@@ -93,6 +99,17 @@ class Product:
     def bounds(self, side: int) -> list[Apply]:
         """The tests of a side that a CPU makes once for a whole vector. If all hold, the vector is in the interior."""
         return [node for node in self.nodes(side) if isinstance(node, Apply) and _is_bound(node)]
+
+    @cached_property
+    def unit_type(self) -> Type | None:
+        """See `units.unit_type`. None if matrix units serve it for no type."""
+        found = unit_type(self.type, [*self.factors[0], *self.factors[1]]) if self.pairs else F32
+        return None if found == F32 else found
+
+    def reads(self, side: int) -> list[Read]:
+        """What matrix units may copy in place of a side's factors: a read for each, or none."""
+        found = list(map(plain_read, self.factors[side])) if self.unit_type else []
+        return list(filter(None, found)) if all(found) else []
 
     def with_parts(self, change: Callable[[Lowered], Lowered]) -> Product:
         factors = tuple(tuple(map(change, side)) for side in self.factors)
@@ -150,7 +167,8 @@ def _lowered(block: Block, halves: dict[Index, Halves], totals: list[Reduce], su
     left, right = (list(map(lowering.lower, side)) for side in parts.factors)
     factors = tuple(map(part, left)), tuple(map(part, lowering.apart(right, left)))
     steps = () if parts.is_plain else tuple(part(lowering.lower(each)) for each in parts.steps)
-    facts = parts.exact, divides, _is_short(parts)
+    ranges = _ranges(parts)
+    facts = parts.exact, divides, _is_short(parts, ranges), parts.pairs, ranges
     product = Product(block.indices, halves, sums.indices, factors, steps, len(sums.terms[0]), epilogue, limits, *facts)
     # The epilogue may loop over the axes of a group, as a test of its bounds does.
     harmless = {
@@ -170,11 +188,22 @@ def _with_values(block: Block, values: dict[Expr, Expr]) -> Block:
     )
 
 
-def _is_short(parts: Factored) -> Expr:
-    has_32_bits = build.type_test(parts.steps[0].type, [Scalar.I32])
-    if not parts.is_plain or has_32_bits is FALSE:
+def _ranges(parts: Factored) -> tuple[Expr, ...]:
+    if not parts.pairs or Scalar.I32 not in parts.steps[0].type.scalars:
+        return ()
+    spans = (
+        with_plain_tests(reduce(partial(intrinsic, "span_join"), map(Ranges().of, side))) for side in parts.factors
+    )
+    return tuple(label(f"{name}_span", span, always=False) for name, span in zip(SIDES, spans, strict=True))
+
+
+def _is_short(parts: Factored, ranges: tuple[Expr, ...]) -> Expr:
+    if not (parts.is_plain and ranges):
         return FALSE
-    both = intrinsic("span_join", *(Ranges().of(side[0]) for side in parts.factors))
+    has_32_bits, both = (
+        with_plain_tests(build.type_test(parts.steps[0].type, [Scalar.I32])),
+        intrinsic("span_join", *ranges),
+    )
     return build.all_of(
         [has_32_bits, intrinsic("fits_32_bits", intrinsic("span_mul", both, build.pack(*[integer(1 << 16)] * 2)))]
     )

@@ -6,18 +6,19 @@ from dataclasses import replace
 
 from opkiln.ir import expressions as ir
 from opkiln.ir.build import all_of, apply
+from opkiln.ir.types import Scalar, fixed
 from opkiln.schedules.lowering.factors import SIDES, factor, so_far
-from opkiln.schedules.lowering.nodes import Given, Position
+from opkiln.schedules.lowering.nodes import Affine, Given, Position
 from opkiln.schedules.lowering.products import Product, given_sum
 from opkiln.schedules.routines.body import Body
 from opkiln.schedules.routines.functions import Fns, RoutineBuilder
 from opkiln.schedules.routines.lanes import NO_LANES, Lanes
 from opkiln.schedules.routines.records import Records
-from opkiln.tile.build import coerce, integer, item, member
+from opkiln.tile.build import binary, coerce, integer, item, member
 from opkiln.tile.library import Library
-from opkiln.tile.nodes import Assign, Expr, Function, Statement, Variable
+from opkiln.tile.nodes import Assign, Do, Expr, Function, Statement, Variable
 from opkiln.tile.reading import Module
-from opkiln.tile.types import Buffer, Value, of_spec
+from opkiln.tile.types import I32, Buffer, Value, of_spec
 
 
 class _FactorBuilder(RoutineBuilder):
@@ -41,26 +42,30 @@ def share(product: Product) -> int:
     return max(product.terms, *map(len, product.factors))
 
 
-def factors_frame(library: Library, product: Product) -> str:
+def factors_frame(library: Library, product: Product, for_units: bool) -> str:
     """The name of the variant of `frames/factors` that the product needs."""
     sides = {
         name: {
             "affines": list(product.affines(side).values()),
             "count": len(factors),
             "is_bounded": bool(product.bounds(side)),
+            "is_read": for_units and bool(product.reads(side)),
         }
         for side, (name, factors) in enumerate(zip(SIDES, product.factors, strict=True))
     }
     moving = (
         "".join("m" if moves else "s" for moves in product.affines(side).values())
         + "_bounded" * bool(product.bounds(side))
+        + "_read" * (for_units and bool(product.reads(side)))
         for side in (0, 1)
     )
     variant = "factors_" + "_by_".join(moving)
     if product.steps:
         variant += "_{}_by_{}_in_{}_share_{}".format(*map(len, product.factors), product.sums, share(product))
-    steps = _names("add_terms", len(product.steps))
-    library.frame(variant, "factors", sides=sides, steps=steps, share=share(product))
+    steps, pairs = _names("add_terms", len(product.steps)), product.pairs * for_units
+    if pairs:
+        variant = f"unit_{variant}" + "".join(f"_{a}{b}" for a, b in pairs) * bool(steps)
+    library.frame(variant, "factors", sides=sides, steps=steps, share=share(product), pairs=pairs)
     return variant
 
 
@@ -71,7 +76,9 @@ def sums_given(builder: RoutineBuilder, product: Product) -> list[Variable]:
     return sums
 
 
-def hooks(library: Module, records: Records, product: Product, lanes: Lanes, fns: Fns) -> dict[str, Function]:
+def hooks(
+    library: Module, records: Records, product: Product, lanes: Lanes, fns: Fns, for_units: bool
+) -> dict[str, Function]:
     found, lanes = {}, Lanes("listed", lanes.sources)
     for side, factors in enumerate(product.factors):
         names, bounds, name = records.geometry.affines, product.bounds(side), f"{SIDES[side]}_factor"
@@ -86,6 +93,8 @@ def hooks(library: Module, records: Records, product: Product, lanes: Lanes, fns
         )
         if bounds:
             found[f"{SIDES[side]}_is_interior"] = _interior_test(library, records, product, side)
+        if for_units and product.reads(side):
+            found[f"{SIDES[side]}_copy"] = _copy(library, records, product, side, listed)
     for name, lowered in zip(_names("add_terms", len(product.steps)), product.steps, strict=True):
         builder = RoutineBuilder(library, records, Body(lowered, lanes, returns=True), fns)
         given = {so_far(product.type).name: Variable("sum", _lanes(product))}
@@ -115,6 +124,24 @@ def _interior_test(library: Module, records: Records, product: Product, side: in
     builder = RoutineBuilder(library, records, Body(lowered, NO_LANES, returns=True), {})
     builder.given |= ends
     return builder.function(f"{SIDES[side]}_is_interior", list(listed.values()), "Whether no lane is out of bounds.")
+
+
+def _copy(library: Module, records: Records, product: Product, side: int, listed: dict[Affine, Variable]) -> Function:
+    tiles, at, apart = (
+        Variable("tiles", Buffer(Value(fixed(Scalar.U32)), "local")),
+        Variable("at", I32),
+        Variable("apart", I32),
+    )
+    body = []
+    for number, read in enumerate(product.reads(side)):
+        to = binary("add", at, binary("mul", integer(number), apart)) if number else at
+        source = records.buffer(read.access.tensor), member(listed[read.access.affine], "first")
+        body.append(Do(library.call("start_copy", tiles, to, *source)))
+    parameters, purpose = (
+        (records.g, records.data, *listed.values(), tiles, at, apart),
+        "Copies them as they are, for matrix units.",
+    )
+    return Function(f"{SIDES[side]}_copy", "part", parameters, None, tuple(body), comments=(purpose,))
 
 
 def _lanes(product: Product) -> Value:

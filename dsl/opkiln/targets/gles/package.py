@@ -36,6 +36,7 @@ _FIXED = {
     "INDEX": 32,
     "TUNED": 0,
     "PTX": 0,
+    "UNITS": 0,
     "STREAM": 0,
     "AHEAD": 0,
     "INTERLEAVED": 0,

@@ -18,6 +18,7 @@ _FILES = {
     "functions": "Functions of floats",
     "conversions": "Conversions",
     "lanes": "Lanes and copies",
+    "units": "Matrix units",
 }
 _MACRO = re.compile(r"((?:^//.*\n)*)^\{% macro (\w+)\(", re.MULTILINE)
 _ONE_LINER = re.compile(r"INLINE [^(]*\((?P<parameters>[^)]*)\) \{\s*(?:(?:return )?(?P<value>[^;{}#]*);)?\s*\}")

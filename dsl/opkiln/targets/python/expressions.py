@@ -118,16 +118,33 @@ class Printer:
             if isinstance(each, Planned):
                 a, b = (self._looked_up(type_, [n for n in cases if n[each.name] is one]) for one in each.domain)
                 return a if a == b else f"{f'({a})' if ' if ' in a else a} if {self.name(each.name)} else {b}"
+        if len(varying) > 1:
+            return self._by_first_variable(type_, cases, varying[0])
         found = {" ".join(str(case[each.name]) for each in varying): str(type_.at(case)) for case in cases}
         usual = max(found.values(), key=list(found.values()).count)
         if not (table := {key: value for key, value in found.items() if value != usual}):
             return python_literal(usual)
-        key = ' + " " + '.join(map(self._chosen, varying))
-        if len(varying) == 1:
-            other = {str(each): found[str(each)] for each in varying[0].domain if str(each.wide) != found[str(each)]}
-            if len(other) < len(table):
-                return f"{python_literal(other)}.get({key}, WIDE[{key}])" if other else f"WIDE[{key}]"
+        key = self._chosen(varying[0])
+        other = {str(each): found[str(each)] for each in varying[0].domain if str(each.wide) != found[str(each)]}
+        if len(other) < len(table):
+            return f"{python_literal(other)}.get({key}, WIDE[{key}])" if other else f"WIDE[{key}]"
         return f"{python_literal(table)}.get({key}, {python_literal(usual)})"
+
+    def _by_first_variable(self, type_: Type, cases: list[Any], first: TypeVariable) -> str:
+        """A choice for each set of that variable's types under which the others decide alike."""
+        alike: dict[str, list[str]] = {}
+        for scalar in first.domain:
+            own = self._looked_up(type_, [case for case in cases if case[first.name] is scalar])
+            alike.setdefault(f"({own})" if " if " in own else own, []).append(str(scalar))
+        *others, last = sorted(alike, key=lambda text: len(alike[text]))
+        tests = (
+            f"== {python_literal(own[0])}" if len(own) == 1 else f"in {python_literal(tuple(own))}"
+            for own in map(alike.__getitem__, others)
+        )
+        return (
+            "".join(f"{text} if {self._chosen(first)} {test} else " for text, test in zip(others, tests, strict=True))
+            + last
+        )
 
     def _chosen(self, each: TypeVariable) -> str:
         if not isinstance(each, Planned):

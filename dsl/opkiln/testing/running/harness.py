@@ -11,6 +11,7 @@ import numpy as np
 from opkiln import reference
 from opkiln.ir.expressions import Attribute, Convert, Load, Widen, walk
 from opkiln.ir.program import Law, blocks
+from opkiln.reference.precision import Precision, for_launches
 from opkiln.testing.drawing import cases
 from opkiln.testing.drawing.arrangement import GUARD
 from opkiln.testing.drawing.cases import Case
@@ -69,7 +70,9 @@ class Harness:
         try:
             plan = self.plan(case)
             kernels = tuple(dict.fromkeys(launch.name for launch in plan.kernels))
-            outcome = self._run(case, plan, evaluation, laws)
+            if (precision := for_launches(self.precision, plan.kernels)) is not self.precision:
+                evaluation = cases.evaluate(self.subject, case, precision)
+            outcome = self._run(case, plan, evaluation, precision if laws else None)
         except Exception as error:  # On a valid call, any error is a finding.
             outcome = Outcome(Finding("error", f"a valid call raised {type(error).__name__}: {error}"))
         finding = outcome.finding and replace(outcome.finding, kernels=kernels)
@@ -79,7 +82,8 @@ class Harness:
         inputs, out = {name: tensors[name] for name in case.inputs}, tuple(tensors[name] for name in case.outputs)
         return case.keywords(self.subject, inputs, out=out or None, window=case.window, **options)
 
-    def _run(self, case: Case, plan: Plan, evaluation: reference.Evaluation, laws: bool) -> Outcome:
+    def _run(self, case: Case, plan: Plan, evaluation: reference.Evaluation, laws: Precision | None) -> Outcome:
+        """`laws` is the precision to judge those by, if they are to be."""
         if finding := self._inference(case):
             return Outcome(finding)
         memory = Memory(case)
@@ -104,11 +108,11 @@ class Harness:
             if (position := memory.stray(name, before[name], after[name])) is not None:
                 return Outcome(_stray(case, name, position))
         if raised is not None or evaluation.faults:
-            outcome = _checked_reads(case, evaluation, raised) or self._judge(case, memory, after, evaluation, False)
+            outcome = _checked_reads(case, evaluation, raised) or self._judge(case, memory, after, evaluation, None)
         else:
             outcome = self._judge(case, memory, after, evaluation, laws)
         in_doubt = self._log and self._confirms and outcome.finding
-        return self._second_opinion(case, evaluation, laws) if in_doubt else outcome
+        return self._second_opinion(case, evaluation, laws is not None) if in_doubt else outcome
 
     def _second_opinion(self, case: Case, evaluation: reference.Evaluation, laws: bool) -> Outcome:
         """Oclgrind gets some vector comparisons wrong, so a wrong result counts only if a CPU driver gives one too."""
@@ -130,11 +134,16 @@ class Harness:
         return None
 
     def _judge(
-        self, case: Case, memory: Memory, after: Mapping[str, Array], evaluation: reference.Evaluation, laws: bool
+        self,
+        case: Case,
+        memory: Memory,
+        after: Mapping[str, Array],
+        evaluation: reference.Evaluation,
+        laws: Precision | None,
     ) -> Outcome:
         results = {name: memory.places[name].within(after[memory.places[name].buffer]) for name in case.written}
         results = {name: np.array(view, order="C") for name, view in results.items()}
-        return judge(self.subject, case, results, evaluation, self.precision if laws else None)
+        return judge(self.subject, case, results, evaluation, laws)
 
 
 def judge(
@@ -142,7 +151,7 @@ def judge(
     case: Case,
     results: Mapping[str, Array],
     evaluation: reference.Evaluation,
-    law_precision: reference.Precision | None = None,
+    law_precision: Precision | None = None,
 ) -> Outcome:
     """Holds results against the bounds and, if there is a precision to judge them by, against the laws."""
     for name, output in evaluation.outputs.items():

@@ -57,6 +57,8 @@ def _traits(device: Any) -> Traits:
         largest_group=min(device.max_work_group_size, device.max_work_item_sizes[0]),
         local_bytes=device.local_mem_size,
         lanes=max(device.native_vector_width_float, 1),
+        # PoCL's CUDA device tells its compute capability too, but takes no inline PTX.
+        matrix_units="cl_nv_pragma_unroll" in device.extensions and drivers.compute_capability(device) >= 80,
     )
     return Traits(
         name=device.name.strip(),

@@ -146,6 +146,13 @@ def kind(device: Any) -> str:
     return "cpu" if device.type & cl.device_type.CPU else "accelerator"
 
 
+def compute_capability(device: Any) -> int:
+    """That of an NVIDIA device, as 90 for 9.0; or 0."""
+    if "cl_nv_device_attribute_query" not in device.extensions:
+        return 0
+    return int(10 * device.compute_capability_major_nv + device.compute_capability_minor_nv)
+
+
 def is_pocl(device: Any) -> bool:
     return bool(device.platform.name == "Portable Computing Language")
 

@@ -66,8 +66,8 @@ class Programs:
         self.options = ["-cl-std=CL1.2"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self.options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        if "cl_nv_device_attribute_query" in device.extensions:
-            self.options.append(f"-DNVIDIA={device.compute_capability_major_nv}{device.compute_capability_minor_nv}")
+        if capability := drivers.compute_capability(device):
+            self.options.append(f"-DNVIDIA={capability}")
         if "cl_nv_compiler_options" in device.extensions:
             # This holds only for kernels that name no group size, and lets any size run.
             self.options.append("-cl-nv-maxrregcount=64")
