@@ -145,9 +145,12 @@ def test_a_wrong_call_is_refused_by_name(call, message):
         call(normal(3, 4))
 
 
-def test_a_cuda_tensor_is_refused():
-    with FakeTensorMode(), pytest.raises(opkiln.ArgumentError, match="x is on cuda:0, .* only CPU tensors"):
-        own("pairs")(torch.empty(2, 2, device="cuda"))
+def test_a_result_is_on_the_device_of_its_tensors():
+    with FakeTensorMode():
+        x = torch.empty(2, 2, device="cuda")
+        assert wrap(ops.add)(x, 1).device == x.device
+        with pytest.raises(opkiln.ArgumentError, match="a and b must be on one device, but are on cuda:0 and cpu"):
+            wrap(ops.add)(x, torch.empty(2, 2))
 
 
 def test_an_index_out_of_range_is_an_index_error():

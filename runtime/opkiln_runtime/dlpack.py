@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-HOST, PINNED_HOST, OPENCL = 1, 3, 4
+HOST, CUDA, PINNED_HOST, OPENCL = 1, 2, 3, 4
 
 _BFLOAT = 4
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
@@ -21,11 +21,16 @@ _address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
-def capsule(array: np.ndarray[Any, Any], **options: Any) -> Any:
-    """As `array.__dlpack__`, which refuses bf16. That goes as u16, and is then given its own code."""
-    if array.dtype.name != "bfloat16":
-        return array.__dlpack__(**options)
-    made = array.view(np.uint16).__dlpack__(**options)
+def capsule(array: np.ndarray[Any, Any], place: tuple[int, int] = (HOST, 0), **options: Any) -> Any:
+    """As `array.__dlpack__`, which knows neither bf16 nor any `place` but the host. Those are filled in afterwards."""
+    is_bfloat = array.dtype.name == "bfloat16"
+    if place[0] != HOST:
+        # The elements are ready, so no stream need wait for them.
+        options |= {"stream": None, "dl_device": None}
+    made = (array.view(np.uint16) if is_bfloat else array).__dlpack__(**options)
     name = _name_of(made)
-    ctypes.c_uint8.from_address(_address_of(made, name) + _HEADERS[name] + _CODE_OFFSET).value = _BFLOAT
+    tensor = _address_of(made, name) + _HEADERS[name]
+    (ctypes.c_int32 * 2).from_address(tensor + _POINTER)[:] = list(place)
+    if is_bfloat:
+        ctypes.c_uint8.from_address(tensor + _CODE_OFFSET).value = _BFLOAT
     return made

@@ -69,6 +69,8 @@ class Traits:
     host_alignment: int | None = None
     # Whether kernels work on the same bytes that the host sees through `Backend.share`.
     shares_memory: bool = False
+    # The GPU's number, if its work goes through CUDA.
+    cuda: int | None = None
 
 
 class Adopted(NamedTuple):
@@ -153,6 +155,10 @@ class Backend(ABC):
     def share(self, buffer: Any, size: int) -> Array:
         """The very bytes of a buffer that `allocate` or `upload` made, on a device that `shares_memory`."""
         raise DeviceError(f"{self.traits.name} does not keep its buffers in the host's memory")
+
+    def address(self, buffer: Any) -> int:
+        """Waits for the queue, and gives a buffer's address on a `cuda` device."""
+        raise DeviceError(f"the buffers of {self.traits.name} have no addresses")
 
     def adopt(self, array: Any) -> Adopted:
         """Wraps an array of the API's own library without a copy."""

@@ -5,14 +5,18 @@ from __future__ import annotations
 import copyreg
 import functools
 import os
+import re
 import threading
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opkiln_runtime.dtypes import describe
 from opkiln_runtime.errors import ArgumentError, DeviceError
 from opkiln_runtime.memory.devices import Device
 from opkiln_runtime.system import forking
 from opkiln_runtime.system.bounded import Bounded
+
+if TYPE_CHECKING:
+    from opkiln_runtime.backends.cuda.contexts import Context
 
 # A machine that only has GLES needs no pyopencl.
 try:
@@ -62,8 +66,8 @@ def device(which: str | None = None, *, queue: Any = None) -> Device:
     """The best device on which test kernels build and give right results.
 
     `which`, or else OPKILN_DEVICE, narrows the choice to "cpu", "gpu", "oclgrind", or the devices with that
-    text in their or their platform's name. "gles" opens an OpenGL ES context instead. With `queue`, all work
-    goes to that `pyopencl.CommandQueue`.
+    text in their or their platform's name. "gles" opens an OpenGL ES context instead, and "cuda" or "cuda:1" a CUDA
+    stream. With `queue`, all work goes to that `pyopencl.CommandQueue`.
     """
     forking.check()
     if queue is not None:
@@ -77,7 +81,10 @@ def device(which: str | None = None, *, queue: Any = None) -> Device:
     which = which.strip().lower()
     if which not in _chosen:
         with _lock:
-            _chosen[which] = _open_gles() if which == "gles" else _choose(which)
+            if cuda := re.fullmatch(r"cuda(?::(\d{1,4}))?", which):
+                _chosen[which] = _open_cuda(int(cuda[1] or 0))
+            else:
+                _chosen[which] = _open_gles() if which == "gles" else _choose(which)
     return _chosen[which]
 
 
@@ -85,6 +92,8 @@ def _pickled(opened: Device) -> tuple[Any, ...]:
     """Another process may be on another machine, so it opens its own best device of the same kind."""
     if opened._traits.target.language == "gles":
         return device, ("gles",)
+    if opened._traits.cuda is not None:
+        return device, ("cuda",)
     return device, (opened.name if opened.kind == "simulator" else opened.kind,)
 
 
@@ -101,6 +110,37 @@ def _open_gles() -> Device:
     from opkiln_runtime.backends.gles.backend import GlesBackend  # Most processes never need it.
 
     return Device(GlesBackend())
+
+
+@functools.cache
+def _open_cuda(number: int) -> Device:
+    context = cuda_context(number)
+    from opkiln_runtime.backends.cuda.backend import CudaBackend
+
+    return Device(CudaBackend(context))
+
+
+def cuda_context(number: int) -> Context:
+    """That of the GPU which CUDA gives this number."""
+    forking.starting_driver()
+    _need_pyopencl()
+    with _lock:
+        return _cuda_context(number)
+
+
+@functools.cache
+def _cuda_context(number: int) -> Context:
+    try:
+        from opkiln_runtime.backends.cuda import contexts
+    except ImportError as error:
+        raise DeviceError(f"CUDA needs NVIDIA's bindings ({error}): pip install cuda-bindings") from None
+    model = contexts.describe(number)
+    alike = (each for each in _ranked() if (each.name.strip(), drivers.compute_capability(each)) == model)
+    listed = next((each for each in alike if not drivers.is_pocl(each)), None)
+    problem = "it lists no such GPU, or is not installed" if listed is None else _problem(listed)
+    if problem:
+        raise DeviceError(f"kernels for cuda:{number} ({model[0]}) are built by NVIDIA's OpenCL driver, but {problem}")
+    return contexts.Context(number, listed)
 
 
 def _need_pyopencl() -> None:

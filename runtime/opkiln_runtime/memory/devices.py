@@ -28,12 +28,12 @@ _numbers = itertools.count()
 class Device:
     """A device with one queue. `opkiln.device()` opens one."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, faults: Faults | None = None, *, keeps_memory: bool = True) -> None:
         self._backend = backend
         self._traits = backend.traits
         self._number = next(_numbers)
-        self._pool = Pool(backend)
-        self._faults = Faults(backend)
+        self._pool = Pool(backend, keeps_memory)
+        self._faults = faults or Faults(backend)
         # Held while a replay, or a run that uses a caller's workspace, queues its launches.
         self._turn = threading.Lock()
 
@@ -48,7 +48,7 @@ class Device:
 
     @property
     def queue(self) -> Any:
-        """The `pyopencl.CommandQueue` that all work goes to; None on GLES."""
+        """The `pyopencl.CommandQueue` that all work goes to; None on GLES and CUDA."""
         return self._backend.queue
 
     def tensor(self, data: Any, *, scale: float | None = None, zero_point: int | None = None) -> Tensor:
@@ -181,27 +181,34 @@ class Tensor(Viewable):
         return np.asarray(self.numpy(), dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
+        if (number := self._device._traits.cuda) is not None:
+            return dlpack.CUDA, number
         return dlpack.HOST if self._device._traits.shares_memory and self._adopted is None else dlpack.OPENCL, 0
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
-        """Waits, and shares the elements of a CPU device's tensor. Any other tensor gives only a copy, if asked."""
-        if copy:
+        """Waits, and shares the elements of a CPU or CUDA device's tensor. Any other gives only a copy, if asked."""
+        place = self.__dlpack_device__()
+        if copy and (place[0] != dlpack.CUDA or options.get("dl_device") == (dlpack.HOST, 0)):
             return dlpack.capsule(np.asarray(self), **options)
-        if self.__dlpack_device__()[0] != dlpack.HOST:
+        if place[0] == dlpack.CUDA and (copy or options.get("dl_device") not in (None, place)):
+            raise BufferError(f"{self!r} can be shared where it lies, or copied to the host")
+        if place[0] == dlpack.OPENCL:
             raise BufferError(f"{self!r} is in memory that the host cannot share: take its .numpy()")
         layout, item = self._layout, ITEM_BYTES[self.type]
         if any(stride < 0 < size - 1 for size, stride in zip(layout.shape, layout.strides, strict=True)):
             raise BufferError(f"{self!r} has a negative stride, which can abort its consumer: take its .numpy()")
         forking.check()
         refuse_while_recording("sharing a tensor through DLPack", "share it before the `with` block")
+        backend, buffer = self._device._backend, self._memory.buffer
         if not self.size:
-            return dlpack.capsule(np.asarray(self), **options)
-        mapped = self._device._backend.share(self._memory.buffer, self._memory.size)
+            return dlpack.capsule(np.asarray(self), place, **options)
+        mapped = None if place[0] == dlpack.CUDA else backend.share(buffer, self._memory.size)
+        address = backend.address(buffer) if mapped is None else mapped.ctypes.data
         self._device._faults.check(self._sources())
         # The pool must not hand the memory out while the consumer has it.
-        data = host.bytes_at(mapped.ctypes.data, mapped.nbytes, (mapped, self._memory))
+        data = host.bytes_at(address, self._memory.size, (mapped, self._memory))
         strides = [max(stride, 0) * item for stride in layout.strides]
-        return dlpack.capsule(np.ndarray(self.shape, self.dtype, data, layout.offset * item, strides), **options)
+        return dlpack.capsule(np.ndarray(self.shape, self.dtype, data, layout.offset * item, strides), place, **options)
 
     def _view(self, layout: Layout) -> Tensor:
         return Tensor(self._device, self._memory, layout, adopted=self._adopted)

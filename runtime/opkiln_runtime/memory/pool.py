@@ -36,11 +36,11 @@ class _Kept:
 
 
 class Pool:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, keeps: bool = True) -> None:
         self.backend = backend
         self.traits = backend.traits
         # A simulator finds stray accesses by the edges of buffers, so it gets fresh ones of the exact size.
-        self.limit = 0 if self.traits.kind == "simulator" else min(self.traits.memory_bytes // 4, _MOST_BYTES)
+        self.limit = min(self.traits.memory_bytes // 4, _MOST_BYTES) if keeps and self.traits.kind != "simulator" else 0
         # By serial. Those in use count towards the limit too, as they may all become idle at any moment.
         self._kept: dict[int, _Kept] = {}
         self.kept_bytes = 0

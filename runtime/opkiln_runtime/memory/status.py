@@ -50,6 +50,11 @@ class Faults:
                 self._tokens[messages] = first
             return self._tokens[messages]
 
+    def message(self, status: int) -> str:
+        """Empty if nothing went wrong."""
+        known = 0 <= status < len(self._messages)
+        return self._messages[status] if known else f"the driver gave a status of {status}, which no read sets"
+
     @functools.cached_property
     def idle_word(self) -> Memory:
         """For the runs whose planner has proved that they cannot fault."""
@@ -90,10 +95,7 @@ class Faults:
             # It stays in the list until it is read, for other threads and for Ctrl-C.
             verdict = self._unread[0]
             self._backend.read(verdict.word.buffer, 0, word.view(np.uint8))
-            known = word[0] < len(self._messages)
-            verdict.message = (
-                self._messages[word[0]] if known else f"the driver gave a status of {word[0]}, which no read sets"
-            )
+            verdict.message = self.message(int(word[0]))
             if verdict.message:
                 self._unraised.setdefault(verdict.thread, verdict)
             self._unread.popleft()

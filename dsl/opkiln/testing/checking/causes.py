@@ -63,7 +63,7 @@ class Failure:
     def _from_second_driver(self, send: Send) -> str:
         subject = subject_of(self.op)
         own = Harness(subject, steer(self.op, self.steering), self.where)
-        if own.device.queue is None:
+        if own.device._traits.target.language != "opencl":
             return self._unconfirmed()
         same_form = replace(self.steering, gpu=own.op._planner.wants_gpu_forms(own.device._traits))
         kernels = [launch.name for launch in own.plan(self.case).kernels]
@@ -106,4 +106,4 @@ def _others(own: Device) -> Iterator[str]:
 
 
 def _driver(opened: Device) -> str:
-    return str(opened.queue.device.platform.name)
+    return "CUDA" if opened.queue is None else str(opened.queue.device.platform.name)

@@ -15,6 +15,8 @@ from opkiln_runtime.system import storage
 from opkiln_runtime.system.bounded import Bounded
 
 _IN_MEMORY = 1024
+# On NVIDIA's GPUs, for each work-item of a kernel that names no group size. That lets any size run.
+MOST_REGISTERS = 64
 # LLVM's optimiser makes these of plain integer arithmetic, and Oclgrind cannot run them.
 _NOT_SIMULATED = re.compile(rb"llvm\.(abs|fsh[lr]|ctpop|bitreverse|[su](add|sub|mul)\.(sat|with)|vector\.reduce)\.")
 
@@ -51,12 +53,12 @@ class Kernel(threading.local):
     """A built kernel. Setting arguments is not thread-safe, so each thread sees an instance of its own."""
 
     def __init__(self, program: Any, name: str) -> None:
-        self._program, self._name = program, name
+        self.program, self._name = program, name
         self.instance = Instance(self.another())
 
     def another(self) -> Any:
         """A kernel object with arguments of its own."""
-        return cl.Kernel(self._program, self._name)
+        return cl.Kernel(self.program, self._name)
 
 
 class Programs:
@@ -69,8 +71,7 @@ class Programs:
         if capability := drivers.compute_capability(device):
             self.options.append(f"-DNVIDIA={capability}")
         if "cl_nv_compiler_options" in device.extensions:
-            # This holds only for kernels that name no group size, and lets any size run.
-            self.options.append("-cl-nv-maxrregcount=64")
+            self.options.append(f"-cl-nv-maxrregcount={MOST_REGISTERS}")
         if "cl_intel_subgroups" in device.extensions or "cl_khr_subgroup_shuffle" in device.extensions:
             self.options.append("-DSHUFFLES=1")
         self._preamble = ""
@@ -91,6 +92,9 @@ class Programs:
             return known
         with self._lock:
             return self._kernels.get(key) or self._kernels.remember(key, self._build(source, name, options))
+
+    def binary(self, source: str, name: str, options: tuple[str, ...]) -> bytes:
+        return self._binary(self.kernel(source, name, options).program)
 
     def _build(self, source: str, name: str, options: tuple[str, ...]) -> Kernel:
         flags = " ".join([*self.options, *options])

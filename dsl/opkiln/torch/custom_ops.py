@@ -1,4 +1,4 @@
-"""Ops inside PyTorch: custom ops with shapes from the plan, and backward passes from `opkiln.grad`."""
+"""Custom ops, with shapes from the plan, and backward passes from `opkiln.grad`."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import itertools
 import keyword
 import re
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,13 +16,14 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.library import CustomOpDef
 
 from opkiln.diagnostics import SpecError
-from opkiln_runtime import ArgumentError, Op
+from opkiln_runtime import ArgumentError, Op, Tensor
 from opkiln_runtime.abi import Layout, Parameter
 from opkiln_runtime.calls import binding, planning, results
 from opkiln_runtime.dtypes import CODES, ITEM_BYTES, describe, numpy_dtype, type_name
 from opkiln_runtime.system import storage
 
-__all__ = ["wrap"]
+if TYPE_CHECKING:
+    from opkiln.torch.cuda import Gpu
 
 _DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, numpy_dtype(name).name) for name in ITEM_BYTES if name not in CODES
@@ -36,6 +37,7 @@ _SCHEMA_TYPES = {
     "scalar": "Scalar",
     "choice": "str",
 }
+_CPU = torch.device("cpu")
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 _names: set[str] = set()
@@ -43,7 +45,7 @@ _lock = threading.RLock()
 
 
 def wrap(op: Op) -> TorchOp:
-    """The op on torch's CPU tensors: differentiable, and fit for `torch.compile`. The same op gives the same result."""
+    """The op on CPU or CUDA tensors: differentiable, and fit for `torch.compile`. The same op gives the same result."""
     if not isinstance(op, Op):
         raise ArgumentError(f"wrap: takes an op, such as opkiln.ops.softmax, not {describe(op)}")
     _register(op)
@@ -62,6 +64,12 @@ def _register(op: Op) -> None:
     with _lock:
         if not hasattr(op, "_in_torch"):
             op._in_torch = TorchOp(op, name)  # type: ignore[attr-defined]
+
+
+def _array(tensor: torch.Tensor) -> Any:
+    return (
+        tensor.view(torch.int16).numpy().view(_BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.detach().numpy()
+    )
 
 
 class TorchOp(CustomOpDef):  # type: ignore[misc]
@@ -148,34 +156,47 @@ class TorchOp(CustomOpDef):  # type: ignore[misc]
             low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
             if isinstance(value, float) or not low <= value <= high:
                 raise ArgumentError(f"{about} is {value}, which {dtype} cannot hold")
-        return torch.full((), value, dtype=dtype, device="cpu")
+        places = [each.device for each in given if isinstance(each, torch.Tensor)]
+        return torch.full((), value, dtype=dtype, device=places[0] if places else "cpu")
 
     def _run(self, *values: Any) -> Any:
-        arguments = [
-            self._array(value, word) if isinstance(value, torch.Tensor) else value
-            for word, value in zip(self._keywords, values, strict=False)
-        ]
-        if len(arguments) == len(self._keywords):
-            dtype = type_name(arguments.pop())
-            made = self.op(*arguments, **{self._keywords[-1]: dtype})
-        else:
-            made = self.op(*arguments)
-        return tuple(map(self._tensor, made)) if self._outputs else None if made is None else self._tensor(made)
+        place = self._place(values)
+        if place.type == "cuda":
+            from opkiln.torch import cuda  # It needs NVIDIA's bindings.
 
-    def _array(self, tensor: torch.Tensor, word: str) -> Any:
-        if not tensor.is_cpu or tensor.layout != torch.strided:
-            self._refuse(tensor, word)
-        if tensor.dtype == torch.bfloat16:
-            return tensor.view(torch.int16).numpy().view(_BFLOAT16)
-        return tensor.detach().numpy()
+            return self._run_on(cuda.gpu(place), values)
+        return self._call(self._tensor, [_array(each) if isinstance(each, torch.Tensor) else each for each in values])
 
-    def _refuse(self, tensor: torch.Tensor, word: str) -> None:
-        if tensor.layout != torch.strided:
-            raise ArgumentError(f"{self.__name__}: {word} has the layout {tensor.layout}: pass its .to_dense()")
-        raise ArgumentError(
-            f"{self.__name__}: {word} is on {tensor.device}, but inside torch opkiln takes only CPU tensors: "
-            "pass its .cpu()"
-        )
+    def _run_on(self, gpu: Gpu, values: Sequence[Any]) -> Any:
+        def result(made: Tensor) -> torch.Tensor:
+            if made.type in CODES:
+                raise self._quantized()
+            return gpu.result(made, _DTYPES[made.type])
+
+        return self._call(result, gpu.viewed(values))
+
+    def _call(self, result: Callable[[Any], torch.Tensor], arguments: list[Any]) -> Any:
+        options = {self._keywords[-1]: type_name(arguments.pop())} if len(arguments) == len(self._keywords) else {}
+        made = self.op(*arguments, **options)
+        return tuple(map(result, made)) if self._outputs else None if made is None else result(made)
+
+    def _place(self, values: Sequence[Any]) -> torch.device:
+        """The device of a call's tensors. A meta tensor stands for one on any."""
+        first, place = "", _CPU
+        for word, tensor in zip(self._keywords, values, strict=False):
+            if not isinstance(tensor, torch.Tensor):
+                continue
+            if tensor.layout != torch.strided:
+                raise ArgumentError(f"{self.__name__}: {word} has the layout {tensor.layout}: pass its .to_dense()")
+            if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
+                only = "inside torch opkiln takes only CPU and CUDA tensors"
+                raise ArgumentError(f"{self.__name__}: {word} is on {tensor.device}, but {only}: pass its .cpu()")
+            if not first or tensor.is_meta:
+                first, place = word, tensor.device
+            elif tensor.device != place and place.type != "meta":
+                both = f"{first} and {word} must be on one device, but are on {place} and {tensor.device}"
+                raise ArgumentError(f"{self.__name__}: {both}")
+        return place
 
     def _tensor(self, array: np.ndarray[Any, Any]) -> torch.Tensor:
         if type(array) is not np.ndarray:
@@ -191,14 +212,11 @@ class TorchOp(CustomOpDef):  # type: ignore[misc]
 
     def _infer(self, *values: Any) -> Any:
         """The outputs without their elements. Sizes may be symbols, on which the planner's tests become guards."""
-        device = torch.device("cpu")
+        device = self._place(values)
         given: dict[str, Any] = {}
         symbolic: dict[str, Any] = {}
         for name, value in zip([*(each.name for each in self._parameters), "$dtype"], values, strict=False):
             if isinstance(value, torch.Tensor):
-                if not (value.is_cpu or value.is_meta) or value.layout != torch.strided:
-                    self._refuse(value, name)
-                device = value.device if value.is_meta else device
                 # Binding looks only at its type and rank.
                 given[name] = Layout(type_name(value.dtype), (1,) * value.ndim, (0,) * value.ndim)
                 symbolic[name] = given[name]._replace(shape=tuple(value.shape))
