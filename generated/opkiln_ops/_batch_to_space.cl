@@ -75,7 +75,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
         const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2 + x_index_3
-            * g->x_per_step_3 + x_index_4 * g->x_per_step_4,
+            * g->x_per_step_3 + x_index_4 * g->x_per_step_4, g->x_reach,
             (EVERY(IS(ix, i32)) | (x_index_inside & (MASK(0 <= x_index_4) & MASK(x_index_4 < g->W)))) & live_lanes(live));
         T_v y_choice = x_read;
         if (OPT_rescales_1) {

@@ -487,7 +487,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const truth_v x_inside = MASK(0 <= total_choice) & MASK(total_choice < g->P) & (MASK(0 <= total_choice_2)
                 & MASK(total_choice_2 < g->Q));
             const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + x_index * g->x_per_step + c * g->x_per_c + u * g->x_per_u,
-                x_inside & live_lanes(live));
+                g->x_reach, x_inside & live_lanes(live));
             T_sum_2_v total_choice_3;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point), (i32_v)(g->x_zero_point));

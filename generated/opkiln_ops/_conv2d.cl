@@ -998,7 +998,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     & ((EVERY(interior) | MASK(0 <= total_choice_3)) & (EVERY(interior) | MASK(total_choice_3 < g->Q)));
                 const truth_v x_inside = total_choice_inside_2 & total_choice_inside;
                 const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + x_index * g->x_per_step + c * g->x_per_c + u * g->x_per_u + v
-                    * g->x_per_v_step, x_inside & live_lanes(live));
+                    * g->x_per_v_step, g->x_reach, x_inside & live_lanes(live));
                 T_sum_5_v total_choice_4;
                 if (IS_QUANTIZED(T_t)) {
                     const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),

@@ -579,7 +579,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                         & ((EVERY(interior) | MASK(0 <= product_choice_3)) & (EVERY(interior) | MASK(product_choice_3 < g->Q)));
                     const truth_v x_inside = product_choice_inside_2 & product_choice_inside;
                     const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + x_index * g->x_per_step + c * g->x_per_c + s * g->x_per_s
-                        + t * g->x_per_t_step, x_inside & live_lanes(live));
+                        + t * g->x_per_t_step, g->x_reach, x_inside & live_lanes(live));
                     T_sum_2_v product_choice_4;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v product_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
@@ -591,7 +591,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     }
                     const truth_v v_inside_2 = w_index_inside_2 & u_inside & v_inside;
                     const T_v w_read = GATHER(T_t, data.w, at_lanes(&g->w_at, p) + x_index * g->w_per_step + c * g->w_per_c + w_index
-                        * g->w_per_step_2 + s * g->w_per_s + t * g->w_per_t_step, w_index_inside_3 & u_inside & v_inside
+                        * g->w_per_step_2 + s * g->w_per_s + t * g->w_per_t_step, g->w_reach, w_index_inside_3 & u_inside & v_inside
                         & live_lanes(live));
                     T_sum_2_v product_choice_5;
                     if (IS_QUANTIZED(T_t)) {
@@ -785,9 +785,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 if (any_lane(total_choice_test)) {
                     const T_sum_v phases_read = GATHER(T_sum_t, data.phases, at_lanes(&g->phases_at, here) + phases_index_3
                         * g->phases_per_step + phases_index_4 * g->phases_per_step_2 + phases_index * g->phases_per_step_3 + s
-                        * g->phases_per_s + phases_index_2 * g->phases_per_step_4 + t * g->phases_per_t_step, phases_index_inside
-                        & (MASK(0 <= phases_index_4) & MASK(phases_index_4 < g->Phases_1)) & phases_choice_inside & phases_choice_inside_2
-                        & phases_choice_inside_3 & live_lanes(live));
+                        * g->phases_per_s + phases_index_2 * g->phases_per_step_4 + t * g->phases_per_t_step, g->phases_reach,
+                        phases_index_inside & (MASK(0 <= phases_index_4) & MASK(phases_index_4 < g->Phases_1)) & phases_choice_inside
+                        & phases_choice_inside_2 & phases_choice_inside_3 & live_lanes(live));
                     total_choice = SELECT(T_sum_4_v, total_choice_test, CONVERT(T_sum_4_v, T_sum_v, phases_read), total_choice);
                 }
                 t_sum = ADD(T_sum_4_v, t_sum, SELECT(T_sum_4_v, total_test & MASK(MOD(ix_v, total_place_2, (ix_v)((ix)OPT_dilation_1))

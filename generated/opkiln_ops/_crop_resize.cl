@@ -172,7 +172,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                 T_wide_v nearest = (T_wide_v)0;
                 if (any_lane(x_inside)) {
                     const T_wide_v x_value = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + n * g->x_per_n + x_index
-                        * g->x_per_step + x_index_2 * g->x_per_step_2, x_inside & live_lanes(live)), g->x_scale, g->x_zero_point);
+                        * g->x_per_step + x_index_2 * g->x_per_step_2, g->x_reach, x_inside & live_lanes(live)), g->x_scale,
+                        g->x_zero_point);
                     nearest = SELECT(T_wide_v, x_inside, x_value, nearest);
                 }
                 value = CAST(f32_v, nearest);
@@ -183,7 +184,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                 T_wide_v upper_choice = (T_wide_v)0;
                 if (any_lane(x_inside)) {
                     const T_wide_v x_value = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + n * g->x_per_n + CAST(ix_v, top)
-                        * g->x_per_step + CAST(ix_v, left) * g->x_per_step_2, x_inside & live_lanes(live)), g->x_scale, g->x_zero_point);
+                        * g->x_per_step + CAST(ix_v, left) * g->x_per_step_2, g->x_reach, x_inside & live_lanes(live)), g->x_scale,
+                        g->x_zero_point);
                     upper_choice = SELECT(T_wide_v, x_inside, x_value, upper_choice);
                 }
                 const f32_v upper_converted = CAST(f32_v, upper_choice);
@@ -198,8 +200,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                     T_wide_v upper_choice_2 = (T_wide_v)0;
                     if (any_lane(x_inside_2)) {
                         const T_wide_v x_value = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + n * g->x_per_n + CAST(ix_v,
-                            top) * g->x_per_step + CAST(ix_v, add_i32_v(left, (i32_v)1)) * g->x_per_step_2, x_inside_2 & live_lanes(live)),
-                            g->x_scale, g->x_zero_point);
+                            top) * g->x_per_step + CAST(ix_v, add_i32_v(left, (i32_v)1)) * g->x_per_step_2, g->x_reach,
+                            x_inside_2 & live_lanes(live)), g->x_scale, g->x_zero_point);
                         upper_choice_2 = SELECT(T_wide_v, x_inside_2, x_value, upper_choice_2);
                     }
                     upper = upper_test ? upper : multiply_add_f32_v(upper_converted, lower_difference,
@@ -215,8 +217,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                     T_wide_v lower_choice = (T_wide_v)0;
                     if (any_lane(x_inside_2)) {
                         const T_wide_v x_value = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + n * g->x_per_n + CAST(ix_v,
-                            add_i32_v(top, (i32_v)1)) * g->x_per_step + CAST(ix_v, left) * g->x_per_step_2, x_inside_2 & live_lanes(live)),
-                            g->x_scale, g->x_zero_point);
+                            add_i32_v(top, (i32_v)1)) * g->x_per_step + CAST(ix_v, left) * g->x_per_step_2, g->x_reach,
+                            x_inside_2 & live_lanes(live)), g->x_scale, g->x_zero_point);
                         lower_choice = SELECT(T_wide_v, x_inside_2, x_value, lower_choice);
                     }
                     const f32_v lower_converted = CAST(f32_v, lower_choice);
@@ -229,7 +231,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                         if (any_lane(x_inside_3)) {
                             const T_wide_v x_value = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + n * g->x_per_n
                                 + CAST(ix_v, add_i32_v(top, (i32_v)1)) * g->x_per_step + CAST(ix_v, add_i32_v(left, (i32_v)1))
-                                * g->x_per_step_2, x_inside_3 & live_lanes(live)), g->x_scale, g->x_zero_point);
+                                * g->x_per_step_2, g->x_reach, x_inside_3 & live_lanes(live)), g->x_scale, g->x_zero_point);
                             lower_choice_2 = SELECT(T_wide_v, x_inside_3, x_value, lower_choice_2);
                         }
                         lower = lower_test ? lower : multiply_add_f32_v(lower_converted, lower_difference,

@@ -47,10 +47,10 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
         fault_min = min_i32_v(fault_min, MASK(0 <= fault_choice) & MASK(fault_choice < of_axis(&g->P, axis)) ? (i32_v)1 : (i32_v)0);
     }
     const T_wide_v y_choice = OPT_has_zero_point ? DEQUANTIZE(T_v, GATHER(T_t, data.zero_point, at_lanes(&g->zero_point_at, p)
-        + zero_point_index * g->zero_point_per_step, (0 < fault_min) & live_lanes(live)), g->zero_point_scale, g->zero_point_zero_point)
-        : (T_wide_v)0;
+        + zero_point_index * g->zero_point_per_step, g->zero_point_reach, (0 < fault_min) & live_lanes(live)), g->zero_point_scale,
+        g->zero_point_zero_point) : (T_wide_v)0;
     const U_wide_v scale_value = WIDEN(U_v, GATHER(U_t, data.scale, at_lanes(&g->scale_at, p) + zero_point_index * g->scale_per_step,
-        (0 < fault_min) & live_lanes(live)));
+        g->scale_reach, (0 < fault_min) & live_lanes(live)));
     const i32_v fault_max = max_i32_v(OPT_has_zero_point ? (0 < fault_min ? (i32_v)0 : (i32_v)1) : (i32_v)0, 0 < fault_min ? (i32_v)0
         : (i32_v)2);
     report_lanes(data.status, data.token, fault_max, live);
@@ -146,10 +146,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, here, 0), live, g->x_reach), g->x_scale,
             g->x_zero_point);
         const T_wide_v y_choice = OPT_has_zero_point ? DEQUANTIZE(T_v, GATHER(T_t, data.zero_point, at_lanes(&g->zero_point_at, here)
-            + zero_point_index * g->zero_point_per_step, (0 < fault_min) & live_lanes(live)), g->zero_point_scale, g->zero_point_zero_point)
-            : (T_wide_v)0;
+            + zero_point_index * g->zero_point_per_step, g->zero_point_reach, (0 < fault_min) & live_lanes(live)), g->zero_point_scale,
+            g->zero_point_zero_point) : (T_wide_v)0;
         const U_wide_v scale_value = WIDEN(U_v, GATHER(U_t, data.scale, at_lanes(&g->scale_at, here) + zero_point_index * g->scale_per_step,
-            (0 < fault_min) & live_lanes(live)));
+            g->scale_reach, (0 < fault_min) & live_lanes(live)));
         report_lanes(data.status, data.token, fault_max, live);
         WRITE(U_t, data.y, across(&g->y_at, here, 0), live, CONVERT(U_v, U_wide_v, CAST(U_wide_v, SUB(T_wide_v, x_value, y_choice))
             * scale_value));

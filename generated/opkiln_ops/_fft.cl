@@ -133,17 +133,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
         const T_wide_v cosines_read = GATHER(T_wide_t, data.cosines, at_lanes(&g->cosines_at_2, here) + first * g->cosines_per_first,
-            cosines_inside & live_lanes(live));
-        const T_wide_v re = GATHER(T_wide_t, data.cosines, at_lanes(&g->cosines_at_3, here) + first * g->cosines_per_first, cosines_inside_2
-            & live_lanes(live));
+            g->cosines_reach, cosines_inside & live_lanes(live));
+        const T_wide_v re = GATHER(T_wide_t, data.cosines, at_lanes(&g->cosines_at_3, here) + first * g->cosines_per_first,
+            g->cosines_reach, cosines_inside_2 & live_lanes(live));
         const T_wide_v cosine = GATHER(T_wide_t, data.cosines, at_lanes(&g->cosines_at_4, here) + root * g->cosines_per_first,
+            g->cosines_reach, live_lanes(live));
+        const T_wide_v im = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at, here) + first * g->sines_per_first, g->sines_reach,
+            cosines_inside_2 & live_lanes(live));
+        const T_wide_v sine = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at_2, here) + root * g->sines_per_first, g->sines_reach,
             live_lanes(live));
-        const T_wide_v im = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at, here) + first * g->sines_per_first, cosines_inside_2
-            & live_lanes(live));
-        const T_wide_v sine = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at_2, here) + root * g->sines_per_first, live_lanes(live));
         const T_wide_v x = MULTIPLY_ADD(T_wide_v, re, cosine, -ROUNDED_PRODUCT(T_wide_v, im, sine));
-        const T_wide_v sines_read = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at_4, here) + first * g->sines_per_first, cosines_inside
-            & live_lanes(live));
+        const T_wide_v sines_read = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at_4, here) + first * g->sines_per_first,
+            g->sines_reach, cosines_inside & live_lanes(live));
         const T_wide_v y = MULTIPLY_ADD(T_wide_v, re, sine, ROUNDED_PRODUCT(T_wide_v, im, cosine));
         WRITE(T_wide_t, data.cosines, across(&g->cosines_at, here, 0), live, cosines_read + x);
         WRITE(T_wide_t, data.sines, across(&g->sines_at_3, here, 0), live, sines_read + y);
@@ -573,36 +574,39 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         & MASK(q_pair_place_3 < g->M)));
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        const T_wide_v x0 = GATHER(T_wide_t, data.p_pair, at_lanes(&g->p_pair_at_2, here) + first * g->p_pair_per_first, p_pair_inside
-            & live_lanes(live));
-        const T_wide_v re = GATHER(T_wide_t, data.p_pair, at_lanes(&g->p_pair_at_3, here) + first * g->p_pair_per_first, p_pair_inside_2
-            & live_lanes(live));
+        const T_wide_v x0 = GATHER(T_wide_t, data.p_pair, at_lanes(&g->p_pair_at_2, here) + first * g->p_pair_per_first, g->p_pair_reach,
+            p_pair_inside & live_lanes(live));
+        const T_wide_v re = GATHER(T_wide_t, data.p_pair, at_lanes(&g->p_pair_at_3, here) + first * g->p_pair_per_first, g->p_pair_reach,
+            p_pair_inside_2 & live_lanes(live));
         const T_wide_v cosine = GATHER(T_wide_t, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root,
+            g->cosines_reach, live_lanes(live));
+        const T_wide_v im = GATHER(T_wide_t, data.q_pair, at_lanes(&g->q_pair_at, here) + first * g->q_pair_per_first, g->q_pair_reach,
+            p_pair_inside_2 & live_lanes(live));
+        const T_wide_v sine = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, g->sines_reach,
             live_lanes(live));
-        const T_wide_v im = GATHER(T_wide_t, data.q_pair, at_lanes(&g->q_pair_at, here) + first * g->q_pair_per_first, p_pair_inside_2
-            & live_lanes(live));
-        const T_wide_v sine = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, live_lanes(live));
         const T_wide_v x2 = MULTIPLY_ADD(T_wide_v, re, cosine, -ROUNDED_PRODUCT(T_wide_v, im, sine));
         const T_wide_v p_pair_sum = x0 + x2;
-        const T_wide_v re_2 = GATHER(T_wide_t, data.p_pair, at_lanes(&g->p_pair_at_4, here) + first * g->p_pair_per_first, p_pair_inside_3
-            & live_lanes(live));
+        const T_wide_v re_2 = GATHER(T_wide_t, data.p_pair, at_lanes(&g->p_pair_at_4, here) + first * g->p_pair_per_first, g->p_pair_reach,
+            p_pair_inside_3 & live_lanes(live));
         const T_wide_v cosine_2 = GATHER(T_wide_t, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root_2,
+            g->cosines_reach, live_lanes(live));
+        const T_wide_v im_2 = GATHER(T_wide_t, data.q_pair, at_lanes(&g->q_pair_at_2, here) + first * g->q_pair_per_first, g->q_pair_reach,
+            p_pair_inside_3 & live_lanes(live));
+        const T_wide_v sine_2 = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root_2, g->sines_reach,
             live_lanes(live));
-        const T_wide_v im_2 = GATHER(T_wide_t, data.q_pair, at_lanes(&g->q_pair_at_2, here) + first * g->q_pair_per_first, p_pair_inside_3
-            & live_lanes(live));
-        const T_wide_v sine_2 = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root_2, live_lanes(live));
         const T_wide_v x1 = MULTIPLY_ADD(T_wide_v, re_2, cosine_2, -ROUNDED_PRODUCT(T_wide_v, im_2, sine_2));
-        const T_wide_v re_3 = GATHER(T_wide_t, data.p_pair, at_lanes(&g->p_pair_at_5, here) + first * g->p_pair_per_first, p_pair_inside_4
-            & live_lanes(live));
+        const T_wide_v re_3 = GATHER(T_wide_t, data.p_pair, at_lanes(&g->p_pair_at_5, here) + first * g->p_pair_per_first, g->p_pair_reach,
+            p_pair_inside_4 & live_lanes(live));
         const T_wide_v cosine_3 = GATHER(T_wide_t, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root_3,
+            g->cosines_reach, live_lanes(live));
+        const T_wide_v im_3 = GATHER(T_wide_t, data.q_pair, at_lanes(&g->q_pair_at_3, here) + first * g->q_pair_per_first, g->q_pair_reach,
+            p_pair_inside_4 & live_lanes(live));
+        const T_wide_v sine_3 = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root_3, g->sines_reach,
             live_lanes(live));
-        const T_wide_v im_3 = GATHER(T_wide_t, data.q_pair, at_lanes(&g->q_pair_at_3, here) + first * g->q_pair_per_first, p_pair_inside_4
-            & live_lanes(live));
-        const T_wide_v sine_3 = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root_3, live_lanes(live));
         const T_wide_v x3 = MULTIPLY_ADD(T_wide_v, re_3, cosine_3, -ROUNDED_PRODUCT(T_wide_v, im_3, sine_3));
         const T_wide_v p_pair_sum_2 = x1 + x3;
-        const T_wide_v y0 = GATHER(T_wide_t, data.q_pair, at_lanes(&g->q_pair_at_5, here) + first * g->q_pair_per_first, p_pair_inside
-            & live_lanes(live));
+        const T_wide_v y0 = GATHER(T_wide_t, data.q_pair, at_lanes(&g->q_pair_at_5, here) + first * g->q_pair_per_first, g->q_pair_reach,
+            p_pair_inside & live_lanes(live));
         const T_wide_v y2 = MULTIPLY_ADD(T_wide_v, re, sine, ROUNDED_PRODUCT(T_wide_v, im, cosine));
         const T_wide_v q_pair_sum = y0 + y2;
         const T_wide_v y1 = MULTIPLY_ADD(T_wide_v, re_2, sine_2, ROUNDED_PRODUCT(T_wide_v, im_2, cosine_2));
@@ -759,17 +763,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
             const truth_v p_pair_inside = EVERY(IS(ix, i32)) | (EVERY(g->q_pair_in_bounds != 0) & (MASK(0 <= p_pair_index)
                 & MASK(p_pair_index < g->M)));
             const T_wide_v re = GATHER(T_wide_t, data.p_pair, at_lanes(&g->p_pair_at_2, here) + p_pair_index * g->p_pair_per_step,
-                p_pair_inside & live_lanes(live));
+                g->p_pair_reach, p_pair_inside & live_lanes(live));
             ix_v root = (ix_v)0;
             if (g->M_is_zero == 0) {
                 const ix_v root_product = j * root_place;
                 root = root_product - quotient_lanes(root_product, g->by_M) * g->M;
             }
             const T_wide_v cosine = GATHER(T_wide_t, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root,
-                live_lanes(live));
+                g->cosines_reach, live_lanes(live));
             const T_wide_v im = GATHER(T_wide_t, data.q_pair, at_lanes(&g->q_pair_at, here) + p_pair_index * g->q_pair_per_step,
-                p_pair_inside & live_lanes(live));
-            const T_wide_v sine = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, live_lanes(live));
+                g->q_pair_reach, p_pair_inside & live_lanes(live));
+            const T_wide_v sine = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, g->sines_reach,
+                live_lanes(live));
             const T_wide_v re_2 = MULTIPLY_ADD(T_wide_v, re, cosine, -ROUNDED_PRODUCT(T_wide_v, im, sine));
             const T_wide_v im_2 = MULTIPLY_ADD(T_wide_v, re, sine, ROUNDED_PRODUCT(T_wide_v, im, cosine));
             x += re_2;

@@ -299,16 +299,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
             const truth_v rows_re_pair_inside = EVERY(IS(ix, i32)) | (EVERY(g->rows_im_pair_in_bounds != 0)
                 & (MASK(0 <= at) & MASK(at < g->FW)));
             const f32_v re = GATHER(f32, data.rows_re_pair, at_lanes(&g->rows_re_pair_at_2, here) + at * g->rows_re_pair_per_at,
-                rows_re_pair_inside & live_lanes(live));
+                g->rows_re_pair_reach, rows_re_pair_inside & live_lanes(live));
             ix_v root = (ix_v)0;
             if (g->FW_is_zero == 0) {
                 const ix_v root_product = j2 * root_place;
                 root = root_product - quotient_lanes(root_product, g->by_FW) * g->FW;
             }
-            const f32_v cosine = GATHER(f32, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root, live_lanes(live));
+            const f32_v cosine = GATHER(f32, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root, g->cosines_reach,
+                live_lanes(live));
             const f32_v im = GATHER(f32, data.rows_im_pair, at_lanes(&g->rows_im_pair_at, here) + at * g->rows_im_pair_per_at,
-                rows_re_pair_inside & live_lanes(live));
-            const f32_v sine = GATHER(f32, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, live_lanes(live));
+                g->rows_im_pair_reach, rows_re_pair_inside & live_lanes(live));
+            const f32_v sine = GATHER(f32, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, g->sines_reach,
+                live_lanes(live));
             const f32_v re_2 = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
             const f32_v im_2 = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
             x += re_2;
@@ -564,17 +566,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         for (ix j = 0; j < g->at_size; j++) {
             const ix_v at = MIN(ix_v, MAX(ix_v, at_place + j * g->at_size_2, (ix_v)0), (ix_v)(g->FH_minus_one));
             const truth_v x_re_pair_inside = EVERY(IS(ix, i32)) | (EVERY(g->x_im_pair_in_bounds != 0) & (MASK(0 <= at) & MASK(at < g->FH)));
-            const f32_v re = GATHER(f32, data.x_re_pair, at_lanes(&g->x_re_pair_at_2, here) + at * g->x_re_pair_per_at, x_re_pair_inside
-                & live_lanes(live));
+            const f32_v re = GATHER(f32, data.x_re_pair, at_lanes(&g->x_re_pair_at_2, here) + at * g->x_re_pair_per_at, g->x_re_pair_reach,
+                x_re_pair_inside & live_lanes(live));
             ix_v root = (ix_v)0;
             if (g->FH_is_zero == 0) {
                 const ix_v root_product = j * root_place;
                 root = root_product - quotient_lanes(root_product, g->by_FH) * g->FH;
             }
-            const f32_v cosine = GATHER(f32, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root, live_lanes(live));
-            const f32_v im = GATHER(f32, data.x_im_pair, at_lanes(&g->x_im_pair_at, here) + at * g->x_im_pair_per_at, x_re_pair_inside
-                & live_lanes(live));
-            const f32_v sine = GATHER(f32, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, live_lanes(live));
+            const f32_v cosine = GATHER(f32, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root, g->cosines_reach,
+                live_lanes(live));
+            const f32_v im = GATHER(f32, data.x_im_pair, at_lanes(&g->x_im_pair_at, here) + at * g->x_im_pair_per_at, g->x_im_pair_reach,
+                x_re_pair_inside & live_lanes(live));
+            const f32_v sine = GATHER(f32, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, g->sines_reach,
+                live_lanes(live));
             const f32_v re_2 = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
             const f32_v im_2 = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
             x += re_2;
@@ -1127,14 +1131,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                 f32_v y_re_pair_choice = 0.0f;
                 if (any_lane(y_re_pair_choice_test)) {
                     const f32_v mixed_read = GATHER(f32, data.mixed, at_lanes(&g->mixed_at, p) + i * g->mixed_size + mixed_index
-                        * g->mixed_size_2 + mixed_index_2 * g->N_times_two_times_O, mixed_inside & live_lanes(live));
+                        * g->mixed_size_2 + mixed_index_2 * g->N_times_two_times_O, g->mixed_reach, mixed_inside & live_lanes(live));
                     y_re_pair_choice = y_re_pair_choice_test ? mixed_read : y_re_pair_choice;
                 }
                 const truth_v y_im_pair_choice_test = MASK(mixed_index < g->Bands);
                 f32_v y_im_pair_choice = 0.0f;
                 if (any_lane(y_im_pair_choice_test)) {
                     const f32_v mixed_read = GATHER(f32, data.mixed, at_lanes(&g->mixed_at_2, p) + i * g->mixed_size + mixed_index
-                        * g->mixed_size_2 + mixed_index_2 * g->N_times_two_times_O, mixed_inside & live_lanes(live));
+                        * g->mixed_size_2 + mixed_index_2 * g->N_times_two_times_O, g->mixed_reach, mixed_inside & live_lanes(live));
                     y_im_pair_choice = y_im_pair_choice_test ? mixed_read : y_im_pair_choice;
                 }
                 WRITE(f32, data.y_re_pair, across(&g->y_re_pair_at_2, p, i * g->Half_times_N_times_O), live, y_re_pair_choice);
@@ -1250,14 +1254,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         f32_v y_re_pair_choice = 0.0f;
         if (any_lane(y_re_pair_choice_test)) {
             const f32_v mixed_read = GATHER(f32, data.mixed, at_lanes(&g->mixed_at, here) + mixed_index * g->mixed_per_step + mixed_index_2
-                * g->mixed_per_step_2, mixed_inside & live_lanes(live));
+                * g->mixed_per_step_2, g->mixed_reach, mixed_inside & live_lanes(live));
             y_re_pair_choice = y_re_pair_choice_test ? mixed_read : y_re_pair_choice;
         }
         const truth_v y_im_pair_choice_test = MASK(mixed_index < g->Bands);
         f32_v y_im_pair_choice = 0.0f;
         if (any_lane(y_im_pair_choice_test)) {
             const f32_v mixed_read = GATHER(f32, data.mixed, at_lanes(&g->mixed_at_2, here) + mixed_index * g->mixed_per_step
-                + mixed_index_2 * g->mixed_per_step_2, mixed_inside & live_lanes(live));
+                + mixed_index_2 * g->mixed_per_step_2, g->mixed_reach, mixed_inside & live_lanes(live));
             y_im_pair_choice = y_im_pair_choice_test ? mixed_read : y_im_pair_choice;
         }
         WRITE(f32, data.y_re_pair, across(&g->y_re_pair_at, here, 0), live, y_re_pair_choice);
@@ -1352,17 +1356,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         for (ix j = 0; j < g->at_size; j++) {
             const ix_v at = MIN(ix_v, MAX(ix_v, at_place + j * g->at_size_2, (ix_v)0), (ix_v)(g->FH_minus_one));
             const truth_v y_re_pair_inside = EVERY(IS(ix, i32)) | (EVERY(g->y_im_pair_in_bounds != 0) & (MASK(0 <= at) & MASK(at < g->FH)));
-            const f32_v re = GATHER(f32, data.y_re_pair, at_lanes(&g->y_re_pair_at_2, here) + at * g->y_re_pair_per_at, y_re_pair_inside
-                & live_lanes(live));
+            const f32_v re = GATHER(f32, data.y_re_pair, at_lanes(&g->y_re_pair_at_2, here) + at * g->y_re_pair_per_at, g->y_re_pair_reach,
+                y_re_pair_inside & live_lanes(live));
             ix_v root = (ix_v)0;
             if (g->FH_is_zero == 0) {
                 const ix_v root_product = j * root_place;
                 root = root_product - quotient_lanes(root_product, g->by_FH) * g->FH;
             }
-            const f32_v cosine = GATHER(f32, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root, live_lanes(live));
-            const f32_v im = GATHER(f32, data.y_im_pair, at_lanes(&g->y_im_pair_at, here) + at * g->y_im_pair_per_at, y_re_pair_inside
-                & live_lanes(live));
-            const f32_v sine = GATHER(f32, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, live_lanes(live));
+            const f32_v cosine = GATHER(f32, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root, g->cosines_reach,
+                live_lanes(live));
+            const f32_v im = GATHER(f32, data.y_im_pair, at_lanes(&g->y_im_pair_at, here) + at * g->y_im_pair_per_at, g->y_im_pair_reach,
+                y_re_pair_inside & live_lanes(live));
+            const f32_v sine = GATHER(f32, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, g->sines_reach,
+                live_lanes(live));
             const f32_v re_2 = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
             const f32_v im_2 = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
             x += re_2;
@@ -1427,13 +1433,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                 f32_v whole_re_pair_choice = 0.0f;
                 if (any_lane(column_inside)) {
                     const f32_v y_re_pair_read = GATHER(f32, data.y_re_pair, at_lanes(&g->y_re_pair_at, p) + row * g->Half_times_N_times_O
-                        + column * g->N_times_O, y_re_pair_inside & live_lanes(live));
+                        + column * g->N_times_O, g->y_re_pair_reach, y_re_pair_inside & live_lanes(live));
                     whole_re_pair_choice = column_inside ? y_re_pair_read : whole_re_pair_choice;
                 }
                 f32_v whole_im_pair_choice = 0.0f;
                 if (any_lane(column_inside)) {
                     const f32_v y_im_pair_read = GATHER(f32, data.y_im_pair, at_lanes(&g->y_im_pair_at, p) + row * g->Half_times_N_times_O
-                        + column * g->N_times_O, y_re_pair_inside & live_lanes(live));
+                        + column * g->N_times_O, g->y_im_pair_reach, y_re_pair_inside & live_lanes(live));
                     whole_im_pair_choice = column_inside ? y_im_pair_read : whole_im_pair_choice;
                 }
                 WRITE(f32, data.whole_re_pair, across(&g->whole_re_pair_at_2, p, j * g->N_times_O), live, whole_re_pair_choice
@@ -1570,13 +1576,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         f32_v whole_re_pair_choice = 0.0f;
         if (any_lane(column_inside)) {
             const f32_v y_re_pair_read = GATHER(f32, data.y_re_pair, at_lanes(&g->y_re_pair_at, here) + row * g->y_re_pair_per_row + column
-                * g->y_re_pair_per_column, y_re_pair_inside & live_lanes(live));
+                * g->y_re_pair_per_column, g->y_re_pair_reach, y_re_pair_inside & live_lanes(live));
             whole_re_pair_choice = column_inside ? y_re_pair_read : whole_re_pair_choice;
         }
         f32_v whole_im_pair_choice = 0.0f;
         if (any_lane(column_inside)) {
             const f32_v y_im_pair_read = GATHER(f32, data.y_im_pair, at_lanes(&g->y_im_pair_at, here) + row * g->y_im_pair_per_row + column
-                * g->y_im_pair_per_column, y_re_pair_inside & live_lanes(live));
+                * g->y_im_pair_per_column, g->y_im_pair_reach, y_re_pair_inside & live_lanes(live));
             whole_im_pair_choice = column_inside ? y_im_pair_read : whole_im_pair_choice;
         }
         WRITE(f32, data.whole_re_pair, across(&g->whole_re_pair_at, here, 0), live, whole_re_pair_choice / g->my_FH_as_float);
@@ -1677,16 +1683,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
             const truth_v whole_re_pair_inside = EVERY(IS(ix, i32)) | (EVERY(g->whole_im_pair_in_bounds != 0)
                 & (MASK(0 <= at) & MASK(at < g->FW)));
             const f32_v re = GATHER(f32, data.whole_re_pair, at_lanes(&g->whole_re_pair_at_2, here) + at * g->whole_re_pair_per_at,
-                whole_re_pair_inside & live_lanes(live));
+                g->whole_re_pair_reach, whole_re_pair_inside & live_lanes(live));
             ix_v root = (ix_v)0;
             if (g->FW_is_zero == 0) {
                 const ix_v root_product = j2 * root_place;
                 root = root_product - quotient_lanes(root_product, g->by_FW) * g->FW;
             }
-            const f32_v cosine = GATHER(f32, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root, live_lanes(live));
+            const f32_v cosine = GATHER(f32, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root, g->cosines_reach,
+                live_lanes(live));
             const f32_v im = GATHER(f32, data.whole_im_pair, at_lanes(&g->whole_im_pair_at, here) + at * g->whole_im_pair_per_at,
-                whole_re_pair_inside & live_lanes(live));
-            const f32_v sine = GATHER(f32, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, live_lanes(live));
+                g->whole_im_pair_reach, whole_re_pair_inside & live_lanes(live));
+            const f32_v sine = GATHER(f32, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, g->sines_reach,
+                live_lanes(live));
             const f32_v re_2 = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
             const f32_v im_2 = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
             x += re_2;
@@ -1788,7 +1796,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const truth_v whole_re_pair_index_inside = EVERY(g->whole_re_pair_in_bounds != 0) & ((EVERY(interior) | MASK(0 <= i))
                 & i_inside) & (MASK(0 <= whole_re_pair_index) & MASK(whole_re_pair_index < g->FW));
             const f32_v whole_re_pair_read = GATHER(f32, data.whole_re_pair, at_lanes(&g->whole_re_pair_at, here) + whole_re_pair_index
-                * g->whole_re_pair_per_step, whole_re_pair_index_inside & o_inside_2 & live_lanes(live));
+                * g->whole_re_pair_per_step, g->whole_re_pair_reach, whole_re_pair_index_inside & o_inside_2 & live_lanes(live));
             y_choice = y_choice_test ? whole_re_pair_read : y_choice;
         }
         const f32_v bias_read = READ_IF(f32, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach, EVERY(OPT_has_bias)

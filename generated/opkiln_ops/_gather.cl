@@ -32,7 +32,7 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
         CAST(i64_v, SELECT(ix_v, MASK(index < (I_wide_t)0), (ix_v)(g->N), (ix_v)0))));
     const ix_v x_index = SATURATE(ix_v, I_integer_v, position);
     const truth_v x_inside = MASK(0 <= x_index) & MASK(x_index < g->N);
-    const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + x_index * g->x_per_step, x_inside & live_lanes(live));
+    const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + x_index * g->x_per_step, g->x_reach, x_inside & live_lanes(live));
     T_v y_choice = x_read;
     if (OPT_rescales_1) {
         const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
@@ -91,7 +91,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const truth_v x_inside = MASK(0 <= x_index) & MASK(x_index < g->N);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_index * g->x_per_step, x_inside & live_lanes(live));
+        const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_index * g->x_per_step, g->x_reach, x_inside & live_lanes(live));
         T_v y_choice = x_read;
         if (OPT_rescales_1) {
             const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);

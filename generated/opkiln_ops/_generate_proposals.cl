@@ -67,8 +67,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
         const T_v scores_read = GATHER(T_t, data.scores, at_lanes(&g->scores_at, here) + scores_index * g->scores_per_step + scores_index_2
-            * g->scores_per_step_2 + scores_index_3 * g->scores_per_step_3, scores_choice_inside_2 & (MASK(0 <= scores_choice_3)
-            & MASK(scores_choice_3 < g->R)) & live_lanes(live));
+            * g->scores_per_step_2 + scores_index_3 * g->scores_per_step_3, g->scores_reach, scores_choice_inside_2
+            & (MASK(0 <= scores_choice_3) & MASK(scores_choice_3 < g->R)) & live_lanes(live));
         const T_wide_v scores_value = DEQUANTIZE(T_v, scores_read, g->scores_scale, g->scores_zero_point);
         const T_wide_v score = SELECT(T_wide_v, scores_choice_inside, scores_value, (T_wide_v)0.0f);
         WRITE(T_t, data.flat, across(&g->flat_at, here, 0), live, SELECT(T_v, ISNAN(T_wide_v, score),
@@ -161,10 +161,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const truth_v centre_choice_test = deltas_choice_inside_2 & MASK(deltas_choice_3 < g->deltas_size_2);
     T_wide_v centre_choice = (T_wide_v)0.0f;
     if (any_lane(centre_choice_test)) {
-        const T_wide_v deltas_value = DEQUANTIZE(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at, p) + a * g->deltas_per_a
-            + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_2
-            & (MASK(0 <= deltas_choice_3) & MASK(deltas_choice_3 < g->deltas_size_2)) & live_lanes(live)), g->deltas_scale,
-            g->deltas_zero_point);
+        const T_v deltas_read = GATHER(T_t, data.deltas, at_lanes(&g->deltas_at, p) + a * g->deltas_per_a + deltas_index
+            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_2
+            & (MASK(0 <= deltas_choice_3) & MASK(deltas_choice_3 < g->deltas_size_2)) & live_lanes(live));
+        const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
         centre_choice = SELECT(T_wide_v, centre_choice_test, deltas_value, centre_choice);
     }
     const truth_v anchors_inside = MASK(0 <= a) & MASK(a < g->centre_size);
@@ -172,7 +172,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     C_wide_v length_choice = (C_wide_v)0.0f;
     if (any_lane(length_choice_test)) {
         const C_wide_v anchors_value = DEQUANTIZE(C_v, GATHER(C_t, data.anchors, at_lanes(&g->anchors_at, p) + a * g->anchors_per_a,
-            anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
+            g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
         length_choice = SELECT(C_wide_v, length_choice_test, anchors_value, length_choice);
     }
     const ix_v across_quotient = quotient_lanes(pixel, g->by_W);
@@ -182,7 +182,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     C_wide_v centre_choice_2 = (C_wide_v)0.0f;
     if (any_lane(centre_choice_test_2)) {
         const C_wide_v anchors_value = DEQUANTIZE(C_v, GATHER(C_t, data.anchors, at_lanes(&g->anchors_at_2, p) + a * g->anchors_per_a,
-            anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
+            g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
         centre_choice_2 = SELECT(C_wide_v, centre_choice_test_2, anchors_value, centre_choice_2);
     }
     const C_T_float_v centre_sum = CAST(C_T_float_v, centre_choice_2) + centre_converted;
@@ -195,10 +195,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const truth_v reach_choice_test = deltas_choice_inside_3 & MASK(deltas_choice_5 < g->deltas_size_2);
     T_wide_v reach_choice = (T_wide_v)0.0f;
     if (any_lane(reach_choice_test)) {
-        const T_wide_v deltas_value = DEQUANTIZE(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_2, p) + a * g->deltas_per_a
-            + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_3
-            & (MASK(0 <= deltas_choice_5) & MASK(deltas_choice_5 < g->deltas_size_2)) & live_lanes(live)), g->deltas_scale,
-            g->deltas_zero_point);
+        const T_v deltas_read = GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_2, p) + a * g->deltas_per_a + deltas_index
+            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_3
+            & (MASK(0 <= deltas_choice_5) & MASK(deltas_choice_5 < g->deltas_size_2)) & live_lanes(live));
+        const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
         reach_choice = SELECT(T_wide_v, reach_choice_test, deltas_value, reach_choice);
     }
     const C_T_float_v reach = ROUNDED_PRODUCT(C_T_float_v, (C_T_float_t)0.5f * length,
@@ -217,17 +217,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         const truth_v centre_choice_test_3 = deltas_choice_inside_4 & MASK(deltas_choice_7 < g->deltas_size_2);
         T_wide_v centre_choice_3 = (T_wide_v)0.0f;
         if (any_lane(centre_choice_test_3)) {
-            const T_wide_v deltas_value = DEQUANTIZE(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_3, p) + a * g->deltas_per_a
-                + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_4
-                & (MASK(0 <= deltas_choice_7) & MASK(deltas_choice_7 < g->deltas_size_2)) & live_lanes(live)), g->deltas_scale,
-                g->deltas_zero_point);
+            const T_v deltas_read = GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_3, p) + a * g->deltas_per_a + deltas_index
+                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_4
+                & (MASK(0 <= deltas_choice_7) & MASK(deltas_choice_7 < g->deltas_size_2)) & live_lanes(live));
+            const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
             centre_choice_3 = SELECT(T_wide_v, centre_choice_test_3, deltas_value, centre_choice_3);
         }
         const truth_v length_choice_test_2 = MASK(a < g->centre_size);
         C_wide_v length_choice_2 = (C_wide_v)0.0f;
         if (any_lane(length_choice_test_2)) {
             const C_wide_v anchors_value = DEQUANTIZE(C_v, GATHER(C_t, data.anchors, at_lanes(&g->anchors_at_3, p) + a * g->anchors_per_a,
-                anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
+                g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
             length_choice_2 = SELECT(C_wide_v, length_choice_test_2, anchors_value, length_choice_2);
         }
         const T_wide_v my_across = CAST(T_wide_v, g->W_is_zero != 0 ? (ix_v)0 : pixel - across_quotient * g->W) / g->spatial_scale;
@@ -236,7 +236,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         C_wide_v centre_choice_4 = (C_wide_v)0.0f;
         if (any_lane(centre_choice_test_4)) {
             const C_wide_v anchors_value = DEQUANTIZE(C_v, GATHER(C_t, data.anchors, at_lanes(&g->anchors_at_4, p) + a * g->anchors_per_a,
-                anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
+                g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
             centre_choice_4 = SELECT(C_wide_v, centre_choice_test_4, anchors_value, centre_choice_4);
         }
         const C_T_float_v centre_sum_2 = CAST(C_T_float_v, centre_choice_4) + centre_converted_2;
@@ -249,10 +249,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         const truth_v reach_choice_test_2 = deltas_choice_inside_5 & MASK(deltas_choice_9 < g->deltas_size_2);
         T_wide_v reach_choice_2 = (T_wide_v)0.0f;
         if (any_lane(reach_choice_test_2)) {
-            const T_wide_v deltas_value = DEQUANTIZE(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_4, p) + a * g->deltas_per_a
-                + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_5
-                & (MASK(0 <= deltas_choice_9) & MASK(deltas_choice_9 < g->deltas_size_2)) & live_lanes(live)), g->deltas_scale,
-                g->deltas_zero_point);
+            const T_v deltas_read = GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_4, p) + a * g->deltas_per_a + deltas_index
+                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_5
+                & (MASK(0 <= deltas_choice_9) & MASK(deltas_choice_9 < g->deltas_size_2)) & live_lanes(live));
+            const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
             reach_choice_2 = SELECT(T_wide_v, reach_choice_test_2, deltas_value, reach_choice_2);
         }
         const C_T_float_v reach_2 = ROUNDED_PRODUCT(C_T_float_v, (C_T_float_t)0.5f * length_2,
@@ -340,24 +340,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         const truth_v centre_choice_test = deltas_choice_inside_2 & MASK(deltas_choice_3 < g->deltas_size_2);
         T_wide_v centre_choice = (T_wide_v)0.0f;
         if (any_lane(centre_choice_test)) {
-            const T_wide_v deltas_value = DEQUANTIZE(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at, here) + a * g->deltas_per_a
-                + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_2
-                & (MASK(0 <= deltas_choice_3) & MASK(deltas_choice_3 < g->deltas_size_2)) & live_lanes(live)), g->deltas_scale,
-                g->deltas_zero_point);
+            const T_v deltas_read = GATHER(T_t, data.deltas, at_lanes(&g->deltas_at, here) + a * g->deltas_per_a + deltas_index
+                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_2
+                & (MASK(0 <= deltas_choice_3) & MASK(deltas_choice_3 < g->deltas_size_2)) & live_lanes(live));
+            const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
             centre_choice = SELECT(T_wide_v, centre_choice_test, deltas_value, centre_choice);
         }
         const truth_v length_choice_test = MASK(a < g->centre_size);
         C_wide_v length_choice = (C_wide_v)0.0f;
         if (any_lane(length_choice_test)) {
             const C_wide_v anchors_value = DEQUANTIZE(C_v, GATHER(C_t, data.anchors, at_lanes(&g->anchors_at, here) + a * g->anchors_per_a,
-                anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
+                g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
             length_choice = SELECT(C_wide_v, length_choice_test, anchors_value, length_choice);
         }
         const truth_v centre_choice_test_2 = MASK(a < g->centre_size);
         C_wide_v centre_choice_2 = (C_wide_v)0.0f;
         if (any_lane(centre_choice_test_2)) {
             const C_wide_v anchors_value = DEQUANTIZE(C_v, GATHER(C_t, data.anchors, at_lanes(&g->anchors_at_2, here) + a
-                * g->anchors_per_a, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
+                * g->anchors_per_a, g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
             centre_choice_2 = SELECT(C_wide_v, centre_choice_test_2, anchors_value, centre_choice_2);
         }
         const C_T_float_v centre_sum = CAST(C_T_float_v, centre_choice_2) + centre_converted;
@@ -366,10 +366,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         const truth_v reach_choice_test = deltas_choice_inside_3 & MASK(deltas_choice_5 < g->deltas_size_2);
         T_wide_v reach_choice = (T_wide_v)0.0f;
         if (any_lane(reach_choice_test)) {
-            const T_wide_v deltas_value = DEQUANTIZE(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_2, here) + a * g->deltas_per_a
-                + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_3
-                & (MASK(0 <= deltas_choice_5) & MASK(deltas_choice_5 < g->deltas_size_2)) & live_lanes(live)), g->deltas_scale,
-                g->deltas_zero_point);
+            const T_v deltas_read = GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_2, here) + a * g->deltas_per_a + deltas_index
+                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_3
+                & (MASK(0 <= deltas_choice_5) & MASK(deltas_choice_5 < g->deltas_size_2)) & live_lanes(live));
+            const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
             reach_choice = SELECT(T_wide_v, reach_choice_test, deltas_value, reach_choice);
         }
         const C_T_float_v reach = ROUNDED_PRODUCT(C_T_float_v, (C_T_float_t)0.5f * length,
@@ -381,24 +381,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         const truth_v centre_choice_test_3 = deltas_choice_inside_4 & MASK(deltas_choice_7 < g->deltas_size_2);
         T_wide_v centre_choice_3 = (T_wide_v)0.0f;
         if (any_lane(centre_choice_test_3)) {
-            const T_wide_v deltas_value = DEQUANTIZE(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_3, here) + a * g->deltas_per_a
-                + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_4
-                & (MASK(0 <= deltas_choice_7) & MASK(deltas_choice_7 < g->deltas_size_2)) & live_lanes(live)), g->deltas_scale,
-                g->deltas_zero_point);
+            const T_v deltas_read = GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_3, here) + a * g->deltas_per_a + deltas_index
+                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_4
+                & (MASK(0 <= deltas_choice_7) & MASK(deltas_choice_7 < g->deltas_size_2)) & live_lanes(live));
+            const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
             centre_choice_3 = SELECT(T_wide_v, centre_choice_test_3, deltas_value, centre_choice_3);
         }
         const truth_v length_choice_test_2 = MASK(a < g->centre_size);
         C_wide_v length_choice_2 = (C_wide_v)0.0f;
         if (any_lane(length_choice_test_2)) {
             const C_wide_v anchors_value = DEQUANTIZE(C_v, GATHER(C_t, data.anchors, at_lanes(&g->anchors_at_3, here) + a
-                * g->anchors_per_a, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
+                * g->anchors_per_a, g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
             length_choice_2 = SELECT(C_wide_v, length_choice_test_2, anchors_value, length_choice_2);
         }
         const truth_v centre_choice_test_4 = MASK(a < g->centre_size);
         C_wide_v centre_choice_4 = (C_wide_v)0.0f;
         if (any_lane(centre_choice_test_4)) {
             const C_wide_v anchors_value = DEQUANTIZE(C_v, GATHER(C_t, data.anchors, at_lanes(&g->anchors_at_4, here) + a
-                * g->anchors_per_a, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
+                * g->anchors_per_a, g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
             centre_choice_4 = SELECT(C_wide_v, centre_choice_test_4, anchors_value, centre_choice_4);
         }
         const C_T_float_v centre_sum_2 = CAST(C_T_float_v, centre_choice_4) + centre_converted_2;
@@ -407,10 +407,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         const truth_v reach_choice_test_2 = deltas_choice_inside_5 & MASK(deltas_choice_9 < g->deltas_size_2);
         T_wide_v reach_choice_2 = (T_wide_v)0.0f;
         if (any_lane(reach_choice_test_2)) {
-            const T_wide_v deltas_value = DEQUANTIZE(T_v, GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_4, here) + a * g->deltas_per_a
-                + deltas_index * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, deltas_choice_inside_5
-                & (MASK(0 <= deltas_choice_9) & MASK(deltas_choice_9 < g->deltas_size_2)) & live_lanes(live)), g->deltas_scale,
-                g->deltas_zero_point);
+            const T_v deltas_read = GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_4, here) + a * g->deltas_per_a + deltas_index
+                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_5
+                & (MASK(0 <= deltas_choice_9) & MASK(deltas_choice_9 < g->deltas_size_2)) & live_lanes(live));
+            const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
             reach_choice_2 = SELECT(T_wide_v, reach_choice_test_2, deltas_value, reach_choice_2);
         }
         const C_T_float_v reach_2 = ROUNDED_PRODUCT(C_T_float_v, (C_T_float_t)0.5f * length_2,
@@ -501,7 +501,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         T_wide_v p2 = (T_wide_v)0.0f;
         if (any_lane(boxes_index_inside)) {
             const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, at_lanes(&g->boxes_at, here) + CAST(ix_v, box) * g->boxes_per_step
-                + boxes_index * g->boxes_per_step_2, boxes_index_inside & (MASK(0 <= boxes_index) & MASK(boxes_index < 4))
+                + boxes_index * g->boxes_per_step_2, g->boxes_reach, boxes_index_inside & (MASK(0 <= boxes_index) & MASK(boxes_index < 4))
                 & live_lanes(live));
             p2 = SELECT(T_wide_v, boxes_index_inside, boxes_read + CAST(T_wide_v, FLOORDIV(ix_v, boxes_index, (ix_v)2)), p2);
         }
@@ -509,7 +509,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         if (any_lane(boxes_index_inside)) {
             const ix_v q_place = boxes_index + 2;
             const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, at_lanes(&g->boxes_at_2, here) + CAST(ix_v, box) * g->boxes_per_step
-                + boxes_index * g->boxes_per_step_2, boxes_index_inside & (MASK(0 <= q_place) & MASK(q_place < 4)) & live_lanes(live));
+                + boxes_index * g->boxes_per_step_2, g->boxes_reach, boxes_index_inside & (MASK(0 <= q_place) & MASK(q_place < 4))
+                & live_lanes(live));
             q = SELECT(T_wide_v, boxes_index_inside, boxes_read + CAST(T_wide_v, FLOORDIV(ix_v, q_place, (ix_v)2)), q);
         }
         WRITE(T_wide_t, data.nms_corners, across(&g->nms_corners_at, here, 0), live, SELECT(T_wide_v, MASK(d < 2), MIN(T_wide_v, p2, q),
@@ -1009,7 +1010,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
             T_wide_v nms_kept_corners_choice_2 = (T_wide_v)0.0f;
             if (any_lane(nms_corners_inside)) {
                 const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, at_lanes(&g->nms_corners_at, here) + nms_corners_index
-                    * g->nms_corners_per_step, nms_corners_inside & live_lanes(live));
+                    * g->nms_corners_per_step, g->nms_corners_reach, nms_corners_inside & live_lanes(live));
                 nms_kept_corners_choice_2 = SELECT(T_wide_v, nms_corners_inside, nms_corners_read, nms_kept_corners_choice_2);
             }
             nms_kept_corners_choice = SELECT(T_wide_v, fills, nms_kept_corners_choice_2, nms_kept_corners_choice);
@@ -1021,7 +1022,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
             T_wide_v nms_kept_corners_choice_3 = (T_wide_v)0.0f;
             if (any_lane(nms_corners_inside)) {
                 const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, at_lanes(&g->nms_corners_at_2, here)
-                    + nms_corners_index * g->nms_corners_per_step, nms_corners_inside & live_lanes(live));
+                    + nms_corners_index * g->nms_corners_per_step, g->nms_corners_reach, nms_corners_inside & live_lanes(live));
                 nms_kept_corners_choice_3 = SELECT(T_wide_v, nms_corners_inside, nms_corners_read, nms_kept_corners_choice_3);
             }
             nms_kept_corners_choice_2 = SELECT(T_wide_v, fills, nms_kept_corners_choice_3, nms_kept_corners_choice_2);
@@ -1033,7 +1034,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
             T_wide_v nms_kept_corners_choice_4 = (T_wide_v)0.0f;
             if (any_lane(nms_corners_inside)) {
                 const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, at_lanes(&g->nms_corners_at_3, here)
-                    + nms_corners_index * g->nms_corners_per_step, nms_corners_inside & live_lanes(live));
+                    + nms_corners_index * g->nms_corners_per_step, g->nms_corners_reach, nms_corners_inside & live_lanes(live));
                 nms_kept_corners_choice_4 = SELECT(T_wide_v, nms_corners_inside, nms_corners_read, nms_kept_corners_choice_4);
             }
             nms_kept_corners_choice_3 = SELECT(T_wide_v, fills, nms_kept_corners_choice_4, nms_kept_corners_choice_3);
@@ -1045,7 +1046,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
             T_wide_v nms_kept_corners_choice_5 = (T_wide_v)0.0f;
             if (any_lane(nms_corners_inside)) {
                 const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, at_lanes(&g->nms_corners_at_4, here)
-                    + nms_corners_index * g->nms_corners_per_step, nms_corners_inside & live_lanes(live));
+                    + nms_corners_index * g->nms_corners_per_step, g->nms_corners_reach, nms_corners_inside & live_lanes(live));
                 nms_kept_corners_choice_5 = SELECT(T_wide_v, nms_corners_inside, nms_corners_read, nms_kept_corners_choice_5);
             }
             nms_kept_corners_choice_4 = SELECT(T_wide_v, fills, nms_kept_corners_choice_5, nms_kept_corners_choice_4);
@@ -1121,7 +1122,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     i64_v boxes_choice = (i64_v)(-1L);
     if (any_lane(top_k_indices_2_inside)) {
         const i64_v top_k_indices_2_read = GATHER(i64, data.top_k_indices_2, at_lanes(&g->top_k_indices_2_at, p) + CAST(ix_v, nms_kept_read)
-            * g->top_k_indices_2_per_step, top_k_indices_2_inside & live_lanes(live));
+            * g->top_k_indices_2_per_step, g->top_k_indices_2_reach, top_k_indices_2_inside & live_lanes(live));
         boxes_choice = SELECT(i64_v, top_k_indices_2_inside, top_k_indices_2_read, boxes_choice);
     }
     const ix_v boxes_index = SATURATE(ix_v, i64_v, boxes_choice);
@@ -1131,7 +1132,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         T_wide_v proposals_choice = (T_wide_v)0.0f;
         if (any_lane(boxes_inside)) {
             const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, at_lanes(&g->boxes_at, here) + boxes_index * g->boxes_per_step,
-                boxes_inside & live_lanes(live));
+                g->boxes_reach, boxes_inside & live_lanes(live));
             proposals_choice = SELECT(T_wide_v, boxes_inside, boxes_read, proposals_choice);
         }
         WRITE(C_t, data.proposals, across(&g->proposals_at, here, 0), live, CONVERT_SCALED(C_v, T_wide_v, proposals_choice,
@@ -1175,7 +1176,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     i64_v top_k_values_choice = (i64_v)(-1L);
     if (any_lane(top_k_indices_2_inside)) {
         const i64_v top_k_indices_2_read = GATHER(i64, data.top_k_indices_2, at_lanes(&g->top_k_indices_2_at, p) + CAST(ix_v, nms_kept_read)
-            * g->top_k_indices_2_per_step, top_k_indices_2_inside & live_lanes(live));
+            * g->top_k_indices_2_per_step, g->top_k_indices_2_reach, top_k_indices_2_inside & live_lanes(live));
         top_k_values_choice = SELECT(i64_v, top_k_indices_2_inside, top_k_indices_2_read, top_k_values_choice);
     }
     const ix_v top_k_values_index = SATURATE(ix_v, i64_v, top_k_values_choice);
@@ -1185,7 +1186,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         T_v confidences_choice = (T_v)(CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0.0f, g->confidences_scale, g->confidences_zero_point));
         if (any_lane(top_k_values_inside)) {
             const T_v top_k_values_read = GATHER(T_t, data.top_k_values, at_lanes(&g->top_k_values_at, here) + top_k_values_index
-                * g->top_k_values_per_step, top_k_values_inside & live_lanes(live));
+                * g->top_k_values_per_step, g->top_k_values_reach, top_k_values_inside & live_lanes(live));
             T_v confidences_choice_2 = top_k_values_read;
             if (OPT_rescales_1) {
                 const T_wide_v top_k_values_value = DEQUANTIZE(T_v, top_k_values_read, g->scores_scale, g->scores_zero_point);

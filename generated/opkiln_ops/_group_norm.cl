@@ -445,14 +445,17 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth int
     T_wide_v origin = (T_wide_v)0.0f;
     if (g->origin_in_bounds != 0) {
         const ix_v x_product = g2 * g->M;
-        origin = WIDEN(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at_2, p) + g2 * g->x_per_g, MASK(0 <= x_product) & MASK(x_product < g->C)
-            & EVERY(g->origin_in_bounds != 0) & live_lanes(live)));
+        origin = WIDEN(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at_2, p) + g2 * g->x_per_g, g->x_reach, MASK(0 <= x_product)
+            & MASK(x_product < g->C) & EVERY(g->origin_in_bounds != 0) & live_lanes(live)));
     }
     const T_wide_v normal_converted = CAST(T_wide_v, SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / tiny_sum < ABS(T_wide_v,
         origin)), (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1));
-    const T_wide_v gains_read = GATHER(T_wide_t, data.gains, at_lanes(&g->gains_at, p) + g2 * g->gains_per_g, live_lanes(live));
-    const T_wide_v centres_read = GATHER(T_wide_t, data.centres, at_lanes(&g->centres_at, p) + g2 * g->centres_per_g, live_lanes(live));
-    const T_wide_v factors_read = GATHER(T_wide_t, data.factors, at_lanes(&g->factors_at, p) + g2 * g->factors_per_g, live_lanes(live));
+    const T_wide_v gains_read = GATHER(T_wide_t, data.gains, at_lanes(&g->gains_at, p) + g2 * g->gains_per_g, g->gains_reach,
+        live_lanes(live));
+    const T_wide_v centres_read = GATHER(T_wide_t, data.centres, at_lanes(&g->centres_at, p) + g2 * g->centres_per_g, g->centres_reach,
+        live_lanes(live));
+    const T_wide_v factors_read = GATHER(T_wide_t, data.factors, at_lanes(&g->factors_at, p) + g2 * g->factors_per_g, g->factors_reach,
+        live_lanes(live));
     const T_wide_v normal = MULTIPLY_ADD(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value, normal_converted) - ROUNDED_PRODUCT(T_wide_v, origin,
         normal_converted), gains_read, -centres_read) * factors_read;
     const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, across(&g->weight_at, p, 0), live, g->weight_reach))
@@ -525,16 +528,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         T_wide_v origin = (T_wide_v)0.0f;
         if (g->origin_in_bounds != 0) {
             const ix_v x_product = g2 * g->M;
-            origin = WIDEN(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at_2, here) + g2 * g->x_per_g, MASK(0 <= x_product)
+            origin = WIDEN(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at_2, here) + g2 * g->x_per_g, g->x_reach, MASK(0 <= x_product)
                 & MASK(x_product < g->C) & EVERY(g->origin_in_bounds != 0) & live_lanes(live)));
         }
         const T_wide_v normal_converted = CAST(T_wide_v, SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / tiny_sum
             < ABS(T_wide_v, origin)), (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1));
-        const T_wide_v gains_read = GATHER(T_wide_t, data.gains, at_lanes(&g->gains_at, here) + g2 * g->gains_per_g, live_lanes(live));
+        const T_wide_v gains_read = GATHER(T_wide_t, data.gains, at_lanes(&g->gains_at, here) + g2 * g->gains_per_g, g->gains_reach,
+            live_lanes(live));
         const T_wide_v centres_read = GATHER(T_wide_t, data.centres, at_lanes(&g->centres_at, here) + g2 * g->centres_per_g,
-            live_lanes(live));
+            g->centres_reach, live_lanes(live));
         const T_wide_v factors_read = GATHER(T_wide_t, data.factors, at_lanes(&g->factors_at, here) + g2 * g->factors_per_g,
-            live_lanes(live));
+            g->factors_reach, live_lanes(live));
         const T_wide_v normal = MULTIPLY_ADD(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value, normal_converted) - ROUNDED_PRODUCT(T_wide_v,
             origin, normal_converted), gains_read, -centres_read) * factors_read;
         const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, across(&g->weight_at, here, 0), live, g->weight_reach))

@@ -54,6 +54,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     RUNNING(T_wide_t) ties_so_far = (RUNNING(T_wide_t))0.0f, ties_levels[3] = {(RUNNING(T_wide_t))0};
     if (IS_FLOAT(T_t) && runs(team, 1)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
         FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
+        FETCH_OWN_ROW(T_t, data.y, &g->y_at, p, n);
         T_wide_v x_value;
         if (GPU && HELD) {
             x_value = x_value_held[slot];

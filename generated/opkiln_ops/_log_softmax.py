@@ -32,8 +32,9 @@ def plan(call: Call) -> None:
             values=(N, y.strides[len(A)], convert(beta, "f32") < 1.0, x.strides[len(A)]), lengths=(N,),
             assumes=((y_extent[len(A)] == N, "the window cuts axis n"),), item=BYTES[T], sweeps=True, leader=y_at)
         lanes = Lanes((Access(x_at, factors=(x.strides[len(A)],)),), (Access(y_at, factors=(y.strides[len(A)],)),), BYTES[T])
-        if not (short_rows(block, lanes) or split_row(block, lanes, log_softmax_split, offsets[0]) or row(block, lanes, holds=True)
-                or split_column(block, lanes, log_softmax_split, offsets[0]) or column(block, lanes, values=1)):
+        if not (short_rows(block, lanes) or split_row(block, lanes, log_softmax_split, offsets[0])
+                or row(block, lanes, holds=True, is_busy=True) or split_column(block, lanes, log_softmax_split, offsets[0])
+                or column(block, lanes, values=1)):
             block = replace(block, affines=(*affine(y.offset + y_start[len(A)] * y.strides[len(A)], y_steps, start), *x_at,
                     *affine(x.offset + y_start[len(A)] * x.strides[len(A)], x_steps, start)),
                 values=(y_extent[len(A)], y.strides[len(A)], convert(beta, "f32") < 1.0, N, x.strides[len(A)]))
@@ -50,7 +51,7 @@ class LogSoftmaxOp(Op):
     definition = define(plan, "softmax",
         "log_softmax<T: float | quantized>(x: T[*A, N @ axis, *B], axis: int = -1, beta: float in 1e-30.. = 1.0) -> (y: T[*A, N, *B])",
         ("y",), Parameter("x", "tensor", "T"), optional("axis", "int", "-1"), optional("beta", "scalar", "1.0", type="f64"),
-        types={"T": FLOAT + QUANTIZED}, digests={"_log_softmax.cl": "c1b5860a", "specs/softmax.op": "6c2b0548",
+        types={"T": FLOAT + QUANTIZED}, digests={"_log_softmax.cl": "d08fa368", "specs/softmax.op": "6c2b0548",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, axis: int = -1, beta: float = 1.0, **options: Unpack[RunOptions]) -> Any: ...

@@ -33,6 +33,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     RUNNING(T_wide_t) total_so_far = (RUNNING(T_wide_t))0.0f, total_levels[3] = {(RUNNING(T_wide_t))0};
     if ((ix)OPT_p <= 2 && runs(team, 0)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
         FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
+        FETCH_OWN_ROW(T_t, data.y, &g->y_at, p, n);
         const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
         const T_wide_v unit_abs = ABS(T_wide_v, own);
         TAKE_SUM(T_wide_t, total_so_far, ((ix)OPT_p == 1 ? unit_abs : (ix)OPT_p == 2 ? own * own : POW(T_wide_v, unit_abs,

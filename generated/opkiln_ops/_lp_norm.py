@@ -31,7 +31,7 @@ def plan(call: Call) -> None:
             values=(N, y.strides[len(A)], x.strides[len(A)]), spans=(p,), lengths=(N,),
             assumes=((y_extent[len(A)] == N, "the window cuts axis n"),), item=BYTES[T], sweeps=True, leader=y_at)
         lanes = Lanes((Access(x_at, factors=(x.strides[len(A)],)),), (Access(y_at, factors=(y.strides[len(A)],)),), BYTES[T])
-        if not (short_rows(block, lanes) or split_row(block, lanes, lp_norm_split, offsets[0]) or row(block, lanes)
+        if not (short_rows(block, lanes) or split_row(block, lanes, lp_norm_split, offsets[0]) or row(block, lanes, is_busy=True)
                 or split_column(block, lanes, lp_norm_split, offsets[0]) or column(block, lanes)):
             block = replace(block, affines=(*affine(y.offset + y_start[len(A)] * y.strides[len(A)], y_steps, start),
                     *affine(x.offset + y_start[len(A)] * x.strides[len(A)], x_steps, start), *x_at),
@@ -50,7 +50,7 @@ class LpNormOp(Op):
         "lp_norm<T: float>(x: T[*A, N @ axis, *B], axis: int = -1, const p: int in 1.. = 2, eps: float in 0.0.. = "
         "1e-12) -> (y: T[*A, N, *B])", ("y",), Parameter("x", "tensor", "T"), optional("axis", "int", "-1"), optional("p", "int", "2"),
         optional("eps", "scalar", "1e-12", type="f64"), types={"T": FLOAT},
-        digests={"_lp_norm.cl": "40c60ef5", "specs/normalisation.op": "da9d4a74", "specs/activation.op": "edc30976",
+        digests={"_lp_norm.cl": "3e005b29", "specs/normalisation.op": "da9d4a74", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a", "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, axis: int = -1, p: int = 2, eps: float = 1e-12, **options: Unpack[RunOptions]) -> Any: ...

@@ -136,7 +136,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         const truth_v x_inside = MASK(0 <= row) & MASK(row < g->H) & (MASK(0 <= column) & MASK(column < g->W));
         T_v y_choice_2 = (T_v)(CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point));
         if (any_lane(x_inside)) {
-            const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + down * g->x_per_step + my_across * g->x_per_step_2,
+            const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + down * g->x_per_step + my_across * g->x_per_step_2, g->x_reach,
                 x_inside & live_lanes(live));
             T_v y_choice_3 = x_read;
             if (OPT_rescales_1) {

@@ -88,7 +88,7 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
         T_v y_choice_2 = (T_v)y_converted;
         if (any_lane(y_choice_test_2)) {
             const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2,
-                x_index_inside & (MASK(0 <= x_index_2) & MASK(x_index_2 < g->W)) & live_lanes(live));
+                g->x_reach, x_index_inside & (MASK(0 <= x_index_2) & MASK(x_index_2 < g->W)) & live_lanes(live));
             T_v y_choice_3 = x_read;
             if (OPT_rescales_1) {
                 const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
@@ -160,7 +160,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
             T_v y_choice_2 = (T_v)y_converted;
             if (any_lane(y_choice_test_2)) {
                 const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2,
-                    x_index_inside & (MASK(0 <= x_index_2) & MASK(x_index_2 < g->W)) & live_lanes(live));
+                    g->x_reach, x_index_inside & (MASK(0 <= x_index_2) & MASK(x_index_2 < g->W)) & live_lanes(live));
                 T_v y_choice_3 = x_read;
                 if (OPT_rescales_1) {
                     const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);

@@ -84,7 +84,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         T_wide_v p2 = (T_wide_v)0.0f;
         if (any_lane(boxes_index_inside)) {
             const T_wide_v boxes_value = WIDEN(T_v, GATHER(T_t, data.boxes, at_lanes(&g->boxes_at, here) + CAST(ix_v, box)
-                * g->boxes_per_step + boxes_index * g->boxes_per_step_2, boxes_index_inside & (MASK(0 <= boxes_index)
+                * g->boxes_per_step + boxes_index * g->boxes_per_step_2, g->boxes_reach, boxes_index_inside & (MASK(0 <= boxes_index)
                 & MASK(boxes_index < 4)) & live_lanes(live)));
             p2 = SELECT(T_wide_v, boxes_index_inside, boxes_value, p2);
         }
@@ -92,7 +92,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         if (any_lane(boxes_index_inside)) {
             const ix_v boxes_place = boxes_index + 2;
             const T_wide_v boxes_value = WIDEN(T_v, GATHER(T_t, data.boxes, at_lanes(&g->boxes_at_2, here) + CAST(ix_v, box)
-                * g->boxes_per_step + boxes_index * g->boxes_per_step_2, boxes_index_inside & (MASK(0 <= boxes_place)
+                * g->boxes_per_step + boxes_index * g->boxes_per_step_2, g->boxes_reach, boxes_index_inside & (MASK(0 <= boxes_place)
                 & MASK(boxes_place < 4)) & live_lanes(live)));
             q = SELECT(T_wide_v, boxes_index_inside, boxes_value, q);
         }
@@ -585,7 +585,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
             T_wide_v kept_corners_choice_2 = (T_wide_v)0.0f;
             if (any_lane(corners_inside)) {
                 const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at, here) + corners_index
-                    * g->corners_per_step, corners_inside & live_lanes(live));
+                    * g->corners_per_step, g->corners_reach, corners_inside & live_lanes(live));
                 kept_corners_choice_2 = SELECT(T_wide_v, corners_inside, corners_read, kept_corners_choice_2);
             }
             kept_corners_choice = SELECT(T_wide_v, fills, kept_corners_choice_2, kept_corners_choice);
@@ -597,7 +597,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
             T_wide_v kept_corners_choice_3 = (T_wide_v)0.0f;
             if (any_lane(corners_inside)) {
                 const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at_2, here) + corners_index
-                    * g->corners_per_step, corners_inside & live_lanes(live));
+                    * g->corners_per_step, g->corners_reach, corners_inside & live_lanes(live));
                 kept_corners_choice_3 = SELECT(T_wide_v, corners_inside, corners_read, kept_corners_choice_3);
             }
             kept_corners_choice_2 = SELECT(T_wide_v, fills, kept_corners_choice_3, kept_corners_choice_2);
@@ -609,7 +609,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
             T_wide_v kept_corners_choice_4 = (T_wide_v)0.0f;
             if (any_lane(corners_inside)) {
                 const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at_3, here) + corners_index
-                    * g->corners_per_step, corners_inside & live_lanes(live));
+                    * g->corners_per_step, g->corners_reach, corners_inside & live_lanes(live));
                 kept_corners_choice_4 = SELECT(T_wide_v, corners_inside, corners_read, kept_corners_choice_4);
             }
             kept_corners_choice_3 = SELECT(T_wide_v, fills, kept_corners_choice_4, kept_corners_choice_3);
@@ -621,7 +621,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
             T_wide_v kept_corners_choice_5 = (T_wide_v)0.0f;
             if (any_lane(corners_inside)) {
                 const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at_4, here) + corners_index
-                    * g->corners_per_step, corners_inside & live_lanes(live));
+                    * g->corners_per_step, g->corners_reach, corners_inside & live_lanes(live));
                 kept_corners_choice_5 = SELECT(T_wide_v, corners_inside, corners_read, kept_corners_choice_5);
             }
             kept_corners_choice_4 = SELECT(T_wide_v, fills, kept_corners_choice_5, kept_corners_choice_4);
@@ -666,7 +666,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     i64_v indices_choice = (i64_v)(-1L);
     if (any_lane(top_k_indices_inside)) {
         const i64_v top_k_indices_read = GATHER(i64, data.top_k_indices, at_lanes(&g->top_k_indices_at, p) + top_k_indices_index
-            * g->top_k_indices_per_step, top_k_indices_inside & live_lanes(live));
+            * g->top_k_indices_per_step, g->top_k_indices_reach, top_k_indices_inside & live_lanes(live));
         indices_choice = SELECT(i64_v, top_k_indices_inside, top_k_indices_read, indices_choice);
     }
     WRITE(i64, data.indices, across(&g->indices_at, p, 0), live, indices_choice);

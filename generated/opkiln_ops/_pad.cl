@@ -78,8 +78,8 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth int
                         (ix_v)(of_axis(&g->P, axis))) - of_axis(&g->before, axis), (ix_v)(of_axis(&g->table_3, axis)));
                     x_index_4 += MAX(ix_v, x_min, (ix_v)(of_axis(&g->table_4, axis))) * of_axis(&g->table_8, axis);
                 }
-                const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at_2, p) + x_index + x_index_2 + x_index_3 + x_index_4, (0 < y_min)
-                    & live_lanes(live));
+                const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at_2, p) + x_index + x_index_2 + x_index_3 + x_index_4, g->x_reach,
+                    (0 < y_min) & live_lanes(live));
                 T_v y_choice_3 = x_read;
                 if (OPT_rescales_1) {
                     const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
@@ -236,8 +236,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                         (ix_v)(of_axis(&g->P, axis))) - of_axis(&g->before, axis), (ix_v)(of_axis(&g->table_3, axis)));
                     x_index_4 += MAX(ix_v, x_min, (ix_v)(of_axis(&g->table_4, axis))) * of_axis(&g->table_8, axis);
                 }
-                const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at_2, p) + x_index + x_index_2 + x_index_3 + x_index_4, (0 < y_min)
-                    & live_lanes(live));
+                const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at_2, p) + x_index + x_index_2 + x_index_3 + x_index_4, g->x_reach,
+                    (0 < y_min) & live_lanes(live));
                 T_v y_choice_3 = x_read;
                 if (OPT_rescales_1) {
                     const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);

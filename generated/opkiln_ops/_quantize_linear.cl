@@ -59,10 +59,11 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
         fault_min = min_i32_v(fault_min, MASK(0 <= fault_choice) & MASK(fault_choice < of_axis(&g->P, axis)) ? (i32_v)1 : (i32_v)0);
     }
     const S_wide_v scale_value = WIDEN(S_v, GATHER(S_t, data.scale, at_lanes(&g->scale_at, p) + scale_index * g->scale_per_step,
-        (0 < fault_min) & live_lanes(live)));
+        g->scale_reach, (0 < fault_min) & live_lanes(live)));
     const S_T_float_v steps = ROUND(S_T_float_v, CAST(S_T_float_v, x_value) / CAST(S_T_float_v, scale_value));
     const U_wide_v y_choice = OPT_has_zero_point ? DEQUANTIZE(U_v, GATHER(U_t, data.zero_point, at_lanes(&g->zero_point_at, p) + scale_index
-        * g->zero_point_per_step, (0 < fault_min) & live_lanes(live)), g->zero_point_scale, g->zero_point_zero_point) : (U_wide_v)0;
+        * g->zero_point_per_step, g->zero_point_reach, (0 < fault_min) & live_lanes(live)), g->zero_point_scale, g->zero_point_zero_point)
+        : (U_wide_v)0;
     const i32_v fault_max = max_i32_v(0 < fault_min ? (i32_v)0 : (i32_v)1, OPT_has_zero_point ? (0 < fault_min ? (i32_v)0 : (i32_v)2)
         : (i32_v)0);
     report_lanes(data.status, data.token, fault_max, live);
@@ -159,11 +160,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         const Point here = moved(p, 0, 0, plane);
         const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, here, 0), live, g->x_reach));
         const S_wide_v scale_value = WIDEN(S_v, GATHER(S_t, data.scale, at_lanes(&g->scale_at, here) + scale_index * g->scale_per_step,
-            (0 < fault_min) & live_lanes(live)));
+            g->scale_reach, (0 < fault_min) & live_lanes(live)));
         const S_T_float_v steps = ROUND(S_T_float_v, CAST(S_T_float_v, x_value) / CAST(S_T_float_v, scale_value));
         const U_wide_v y_choice = OPT_has_zero_point ? DEQUANTIZE(U_v, GATHER(U_t, data.zero_point, at_lanes(&g->zero_point_at, here)
-            + scale_index * g->zero_point_per_step, (0 < fault_min) & live_lanes(live)), g->zero_point_scale, g->zero_point_zero_point)
-            : (U_wide_v)0;
+            + scale_index * g->zero_point_per_step, g->zero_point_reach, (0 < fault_min) & live_lanes(live)), g->zero_point_scale,
+            g->zero_point_zero_point) : (U_wide_v)0;
         report_lanes(data.status, data.token, fault_max, live);
         WRITE(U_t, data.y, across(&g->y_at, here, 0), live, SATURATE_SCALED(U_v, S_T_float_v, SELECT(S_T_float_v, ISNAN(S_T_float_v, steps),
             (S_T_float_v)0.0f, steps) + CAST(S_T_float_v, y_choice), g->y_scale, g->y_zero_point));

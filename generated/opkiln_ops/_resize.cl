@@ -154,7 +154,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const truth_v column_inside = EVERY(interior) | MASK(column < g->W);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + row * g->x_per_row + column * g->x_per_column,
+        const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + row * g->x_per_row + column * g->x_per_column, g->x_reach,
             row_inside & (fault_test & column_inside) & live_lanes(live));
         T_v y_choice = x_read;
         if (OPT_rescales_1) {
@@ -337,14 +337,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
         const T_wide_v first_3 = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + first * g->x_per_first + first_2
-            * g->x_per_first_2, first_inside & first_inside_3 & live_lanes(live)), g->x_scale, g->x_zero_point);
+            * g->x_per_first_2, g->x_reach, first_inside & first_inside_3 & live_lanes(live)), g->x_scale, g->x_zero_point);
         const T_float_v upper_value = fn_blended_pixel_lanes(first_3);
         const truth_v upper_test = MASK(my_across == (T_float_t)0.0f);
         T_float_v upper = (T_float_v)0.0f;
         if (any_lane(upper_test)) upper = upper_value;
         if (any_lane(!upper_test)) {
             const T_wide_v second = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + first * g->x_per_first + right
-                * g->x_per_first_2, first_inside & right_inside & live_lanes(live)), g->x_scale, g->x_zero_point);
+                * g->x_per_first_2, g->x_reach, first_inside & right_inside & live_lanes(live)), g->x_scale, g->x_zero_point);
             upper = SELECT(T_float_v, upper_test, upper, MULTIPLY_ADD(T_float_v, upper_value, lower_difference, ROUNDED_PRODUCT(T_float_v,
                 fn_blended_pixel_lanes_2(first_3, second), my_across)));
         }
@@ -354,14 +354,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         if (any_lane(!value_test)) {
             const truth_v bottom_inside = fault_test_3 & MASK(bottom < g->H);
             const T_wide_v third = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + bottom * g->x_per_first + first_2
-                * g->x_per_first_2, bottom_inside & first_inside_3 & live_lanes(live)), g->x_scale, g->x_zero_point);
+                * g->x_per_first_2, g->x_reach, bottom_inside & first_inside_3 & live_lanes(live)), g->x_scale, g->x_zero_point);
             const T_float_v lower_value = fn_blended_pixel_lanes_2(first_3, third);
             const truth_v lower_test = MASK(my_across == (T_float_t)0.0f);
             T_float_v lower = (T_float_v)0.0f;
             if (any_lane(lower_test)) lower = lower_value;
             if (any_lane(!lower_test)) {
                 const T_wide_v fourth = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + bottom * g->x_per_first + right
-                    * g->x_per_first_2, bottom_inside & right_inside & live_lanes(live)), g->x_scale, g->x_zero_point);
+                    * g->x_per_first_2, g->x_reach, bottom_inside & right_inside & live_lanes(live)), g->x_scale, g->x_zero_point);
                 lower = SELECT(T_float_v, lower_test, lower, MULTIPLY_ADD(T_float_v, lower_value, lower_difference,
                     ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_3, fourth), my_across)));
             }

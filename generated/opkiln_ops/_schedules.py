@@ -19,7 +19,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, padded, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "d651cc20", "frames/contraction.cl": "9b832e02", "frames/factors_m_by_m.cl": "eaa6d89a",
+DIGESTS = {"prelude.cl": "8e4f6ce8", "frames/contraction.cl": "9b832e02", "frames/factors_m_by_m.cl": "eaa6d89a",
     "frames/factors_mmm_bounded_by_mm_bounded.cl": "eee215ac", "frames/factors_mmmm_bounded_by_mm_bounded.cl": "1ded0009",
     "frames/factors_mmmm_bounded_by_mmmm_2_by_2_in_1_share_2.cl": "4e113698", "frames/factors_mmmmm_bounded_by_mm_bounded.cl": "b59b9345",
     "frames/factors_mmmmmm_bounded_by_mmmmm_bounded.cl": "d1e95de9", "frames/factors_mmms_bounded_by_m.cl": "0ea85d72",
@@ -1059,13 +1059,13 @@ def row_options(kernel: Kernel, lanes: Lanes, largest_group: int, holds: bool, c
     return {"VEC": vec, "STEP": read_step, "TEAM": kernel.team, "HELD": held, "RAGGED": int(ragged)}
 
 
-def row_caches(kernel: Kernel, ahead: int) -> Options:
+def row_caches(kernel: Kernel, ahead: int, may_stream: bool) -> Options:
     length = longest_loop(kernel.block)
     elements = kernel.block.count * length if kernel.block.sweeps else 0
-    return cache_options(kernel, ahead, elements, length >= STREAMED_ROW)
+    return cache_options(kernel, ahead, elements, may_stream and length >= STREAMED_ROW)
 
 
-def row(block: Block, lanes: Lanes, holds: bool = False, costly_values: int = 0) -> bool:
+def row(block: Block, lanes: Lanes, holds: bool = False, costly_values: int = 0, is_busy: bool = False) -> bool:
     """A team for each row. If it `holds` values between passes, a CPU holds only the costly ones."""
     kernel = offer(block, "row", "row")
     length = longest_loop(block)
@@ -1076,7 +1076,9 @@ def row(block: Block, lanes: Lanes, holds: bool = False, costly_values: int = 0)
         return False
     run = 1 if kernel.gpu else max(min(ROW_TILE // max(length, 1), points_per_item(block)), 1)
     # A kernel that goes over its row again fetches the next one meanwhile.
-    launch_teams(kernel, run, {**options, **row_caches(kernel, 0 if block.sweeps else FAR_AHEAD)})
+    # One that `is_busy` with a function fetches its output too, where streaming that would be a wait of its own.
+    caches = row_caches(kernel, 0 if block.sweeps else FAR_AHEAD, not is_busy)
+    launch_teams(kernel, run, {**options, **caches})
     return True
 
 
@@ -1088,7 +1090,7 @@ def split_row(block: Block, lanes: Lanes, cut: Split, partials_at: int) -> bool:
     if not kernel.is_taken():
         return False
     parts = min(cut.most_parts, max(longest_loop(block) // ROW_PART, LEAST_PARTS))
-    launch_parts(kernel, 1, {**options, **row_caches(kernel, FAR_AHEAD)}, cut, parts, partials_at)
+    launch_parts(kernel, 1, {**options, **row_caches(kernel, FAR_AHEAD, True)}, cut, parts, partials_at)
     return True
 
 

@@ -34,6 +34,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     RUNNING(T_wide_t) total_so_far = (RUNNING(T_wide_t))0.0f, total_levels[3] = {(RUNNING(T_wide_t))0};
     if (runs(team, 1)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
         FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
+        FETCH_OWN_ROW(T_t, data.y, &g->y_at, p, n);
         T_wide_v x_value;
         if (GPU && HELD) {
             x_value = x_value_held[slot];

@@ -79,7 +79,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         T_v y_choice = (T_v)(CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point));
         if (any_lane(y_choice_test)) {
             const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2
-                + x_index_3 * g->x_per_step_3, MASK(0 <= x_index) & MASK(x_index < g->N) & row_inside & column_inside & live_lanes(live));
+                + x_index_3 * g->x_per_step_3, g->x_reach, MASK(0 <= x_index) & MASK(x_index < g->N) & row_inside & column_inside
+                & live_lanes(live));
             T_v y_choice_2 = x_read;
             if (OPT_rescales_1) {
                 const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);

@@ -76,7 +76,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
             T_v y_choice_2 = (T_v)y_converted;
             if (any_lane(x_inside)) {
                 const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2,
-                    x_inside & live_lanes(live));
+                    g->x_reach, x_inside & live_lanes(live));
                 T_v y_choice_3 = x_read;
                 if (OPT_rescales_1) {
                     const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);

@@ -1019,6 +1019,15 @@ INLINE f32 exp_f32(f32 x) {
 }
 INLINE f32_v exp_f32_v(f32_v x) {
 #if TUNED && !GPU
+#if CLANG_ON_CPU && VEC == 16
+    // Up to 87 either way, 2^n is a float. The result has the same bits as below.
+    const int16 size = as_int16(x) & 0x7FFFFFFF;
+    if (__builtin_expect(!any(max(size.lo, size.hi) > as_int(87.0f)), 1)) {
+        const f32_v biased = x * LOG2_E + (ROUNDER + 254), n = biased - (ROUNDER + 254);
+        const f32_v power = as_float16((as_uint16(biased) - 127) << 23);
+        return expm1_near_zero_f32_v((x - n * LN_2_HIGH) - n * LN_2_LOW) * power + power;
+    }
+#endif
     x = within_f32_v(x, -176.0f, 89.0f);
     const f32_v biased = x * LOG2_E + (ROUNDER + 254), n = biased - (ROUNDER + 254);
     return scaled_f32_v(expm1_near_zero_f32_v((x - n * LN_2_HIGH) - n * LN_2_LOW), biased);
@@ -2598,6 +2607,48 @@ INLINE u64_v load_when_u64(bool test, __global const u64 *buffer, Offset at) {
     return test ? load_u64(buffer, at) : (u64_v)0;
 }
 
+// Word n[k], for each k. Spelled so, clang finds the one instruction for it.
+#if CLANG_ON_CPU
+INLINE uint8 picked(uint8 words, uint8 n) { return (uint8)(words[n.s0], words[n.s1], words[n.s2], words[n.s3], words[n.s4], words[n.s5],
+    words[n.s6], words[n.s7]); }
+#elif !GPU
+INLINE uint8 picked(uint8 words, uint8 n) { return shuffle(words, n); }
+#endif
+
+// Lanes of which each eight lie within `span` elements from their first. Short elements are picked with their words.
+#define LOAD_NEAR(t, buffer, at, span) AS(LANES(t), CAT(load_near_, UNSIGNED_OF(t))((__global const UNSIGNED_OF(t) *)(buffer), at, span))
+#if TUNED && !GPU && VEC == 16
+INLINE u8_v load_near_u8(__global const u8 *buffer, ix_v at, int span) {
+    const u8_v a = load_u8(buffer, at.s0), b = load_u8(buffer, at.s8);
+    const uint16 n = convert_uint16(at - at.s0000000088888888), word = n / 4;
+    const uint16 words = (uint16)(picked(as_uint4(a).s01230123, word.lo), picked(as_uint4(b).s01230123, word.hi));
+    return CAST(u8_v, words >> n % 4 * 8);
+}
+#endif
+#if TUNED && !GPU && VEC == 16
+INLINE u16_v load_near_u16(__global const u16 *buffer, ix_v at, int span) {
+    const u16_v a = load_u16(buffer, at.s0), b = load_u16(buffer, at.s8);
+    const uint16 n = convert_uint16(at - at.s0000000088888888), word = n / 2;
+    const uint16 words = (uint16)(picked(as_uint8(a), word.lo), picked(as_uint8(b), word.hi));
+    return CAST(u16_v, words >> n % 2 * 16);
+}
+#endif
+#if TUNED && !GPU && VEC == 16
+INLINE u32_v load_near_u32(__global const u32 *buffer, ix_v at, int span) {
+    const u32_v a = load_u32(buffer, at.s0), b = load_u32(buffer, at.s8);
+    const uint16 n = convert_uint16(at - at.s0000000088888888), m = n & 7;
+    if (span == 8) return (uint16)(picked(a.lo, n.lo), picked(b.lo, n.hi));
+    return n == m ? (uint16)(picked(a.lo, m.lo), picked(b.lo, m.hi)) : (uint16)(picked(a.hi, m.lo), picked(b.hi, m.hi));
+}
+#endif
+#if TUNED && !GPU && VEC == 16
+INLINE u64_v load_near_u64(__global const u64 *buffer, ix_v at, int span) {
+    const u64_v a = load_u64(buffer, at.s0), b = load_u64(buffer, at.s8);
+    const uint16 n = convert_uint16(at - at.s0000000088888888);
+    return (ulong16)(shuffle(a, convert_ulong8(n.lo)), shuffle(b, convert_ulong8(n.hi)));
+}
+#endif
+
 #define STORE(t, buffer, at, value) CAT(store_, UNSIGNED_OF(t))((__global UNSIGNED_OF(t) *)(buffer), at, AS(LANES(UNSIGNED_OF(t)), \
     (LANES(t))(value)))
 INLINE void store_u8(__global u8 *buffer, Offset at, u8_v value) {
@@ -3142,24 +3193,69 @@ RARE u64_v stride_through_u64(__global const u64 *buffer, Offset at, ix step) {
     return found.all;
 }
 
-// Lanes from anywhere. Where `mask` is false, they may hold anything.
-#define GATHER(t, buffer, at, mask) AS(LANES(t), CAT(gather_, UNSIGNED_OF(t))((__global const UNSIGNED_OF(t) *)(buffer), at, mask))
-INLINE u8_v gather_u8(__global const u8 *buffer, ix_v at, truth_v mask) {
+// Lanes from anywhere. Where `mask` is false, they may hold anything. A CPU picks close ones out of whole vectors.
+#define GATHER(t, buffer, at, reach, mask) AS(LANES(t), CAT(gather_, UNSIGNED_OF(t))((__global const UNSIGNED_OF(t) *)(buffer), at, reach, \
+    mask))
+INLINE u8_v gather_u8(__global const u8 *buffer, ix_v at, Reach reach, truth_v mask) {
+#if TUNED && !GPU && VEC == 16
+    const ix lower = FIRST_LANE(ix, at);
+    const ix upper = FIRST_LANE(ix, SWAP_8(ix, at));
+    const ix last = FIRST_LANE(ix, SWAP_4(ix, SWAP_2(ix, SWAP_1(ix, at))));
+    const truth inside = MIN(ix, lower, upper) >= reach.low && MAX(ix, lower, upper) <= reach.high - 15;
+    if ((int)sizeof(u8) <= 4 && inside && (SUB(ix, last, lower) >> 4) == 0) {
+        const ix_v beyond = SUB(ix_v, at, SELECT(ix_v, lane_numbers() < 8, (ix_v)lower, (ix_v)upper));
+        if ((int)sizeof(u8) == 4 && !any_lane(MASK((beyond >> 3) != 0))) return load_near_u8(buffer, at, 8);
+        if (!any_lane(MASK((beyond >> 4) != 0))) return load_near_u8(buffer, at, 16);
+    }
+#endif
     if (TUNED && !GPU && !any_lane(!mask | MASK(at != lanes_from(FIRST_LANE(ix, at)))))
         return load_u8(buffer, FIRST_LANE(ix, at));
     return pick_lanes_u8(buffer, at, mask);
 }
-INLINE u16_v gather_u16(__global const u16 *buffer, ix_v at, truth_v mask) {
+INLINE u16_v gather_u16(__global const u16 *buffer, ix_v at, Reach reach, truth_v mask) {
+#if TUNED && !GPU && VEC == 16
+    const ix lower = FIRST_LANE(ix, at);
+    const ix upper = FIRST_LANE(ix, SWAP_8(ix, at));
+    const ix last = FIRST_LANE(ix, SWAP_4(ix, SWAP_2(ix, SWAP_1(ix, at))));
+    const truth inside = MIN(ix, lower, upper) >= reach.low && MAX(ix, lower, upper) <= reach.high - 15;
+    if ((int)sizeof(u16) <= 4 && inside && (SUB(ix, last, lower) >> 4) == 0) {
+        const ix_v beyond = SUB(ix_v, at, SELECT(ix_v, lane_numbers() < 8, (ix_v)lower, (ix_v)upper));
+        if ((int)sizeof(u16) == 4 && !any_lane(MASK((beyond >> 3) != 0))) return load_near_u16(buffer, at, 8);
+        if (!any_lane(MASK((beyond >> 4) != 0))) return load_near_u16(buffer, at, 16);
+    }
+#endif
     if (TUNED && !GPU && !any_lane(!mask | MASK(at != lanes_from(FIRST_LANE(ix, at)))))
         return load_u16(buffer, FIRST_LANE(ix, at));
     return pick_lanes_u16(buffer, at, mask);
 }
-INLINE u32_v gather_u32(__global const u32 *buffer, ix_v at, truth_v mask) {
+INLINE u32_v gather_u32(__global const u32 *buffer, ix_v at, Reach reach, truth_v mask) {
+#if TUNED && !GPU && VEC == 16
+    const ix lower = FIRST_LANE(ix, at);
+    const ix upper = FIRST_LANE(ix, SWAP_8(ix, at));
+    const ix last = FIRST_LANE(ix, SWAP_4(ix, SWAP_2(ix, SWAP_1(ix, at))));
+    const truth inside = MIN(ix, lower, upper) >= reach.low && MAX(ix, lower, upper) <= reach.high - 15;
+    if ((int)sizeof(u32) <= 4 && inside && (SUB(ix, last, lower) >> 4) == 0) {
+        const ix_v beyond = SUB(ix_v, at, SELECT(ix_v, lane_numbers() < 8, (ix_v)lower, (ix_v)upper));
+        if ((int)sizeof(u32) == 4 && !any_lane(MASK((beyond >> 3) != 0))) return load_near_u32(buffer, at, 8);
+        if (!any_lane(MASK((beyond >> 4) != 0))) return load_near_u32(buffer, at, 16);
+    }
+#endif
     if (TUNED && !GPU && !any_lane(!mask | MASK(at != lanes_from(FIRST_LANE(ix, at)))))
         return load_u32(buffer, FIRST_LANE(ix, at));
     return pick_lanes_u32(buffer, at, mask);
 }
-INLINE u64_v gather_u64(__global const u64 *buffer, ix_v at, truth_v mask) {
+INLINE u64_v gather_u64(__global const u64 *buffer, ix_v at, Reach reach, truth_v mask) {
+#if TUNED && !GPU && VEC == 16
+    const ix lower = FIRST_LANE(ix, at);
+    const ix upper = FIRST_LANE(ix, SWAP_8(ix, at));
+    const ix last = FIRST_LANE(ix, SWAP_4(ix, SWAP_2(ix, SWAP_1(ix, at))));
+    const truth inside = MIN(ix, lower, upper) >= reach.low && MAX(ix, lower, upper) <= reach.high - 15;
+    if ((int)sizeof(u64) <= 4 && inside && (SUB(ix, last, lower) >> 4) == 0) {
+        const ix_v beyond = SUB(ix_v, at, SELECT(ix_v, lane_numbers() < 8, (ix_v)lower, (ix_v)upper));
+        if ((int)sizeof(u64) == 4 && !any_lane(MASK((beyond >> 3) != 0))) return load_near_u64(buffer, at, 8);
+        if (!any_lane(MASK((beyond >> 4) != 0))) return load_near_u64(buffer, at, 16);
+    }
+#endif
     if (TUNED && !GPU && !any_lane(!mask | MASK(at != lanes_from(FIRST_LANE(ix, at)))))
         return load_u64(buffer, FIRST_LANE(ix, at));
     return pick_lanes_u64(buffer, at, mask);
@@ -3457,6 +3553,22 @@ INLINE void fetch_next_row_u32(__global const u32 *buffer, const Affine *affine,
 INLINE void fetch_next_row_u64(__global const u64 *buffer, const Affine *affine, Point p, ix along) {
     if (!GPU && STEP && affine->step[0] != 0)
         fetch_past_u64(buffer, (i64)affine_at(affine, p) + (affine->step[0] < 512 ? 4 : 1) * (i64)affine->step[0] + along, 0);
+}
+
+// The same for the row that it is about to write, unless that goes past the caches.
+#define FETCH_OWN_ROW(t, buffer, affine, p, along) CAT(fetch_own_row_, UNSIGNED_OF(t))((__global UNSIGNED_OF(t) *)(buffer), affine, p, \
+    along)
+INLINE void fetch_own_row_u8(__global u8 *buffer, const Affine *affine, Point p, ix along) {
+    if (!GPU && STEP && !STREAM) fetch_past_u8(buffer, (i64)affine_at(affine, p) + along, 0);
+}
+INLINE void fetch_own_row_u16(__global u16 *buffer, const Affine *affine, Point p, ix along) {
+    if (!GPU && STEP && !STREAM) fetch_past_u16(buffer, (i64)affine_at(affine, p) + along, 0);
+}
+INLINE void fetch_own_row_u32(__global u32 *buffer, const Affine *affine, Point p, ix along) {
+    if (!GPU && STEP && !STREAM) fetch_past_u32(buffer, (i64)affine_at(affine, p) + along, 0);
+}
+INLINE void fetch_own_row_u64(__global u64 *buffer, const Affine *affine, Point p, ix along) {
+    if (!GPU && STEP && !STREAM) fetch_past_u64(buffer, (i64)affine_at(affine, p) + along, 0);
 }
 
 // How many times VEC can be halved.

@@ -18,7 +18,7 @@ from opkiln_runtime.abi import WORKSPACE, Call, Launch, Layout, Target
 from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor, fits_32_bits, flag, geometry, is_steady, lead_with,
     place_affines, place_boxes, power_of_two, reach, span, steady_axis, step, sub, tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "1530712d", "frames/general.cl": "ee4a7e4d", "frames/general_lanes_returns.cl": "0db10b3d",
+DIGESTS = {"prelude.cl": "917aa75f", "frames/general.cl": "ee4a7e4d", "frames/general_lanes_returns.cl": "0db10b3d",
     "frames/map_returns.cl": "44674d1e", "frames/short_rows.cl": "316f86bd", "frames/teams.cl": "09f8caad",
     "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_split.cl": "9b702773", "frames/teams_split.cl": "6fe427a3",
     "frames/transpose.cl": "32805ea0"}
@@ -878,13 +878,13 @@ def row_options(kernel: Kernel, lanes: Lanes, largest_group: int, holds: bool, c
     return {"VEC": vec, "STEP": read_step, "TEAM": kernel.team, "HELD": held, "RAGGED": int(ragged)}
 
 
-def row_caches(kernel: Kernel, ahead: int) -> Options:
+def row_caches(kernel: Kernel, ahead: int, may_stream: bool) -> Options:
     length = longest_loop(kernel.block)
     elements = kernel.block.count * length if kernel.block.sweeps else 0
-    return cache_options(kernel, ahead, elements, length >= STREAMED_ROW)
+    return cache_options(kernel, ahead, elements, may_stream and length >= STREAMED_ROW)
 
 
-def row(block: Block, lanes: Lanes, holds: bool = False, costly_values: int = 0) -> bool:
+def row(block: Block, lanes: Lanes, holds: bool = False, costly_values: int = 0, is_busy: bool = False) -> bool:
     """A team for each row. If it `holds` values between passes, a CPU holds only the costly ones."""
     kernel = offer(block, "row", "row")
     length = longest_loop(block)
@@ -895,7 +895,9 @@ def row(block: Block, lanes: Lanes, holds: bool = False, costly_values: int = 0)
         return False
     run = 1 if kernel.gpu else max(min(ROW_TILE // max(length, 1), points_per_item(block)), 1)
     # A kernel that goes over its row again fetches the next one meanwhile.
-    launch_teams(kernel, run, {**options, **row_caches(kernel, 0 if block.sweeps else FAR_AHEAD)})
+    # One that `is_busy` with a function fetches its output too, where streaming that would be a wait of its own.
+    caches = row_caches(kernel, 0 if block.sweeps else FAR_AHEAD, not is_busy)
+    launch_teams(kernel, run, {**options, **caches})
     return True
 
 
@@ -907,7 +909,7 @@ def split_row(block: Block, lanes: Lanes, cut: Split, partials_at: int) -> bool:
     if not kernel.is_taken():
         return False
     parts = min(cut.most_parts, max(longest_loop(block) // ROW_PART, LEAST_PARTS))
-    launch_parts(kernel, 1, {**options, **row_caches(kernel, FAR_AHEAD)}, cut, parts, partials_at)
+    launch_parts(kernel, 1, {**options, **row_caches(kernel, FAR_AHEAD, True)}, cut, parts, partials_at)
     return True
 
 

@@ -20,6 +20,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     RUNNING(f32) reciprocal_sum_so_far = 0.0f, reciprocal_sum_levels[3] = {(RUNNING(f32))0};
     if (runs(team, 0)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
         FETCH_NEXT_ROW(f32, data.x, &g->x_at, p, n);
+        FETCH_OWN_ROW(f32, data.y, &g->y_at, p, n);
         const f32_v x_read = READ(f32, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach);
         const f32_v y_exp = exp_f32_v(x_read);
         if (HELD) y_exp_held[slot] = y_exp;

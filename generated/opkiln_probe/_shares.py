@@ -24,7 +24,7 @@ def plan(call: Call) -> None:
             sweeps=True, leader=y_at)
         lanes = Lanes((Access(x_at, factors=(x.strides[1],)),), (Access(y_at, factors=(y.strides[1],)),), 4)
         if not (short_rows(block, lanes) or split_row(block, lanes, shares_split, offsets[0])
-                or row(block, lanes, holds=True, costly_values=1) or split_column(block, lanes, shares_split, offsets[0])
+                or row(block, lanes, holds=True, costly_values=1, is_busy=True) or split_column(block, lanes, shares_split, offsets[0])
                 or column(block, lanes, values=1)):
             block = replace(block, affines=(*affine(y.offset + y_start[1] * y.strides[1], (y.strides[0],), start),
                     *affine(x.offset + y_start[1] * x.strides[1], (x.strides[0],), start), *x_at),
@@ -39,6 +39,6 @@ class SharesOp(Op):
     """
 
     definition = define(plan, "probe", "shares(x: f32[M, N] in 0.5..4.0) -> (y: f32[M, N])", ("y",), Parameter("x", "tensor", "f32"),
-        digests={"_shares.cl": "aaa60301", "specs/probe.op": "ae9e4e44"})
+        digests={"_shares.cl": "df81b492", "specs/probe.op": "ae9e4e44"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, **options: Unpack[RunOptions]) -> Any: ...

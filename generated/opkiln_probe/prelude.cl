@@ -573,6 +573,15 @@ INLINE f32 exp_f32(f32 x) {
 }
 INLINE f32_v exp_f32_v(f32_v x) {
 #if TUNED && !GPU
+#if CLANG_ON_CPU && VEC == 16
+    // Up to 87 either way, 2^n is a float. The result has the same bits as below.
+    const int16 size = as_int16(x) & 0x7FFFFFFF;
+    if (__builtin_expect(!any(max(size.lo, size.hi) > as_int(87.0f)), 1)) {
+        const f32_v biased = x * LOG2_E + (ROUNDER + 254), n = biased - (ROUNDER + 254);
+        const f32_v power = as_float16((as_uint16(biased) - 127) << 23);
+        return expm1_near_zero_f32_v((x - n * LN_2_HIGH) - n * LN_2_LOW) * power + power;
+    }
+#endif
     x = within_f32_v(x, -176.0f, 89.0f);
     const f32_v biased = x * LOG2_E + (ROUNDER + 254), n = biased - (ROUNDER + 254);
     return scaled_f32_v(expm1_near_zero_f32_v((x - n * LN_2_HIGH) - n * LN_2_LOW), biased);
@@ -1110,6 +1119,13 @@ INLINE void write_u64(__global u64 *buffer, Strided place, i32 live, u64_v value
 INLINE void fetch_next_row_u32(__global const u32 *buffer, const Affine *affine, Point p, ix along) {
     if (!GPU && STEP && affine->step[0] != 0)
         fetch_past_u32(buffer, (i64)affine_at(affine, p) + (affine->step[0] < 512 ? 4 : 1) * (i64)affine->step[0] + along, 0);
+}
+
+// The same for the row that it is about to write, unless that goes past the caches.
+#define FETCH_OWN_ROW(t, buffer, affine, p, along) CAT(fetch_own_row_, UNSIGNED_OF(t))((__global UNSIGNED_OF(t) *)(buffer), affine, p, \
+    along)
+INLINE void fetch_own_row_u32(__global u32 *buffer, const Affine *affine, Point p, ix along) {
+    if (!GPU && STEP && !STREAM) fetch_past_u32(buffer, (i64)affine_at(affine, p) + along, 0);
 }
 
 // How many times VEC can be halved.

@@ -35,7 +35,8 @@ def schedule(block: Description) -> None:
     costly = routine.body.held_costly
     purpose = "A team for each row, with vectors along it."
     kernel = Kernel(stage.name("row"), "row", purpose, routine, _knobs(holds, costly))
-    block.offer(kernel, "row", record, false=["holds"] * (not holds), holds=truth(holds), costly_values=integer(costly))
+    facts = {"holds": truth(holds), "costly_values": integer(costly), "is_busy": truth(routine.body.is_busy)}
+    block.offer(kernel, "row", record, false=["holds"] * (not holds), **facts)
 
 
 def _knobs(holds: bool, cpu_values: int) -> Knobs:

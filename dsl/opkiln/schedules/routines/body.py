@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 
 from opkiln.ir.expressions import Expr, walk
 from opkiln.schedules.lowering.nodes import Access, Lowered
-from opkiln.schedules.lowering.static import Statics, is_slow
+from opkiln.schedules.lowering.static import Statics, is_function, is_slow
 from opkiln.schedules.routines.lanes import Lanes
 from opkiln.schedules.routines.placement import Placement
 
@@ -45,6 +45,12 @@ class Body:
     def held_costly(self) -> int:
         """How many of those are costly, so that a CPU holds them even where it would read the others again."""
         return sum(map(calls_function, self._kept))
+
+    @cached_property
+    def is_busy(self) -> bool:
+        """Whether a pass calls a function such as `exp` for each element."""
+        passes = self.placement.passes
+        return any(is_function(node) and each.index in node.free for each in passes for node in walk(*each.reductions))
 
     @cached_property
     def steady(self) -> bool:

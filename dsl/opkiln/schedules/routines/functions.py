@@ -182,7 +182,10 @@ class RoutineBuilder:
         return Each(call, (counter, *rest), ())
 
     def _fetches(self, scope: Scope) -> list[Statement]:
-        """The busiest of a row's loops fetches the next row, so that the first pass over it need not wait."""
+        """The busiest of a row's loops fetches the next row, so that the first pass over it need not wait.
+
+        A busy pass also has the time to fetch the lines that the results go to.
+        """
         placement, lowered, records = self._placement, self._lowered, self._records
         costly = [each.scope for each in placement.passes if any(map(calls_function, each.reductions))]
         if self._lanes.along != "shared" or not lowered.sweep or scope is not (*costly, placement.ending)[0]:
@@ -191,9 +194,12 @@ class RoutineBuilder:
         reads = [node for node in ir.walk(*lowered.roots) if isinstance(node, Access) and node not in places]
         rows = dict.fromkeys((read.tensor, read.affine) for read in reads if read.terms == scope.binds)
         counter = self._rounds[scope].counter
+        fetches = [("fetch_next_row", *row) for row in rows]
+        if self._body.is_busy:
+            fetches += [("fetch_own_row", each.tensor, each.affine) for each in places if each.terms == (lowered.sweep,)]
         return [
-            Do(self._library.call("fetch_next_row", records.buffer(each), records.affine(affine), self.p, counter))
-            for each, affine in rows
+            Do(self._library.call(name, records.buffer(tensor), records.affine(affine), self.p, counter))
+            for name, tensor, affine in dict.fromkeys(fetches)
         ]
 
     def _runs(self, phase: int) -> Expr:

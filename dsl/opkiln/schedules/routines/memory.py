@@ -48,7 +48,7 @@ class Memory:
         if isinstance(self.point, dict):
             return call("fetch", buffer, call("listed", place), reach, mask)
         if isinstance(place.type, Value):
-            return call("gather", buffer, place, build.all_of(mask, self._live_lanes()))
+            return call("gather", buffer, place, reach, build.all_of(mask, self._live_lanes()))
         if mask == build.TRUE:
             spacing = self.spacings.get(access.affine) if self.lanes.along == "outer" else None
             return call(f"read_every_{spacing}" if spacing else "read", buffer, place, self.live, reach)
