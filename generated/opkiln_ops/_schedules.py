@@ -1497,7 +1497,9 @@ def along_sum(kernel: Kernel, matrices: Matrices, swap: int, panel: int) -> bool
     height = kernel.knob("ROWS", min(matrices.sizes[0], FEW_ROWS))
     sums = height * matrices.sums
     vec = kernel.knob("VEC", max(common_divisor(wide.axes[3], 16 if sums <= 2 and matrices.item <= 4 else 8), 4))
-    chains = kernel.knob("CHAINS", 4 if sums * vec <= 24 else 2 if sums * vec <= 48 else 1)
+    # Factors that are unpacked together, such as the halves of a byte, are in registers together.
+    lanes = height * vec * max(matrices.sums, wide.factor.more + 1)
+    chains = kernel.knob("CHAINS", 4 if lanes <= 24 else 2 if lanes <= 48 else 1)
     width = spread_over_cores(kernel.block.stage.target, matrices.sizes[1], matrices.sizes[2] * ceildiv(matrices.sizes[0], height), 32)
     matrices.tile = (height, min(ceildiv(width, chains) * chains, MOST_COLUMNS))
     matrices.options = {**matrices.options, "VEC": vec, "ROWS": height, "CHAINS": chains, "STEPS": lane_steps(wide, 3)}
