@@ -98,10 +98,10 @@ def on_stored_values(work: Work) -> Callable[..., Any]:
 
 def _checked(work: Work, run: Callable[[], Any]) -> Stopwatch:
     work.check(as_tuple(run()), peer=True)
-    return _cuda_stopwatch(run) if work.place == "cuda" else host_stopwatch(run)
+    return cuda_stopwatch(run) if work.place == "cuda" else host_stopwatch(run)
 
 
-def _cuda_stopwatch(run: Callable[[], Any]) -> Stopwatch:
+def cuda_stopwatch(run: Callable[[], Any]) -> Stopwatch:
     def seconds_each(count: int) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         # While the GPU is kept busy the host queues the runs, so that its own time does not count.

@@ -1,6 +1,8 @@
-"""Times whole jobs beside their peers on the CPU, and says which miss their goals.
+"""Times whole jobs beside their peers, and says which miss their goals.
 
 python -m benchmarks.workloads [GROUP ...] [-k TEXT]
+
+The group `halves` needs an NVIDIA GPU, and runs only if it is named. The others run on the CPU.
 """
 
 import argparse
@@ -13,6 +15,8 @@ import benchmarks.workloads
 from benchmarks.workloads.workload import OURS, measure
 from opkiln import timing
 
+_FOR_GPUS = "halves"
+
 
 def groups() -> list[str]:
     found = pkgutil.iter_modules(benchmarks.workloads.__path__)
@@ -21,17 +25,20 @@ def groups() -> list[str]:
 
 def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"some of {', '.join(groups())} (default: all)")
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"some of {', '.join(groups())}")
     parser.add_argument("-k", dest="text", default="", help="only workloads whose label has this text")
     parser.add_argument("--rounds", type=int, default=timing.ROUNDS, help="turns for each contender")
     parser.add_argument("--cpu-time", action="store_true", help="count processor time, for tuning on a busy machine")
     arguments = parser.parse_args(words)
     if unknown := set(arguments.groups) - set(groups()):
         parser.error(f"no group {unknown.pop()!r}")
-    device = timing.open_device("cpu")
+    chosen = arguments.groups or [each for each in groups() if each != _FOR_GPUS]
+    if _FOR_GPUS in chosen and len(set(chosen)) > 1:
+        parser.error(f"the group {_FOR_GPUS} runs on a GPU, and so by itself")
+    device = timing.open_device("gpu" if _FOR_GPUS in chosen else "cpu")
     print(f"{device.name}\n")
     print("| work | ms | spread | beside | speed | goal | launches | workspace |\n|---|---|---|---|---|---|---|---|")
-    for group in arguments.groups or groups():
+    for group in chosen:
         for workload in import_module(f"benchmarks.workloads.{group}").workloads():
             if arguments.text in workload.label:
                 outcome = measure(workload, device, arguments.rounds, arguments.cpu_time)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import opkiln
+from benchmarks.suite.torch_peer import cuda_stopwatch
 from opkiln import timing
 from opkiln.calling import ReadyCall
 
@@ -22,7 +23,7 @@ class Job:
     op: opkiln.Op
     # NumPy arrays go to the device before the clock starts.
     arguments: Mapping[str, Any]
-    # Each does the whole job on the host. The first one's result, an array or a sequence of them, is the reference.
+    # Each does the whole job. The first one's result, an array or a sequence of them, is the reference.
     peers: Mapping[str, Callable[[], Any]]
     # The largest error, as a share of the reference's largest value.
     tolerance: float = 0.0
@@ -84,7 +85,8 @@ def measure(workload: Workload, device: opkiln.Device, rounds: int, cpu_time: bo
     if workload.against_copy:
         rivals = {COPY: timing.copy_stopwatch(device, moved)}
     else:
-        rivals = {name: timing.host_stopwatch(peer) for name, peer in job.peers.items()}
+        stopwatch = cuda_stopwatch if device.kind == "gpu" else timing.host_stopwatch
+        rivals = {name: stopwatch(peer) for name, peer in job.peers.items()}
     stopwatches = {OURS: timing.device_stopwatch(device, run), **rivals}
     if cpu_time:
         stopwatches = {name: _by_cpu_time(each) for name, each in stopwatches.items()}

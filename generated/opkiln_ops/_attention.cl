@@ -20,12 +20,12 @@
 //   OPT_has_mask         0 | 1
 
 // ======== y, by the fast kernels ========
-#if BUILD_attention_split_one_pass || BUILD_attention_one_pass
+#if BUILD_attention_split_one_pass || BUILD_attention_one_pass_units || BUILD_attention_one_pass
 typedef struct SLOT {
-    SLOT T_wide_t cap, scale; SLOT Nest nest; Affine y_at, h_at, v_at, bias_at, i_at, lengths_at, mask_at, k_at, q_at;
+    SLOT T_wide_t cap, scale; SLOT Nest nest; Affine y_at, v_at, h_at, k_at, bias_at, i_at, lengths_at, mask_at, q_at;
     Reach v_reach, bias_reach, lengths_reach, mask_reach, k_reach, q_reach, y_reach; Divisor by_H_over_G;
-    ix y_size, y_per_d, S, v_per_g, v_per_j, v_per_d, zero_below_cap, bias_per_j, span_0_below_zero, offset, L, span_0, span_1_below_zero,
-        span_1, mask_per_j, y_applies, E, k_per_g, k_per_j, k_per_e, q_per_e, S_minus_one;
+    ix y_size, y_per_d, v_per_d, v_per_g, S, v_per_j, E, k_per_e, k_per_g, k_per_j, zero_below_cap, bias_per_j, span_0_below_zero, offset,
+        L, span_0, span_1_below_zero, span_1, mask_per_j, y_applies, q_per_e, S_minus_one;
 } Geometry;
 typedef struct { __global const T_t *v, *bias; __global const I_t *lengths; __global const b8 *mask; __global const T_t *k, *q;
     __global T_t *y; } Buffers;
@@ -131,6 +131,20 @@ INLINE T_wide_v value_at(const Geometry *g, Buffers data, Point p, ix j, ix d, i
     return WIDEN(T_v, READ(T_t, data.v, along_row(&g->v_at, p, d, g->v_per_d, g2 * g->v_per_g + j * g->v_per_j), live, g->v_reach));
 }
 
+// Where the key's operand lies, if matrix units can take it as it is.
+INLINE ix right_address(const Geometry *g, Buffers data, Point p, ix j, ix e) {
+    const ix h = affine_at(&g->h_at, p);
+    const ix g2 = quotient(h, g->by_H_over_G);
+    return affine_at(&g->k_at, p) + e * g->k_per_e + g2 * g->k_per_g + j * g->k_per_j;
+}
+
+// The same for its value.
+INLINE ix value_address(const Geometry *g, Buffers data, Point p, ix j, ix d) {
+    const ix h = affine_at(&g->h_at, p);
+    const ix g2 = quotient(h, g->by_H_over_G);
+    return affine_at(&g->v_at, p) + d * g->v_per_d + g2 * g->v_per_g + j * g->v_per_j;
+}
+
 // The number of the row's read that fails, or 0.
 INLINE i32 fault_of(const Geometry *g, Buffers data, Point p, T_wide_t top, T_wide_t total) { return 0; }
 
@@ -142,6 +156,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, ix d, i32 live, T_
 
 #define Dot T_wide_t
 #define Real T_wide_t
+#define Right T_t
+#define Value T_t
 #if BUILD_attention_split_one_pass
 #include "frames/one_pass.cl"
 KERNEL(attention_split_one_pass)(GIVEN_GEOMETRY given, INPUT(T_t) v, INPUT(T_t) bias, INPUT(I_t) lengths, INPUT(b8) mask, INPUT(T_t) k,
@@ -150,7 +166,17 @@ KERNEL(attention_split_one_pass)(GIVEN_GEOMETRY given, INPUT(T_t) v, INPUT(T_t) 
     __local T_wide_t operands[OPERANDS_LENGTH] ALIGNED(32);
     __local T_wide_t weights[WEIGHTS_LENGTH] ALIGNED(32);
     __local T_wide_t values[VALUES_LENGTH] ALIGNED(32);
-    run(g, (Buffers){v, bias, lengths, mask, k, q, y}, true, true, operands, weights, values, workspace);
+    run(g, (Buffers){v, bias, lengths, mask, k, q, y}, true, true, k, v, operands, weights, values, workspace);
+}
+#elif BUILD_attention_one_pass_units
+#include "frames/one_pass.cl"
+KERNEL(attention_one_pass_units)(GIVEN_GEOMETRY given, INPUT(T_t) v, INPUT(T_t) bias, INPUT(I_t) lengths, INPUT(b8) mask, INPUT(T_t) k,
+    INPUT(T_t) q, OUTPUT(T_t) y) {
+    OPEN_GEOMETRY(g, given);
+    __local T_wide_t operands[OPERANDS_LENGTH] ALIGNED(32);
+    __local T_wide_t weights[WEIGHTS_LENGTH] ALIGNED(32);
+    __local T_wide_t values[VALUES_LENGTH] ALIGNED(32);
+    run(g, (Buffers){v, bias, lengths, mask, k, q, y}, true, true, k, v, operands, weights, values, 0);
 }
 #elif BUILD_attention_one_pass
 #include "frames/one_pass.cl"
@@ -160,7 +186,7 @@ KERNEL(attention_one_pass)(GIVEN_GEOMETRY given, INPUT(T_t) v, INPUT(T_t) bias, 
     __local T_wide_t operands[OPERANDS_LENGTH] ALIGNED(32);
     __local T_wide_t weights[WEIGHTS_LENGTH] ALIGNED(32);
     __local T_wide_t values[VALUES_LENGTH] ALIGNED(32);
-    run(g, (Buffers){v, bias, lengths, mask, k, q, y}, true, true, operands, weights, values, 0);
+    run(g, (Buffers){v, bias, lengths, mask, k, q, y}, true, true, k, v, operands, weights, values, 0);
 }
 #endif
 #endif

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Any, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, RunOptions, Sequence, WIDE, affine, arguments, at, between, broadcast,
     broadcastable, compute, convert, define, floordiv, given, mod, optional, place, prod, reach, replace, require, reserve, span_join,
     span_max, span_min, typed, unalign, unbounded, widen)
-from ._schedules import Block, Keys, Stage, changed, general, one_pass, split_keys, split_one_pass, unchanged
+from ._schedules import (Access, BRAIN_UNITS, Block, HALF_UNITS, Keys, Stage, changed, general, one_pass, one_pass_units, split_keys,
+    split_one_pass, unchanged)
 
 
 def plan(call: Call) -> None:
@@ -49,29 +50,36 @@ def plan(call: Call) -> None:
     y_start, y_extent = call.window(y.shape)
     if prod(y_extent) > 0:  # Computes y.
         rows_extent, rows_start = y_extent[:3], y_start[:3]
+        rows_v_at = affine(v.offset + y_start[3] * v.strides[3], (v.strides[0], 0, 0), rows_start)
+        rows_k_at, g_span = affine(k.offset, (k.strides[0], 0, 0), rows_start), reach(rows_extent, (0, 1, 0)) // floordiv(H, G)
         length_span = span_join(span_min(span_max(between(-2147483648, 2147483647) if I_ == "i32" else unbounded(), 0), S), S)
         place_span = reach(rows_extent, (0, 0, 1)) + offset + span_join(length_span - L, 0)
         first_span = span_join(0, place_span - span_[0])
         last_span = span_min(span_join(place_span, span_join(S, place_span + span_[1])), length_span - 1)
         block = Block(Stage(call, target, "attention"), rows_extent,
-            (*affine(y.offset + y_start[3] * y.strides[3], y.strides[:3], rows_start), *affine(0, (0, 1, 0), rows_start),
-                *affine(v.offset + y_start[3] * v.strides[3], (v.strides[0], 0, 0), rows_start),
-                *affine(bias.offset, (at(unalign(bias.strides, A, 4), 0), at(unalign(bias.strides, A, 4), 1),
+            (*affine(y.offset + y_start[3] * y.strides[3], y.strides[:3], rows_start), *rows_v_at, *affine(0, (0, 1, 0), rows_start),
+                *rows_k_at, *affine(bias.offset, (at(unalign(bias.strides, A, 4), 0), at(unalign(bias.strides, A, 4), 1),
                         at(unalign(bias.strides, A, 4), 2)), rows_start), *affine(0, (0, 0, 1), rows_start),
                 *affine(lengths.offset, (at(lengths.strides, 0), 0, 0), rows_start),
                 *affine(mask.offset, (at(unalign(mask.strides, M, 4), 0), at(unalign(mask.strides, M, 4), 1),
-                        at(unalign(mask.strides, M, 4), 2)), rows_start), *affine(k.offset, (k.strides[0], 0, 0), rows_start),
-                *affine(q.offset, q.strides[:3], rows_start)), (unchanged(v, "v"), unchanged(bias, "bias"), unchanged(lengths, "lengths"),
-                unchanged(mask, "mask"), unchanged(k, "k"), unchanged(q, "q"), changed(y, "y")),
-            options={"TYPE_I": I_, "TYPE_T": T, "OPT_has_bias": bias is not ABSENT, "OPT_has_lengths": lengths is not ABSENT,
-                "OPT_causal": causal, "OPT_has_mask": mask is not ABSENT}, scalars=(typed(T_wide, cap), typed(T_wide, scale)),
-            values=(y_extent[3], y.strides[3], S, *v.strides[1:], convert(cap, "f32") > 0.0, at(unalign(bias.strides, A, 4), 3),
-                span_[0] < 0, offset, L, span_[0], span_[1] < 0, span_[1], at(unalign(mask.strides, M, 4), 3),
-                widen(convert(True, "bool"), "bool"), E, *k.strides[1:], q.strides[3], S - 1), divisors=(floordiv(H, G),),
-            spans=(*(reach(rows_extent, (0, 1, 0)) // floordiv(H, G)), *first_span, *last_span, *(span_min(S - 1, last_span) + 1),
-                *span_max(0, first_span)))
+                        at(unalign(mask.strides, M, 4), 2)), rows_start), *affine(q.offset, q.strides[:3], rows_start)),
+            (unchanged(v, "v"), unchanged(bias, "bias"), unchanged(lengths, "lengths"), unchanged(mask, "mask"), unchanged(k, "k"),
+                unchanged(q, "q"), changed(y, "y")), options={"TYPE_I": I_, "TYPE_T": T, "OPT_has_bias": bias is not ABSENT,
+                "OPT_has_lengths": lengths is not ABSENT, "OPT_causal": causal, "OPT_has_mask": mask is not ABSENT},
+            scalars=(typed(T_wide, cap), typed(T_wide, scale)), values=(y_extent[3], y.strides[3], v.strides[3], v.strides[1], S,
+                v.strides[2], E, k.strides[3], *k.strides[1:3], convert(cap, "f32") > 0.0, at(unalign(bias.strides, A, 4), 3), span_[0] < 0,
+                offset, L, span_[0], span_[1] < 0, span_[1], at(unalign(mask.strides, M, 4), 3), widen(convert(True, "bool"), "bool"),
+                q.strides[3], S - 1), divisors=(floordiv(H, G),),
+            spans=(*g_span, *first_span, *last_span,
+                *(reach(rows_extent, (v.strides[0], 0, 0), v.offset + y_start[3] * v.strides[3]) + between(0, y_extent[3] - 1)
+                    * v.strides[3] + g_span * v.strides[1] + between(0, S - 1) * v.strides[2]),
+                *(reach(rows_extent, (k.strides[0], 0, 0), k.offset) + between(0, E - 1) * k.strides[3] + g_span * k.strides[1]
+                    + between(0, S - 1) * k.strides[2]), *(span_min(S - 1, last_span) + 1), *span_max(0, first_span)))
         keys = Keys((1, max(floordiv(H, G), 1), 0), rows_start, y_extent[3], E, S, BYTES[T_wide])
-        if not (split_one_pass(block, keys, attention_split, offsets[0]) or one_pass(block, keys)):
+        unit_kind = HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else 0
+        if not (split_one_pass(block, keys, attention_split, offsets[0])
+                or one_pass_units(block, keys, unit_kind, Access(rows_k_at, factors=(k.strides[3], *k.strides[1:3]), unused=BYTES[T] != 2),
+                    Access(rows_v_at, factors=(v.strides[3], *v.strides[1:3]), unused=BYTES[T] != 2)) or one_pass(block, keys)):
             y_place_span = reach(y_extent, (0, 0, 1, 0)) + offset + span_join(length_span - L, 0)
             block = replace(block, extent=y_extent, affines=(*place(y, y_start), *affine(q.offset, (*q.strides[:3], 0), y_start),
                     *affine(0, (0, 1, 0, 0), y_start), *affine(k.offset, (k.strides[0], 0, 0, 0), y_start),
@@ -111,7 +119,7 @@ class AttentionOp(Op):
         optional("lengths", "tensor", "None", type="I"), optional("causal", "bool", "False"),
         optional("span", "ints", "(-1, -1)", length=2), optional("offset", "int", "0"), optional("scale", "scalar", type="f64"),
         optional("cap", "scalar", "0.0", type="f64"), types={"T": FLOAT, "I": ("i32", "i64")}, type_defaults=(("I", "i32"),),
-        digests={"_attention.cl": "6e1c4ab3", "specs/attention.op": "64da81b6"})
+        digests={"_attention.cl": "f9f26cde", "specs/attention.op": "64da81b6"})
     if TYPE_CHECKING:
         def __call__(self, q: Any, k: Any, v: Any, mask: Any = None, bias: Any = None, lengths: Any = None, causal: bool = False,
             span: int | Sequence[int] = (-1, -1), offset: int = 0, scale: float = ..., cap: float = 0.0,

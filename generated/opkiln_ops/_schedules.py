@@ -19,7 +19,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, padded, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "8e4f6ce8", "frames/contraction.cl": "9b832e02", "frames/factors_m_by_m.cl": "eaa6d89a",
+DIGESTS = {"prelude.cl": "aa529d58", "frames/contraction.cl": "9b832e02", "frames/factors_m_by_m.cl": "eaa6d89a",
     "frames/factors_mmm_bounded_by_mm_bounded.cl": "eee215ac", "frames/factors_mmmm_bounded_by_mm_bounded.cl": "1ded0009",
     "frames/factors_mmmm_bounded_by_mmmm_2_by_2_in_1_share_2.cl": "4e113698", "frames/factors_mmmmm_bounded_by_mm_bounded.cl": "b59b9345",
     "frames/factors_mmmmmm_bounded_by_mmmmm_bounded.cl": "d1e95de9", "frames/factors_mmms_bounded_by_m.cl": "0ea85d72",
@@ -33,7 +33,7 @@ DIGESTS = {"prelude.cl": "8e4f6ce8", "frames/contraction.cl": "9b832e02", "frame
     "frames/map_interior.cl": "b656b72f", "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5",
     "frames/map_returns.cl": "44674d1e", "frames/map_returns_interior.cl": "8305e2e5",
     "frames/map_returns_interior_repeatable.cl": "d5ca65b6", "frames/map_returns_repeatable.cl": "b0674172",
-    "frames/one_pass.cl": "758e5c7b", "frames/recurrence.cl": "3cf25be6", "frames/recurrence_local.cl": "232db09b",
+    "frames/one_pass.cl": "d4446e2b", "frames/recurrence.cl": "3cf25be6", "frames/recurrence_local.cl": "232db09b",
     "frames/scan_columns_float_sum.cl": "a086c4df", "frames/scan_columns_float_sum_split.cl": "736acfbe",
     "frames/scan_rows_float_sum.cl": "4b7d9137", "frames/scan_rows_float_sum_split.cl": "64e4f714", "frames/short_rows.cl": "316f86bd",
     "frames/short_rows_interior.cl": "90387857", "frames/sort.cl": "d57abc24", "frames/tables_float_sum.cl": "9fc208cc",
@@ -45,7 +45,7 @@ DIGESTS = {"prelude.cl": "8e4f6ce8", "frames/contraction.cl": "9b832e02", "frame
     "frames/unit_factors_mmmm_bounded_read_by_mm_bounded_read.cl": "d76d5d00",
     "frames/unit_factors_mmmmm_bounded_read_by_mm_bounded_read.cl": "d1abfaab",
     "frames/unit_factors_mmmmmm_bounded_read_by_mmmmm_bounded_read.cl": "36b04885",
-    "frames/unit_factors_mmms_bounded_read_by_m_read.cl": "7e0c1ce1", "frames/units.cl": "a8bd4641"}
+    "frames/unit_factors_mmms_bounded_read_by_m_read.cl": "7e0c1ce1", "frames/units.cl": "bd97ed36"}
 
 # The knobs that have one value in this package's kernel language.
 PINNED: dict[str, int] = {}
@@ -2039,6 +2039,8 @@ class Keys:
     depth: int
     length: int
     item: int
+    # The value of ROUNDED.
+    rounded: int = 0
 
 
 def split_keys(stage: Stage, rows: int, columns: int, elements: int) -> Split:
@@ -2098,6 +2100,29 @@ def staged_bytes(height: int, width: int, item: int) -> int:
     return (GPU_TERMS * (height + GPU_KEYS + 8) + GPU_KEYS * (height + 4) + last) * item
 
 
+def rows_sharing(kernel: Kernel, keys: Keys) -> int:
+    """How many rows of a tile could have the same keys."""
+    along = sharing_run(kernel.block, keys, kernel.axes[AXES], MANY_QUERIES)
+    return along * sharing_run(kernel.block, keys, kernel.axes[AXES + 1], MANY_QUERIES)
+
+
+def launch_rows(kernel: Kernel, keys: Keys, tile: Ints, options: Options, parts: int, partials_at: int) -> None:
+    """A group takes a `tile` of at most so many rows and columns."""
+    block = kernel.block
+    axes = kernel.axes
+    run = sharing_run(block, keys, axes[AXES], tile[0])
+    rows = sharing_run(block, keys, axes[AXES + 1], tile[0] // run)
+    groups = tile_count(axes, run, rows) * ceildiv(keys.columns, tile[1])
+    block.lengths = (keys.length, keys.columns, groups * parts)
+    block.parts = parts
+    if keys.rounded > 0:
+        options = {**options, "ROUNDED": keys.rounded}
+    for phase in range(min(parts, 2)):
+        nest = tiles(axes, run, rows, (parts, phase, partials_at // SLOT_BYTES))
+        words = (*nest, *place_affines(axes, block.extent, block.affines))
+        launch_with(kernel, groups * parts if phase == 0 else groups, {"GPU": int(kernel.gpu), "RANK": AXES}, options, words)
+
+
 def pass_over_keys(kernel: Kernel, keys: Keys, parts: int, partials_at: int) -> bool:
     block = kernel.block
     target = block.stage.target
@@ -2106,7 +2131,7 @@ def pass_over_keys(kernel: Kernel, keys: Keys, parts: int, partials_at: int) -> 
     kernel.assume()
     kernel.require(len(axes) == 3 * AXES, "it has too many axes")
     kernel.require(keys.depth <= MOST_SCORE_TERMS, "its scores have too many terms")
-    sharing = sharing_run(block, keys, axes[AXES], MANY_QUERIES) * sharing_run(block, keys, axes[AXES + 1], MANY_QUERIES)
+    sharing = rows_sharing(kernel, keys)
     width = 128 if keys.columns <= 128 or keys.item > 4 else 256
     own = 4 if sharing <= 4 or sharing == 8 else 6
     if gpu:
@@ -2132,20 +2157,12 @@ def pass_over_keys(kernel: Kernel, keys: Keys, parts: int, partials_at: int) -> 
     block.count = math.prod(block.extent)
     if not gpu:
         height = min(height, max(points_per_item(block) // FEW_QUERIES, 2) * FEW_QUERIES)
-    run = sharing_run(block, keys, axes[AXES], height)
-    rows = sharing_run(block, keys, axes[AXES + 1], height // run)
-    groups = tile_count(axes, run, rows) * ceildiv(keys.columns, width)
-    block.lengths = (keys.length, keys.columns, groups * parts)
-    block.parts = parts
     options: Options = {"VEC": vec, "ROWS": own, "COLUMNS": width, "PANEL": panel}
     if not gpu and sharing <= FEW_QUERIES:
         options = {**options, "AHEAD": KEYS_AHEAD}
     if parts > 1:
         options = {**options, "SPLIT": 1}
-    for phase in range(min(parts, 2)):
-        nest = tiles(axes, run, rows, (parts, phase, partials_at // SLOT_BYTES))
-        words = (*nest, *place_affines(axes, block.extent, block.affines))
-        launch_with(kernel, groups * parts if phase == 0 else groups, {"GPU": int(gpu), "RANK": AXES}, options, words)
+    launch_rows(kernel, keys, (height, width), options, parts, partials_at)
     return True
 
 
@@ -2160,6 +2177,51 @@ def split_one_pass(block: Block, keys: Keys, cut: Split, partials_at: int) -> bo
 def one_pass(block: Block, keys: Keys) -> bool:
     """A tile of rows that share their keys runs through those once."""
     return pass_over_keys(Kernel(block, "one_pass", "one_pass", block.stage.target.gpu, row_axes(block, keys)), keys, 1, 0)
+
+
+# On matrix units a score has at most so many terms, and fewer rows than this leave a tile mostly empty.
+MOST_UNIT_DEPTH = 128
+LEAST_UNIT_QUERIES = 16
+
+
+def copies_lines(kernel: Kernel, read: Access, length: int) -> int:
+    """Whether a key's operands or values lie in whole, aligned chunks. The first of the read's factors is their step."""
+    if read.unused:
+        return 0
+    is_whole = read.factors[0] == 1 and length % UNIT_LANES == 0
+    return int(is_whole and aligned(kernel.axes, read.affine, 0, read.factors[1:], UNIT_LANES))
+
+
+def one_pass_units(block: Block, keys: Keys, kind: int, rights: Access, values: Access) -> bool:
+    """The same on matrix units of a `kind`, or 0. A read is `unused` unless its elements are the factors as they stand."""
+    target = block.stage.target
+    kernel = Kernel(block, "one_pass_units", "one_pass_units", target.gpu, row_axes(block, keys))
+    kernel.require(kernel.gpu, "the device is no GPU")
+    kernel.require(kind > 0, "its factors have more than 16 bits, or differ in their format")
+    kernel.assume()
+    kernel.require(len(kernel.axes) == 3 * AXES, "it has too many axes")
+    kernel.require(0 < keys.depth <= MOST_UNIT_DEPTH, "its scores have no terms, or too many")
+    kernel.group = UNIT_GROUP
+    require_group(kernel, UNIT_GROUP)
+    sharing = rows_sharing(kernel, keys)
+    kernel.prefer(target.matrix_units, "the device has no matrix units")
+    kernel.prefer(sharing >= LEAST_UNIT_QUERIES, "few rows share their keys")
+    chunks = kernel.knob("CHUNKS", 8 if keys.depth <= 64 else 16)
+    width = kernel.knob("COLUMNS", 64 if keys.columns <= 64 else 128)
+    own = kernel.knob("ROWS", 4 if chunks == 8 and width == 64 and sharing >= UNIT_GROUP else 2)
+    kernel.require(keys.depth <= chunks * UNIT_LANES, "the pinned CHUNKS do not hold a score's terms")
+    # The portable form passes two words of each row through local memory. Each column has a float, and one is spare.
+    staged = GPU_KEYS * (chunks * CHUNK_BYTES + 2 * width) + 4 * (2 * UNIT_GROUP * own + width) + 2 * CHUNK_BYTES
+    kernel.require(staged <= target.local_bytes, "its tiles do not fit in local memory")
+    if not kernel.is_taken():
+        return False
+    copies = kernel.knob("COPIES", 1)
+    options: Options = {"UNITS": kind, "TEAM": UNIT_GROUP, "ROWS": own, "COLUMNS": width, "CHUNKS": chunks}
+    options = {**options, "ROW_COPY": copies * copies_lines(kernel, rights, keys.depth)}
+    options = {**options, "COLUMN_COPY": copies * copies_lines(kernel, values, keys.columns)}
+    block.count = math.prod(block.extent)
+    launch_rows(kernel, keys, (own * UNIT_GROUP // 4, width), options, 1, 0)
+    return True
 
 
 # A launch takes about as long as so many elements do, on a CPU and for each work-item of a GPU.

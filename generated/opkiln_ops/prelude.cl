@@ -153,6 +153,10 @@
 #ifndef COLUMN_STEPS
 #define COLUMN_STEPS 0
 #endif
+// The format to which a spec casts a softmax's weights, numbered as for UNITS; or 0.
+#ifndef ROUNDED
+#define ROUNDED 0
+#endif
 // How many vectors of columns the last two take at a time.
 #ifndef CHAINS
 #define CHAINS 1
@@ -2858,6 +2862,18 @@ INLINE void set_once(__global uint *word, uint value) { atomic_cmpxchg(word, 0, 
 
 INLINE u16_v halves_of(f32_v v) { return to_f16_f32_v(v); }
 
+// Two floats as one word, each rounded to the format of the units.
+INLINE uint pair_of(float low, float high) {
+#if PTX && NVIDIA >= 80
+    uint pair;
+    if (UNITS == 1) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    return UNITS == 1 ? upsample(to_f16_f32(high), to_f16_f32(low)) : upsample(to_bf16_f32(high), to_bf16_f32(low));
+#endif
+}
+
 // Starts to copy 16 aligned bytes. They have arrived once STAGES - 1 commits, a wait and a barrier have followed.
 #define START_COPY(t, tiles, at, buffer, start) CAT(start_copy_, UNSIGNED_OF(t))(tiles, at, (__global const UNSIGNED_OF(t) *)(buffer), \
     start)
@@ -4735,6 +4751,59 @@ INLINE u64_v fetch_u64(__global const u64 *buffer, Listed at, Reach reach, truth
 #define RUN (LEVEL_SIZE > 8 ? 192 : 32)
 
 #define DIGIT (LEVEL_SIZE > 8 ? 48 : 2 * LEVEL_SIZE)
+
+// ---- Factors for matrix units ----
+
+// The values of UNITS. From BYTE_UNITS on, the rows' factors are unsigned if 1 is added, and the columns' if 2 is.
+#define F16_UNITS 1
+
+#define BF16_UNITS 2
+
+#define BYTE_UNITS 3
+
+// Local memory is filled in chunks of 16 bytes, which have so many terms.
+#define CHUNK_TERMS (UNITS >= BYTE_UNITS ? 16 : 8)
+
+// Where a chunk lies among lines of `width`. They change places, so that the same chunk of eight lines is in different banks.
+INLINE i32 chunk_at(i32 line, i32 chunk, i32 width) {
+    return 4 * (line * width + (chunk ^ line * min_i32(width, 8) / 8 % min_i32(width, 8)));
+}
+
+// A slab has a line of CHUNKS for each of its `count` rows; or if it is `turned`, a line for each term. A warp loads 16 rows by
+// 2 chunks as four matrices of 8 lines, and each lane names one line. The odd matrices have the later rows; but `of_columns`,
+// the later terms.
+INLINE i32 line_at(truth of_columns, truth turned, i32 count, i32 block, i32 step, i32 lane) {
+    const i32 eighth_row = block * 2 + (of_columns ? lane / 16 : lane / 8 % 2);
+    const i32 chunk = step * 2 + (of_columns ? lane / 8 % 2 : lane / 16);
+    if (turned) return chunk_at(chunk * 8 + lane % 8, eighth_row, count / 8);
+    return chunk_at(eighth_row * 8 + lane % 8, chunk, CHUNKS);
+}
+
+// What `load_matrices` gives a lane of a matrix: a quarter of a line, or of a column if it is turned.
+INLINE u32 word_of(__local u32 *tiles, i32 start, truth of_columns, truth turned, i32 count, i32 block, i32 step, i32 matrix, i32 lane) {
+    if (!turned) return tiles[start + line_at(of_columns, false, count, block, step, matrix * 8 + lane / 4) + lane % 4];
+    const u32 low = tiles[start + line_at(of_columns, true, count, block, step, matrix * 8 + lane % 4 * 2) + lane / 8];
+    const u32 high = tiles[start + line_at(of_columns, true, count, block, step, matrix * 8 + lane % 4 * 2 + 1) + lane / 8];
+    return lane / 4 % 2 == 1 ? (low >> 16u) | ((high >> 16u) << 16u) : (low & 65535u) | (high << 16u);
+}
+
+// A sum's bits, with the products of the terms in two words.
+INLINE u32 add_products(u32 sum, u32 a, u32 b) {
+    u32 total = sum;
+    UNROLL for (i32 n = 0; n < CHUNK_TERMS / 4; n++) {
+#if UNITS >= BYTE_UNITS
+        const u32 row = (a >> (u32)(8 * n)) & 255u;
+        const u32 column = (b >> (u32)(8 * n)) & 255u;
+        total += ((UNITS - BYTE_UNITS) % 2 == 1 ? row : (row ^ 128u) - 128u) * (UNITS - BYTE_UNITS >= 2 ? column : (column ^ 128u) - 128u);
+#elif UNITS == BF16_UNITS
+        total = AS(u32, multiply_add_f32(AS(f32, (a >> (u32)(16 * n)) << 16u), AS(f32, (b >> (u32)(16 * n)) << 16u), AS(f32, total)));
+#else
+        total = AS(u32, multiply_add_f32(widen_f16(AS(f16, (u16)(a >> (u32)(16 * n)))), widen_f16(AS(f16, (u16)(b >> (u32)(16 * n)))),
+            AS(f32, total)));
+#endif
+    }
+    return total;
+}
 
 // ---- Recurrences ----
 

@@ -153,6 +153,10 @@
 #ifndef COLUMN_STEPS
 #define COLUMN_STEPS 0
 #endif
+// The format to which a spec casts a softmax's weights, numbered as for UNITS; or 0.
+#ifndef ROUNDED
+#define ROUNDED 0
+#endif
 // How many vectors of columns the last two take at a time.
 #ifndef CHAINS
 #define CHAINS 1

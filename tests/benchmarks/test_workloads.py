@@ -3,6 +3,7 @@ from importlib import import_module
 import pytest
 
 import opkiln
+from benchmarks.workloads import halves
 from benchmarks.workloads.__main__ import groups
 from benchmarks.workloads.workload import COPY, OURS, Job, Workload, measure, normal
 from opkiln import ops
@@ -26,3 +27,13 @@ def test_a_wrong_result_is_not_timed():
     workload = Workload("abs", lambda: Job(ops.abs, {"x": X}, {"numpy": lambda: X}, 1e-3), 1.0)
     with pytest.raises(AssertionError, match="Not equal"):
         measure(workload, opkiln.device("cpu"), rounds=2)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize(
+    "text",
+    ["4,001", "`dense`, 16 ", "geglu", "256 channels, NHWC", "1,024 x 64, causal, beside", "a cap", "window", "i8"],
+)
+def test_the_rows_for_a_gpu_agree_with_their_peers(text):
+    (workload,) = (each for each in halves.rows(halves.Setting("f16", "cpu", lambda f: f, 32)) if text in each.label)
+    assert measure(workload, opkiln.device("cpu"), rounds=2).launches > 0

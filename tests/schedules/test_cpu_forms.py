@@ -126,3 +126,15 @@ def test_quantizes_special_values_in_whole_vectors():
 def test_a_large_tensor_keeps_its_data_on_huge_pages():
     x = counting(1 << 20 | 3)
     np.testing.assert_array_equal(on_cpu(specs.twice)(opkiln.device().tensor(x)).numpy(), 2 * x)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.float32, np.float64])
+def test_close_lanes_are_picked_out_of_vectors_up_to_a_tensors_end(dtype):
+    """Steps up to 1 take the nearest way, those up to 2 the next, and the others none."""
+    op = opkiln.compile(
+        "op taken<T: number>(x: T[N], at: i32[M]) -> (y: T[M]) { for m in M { y[m] = x[at[m]] } }"
+    ).taken
+    x = np.random.default_rng(0).permutation(250).astype(dtype)
+    at = np.concatenate([np.arange(0, 250, step) for step in (0.3, 1, 1.2, 2, 2.2, 3)]).astype(np.int32)
+    for each in (at, at[::-1].copy(), at ^ 1):
+        np.testing.assert_array_equal(op(x, each), x[each])

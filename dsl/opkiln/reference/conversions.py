@@ -75,8 +75,12 @@ def _float_to_float(value: Floats, target: Scalar, rules: Rules) -> Floats:
 
 
 def as_cast(value: Number, target: Scalar, rules: Rules) -> Number:
-    """A converted value without the room for skipping its rounding, which a cast never does."""
-    if not isinstance(value, Floats) or rules.precision is None or rules.ideal:
+    """A converted value without the room for skipping its rounding, which only one pass over a softmax does."""
+    if not isinstance(value, Floats) or rules.precision is None:
+        return value
+    if rules.precision.recasts and target.bits == 16:
+        return floats.rounded_at_any_scale(value, target)
+    if rules.ideal:
         return value
     return value._replace(low=nearest(value.low, target), high=nearest(value.high, target))
 

@@ -92,6 +92,12 @@ def _computed(operation: str, scalar: Scalar, precision: Precision, operands: tu
     ulp = _at(precision.ulp[operation], operands)
     if own_ulp or np.any(ulp > 0.5):
         true = _widened(true, ulp, own_ulp, scalar, operands)
+    if operation in ("exp", "exp2") and precision.least_weight:
+        true = Interval(
+            np.maximum(true.low - precision.least_weight, 0.0),
+            true.high + precision.least_weight * (true.high > 0),
+            true.nan,
+        )
     if operation == "floordiv":
         true = Interval(np.rint(true.low), np.rint(true.high), true.nan)
     return rounded(true, scalar, precision)
@@ -120,6 +126,12 @@ def _widened(true: Interval, ulp: Array, own_ulp: float, scalar: Scalar, operand
 
     low, high = moved(true.low, np.signbit(true.low)), moved(true.high, ~np.signbit(true.high))
     return Interval(low, high, true.nan)
+
+
+def rounded_at_any_scale(value: Floats, scalar: Scalar) -> Floats:
+    """Takes in what rounding to a type makes of a multiple of the values."""
+    low, high, _ = _widened(Interval(value.low, value.high), 0.5, 0.0, scalar, (value,))
+    return Floats(value.nominal, low, high, value.nan)
 
 
 def rounded(true: Interval, scalar: Scalar, precision: Precision) -> Interval:

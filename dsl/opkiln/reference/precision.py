@@ -48,6 +48,10 @@ class Precision:
     accumulator: Scalar = Scalar.F32
     # Whether arithmetic may be grouped in another way than the spec's: see `regrouping`.
     regroups: bool = False
+    # Whether a cast to 16 bits may round its value at another scale, or not at all.
+    recasts: bool = False
+    # How much of an exponential may be lost beside its relative error.
+    least_weight: float = 0.0
 
 
 OPENCL = Precision({name: operation.ulp for name, operation in ELEMENTWISE.items()})
@@ -107,9 +111,25 @@ def unit_depth(terms: Array) -> Array:
     return 2 * terms.clip(0, 1024) + 4 * terms.clip(0, 1024 // 8) + blocked_depth(terms)
 
 
+def _depth_in_pieces(terms: Array) -> Array:
+    """A softmax's weight reaches the units as up to three terms."""
+    return unit_depth(3 * terms)
+
+
 def for_launches(precision: Precision, launches: Iterable[Launch]) -> Precision:
     """The rules for a call that takes these."""
-    return replace(precision, sum_depth=unit_depth) if any(each.schedule == "units" for each in launches) else precision
+    for launch in launches:
+        if launch.schedule == "units" and precision.sum_depth is not _depth_in_pieces:
+            precision = replace(precision, sum_depth=unit_depth)
+        if launch.schedule == "one_pass_units":
+            precision = replace(precision, sum_depth=_depth_in_pieces)
+        if launch.schedule == "one_pass_units" and "-DUNITS=1" in launch.options:
+            # Two f16s hold 21 bits of a weight that is scaled by 2^15, and each may lose 2^-25 of that.
+            exponentials = {name: ELEMENTWISE[name].ulp + 4 for name in ("exp", "exp2")}
+            precision = replace(precision, ulp={**precision.ulp, **exponentials}, least_weight=2.0**-39)
+        if any(each.startswith("-DROUNDED=") for each in launch.options):
+            precision = replace(precision, recasts=True)
+    return precision
 
 
 def any_order_depth(terms: Array) -> Array:

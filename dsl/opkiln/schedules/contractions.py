@@ -14,7 +14,6 @@ from opkiln.host import functions
 from opkiln.host.descriptions import Shared, invoke, label
 from opkiln.host.intrinsics import intrinsic, item_size
 from opkiln.host.statements import Guard
-from opkiln.host.type_tests import with_plain_tests
 from opkiln.ir import build
 from opkiln.ir.build import ZERO
 from opkiln.ir.expressions import Expr, Index, integer, walk
@@ -27,6 +26,7 @@ from opkiln.schedules.lowering.factors import SIDES
 from opkiln.schedules.lowering.nodes import Access, Affine, Given, Position
 from opkiln.schedules.lowering.products import Product
 from opkiln.schedules.lowering.spans import Spans
+from opkiln.schedules.lowering.units import unit_kind
 from opkiln.schedules.routines.body import Body
 from opkiln.schedules.routines.geometry import lay_out
 from opkiln.schedules.routines.lanes import Lanes
@@ -41,7 +41,6 @@ _KNOBS: Knobs = {
 }
 _UNIT_TILES = {"ROWS": (16, 32, 64, 128), "COLUMNS": (64, 128), "CHUNKS": (4, 8), "STAGES": (2, 3, 4)}
 _UNIT_KNOBS: Knobs = {"gpu": {"SWAP": (0, 1), "COPIES": (0, 1), **_UNIT_TILES}}
-_UNITS = {Scalar.I8: "BYTE_UNITS", Scalar.BF16: "BRAIN_UNITS", Scalar.F16: "HALF_UNITS"}
 
 
 def schedule(stage: Stage) -> list[Description]:
@@ -94,9 +93,6 @@ def _described(stage: Stage, product: Product, prefix: str) -> Description:
 
 
 def _offer_units(block: Description, routine: Routine, product: Product, type_: Type, sums: Expr) -> None:
-    kind: Expr = ZERO
-    for scalar, name in _UNITS.items():
-        kind = build.select(build.type_test(type_, [scalar]), Shared(INT, name), kind)
     sides = []
     for side in (0, 1):
         reads = product.reads(side)
@@ -112,7 +108,7 @@ def _offer_units(block: Description, routine: Routine, product: Product, type_: 
         Kernel(block.stage.name("units"), "units", purpose, routine, _UNIT_KNOBS),
         "units",
         sums,
-        label("unit_kind", with_plain_tests(kind)),
+        label("unit_kind", unit_kind(type_)),
         *sides,
     )
 

@@ -13,12 +13,14 @@ from opkiln.host.descriptions import invoke, label
 from opkiln.host.intrinsics import item_size
 from opkiln.host.statements import Guard
 from opkiln.ir import build
-from opkiln.ir.expressions import Expr, Load, walk
+from opkiln.ir.expressions import TRUE, Expr, Load, integer, walk
+from opkiln.ir.types import F32
 from opkiln.passes.analysis.one_pass import OnePass
 from opkiln.schedules.abilities import Knobs
 from opkiln.schedules.description import Description, stage_record
-from opkiln.schedules.lowering.blocks import lone_value
 from opkiln.schedules.lowering.one_pass import Parts, lower_parts
+from opkiln.schedules.lowering.static import to_host
+from opkiln.schedules.lowering.units import Read, unit_kind
 from opkiln.schedules.routines.body import Body
 from opkiln.schedules.routines.geometry import lay_out
 from opkiln.schedules.routines.hooks import Hook
@@ -29,6 +31,7 @@ _KNOBS: Knobs = {
     "cpu": {"VEC": (4, 8, 16), "ROWS": (4, 6), "COLUMNS": (128, 256), "PANEL": (12, 144)},
     "gpu": {"GROUP": (64, 128), "ROWS": (1, 4, 8), "COLUMNS": (64, 128)},
 }
+_UNIT_KNOBS: Knobs = {"gpu": {"ROWS": (2, 4), "COLUMNS": (64, 128), "CHUNKS": (8, 16), "COPIES": (0, 1)}}
 # Each hook's parameters, of which those with a star have lanes; and what it does.
 _HOOKS = {
     "depth_of": ("", "How many terms a score's sum has."),
@@ -43,6 +46,8 @@ _HOOKS = {
     "score_at": ("p *key live *dot", "Their scores, from their sums."),
     "weight_of": ("*gap", "The weight of a score that lies so far from the row's largest."),
     "value_at": ("p key *column live", "What a key's weight multiplies."),
+    "right_address": ("p key inner", "Where the key's operand lies, if matrix units can take it as it is."),
+    "value_address": ("p key column", "The same for its value."),
     "fault_of": ("p top total", "The number of the row's read that fails, or 0."),
     "compute": ("p *column live *weighted top total fault", "Writes the row's results in `live` columns."),
 }
@@ -79,10 +84,14 @@ def schedule(stage: Stage, found: OnePass) -> Description:
         Guard(found.softmax.unrounded, "its weights are rounded"),
     ]
     item = build.apply("max", item_size(found.dot.type), item_size(found.value.type))
-    keys = label(
-        "keys", invoke("Keys", found.shares, start, window[1], found.dot.indices[0].extent, found.key.extent, item)
-    )
+    sizes = window[1], found.dot.indices[0].extent, found.key.extent, item
+    keys = label("keys", invoke("Keys", found.shares, start, *sizes, rounded=unit_kind(found.softmax.cast or F32)))
     dot, real = found.dot.type, found.value.type
+    # A frame takes a buffer for each, even where it has nothing to copy.
+    right, value = (
+        parts.lines[name].access.tensor if name in parts.lines else parts.epilogue.writes[0].place.tensor
+        for name in ("right", "value")
+    )
     whole_keys = Framed(
         stage.name("one_pass"),
         "one_pass",
@@ -91,8 +100,8 @@ def schedule(stage: Stage, found: OnePass) -> Description:
         _KNOBS,
         frame="one_pass",
         template="one_pass",
-        types={"Dot": dot, "Real": real},
-        operands=(found.filtered, found.softmax.normalised),
+        types={"Dot": dot, "Real": real, "Right": right.type, "Value": value.type},
+        operands=(found.filtered, found.softmax.normalised, right, value),
         local=(
             ("operands", dot, "OPERANDS_LENGTH"),
             ("weights", real, "WEIGHTS_LENGTH"),
@@ -104,15 +113,27 @@ def schedule(stage: Stage, found: OnePass) -> Description:
         name, purpose = "split_one_pass", "Few rows against many keys, which are cut into parts."
         in_parts = replace(whole_keys, name=stage.name(name), schedule=name, purpose=purpose, has_workspace=True)
         block.offer(in_parts, name, keys, *stage.split)
+    if parts.unit_type is not F32:
+        name, purpose = "one_pass_units", "The same on matrix units, for factors of 16 bits."
+        on_units = replace(whole_keys, name=stage.name(name), schedule=name, purpose=purpose, knobs=_UNIT_KNOBS)
+        lines = (_line(block, parts.lines.get(each)) for each in ("right", "value"))
+        block.offer(on_units, name, keys, label("unit_kind", unit_kind(parts.unit_type)), *lines)
     block.offer(whole_keys, "one_pass", keys)
     return block
 
 
+def _line(block: Description, read: Read | None) -> Expr:
+    """The planner's `Access`."""
+    if read is None:
+        return invoke("Access", build.EMPTY, unused=TRUE)
+    factors = build.join(*map(to_host, read.access.factors))
+    unused = build.apply("ne", read.item, integer(2))
+    return invoke("Access", block.affine(read.access.affine), factors=factors, unused=unused)
+
+
 def _hook(name: str, parts: Parts) -> Hook:
     signature, purpose = _HOOKS[name]
-    words, lowered = signature.split(), parts.epilogue
-    if name in parts.values:
-        lowered = lone_value(lowered.writes[0].place, parts.values[name], lowered.names)
+    words, lowered = signature.split(), parts.alone(name) if name in parts.values else parts.epilogue
     sources = {parts.names[word[1:]] for word in words if word[0] == "*"}
     lanes = along_loops(lowered, sources) if sources else NO_LANES
     assert lanes, "a one-pass block has no loop whose length differs among keys or columns"

@@ -13,7 +13,7 @@ from opkiln.tile.reading import Module
 from opkiln.tile.rules import RULES
 
 # Each sees those before it.
-_SHARED = ("options", "primitives", "nest", "memory", "reductions", "scans", "products", "recurrences")
+_SHARED = ("options", "primitives", "nest", "memory", "reductions", "scans", "products", "units", "recurrences")
 # Integers wrap and no divisor traps, where C's own operators promise neither.
 _SPELLED_OUT = ("add", "sub", "mul", "neg", "mod", "shl", "shr")
 OPERATIONS = {
@@ -23,7 +23,7 @@ OPERATIONS = {
 # What a build option is where a planner leaves it out.
 DEFAULTS = {"GROUP": 1, "INDEX": 64, "RANK": 8, "VEC": 1, "COARSENING": 1, "TEAM": 1, "LEVEL_SIZE": 64, "STACKED": 1}
 _OFF = "GPU STEP ACROSS RAGGED STREAM AHEAD HELD STATE SPLIT STAGED TILE INTERLEAVED ROWS COLUMNS SLAB PANEL SWAP"
-_OFF += " MERGING METHOD STEPS PAIRED PATCH DEEP UNITS FLAT ROW_COPY COLUMN_COPY ROW_STEPS COLUMN_STEPS"
+_OFF += " MERGING METHOD STEPS PAIRED PATCH DEEP UNITS FLAT ROW_COPY COLUMN_COPY ROW_STEPS COLUMN_STEPS ROUNDED"
 DEFAULTS |= dict.fromkeys(_OFF.split(), 0)
 DEFAULTS |= {"CHAINS": 1, "CHUNKS": 4, "STAGES": 2}
 

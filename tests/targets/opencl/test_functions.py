@@ -54,3 +54,9 @@ def test_stays_within_its_limit(name, arguments, results):
 @pytest.mark.parametrize("name", ["tanh", "erf"])
 def test_never_passes_one(name, results):
     assert np.nanmax(np.abs(results[name])) == 1
+
+
+def test_an_exponential_does_not_depend_on_its_neighbours():
+    ordinary = np.linspace(-87, 87, 100_000, dtype=np.float32)
+    beside_huge = np.stack([ordinary, np.full_like(ordinary, -200)], axis=1).ravel()
+    np.testing.assert_array_equal(opkiln.ops.exp(ordinary), opkiln.ops.exp(beside_huge)[::2])

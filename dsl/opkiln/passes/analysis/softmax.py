@@ -2,7 +2,7 @@
 
 top = max(score for key)
 total = sum(exp(score - top) for key)
-weighted = sum(exp(score - top) * value for key)        # or with `/ total`
+weighted = sum(exp(score - top) * value for key)        # or with `/ total`, or with the weight cast to 16 bits
 """
 
 from __future__ import annotations
@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 
 from opkiln.ir.build import all_of, apply, substitute, type_test
 from opkiln.ir.conditions import bare
-from opkiln.ir.expressions import TRUE, Apply, Const, Convert, Expr, Index, Reduce, Symbol, walk
+from opkiln.ir.expressions import TRUE, Apply, Const, Convert, Expr, Index, Reduce, Symbol, Widen, walk
 from opkiln.ir.products import is_product
-from opkiln.ir.types import Scalar, derive
+from opkiln.ir.types import Scalar, Type, derive
 from opkiln.passes.analysis.equivalence import pattern
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.editing import unproved
@@ -28,12 +28,14 @@ class Softmax:
     gap: Expr
     weight: Expr
     falls: Expr
-    # The host condition under which no weight is narrowed on its way to the sum.
+    # The host condition under which no weight goes from f64 to f32 on its way to the sum.
     unrounded: Expr
     tops: tuple[Expr, ...]
     totals: tuple[Expr, ...]
     # Whether the weighted sum's terms are divided by the total.
     normalised: bool
+    # The type to which the weighted sum casts its weights, if it does.
+    cast: Type | None
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class _Term:
     values: tuple[Expr, ...] = ()
     divisors: tuple[Expr, ...] = ()
     unrounded: Expr = TRUE
+    cast: Widen | None = None
 
 
 def has_weights(*exprs: Expr) -> bool:
@@ -60,10 +63,13 @@ def softmax_in(node: Reduce, others: list[Expr], shapes: Shapes) -> tuple[Softma
     score, top = gap.children[0], bare(gap.children[1])
     tops = _alike(Reduce(top.type, "max", (key,), score, node.condition), others, shapes, {})
     marked: dict[Expr, Expr] = dict.fromkeys(tops, Symbol(top.type, "top "))
-    totals = _alike(Reduce(top.type, "sum", (key,), term.weight, node.condition), others, shapes, marked)
+    summed = (term.weight, *filter(None, [term.cast]))
+    models = (Reduce(top.type, "sum", (key,), each, node.condition) for each in summed)
+    totals = tuple(each for model in models for each in _alike(model, others, shapes, marked))
     if top not in tops or not set(map(bare, term.divisors)) <= set(totals):
         return None
-    softmax = Softmax(gap, term.weight, falls, term.unrounded, tops, totals, bool(term.divisors))
+    cast = term.cast.value.type if term.cast else None
+    softmax = Softmax(gap, term.weight, falls, term.unrounded, tops, totals, bool(term.divisors), cast)
     return softmax, score, next(iter(term.values), None)
 
 
@@ -86,8 +92,13 @@ def _reciprocal_of(node: Expr) -> Expr | None:
     return None
 
 
-def _narrows(target: Scalar, source: Scalar) -> Scalar:
-    return Scalar.I64 if target.bits < source.bits else Scalar.I32
+def _keeps(cast: Convert) -> Expr:
+    """The host condition under which it does not turn an f64 into an f32."""
+
+    def verdict(target: Scalar, source: Scalar) -> Scalar:
+        return Scalar.I64 if (target, source) == (Scalar.F32, Scalar.F64) else Scalar.I32
+
+    return type_test(derive(verdict, cast.type, cast.value.type), [Scalar.I32])
 
 
 def _term(node: Expr, key: Index) -> _Term | None:
@@ -96,11 +107,15 @@ def _term(node: Expr, key: Index) -> _Term | None:
     if _is_exponential(node):
         return _Term(node) if key in node.free else None
     if isinstance(node, Convert) and node.type.wide == node.type and node.value.type.always("float"):
-        keeps = type_test(derive(_narrows, node.type, node.value.type), [Scalar.I32])
         inner = _term(node.value, key)
         if inner is None or (inner.values and node.type != node.value.type):
             return None
-        return replace(inner, unrounded=all_of([inner.unrounded, keeps]))
+        return replace(inner, unrounded=all_of([inner.unrounded, _keeps(node)]))
+    if isinstance(node, Widen) and isinstance(cast := bare(node.value), Convert) and cast.type.always("float"):
+        inner = _term(cast.value, key)
+        if inner is None or inner.values or inner.cast:
+            return None
+        return replace(inner, cast=node, unrounded=all_of([inner.unrounded, _keeps(cast)]))
     if isinstance(node, Apply) and node.operation == "div":
         inner = _term(node.operands[0], key)
         return inner and replace(inner, divisors=(*inner.divisors, node.operands[1]))

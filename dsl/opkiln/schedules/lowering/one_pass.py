@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 
 from opkiln.ir import build
 from opkiln.ir.build import ZERO, apply, convert
 from opkiln.ir.conditions import bare
-from opkiln.ir.expressions import Apply, Expr, Index, new_index
+from opkiln.ir.expressions import Apply, Expr, Index, new_index, walk
 from opkiln.ir.products import MultiplyAdd
 from opkiln.ir.program import Block
-from opkiln.ir.types import I32, Type
+from opkiln.ir.types import F32, I32, Type, derive
 from opkiln.passes.analysis.access import roots
 from opkiln.passes.analysis.one_pass import OnePass, unchecked
 from opkiln.passes.editing import replacing, rewrite
-from opkiln.schedules.lowering.blocks import BlockLowering
+from opkiln.schedules.lowering.blocks import BlockLowering, lone_value
 from opkiln.schedules.lowering.faults import NO_FAULT
 from opkiln.schedules.lowering.key_ranges import key_range
 from opkiln.schedules.lowering.nodes import Given, Lowered
 from opkiln.schedules.lowering.row_faults import RowFaults
+from opkiln.schedules.lowering.units import Read, plain_read, unit_type
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,32 @@ class Parts:
     values: dict[str, Expr]
     # The indices of the loops, and what the frame gives.
     names: dict[str, Index | Given]
+
+    def alone(self, name: str) -> Lowered:
+        """The body of a hook that gives a value."""
+        return lone_value(self.epilogue.writes[0].place, self.values[name], self.epilogue.names)
+
+    @cached_property
+    def unit_type(self) -> Type:
+        """The format in which matrix units can take both products' factors; else `f32`."""
+        step, operands = self.values["add_term"], {self.names["left"], self.names["right"]}
+        if not isinstance(step, MultiplyAdd) or set(step.children) != {self.names["sum"], *operands}:
+            return F32
+        widest = derive(lambda a, b: max(a, b, key=lambda each: each.bits), step.type, self.values["value_at"].type)
+        return unit_type(widest, [self.alone(f"{name}_at") for name in ("left", "right", "value")])
+
+    @cached_property
+    def lines(self) -> dict[str, Read]:
+        """A key's `right` operands and `value`s, if they are evenly spaced elements. Their index is the first term."""
+        found = {}
+        for name, along in (("right", self.names["inner"]), ("value", self.names["column"])):
+            if self.unit_type is F32 or not (read := plain_read(self.alone(f"{name}_at"), with_terms=True)):
+                continue
+            pairs = sorted(zip(read.access.terms, read.access.factors, strict=True), key=lambda n: n[0] is not along)
+            if [term for term, _ in pairs if along in walk(term)] == [along]:
+                terms, factors = zip(*pairs, strict=True)
+                found[name] = replace(read, access=replace(read.access, terms=terms, factors=factors))
+        return found
 
 
 def lower_parts(found: OnePass, checked: Block, window: tuple[Expr, Expr]) -> Parts:
@@ -72,11 +100,19 @@ def lower_parts(found: OnePass, checked: Block, window: tuple[Expr, Expr]) -> Pa
     if faults.fault is not NO_FAULT:
         lowered = replace(lowered, fault=given["fault"], fault_messages=tuple(faults.messages), interior_is_safe=False)
     indices = {"key": found.key, "inner": inner, "column": column}
-    return Parts(
+    parts = Parts(
         lowered,
         {name: lowering.lower(value) for name, value in values.items()},
         {**given, **{name: lowering.index(each) for name, each in indices.items()}},
     )
+    addresses = {f"{name}_address": _address(parts.lines.get(name)) for name in ("right", "value")}
+    return replace(parts, values=parts.values | addresses)
+
+
+def _address(read: Read | None) -> Expr:
+    if read is None:
+        return ZERO
+    return reduce(build.add, (read.access.position, *map(build.mul, read.access.terms, read.access.factors)))
 
 
 def _added(total: Expr, term: Expr, operands: dict[Expr, Expr]) -> Expr:

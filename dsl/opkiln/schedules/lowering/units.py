@@ -7,12 +7,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from opkiln.host.descriptions import Shared
 from opkiln.host.intrinsics import item_size
 from opkiln.host.type_tests import with_plain_tests
 from opkiln.ir import build
 from opkiln.ir.build import ZERO
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Convert, Expr, TypeTest, Widen, walk
-from opkiln.ir.types import Scalar, Type, derive, fixed
+from opkiln.ir.types import INT, Scalar, Type, derive, fixed
 from opkiln.schedules.lowering.blocks import INTERIOR
 from opkiln.schedules.lowering.nodes import Access, Field, Lowered
 from opkiln.schedules.lowering.static import Statics, to_host
@@ -20,6 +21,7 @@ from opkiln.schedules.lowering.static import Statics, to_host
 # Both 16-bit formats hold the integers up to this size.
 _SMALL = 256
 _SMALL_INTEGER, _LONG = Scalar.I8, Scalar.F32
+_KINDS = {Scalar.I8: "BYTE_UNITS", Scalar.BF16: "BRAIN_UNITS", Scalar.F16: "HALF_UNITS"}
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,18 @@ def unit_type(total: Type, factors: list[Lowered]) -> Type:
     return derive(_for_units, total, held, stored)
 
 
-def plain_read(factor: Lowered) -> Read | None:
+def unit_kind(type_: Type) -> Expr:
+    """The planner's number for the units that take a `unit_type`, or 0."""
+    kind: Expr = ZERO
+    for scalar, name in _KINDS.items():
+        kind = build.select(build.type_test(type_, [scalar]), Shared(INT, name), kind)
+    return with_plain_tests(kind)
+
+
+def plain_read(factor: Lowered, with_terms: bool = False) -> Read | None:
     value = build.substitute(factor.writes[0].value, {INTERIOR: TRUE})
     reads = list({node.affine: node for node in walk(value) if isinstance(node, Access)}.values())
-    if len(reads) != 1 or reads[0].terms or reads[0].mask is not TRUE:
+    if len(reads) != 1 or (reads[0].terms and not with_terms) or reads[0].mask is not TRUE:
         return None
     item = build.select(with_plain_tests(_is_moved(value, reads[0])), item_size(reads[0].type), ZERO)
     return None if item is ZERO else Read(reads[0], item)

@@ -196,7 +196,9 @@ class RoutineBuilder:
         counter = self._rounds[scope].counter
         fetches = [("fetch_next_row", *row) for row in rows]
         if self._body.is_busy:
-            fetches += [("fetch_own_row", each.tensor, each.affine) for each in places if each.terms == (lowered.sweep,)]
+            fetches += [
+                ("fetch_own_row", each.tensor, each.affine) for each in places if each.terms == (lowered.sweep,)
+            ]
         return [
             Do(self._library.call(name, records.buffer(tensor), records.affine(affine), self.p, counter))
             for name, tensor, affine in dict.fromkeys(fetches)

@@ -28,6 +28,7 @@ _TITLES = {
     "reductions": "Reductions",
     "scans": "Scans",
     "products": "Sums of products",
+    "units": "Factors for matrix units",
     "recurrences": "Recurrences",
 }
 # A driver parses every function, but a macro only where it is used. These have hundreds of instances.

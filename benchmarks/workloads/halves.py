@@ -1,0 +1,133 @@
+"""Products, convolutions and attention in 16 and 8 bits, beside torch on an NVIDIA GPU."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from benchmarks.workloads.workload import Job, Workload, normal, specs
+from opkiln import ops
+
+# For each type: NumPy's, torch's, and four units in the last place, since both results are rounded.
+_TYPES: dict[str, tuple[Any, torch.dtype, float]] = {
+    "f16": (np.float16, torch.float16, 2.0**-8),
+    "bf16": (ml_dtypes.bfloat16, torch.bfloat16, 2.0**-5),
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    type: str
+    # Where the peers run. Tests have them on the CPU and not compiled, and divide long sizes by `shrink`.
+    place: str = "cuda"
+    compile: Callable[[Any], Any] = torch.compile
+    shrink: int = 1
+
+    def data(self, *shapes: tuple[int, ...]) -> tuple[list[Any], list[torch.Tensor]]:
+        """The same values as arrays and as tensors."""
+        ours, theirs, _ = _TYPES[self.type]
+        short = [[size // self.shrink if size > 128 else size for size in shape] for shape in shapes]
+        arrays = [normal(*shape, seed=seed).astype(ours) for seed, shape in enumerate(short)]
+        return arrays, [torch.from_numpy(each.astype(np.float32)).to(self.place, theirs) for each in arrays]
+
+    def job(self, op: Any, arguments: dict[str, Any], name: str, peer: Callable[[], Any]) -> Job:
+        return Job(op, arguments, {name: peer}, _TYPES[self.type][2], lambda: peer().double().cpu())
+
+
+def _matmul(setting: Setting, rows: int, depth: int, columns: int) -> Job:
+    (a, b), tensors = setting.data((rows, depth), (depth, columns))
+    return setting.job(ops.matmul, {"a": a, "b": b}, "torch", partial(torch.matmul, *tensors))
+
+
+def _dense(setting: Setting, rows: int, outputs: int, inputs: int) -> Job:
+    (x, w), tensors = setting.data((rows, inputs), (outputs, inputs))
+    return setting.job(ops.dense, {"x": x, "w": w}, "torch", partial(functional.linear, *tensors))
+
+
+def _gated(setting: Setting) -> Job:
+    (x, w), tensors = setting.data((2048, 4096), (2, 8192, 4096))
+    # Otherwise the product of the two sums overflows an f16.
+    x, tensors[0] = (x / 64).astype(x.dtype), tensors[0] / 64
+    gated = setting.compile(lambda x, w: functional.gelu(functional.linear(x, w[0])) * functional.linear(x, w[1]))
+    return setting.job(specs("language_model").geglu, {"x": x, "w": w}, "torch.compile", partial(gated, *tensors))
+
+
+def _bytes(setting: Setting) -> Job:
+    a, b = np.random.default_rng(0).integers(-128, 128, (2, *[4096 // setting.shrink] * 2), np.int8)
+    peer = partial(torch._int_mm, torch.from_numpy(a).to(setting.place), torch.from_numpy(b).to(setting.place).T)
+    return Job(specs("contractions").byte_product, {"a": a, "b": b}, {"torch": peer}, 0, lambda: peer().cpu())
+
+
+def _convolution(setting: Setting, channels: int, side: int, layout: str) -> Job:
+    (x, w), tensors = setting.data((max(32 // setting.shrink, 1), channels, side, side), (channels, channels, 3, 3))
+    if layout == "NHWC":
+        x, tensors = np.moveaxis(x, 1, -1).copy(), [each.to(memory_format=torch.channels_last) for each in tensors]
+
+    def peer() -> torch.Tensor:
+        y = functional.conv2d(tensors[0], tensors[1], padding=1)
+        return y.movedim(1, -1) if layout == "NHWC" else y
+
+    return setting.job(ops.conv2d, {"x": x, "w": w, "pad": 1, "layout": layout}, "torch", peer)
+
+
+def _attention(setting: Setting, queries: int, keys: int, size: int, causal: bool, flash: bool) -> Job:
+    batch, heads = max(16384 // keys // setting.shrink, 1), max(16 // setting.shrink, 1)
+    (q, k, v), tensors = setting.data(*((batch, heads, length, size) for length in (queries, keys, keys)))
+
+    def by_default() -> torch.Tensor:
+        return functional.scaled_dot_product_attention(tensors[0], tensors[1], tensors[2], is_causal=causal)
+
+    def by_flash() -> torch.Tensor:
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return by_default()
+
+    name, peer = ("FlashAttention-2", by_flash) if flash else ("torch", by_default)
+    return setting.job(ops.attention, {"q": q, "k": k, "v": v, "causal": causal}, name, peer)
+
+
+def _flexible(setting: Setting, cap: float, window: int) -> Job:
+    (q, k, v), tensors = setting.data(*[(1, max(16 // setting.shrink, 1), 4096, 64)] * 3)
+    window //= setting.shrink
+    mask = create_block_mask(
+        lambda b, h, i, j: (j <= i) & (i - j <= window), None, None, *[q.shape[2]] * 2, setting.place
+    )
+    score = (lambda score, b, h, i, j: cap * torch.tanh(score / cap)) if cap else None
+    peer = partial(setting.compile(flex_attention), *tensors, score_mod=score, block_mask=mask)
+    arguments = {"q": q, "k": k, "v": v, "causal": True, "span": (window, -1), "cap": cap}
+    return setting.job(ops.attention, arguments, "FlexAttention", peer)
+
+
+def rows(setting: Setting) -> Iterator[Workload]:
+    def row(label: str, goal: float, job: Callable[..., Job], *sizes: Any) -> Workload:
+        return Workload(f"{label}, `{setting.type}`", partial(job, setting, *sizes), goal)
+
+    yield row("`matmul`, 4,096 cubed", 0.9, _matmul, 4096, 4096, 4096)
+    yield row("`matmul`, 4,001 x 4,003 x 3,997", 0.6, _matmul, 4001, 4003, 3997)
+    for count in (1, 16, 64, 2048):
+        yield row(f"`dense`, {count:,} against 14,336 x 4,096", 0.9, _dense, count, 14336, 4096)
+    yield row("`geglu`, 2,048 rows against 2 x 8,192 x 4,096", 1.0, _gated)
+    for layout in ("NCHW", "NHWC"):
+        for channels, side in ((64, 56), (128, 28), (256, 14), (512, 7)):
+            yield row(f"`conv2d`, 3x3, {channels} channels, {layout}", 0.7, _convolution, channels, side, layout)
+    for length in (1024, 4096, 16384):
+        for size in (64, 128):
+            for causal in (False, True):
+                label = f"`attention`, {length:,} x {size}{', causal' * causal}"
+                yield row(label, 0.8, _attention, length, length, size, causal, False)
+                yield row(f"{label}, beside flash", 1.2, _attention, length, length, size, causal, True)
+    yield row("`attention`, one token, 16,384 x 128", 1.0, _attention, 1, 16384, 128, False, False)
+    yield row("`attention` with a cap, 4,096 x 64", 1.0, _flexible, 30.0, 4096)
+    yield row("`attention` with a window, 4,096 x 64", 1.0, _flexible, 0.0, 1024)
+    if setting.type == "f16":
+        yield Workload("`i8` product, 4,096 cubed", partial(_bytes, setting), 0.8)
+
+
+def workloads() -> list[Workload]:
+    return [each for name in _TYPES for each in rows(Setting(name))]
