@@ -100,49 +100,7 @@ enum { is_wrap, is_saturate, is_zero, is_half_up, is_half_even, is_identity, is_
 #endif
 
 #if BUILD_mul_1_transpose || BUILD_mul_1_map || BUILD_mul_1_general
-INLINE U_float_v fn_activate_lanes(U_wide_v v, U_float_t alpha, U_float_t beta) {
-    if (OPT_activation == is_relu) return CAST(U_float_v, MAX(U_wide_v, v, (U_wide_v)0));
-    if (OPT_activation == is_leaky_relu) {
-        const U_float_v activate_converted = CAST(U_float_v, v);
-        return SELECT(U_float_v, MASK((U_wide_t)0 < v), activate_converted, ROUNDED_PRODUCT(U_float_v, (U_float_v)alpha,
-            activate_converted));
-    }
-    if (OPT_activation == is_elu) {
-        const U_float_v activate_converted = CAST(U_float_v, v);
-        return SELECT(U_float_v, MASK((U_wide_t)0 < v), activate_converted, alpha * EXPM1(U_float_v, activate_converted));
-    }
-    if (OPT_activation == is_softplus)
-        return CAST(U_float_v, MAX(U_wide_v, v, (U_wide_v)0)) + LOG1P(U_float_v,
-            EXP(U_float_v, CAST(U_float_v, NEG(U_wide_v, ABS(U_wide_v, v)))));
-    if (OPT_activation == is_clip)
-        return MIN(U_float_v, MAX(U_float_v, CAST(U_float_v, v), (U_float_v)alpha), (U_float_v)beta);
-    if (OPT_activation == is_sigmoid)
-        return (U_float_t)1.0f / ((U_float_t)1.0f + EXP(U_float_v, CAST(U_float_v, NEG(U_wide_v, v))));
-    if (OPT_activation == is_tanh) return TANH(U_float_v, CAST(U_float_v, v));
-    if (OPT_activation == is_silu)
-        return CAST(U_float_v, v) * ((U_float_t)1.0f / ((U_float_t)1.0f + EXP(U_float_v, CAST(U_float_v, NEG(U_wide_v, v)))));
-    if (OPT_activation == is_gelu) {
-        const U_float_v activate_converted = CAST(U_float_v, v);
-        return (U_float_t)0.5f * activate_converted * ((U_float_t)1.0f + ERF(U_float_v, REAL(U_float_t, 0.7071067811865476)
-            * activate_converted));
-    }
-    if (OPT_activation == is_gelu_tanh) {
-        const U_float_v activate_converted = CAST(U_float_v, v);
-        return activate_converted * ((U_float_t)1.0f / ((U_float_t)1.0f + EXP(U_float_v,
-            -(REAL(U_float_t, 1.5957691216057308) * MULTIPLY_ADD(U_float_v, REAL(U_float_t, 0.044715) * activate_converted
-            * activate_converted, activate_converted, activate_converted)))));
-    }
-    if (OPT_activation == is_hard_swish)
-        return CAST(U_float_v, v) * (CAST(U_float_v, MIN(U_wide_v, MAX(U_wide_v, ADD(U_wide_v, v, (U_wide_v)3), (U_wide_v)0), (U_wide_v)6))
-            * REAL(U_float_t, 0.16666666666666666));
-    if (OPT_activation == is_abs) return CAST(U_float_v, ABS(U_wide_v, v));
-    if (OPT_activation == is_square) return CAST(U_float_v, MUL(U_wide_v, v, v));
-    if (OPT_activation == is_sqrt) return SQRT(U_float_v, CAST(U_float_v, v));
-    if (OPT_activation == is_exp) return EXP(U_float_v, CAST(U_float_v, v));
-    if (OPT_activation == is_log) return LOG(U_float_v, CAST(U_float_v, v));
-    if (OPT_activation == is_linear) return ROUNDED_PRODUCT(U_float_v, (U_float_v)alpha, CAST(U_float_v, v)) + beta;
-    return CAST(U_float_v, v);
-}
+#include "fn_activate_lanes_5bf5e0fa.cl"
 #endif
 
 #if BUILD_mul_1_transpose || BUILD_mul_1_map || BUILD_mul_1_general
@@ -162,69 +120,7 @@ INLINE U_wide_v fn_signed_lanes(truth_v negative, T_integer_v size) {
 #endif
 
 #if BUILD_mul_2_transpose || BUILD_mul_2_map || BUILD_mul_2_general
-INLINE T_U_mixed_v fn_finish_lanes(T_U_mixed_v result, U_float_t alpha, U_float_t beta, T_U_float_2_t alpha_2, T_U_float_2_t beta_2) {
-    if (IS_INTEGER(U_t)) {
-        if (OPT_activation == is_relu)
-            return MAX(T_U_mixed_v, CONVERT(T_U_mixed_v, U_wide_v, WIDEN(U_mixed_v, CONVERT(U_mixed_v, T_U_mixed_v, result))),
-                (T_U_mixed_v)0);
-        if (OPT_activation == is_clip) {
-            const T_U_mixed_v clipped = MIN(T_U_mixed_v,
-                MAX(T_U_mixed_v, CONVERT(T_U_mixed_v, U_wide_v, WIDEN(U_mixed_v, CONVERT(U_mixed_v, T_U_mixed_v, result))),
-                (T_U_mixed_v)(CONVERT(T_U_mixed_t, U_wide_t, WIDEN(U_mixed_2_t, SATURATE(U_mixed_2_t, U_float_t, alpha))))),
-                (T_U_mixed_v)(CONVERT(T_U_mixed_t, U_wide_t, WIDEN(U_mixed_2_t, SATURATE(U_mixed_2_t, U_float_t, beta)))));
-            return clipped;
-        }
-        return CONVERT(T_U_mixed_v, U_wide_v, WIDEN(U_mixed_v, CONVERT(U_mixed_v, T_U_mixed_v, result)));
-    } else {
-        const T_U_float_2_v finish_converted = CAST(T_U_float_2_v, MAX(T_U_mixed_v, result, (T_U_mixed_v)0));
-        T_U_float_2_v finish_choice = finish_converted;
-        if (OPT_activation != is_relu) {
-            const T_U_float_2_v finish_converted_2 = CAST(T_U_float_2_v, result);
-            const T_U_float_2_v finish_value = ROUNDED_PRODUCT(T_U_float_2_v, (T_U_float_2_v)alpha_2, finish_converted_2);
-            if (OPT_activation == is_leaky_relu) {
-                finish_choice = SELECT(T_U_float_2_v, MASK((T_U_mixed_t)0 < result), finish_converted_2, finish_value);
-            } else if (OPT_activation == is_elu) {
-                finish_choice = SELECT(T_U_float_2_v, MASK((T_U_mixed_t)0 < result), finish_converted_2, alpha_2 * EXPM1(T_U_float_2_v,
-                    finish_converted_2));
-            } else {
-                const T_U_mixed_v finish_abs = ABS(T_U_mixed_v, result);
-                if (OPT_activation == is_softplus) {
-                    finish_choice = finish_converted + LOG1P(T_U_float_2_v,
-                        EXP(T_U_float_2_v, CAST(T_U_float_2_v, NEG(T_U_mixed_v, finish_abs))));
-                } else if (OPT_activation == is_clip) {
-                    finish_choice = MIN(T_U_float_2_v, MAX(T_U_float_2_v, finish_converted_2, (T_U_float_2_v)alpha_2),
-                        (T_U_float_2_v)beta_2);
-                } else {
-                    const T_U_float_2_v finish_ratio = (T_U_float_2_t)1.0f / ((T_U_float_2_t)1.0f + EXP(T_U_float_2_v,
-                        CAST(T_U_float_2_v, NEG(T_U_mixed_v, result))));
-                    finish_choice = finish_ratio;
-                    if (OPT_activation != is_sigmoid) {
-                        if (OPT_activation == is_tanh) finish_choice = TANH(T_U_float_2_v, finish_converted_2);
-                        else if (OPT_activation == is_silu) finish_choice = finish_converted_2 * finish_ratio;
-                        else if (OPT_activation == is_gelu)
-                            finish_choice = (T_U_float_2_t)0.5f * finish_converted_2 * ((T_U_float_2_t)1.0f + ERF(T_U_float_2_v,
-                                REAL(T_U_float_2_t, 0.7071067811865476) * finish_converted_2));
-                        else if (OPT_activation == is_gelu_tanh)
-                            finish_choice = finish_converted_2 * ((T_U_float_2_t)1.0f / ((T_U_float_2_t)1.0f + EXP(T_U_float_2_v,
-                                -(REAL(T_U_float_2_t, 1.5957691216057308) * MULTIPLY_ADD(T_U_float_2_v, REAL(T_U_float_2_t, 0.044715)
-                                * finish_converted_2 * finish_converted_2, finish_converted_2, finish_converted_2)))));
-                        else if (OPT_activation == is_hard_swish)
-                            finish_choice = finish_converted_2
-                                * (CAST(T_U_float_2_v, MIN(T_U_mixed_v, MAX(T_U_mixed_v, ADD(T_U_mixed_v, result, (T_U_mixed_v)3),
-                                (T_U_mixed_v)0), (T_U_mixed_v)6)) * REAL(T_U_float_2_t, 0.16666666666666666));
-                        else
-                            finish_choice = OPT_activation == is_abs ? CAST(T_U_float_2_v, finish_abs) : OPT_activation == is_square
-                                ? CAST(T_U_float_2_v, MUL(T_U_mixed_v, result, result)) : OPT_activation == is_sqrt ? SQRT(T_U_float_2_v,
-                                finish_converted_2) : OPT_activation == is_exp ? EXP(T_U_float_2_v, finish_converted_2) : OPT_activation
-                                == is_log ? LOG(T_U_float_2_v, finish_converted_2) : OPT_activation == is_linear ? finish_value + beta_2
-                                : finish_converted_2;
-                    }
-                }
-            }
-        }
-        return CONVERT(T_U_mixed_v, T_U_float_2_v, finish_choice);
-    }
-}
+#include "fn_finish_lanes_c798bbdd.cl"
 #endif
 
 // ======== Stage 1: y ========

@@ -18,60 +18,11 @@ enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sig
     is_hard_swish, is_abs, is_square, is_sqrt, is_exp, is_log, is_linear };
 
 #if BUILD_rnn_3_units || BUILD_rnn_3_contraction || BUILD_rnn_3_column || BUILD_rnn_3_general
-INLINE T_wide_v fn_activate_lanes(T_wide_v v, T_wide_t alpha, T_wide_t beta) {
-    if (OPT_activation == is_relu) return MAX(T_wide_v, v, (T_wide_v)0.0f);
-    if (OPT_activation == is_leaky_relu)
-        return SELECT(T_wide_v, MASK((T_wide_t)0.0f < v), v, ROUNDED_PRODUCT(T_wide_v, (T_wide_v)alpha, v));
-    if (OPT_activation == is_elu) return SELECT(T_wide_v, MASK((T_wide_t)0.0f < v), v, alpha * EXPM1(T_wide_v, v));
-    if (OPT_activation == is_softplus)
-        return MAX(T_wide_v, v, (T_wide_v)0.0f) + LOG1P(T_wide_v, EXP(T_wide_v, -ABS(T_wide_v, v)));
-    if (OPT_activation == is_clip) return MIN(T_wide_v, MAX(T_wide_v, v, (T_wide_v)alpha), (T_wide_v)beta);
-    if (OPT_activation == is_sigmoid) return (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -v));
-    if (OPT_activation == is_tanh) return TANH(T_wide_v, v);
-    if (OPT_activation == is_silu) return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -v)));
-    if (OPT_activation == is_gelu)
-        return (T_wide_t)0.5f * v * ((T_wide_t)1.0f + ERF(T_wide_v, REAL(T_wide_t, 0.7071067811865476) * v));
-    if (OPT_activation == is_gelu_tanh)
-        return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_v,
-            REAL(T_wide_t, 0.044715) * v * v, v, v)))));
-    if (OPT_activation == is_hard_swish)
-        return v * (MIN(T_wide_v, MAX(T_wide_v, v + (T_wide_t)3.0f, (T_wide_v)0.0f), (T_wide_v)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-    if (OPT_activation == is_abs) return ABS(T_wide_v, v);
-    if (OPT_activation == is_square) return v * v;
-    if (OPT_activation == is_sqrt) return SQRT(T_wide_v, v);
-    if (OPT_activation == is_exp) return EXP(T_wide_v, v);
-    if (OPT_activation == is_log) return LOG(T_wide_v, v);
-    if (OPT_activation == is_linear) return ROUNDED_PRODUCT(T_wide_v, (T_wide_v)alpha, v) + beta;
-    return v;
-}
+#include "fn_activate_lanes_e6b49df0.cl"
 #endif
 
 #if BUILD_rnn_3_row
-INLINE T_wide_t fn_activate(T_wide_t v, T_wide_t alpha, T_wide_t beta) {
-    if (OPT_activation == is_relu) return MAX(T_wide_t, v, (T_wide_t)0.0f);
-    if (OPT_activation == is_leaky_relu) return (T_wide_t)0.0f < v ? v : ROUNDED_PRODUCT(T_wide_t, alpha, v);
-    if (OPT_activation == is_elu) return (T_wide_t)0.0f < v ? v : alpha * EXPM1(T_wide_t, v);
-    if (OPT_activation == is_softplus)
-        return MAX(T_wide_t, v, (T_wide_t)0.0f) + LOG1P(T_wide_t, EXP(T_wide_t, -ABS(T_wide_t, v)));
-    if (OPT_activation == is_clip) return MIN(T_wide_t, MAX(T_wide_t, v, alpha), beta);
-    if (OPT_activation == is_sigmoid) return (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -v));
-    if (OPT_activation == is_tanh) return TANH(T_wide_t, v);
-    if (OPT_activation == is_silu) return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -v)));
-    if (OPT_activation == is_gelu)
-        return (T_wide_t)0.5f * v * ((T_wide_t)1.0f + ERF(T_wide_t, REAL(T_wide_t, 0.7071067811865476) * v));
-    if (OPT_activation == is_gelu_tanh)
-        return v * ((T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_t, -(REAL(T_wide_t, 1.5957691216057308) * MULTIPLY_ADD(T_wide_t,
-            REAL(T_wide_t, 0.044715) * v * v, v, v)))));
-    if (OPT_activation == is_hard_swish)
-        return v * (MIN(T_wide_t, MAX(T_wide_t, v + (T_wide_t)3.0f, (T_wide_t)0.0f), (T_wide_t)6.0f) * REAL(T_wide_t, 0.16666666666666666));
-    if (OPT_activation == is_abs) return ABS(T_wide_t, v);
-    if (OPT_activation == is_square) return v * v;
-    if (OPT_activation == is_sqrt) return SQRT(T_wide_t, v);
-    if (OPT_activation == is_exp) return EXP(T_wide_t, v);
-    if (OPT_activation == is_log) return LOG(T_wide_t, v);
-    if (OPT_activation == is_linear) return ROUNDED_PRODUCT(T_wide_t, alpha, v) + beta;
-    return v;
-}
+#include "fn_activate_198855a8.cl"
 #endif
 
 // ======== Stage 1: fed, by the fast kernels ========

@@ -118,7 +118,7 @@ class RnnOp(Op):
         optional("h0", "tensor", "None", type="T"), optional("reverse", "bool", "False"),
         optional("activation", "choice", '"tanh"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("beta", "scalar", type="f64"), types={"T": FLOAT}, windows=False,
-        digests={"_rnn.cl": "8b55c7f9", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976",
+        digests={"_rnn.cl": "73d90fe3", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, r: Any, bias: Any = None, h0: Any = None, reverse: bool = False,

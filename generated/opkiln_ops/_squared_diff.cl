@@ -33,65 +33,7 @@ enum { is_identity, is_relu, is_leaky_relu, is_elu, is_softplus, is_clip, is_sig
 #define T_mixed_2_v LANES(T_mixed_2_t)
 #endif
 
-INLINE T_wide_v fn_finish_lanes(T_wide_v result, T_float_t alpha, T_float_t beta) {
-    if (IS_INTEGER(T_t)) {
-        if (OPT_activation == is_relu) return MAX(T_wide_v, WIDEN(T_mixed_v, CONVERT(T_mixed_v, T_wide_v, result)), (T_wide_v)0);
-        if (OPT_activation == is_clip) {
-            const T_wide_v clipped = MIN(T_wide_v, MAX(T_wide_v, WIDEN(T_mixed_v, CONVERT(T_mixed_v, T_wide_v, result)),
-                (T_wide_v)(WIDEN(T_mixed_2_t, SATURATE(T_mixed_2_t, T_float_t, alpha)))),
-                (T_wide_v)(WIDEN(T_mixed_2_t, SATURATE(T_mixed_2_t, T_float_t, beta))));
-            return clipped;
-        }
-        return WIDEN(T_mixed_v, CONVERT(T_mixed_v, T_wide_v, result));
-    } else {
-        const T_float_v finish_converted = CAST(T_float_v, MAX(T_wide_v, result, (T_wide_v)0));
-        T_float_v finish_choice = finish_converted;
-        if (OPT_activation != is_relu) {
-            const T_float_v finish_converted_2 = CAST(T_float_v, result);
-            const T_float_v finish_value = ROUNDED_PRODUCT(T_float_v, (T_float_v)alpha, finish_converted_2);
-            if (OPT_activation == is_leaky_relu) {
-                finish_choice = SELECT(T_float_v, MASK((T_wide_t)0 < result), finish_converted_2, finish_value);
-            } else if (OPT_activation == is_elu) {
-                finish_choice = SELECT(T_float_v, MASK((T_wide_t)0 < result), finish_converted_2, alpha * EXPM1(T_float_v,
-                    finish_converted_2));
-            } else {
-                const T_wide_v finish_abs = ABS(T_wide_v, result);
-                if (OPT_activation == is_softplus) {
-                    finish_choice = finish_converted + LOG1P(T_float_v, EXP(T_float_v, CAST(T_float_v, NEG(T_wide_v, finish_abs))));
-                } else if (OPT_activation == is_clip) {
-                    finish_choice = MIN(T_float_v, MAX(T_float_v, finish_converted_2, (T_float_v)alpha), (T_float_v)beta);
-                } else {
-                    const T_float_v finish_ratio = (T_float_t)1.0f / ((T_float_t)1.0f + EXP(T_float_v,
-                        CAST(T_float_v, NEG(T_wide_v, result))));
-                    finish_choice = finish_ratio;
-                    if (OPT_activation != is_sigmoid) {
-                        if (OPT_activation == is_tanh) finish_choice = TANH(T_float_v, finish_converted_2);
-                        else if (OPT_activation == is_silu) finish_choice = finish_converted_2 * finish_ratio;
-                        else if (OPT_activation == is_gelu)
-                            finish_choice = (T_float_t)0.5f * finish_converted_2 * ((T_float_t)1.0f + ERF(T_float_v,
-                                REAL(T_float_t, 0.7071067811865476) * finish_converted_2));
-                        else if (OPT_activation == is_gelu_tanh)
-                            finish_choice = finish_converted_2
-                                * ((T_float_t)1.0f / ((T_float_t)1.0f + EXP(T_float_v,
-                                -(REAL(T_float_t, 1.5957691216057308) * MULTIPLY_ADD(T_float_v, REAL(T_float_t, 0.044715)
-                                * finish_converted_2 * finish_converted_2, finish_converted_2, finish_converted_2)))));
-                        else if (OPT_activation == is_hard_swish)
-                            finish_choice = finish_converted_2
-                                * (CAST(T_float_v, MIN(T_wide_v, MAX(T_wide_v, ADD(T_wide_v, result, (T_wide_v)3), (T_wide_v)0),
-                                (T_wide_v)6)) * REAL(T_float_t, 0.16666666666666666));
-                        else
-                            finish_choice = OPT_activation == is_abs ? CAST(T_float_v, finish_abs) : OPT_activation == is_square
-                                ? CAST(T_float_v, MUL(T_wide_v, result, result)) : OPT_activation == is_sqrt
-                                ? SQRT(T_float_v, finish_converted_2) : OPT_activation == is_exp ? EXP(T_float_v, finish_converted_2)
-                                : OPT_activation == is_log ? LOG(T_float_v, finish_converted_2) : OPT_activation == is_linear ? finish_value
-                                + beta : finish_converted_2;
-                    }
-                }
-            }
-        }
-        return CONVERT(T_wide_v, T_float_v, finish_choice);
-    }
-}
+#include "fn_finish_lanes_b3d61287.cl"
 
 // ======== y ========
 #if BUILD_squared_diff_transpose || BUILD_squared_diff_map || BUILD_squared_diff_general

@@ -34,49 +34,7 @@ enum { is_wrap, is_saturate, is_identity, is_relu, is_leaky_relu, is_elu, is_sof
 #define T_float_v LANES(T_float_t)
 #endif
 
-INLINE T_float_v fn_activate_lanes(T_wide_v v, T_float_t alpha, T_float_t beta) {
-    if (OPT_activation == is_relu) return CAST(T_float_v, MAX(T_wide_v, v, (T_wide_v)0));
-    if (OPT_activation == is_leaky_relu) {
-        const T_float_v activate_converted = CAST(T_float_v, v);
-        return SELECT(T_float_v, MASK((T_wide_t)0 < v), activate_converted, ROUNDED_PRODUCT(T_float_v, (T_float_v)alpha,
-            activate_converted));
-    }
-    if (OPT_activation == is_elu) {
-        const T_float_v activate_converted = CAST(T_float_v, v);
-        return SELECT(T_float_v, MASK((T_wide_t)0 < v), activate_converted, alpha * EXPM1(T_float_v, activate_converted));
-    }
-    if (OPT_activation == is_softplus)
-        return CAST(T_float_v, MAX(T_wide_v, v, (T_wide_v)0)) + LOG1P(T_float_v,
-            EXP(T_float_v, CAST(T_float_v, NEG(T_wide_v, ABS(T_wide_v, v)))));
-    if (OPT_activation == is_clip)
-        return MIN(T_float_v, MAX(T_float_v, CAST(T_float_v, v), (T_float_v)alpha), (T_float_v)beta);
-    if (OPT_activation == is_sigmoid)
-        return (T_float_t)1.0f / ((T_float_t)1.0f + EXP(T_float_v, CAST(T_float_v, NEG(T_wide_v, v))));
-    if (OPT_activation == is_tanh) return TANH(T_float_v, CAST(T_float_v, v));
-    if (OPT_activation == is_silu)
-        return CAST(T_float_v, v) * ((T_float_t)1.0f / ((T_float_t)1.0f + EXP(T_float_v, CAST(T_float_v, NEG(T_wide_v, v)))));
-    if (OPT_activation == is_gelu) {
-        const T_float_v activate_converted = CAST(T_float_v, v);
-        return (T_float_t)0.5f * activate_converted * ((T_float_t)1.0f + ERF(T_float_v, REAL(T_float_t, 0.7071067811865476)
-            * activate_converted));
-    }
-    if (OPT_activation == is_gelu_tanh) {
-        const T_float_v activate_converted = CAST(T_float_v, v);
-        return activate_converted * ((T_float_t)1.0f / ((T_float_t)1.0f + EXP(T_float_v,
-            -(REAL(T_float_t, 1.5957691216057308) * MULTIPLY_ADD(T_float_v, REAL(T_float_t, 0.044715) * activate_converted
-            * activate_converted, activate_converted, activate_converted)))));
-    }
-    if (OPT_activation == is_hard_swish)
-        return CAST(T_float_v, v) * (CAST(T_float_v, MIN(T_wide_v, MAX(T_wide_v, ADD(T_wide_v, v, (T_wide_v)3), (T_wide_v)0), (T_wide_v)6))
-            * REAL(T_float_t, 0.16666666666666666));
-    if (OPT_activation == is_abs) return CAST(T_float_v, ABS(T_wide_v, v));
-    if (OPT_activation == is_square) return CAST(T_float_v, MUL(T_wide_v, v, v));
-    if (OPT_activation == is_sqrt) return SQRT(T_float_v, CAST(T_float_v, v));
-    if (OPT_activation == is_exp) return EXP(T_float_v, CAST(T_float_v, v));
-    if (OPT_activation == is_log) return LOG(T_float_v, CAST(T_float_v, v));
-    if (OPT_activation == is_linear) return ROUNDED_PRODUCT(T_float_v, (T_float_v)alpha, CAST(T_float_v, v)) + beta;
-    return CAST(T_float_v, v);
-}
+#include "fn_activate_lanes_0b523cd3.cl"
 
 // ======== y ========
 #if BUILD_sub_transpose || BUILD_sub_map || BUILD_sub_general

@@ -558,10 +558,6 @@ INLINE f64 rounded_product_f64(f64 a, f64 b) {
     asm("mul.rn.f64 %0, %0, %1;" : "+d"(a) : "d"(b));
     return a;
 }
-#else
-INLINE f64 rounded_product_f64(f64 a, f64 b) { _Pragma("OPENCL FP_CONTRACT OFF") return a * b; }
-#endif
-#if PTX
 INLINE f64_v rounded_product_f64_v(f64_v a, f64_v b) {
     const BY_LANE(f64) a_lanes = {a};
     const BY_LANE(f64) b_lanes = {b};
@@ -570,6 +566,7 @@ INLINE f64_v rounded_product_f64_v(f64_v a, f64_v b) {
     return made.all;
 }
 #else
+INLINE f64 rounded_product_f64(f64 a, f64 b) { _Pragma("OPENCL FP_CONTRACT OFF") return a * b; }
 INLINE f64_v rounded_product_f64_v(f64_v a, f64_v b) { _Pragma("OPENCL FP_CONTRACT OFF") return a * b; }
 #endif
 #endif
@@ -592,12 +589,9 @@ INLINE f32_v multiply_add_f32_v(f32_v a, f32_v b, f32_v c) { return a * b + c; }
 #ifdef cl_khr_fp64
 #if PTX
 INLINE f64 multiply_add_f64(f64 a, f64 b, f64 c) { return fma(a, b, c); }
-#else
-INLINE f64 multiply_add_f64(f64 a, f64 b, f64 c) { return a * b + c; }
-#endif
-#if PTX
 INLINE f64_v multiply_add_f64_v(f64_v a, f64_v b, f64_v c) { return fma(a, b, c); }
 #else
+INLINE f64 multiply_add_f64(f64 a, f64 b, f64 c) { return a * b + c; }
 INLINE f64_v multiply_add_f64_v(f64_v a, f64_v b, f64_v c) { return a * b + c; }
 #endif
 #endif
@@ -621,12 +615,9 @@ INLINE bool seldom(bool test) { return test; }
 #define UPPER_HALF(t, a, b) CAT(upper_half_, t)(a, b)
 #if GPU
 INLINE u32 upper_half_u32(u32 a, uint b) { return mul_hi(a, (u32)b); }
-#else
-INLINE u32 upper_half_u32(u32 a, uint b) { return (u32)((u64)(a) * (ulong)b >> 32); }
-#endif
-#if GPU
 INLINE u32_v upper_half_u32_v(u32_v a, uint b) { return mul_hi(a, (u32_v)b); }
 #else
+INLINE u32 upper_half_u32(u32 a, uint b) { return (u32)((u64)(a) * (ulong)b >> 32); }
 INLINE u32_v upper_half_u32_v(u32_v a, uint b) { return CAST(u32_v, CAST(u64_v, a) * (ulong)b >> 32); }
 #endif
 
@@ -668,12 +659,9 @@ INLINE f32_v abs_f32_v(f32_v a) { return fabs(a); }
 #ifdef cl_khr_fp64
 #if X86 && __clang_major__ >= 14
 INLINE f64 abs_f64(f64 a) { return __builtin_elementwise_abs(a); }
-#else
-INLINE f64 abs_f64(f64 a) { return fabs(a); }
-#endif
-#if X86 && __clang_major__ >= 14
 INLINE f64_v abs_f64_v(f64_v a) { return __builtin_elementwise_abs(a); }
 #else
+INLINE f64 abs_f64(f64 a) { return fabs(a); }
 INLINE f64_v abs_f64_v(f64_v a) { return fabs(a); }
 #endif
 #endif
@@ -760,23 +748,17 @@ INLINE f64_v max_f64_v(f64_v a, f64_v b) { return b != b ? b : b > a ? b : a; }
 #define ROUND(t, a) CAT(round_, t)(a)
 #if X86 && __clang_major__ >= 14
 INLINE f32 round_f32(f32 a) { return __builtin_elementwise_roundeven(a); }
-#else
-INLINE f32 round_f32(f32 a) { return rint(a); }
-#endif
-#if X86 && __clang_major__ >= 14
 INLINE f32_v round_f32_v(f32_v a) { return __builtin_elementwise_roundeven(a); }
 #else
+INLINE f32 round_f32(f32 a) { return rint(a); }
 INLINE f32_v round_f32_v(f32_v a) { return rint(a); }
 #endif
 #ifdef cl_khr_fp64
 #if X86 && __clang_major__ >= 14
 INLINE f64 round_f64(f64 a) { return __builtin_elementwise_roundeven(a); }
-#else
-INLINE f64 round_f64(f64 a) { return rint(a); }
-#endif
-#if X86 && __clang_major__ >= 14
 INLINE f64_v round_f64_v(f64_v a) { return __builtin_elementwise_roundeven(a); }
 #else
+INLINE f64 round_f64(f64 a) { return rint(a); }
 INLINE f64_v round_f64_v(f64_v a) { return rint(a); }
 #endif
 #endif
@@ -1114,6 +1096,12 @@ INLINE f32 erf_f32(f32 x) {
     return copysign(min_f32(size * (((((2.1167411e-06f * s + 0.00028582625f) * s + 0.0036618104f) * s + 0.05244466f) * s + 0.1875606f) * s
         + 1.1283791f) * reciprocal, 1.0f), x);
 }
+INLINE f32_v erf_f32_v(f32_v a) {
+    const BY_LANE(f32) a_lanes = {a};
+    BY_LANE(f32) made;
+    UNROLL for (int lane = 0; lane < VEC; lane++) made.lane[lane] = erf_f32(a_lanes.lane[lane]);
+    return made.all;
+}
 #else
 INLINE f32 erf_f32(f32 x) {
 #if TUNED && !GPU
@@ -1126,15 +1114,6 @@ INLINE f32 erf_f32(f32 x) {
     return erf(x);
 #endif
 }
-#endif
-#if PTX && NVIDIA >= 80
-INLINE f32_v erf_f32_v(f32_v a) {
-    const BY_LANE(f32) a_lanes = {a};
-    BY_LANE(f32) made;
-    UNROLL for (int lane = 0; lane < VEC; lane++) made.lane[lane] = erf_f32(a_lanes.lane[lane]);
-    return made.all;
-}
-#else
 INLINE f32_v erf_f32_v(f32_v x) {
 #if TUNED && !GPU
     const f32_v size = magnitude_f32_v(x), s = x * x;
@@ -1456,10 +1435,6 @@ INLINE int nearest_f32(float v) {
     asm("cvt.rni.s32.f32 %0, %1;" : "=r"(made) : "f"(v));
     return made;
 }
-#else
-INLINE i32 nearest_f32(f32 v) { return as_int((v != v ? (f32)0 : v) + ROUNDER) - ROUNDER_BITS; }
-#endif
-#if PTX
 INLINE i32_v nearest_f32_v(f32_v a) {
     const BY_LANE(f32) a_lanes = {a};
     BY_LANE(i32) made;
@@ -1467,6 +1442,7 @@ INLINE i32_v nearest_f32_v(f32_v a) {
     return made.all;
 }
 #else
+INLINE i32 nearest_f32(f32 v) { return as_int((v != v ? (f32)0 : v) + ROUNDER) - ROUNDER_BITS; }
 INLINE i32_v nearest_f32_v(f32_v v) { return VECTOR(as_int)((v != v ? (f32_v)0 : v) + ROUNDER) - ROUNDER_BITS; }
 #endif
 
@@ -1520,12 +1496,9 @@ INLINE i32_v byte_values(u8_v v) { return CAST(i32_v, v); }
 #define code_f32_v(v) (CAST(i32_v, v))
 #if PTX
 INLINE i32_v code_qu8_v(qu8_v v) { return bytes_in(0, VECTOR(as_uchar)(v), 0) - 0; }
-#else
-INLINE i32_v code_qu8_v(qu8_v v) { return CAST(i32_v, v); }
-#endif
-#if PTX
 INLINE i32_v code_qi8_v(qi8_v v) { return bytes_in(0, VECTOR(as_uchar)(v), 128) - 128; }
 #else
+INLINE i32_v code_qu8_v(qu8_v v) { return CAST(i32_v, v); }
 INLINE i32_v code_qi8_v(qi8_v v) { return CAST(i32_v, v); }
 #endif
 #define code_qi16_v(v) (CAST(i32_v, v))
@@ -2171,299 +2144,165 @@ INLINE u32_v pair_products(u32_v a, u32_v b) {
 }
 
 #define FIRST_LANE(t, v) AS(t, CAT(first_lane_, UNSIGNED_OF(t))(AS(LANES(UNSIGNED_OF(t)), (LANES(t))(v))))
-INLINE u8 first_lane_u8(u8_v v) {
 #if VEC == 1
-    return v;
+INLINE u8 first_lane_u8(u8_v v) { return v; }
+INLINE u16 first_lane_u16(u16_v v) { return v; }
+INLINE u32 first_lane_u32(u32_v v) { return v; }
+INLINE u64 first_lane_u64(u64_v v) { return v; }
 #else
-    return v.s0;
+INLINE u8 first_lane_u8(u8_v v) { return v.s0; }
+INLINE u16 first_lane_u16(u16_v v) { return v.s0; }
+INLINE u32 first_lane_u32(u32_v v) { return v.s0; }
+INLINE u64 first_lane_u64(u64_v v) { return v.s0; }
 #endif
-}
-INLINE u16 first_lane_u16(u16_v v) {
-#if VEC == 1
-    return v;
-#else
-    return v.s0;
-#endif
-}
-INLINE u32 first_lane_u32(u32_v v) {
-#if VEC == 1
-    return v;
-#else
-    return v.s0;
-#endif
-}
-INLINE u64 first_lane_u64(u64_v v) {
-#if VEC == 1
-    return v;
-#else
-    return v.s0;
-#endif
-}
 
 // Lane n takes lane n ^ distance.
 #define SWAP_8(t, v) AS(LANES(t), CAT(swap_8_, UNSIGNED_OF(t))(AS(LANES(UNSIGNED_OF(t)), (LANES(t))(v))))
-INLINE u32_v swap_8_u32(u32_v v) {
 #if VEC == 16
-    return v.s89abcdef01234567;
+INLINE u32_v swap_8_u32(u32_v v) { return v.s89abcdef01234567; }
+INLINE u64_v swap_8_u64(u64_v v) { return v.s89abcdef01234567; }
 #else
-    return v;
+INLINE u32_v swap_8_u32(u32_v v) { return v; }
+INLINE u64_v swap_8_u64(u64_v v) { return v; }
 #endif
-}
-INLINE u64_v swap_8_u64(u64_v v) {
-#if VEC == 16
-    return v.s89abcdef01234567;
-#else
-    return v;
-#endif
-}
 
 #define SWAP_4(t, v) AS(LANES(t), CAT(swap_4_, UNSIGNED_OF(t))(AS(LANES(UNSIGNED_OF(t)), (LANES(t))(v))))
-INLINE u32_v swap_4_u32(u32_v v) {
 #if VEC == 16
-    return v.s45670123cdef89ab;
+INLINE u32_v swap_4_u32(u32_v v) { return v.s45670123cdef89ab; }
+INLINE u64_v swap_4_u64(u64_v v) { return v.s45670123cdef89ab; }
 #elif VEC == 8
-    return v.s45670123;
+INLINE u32_v swap_4_u32(u32_v v) { return v.s45670123; }
+INLINE u64_v swap_4_u64(u64_v v) { return v.s45670123; }
 #else
-    return v;
+INLINE u32_v swap_4_u32(u32_v v) { return v; }
+INLINE u64_v swap_4_u64(u64_v v) { return v; }
 #endif
-}
-INLINE u64_v swap_4_u64(u64_v v) {
-#if VEC == 16
-    return v.s45670123cdef89ab;
-#elif VEC == 8
-    return v.s45670123;
-#else
-    return v;
-#endif
-}
 
 #define SWAP_2(t, v) AS(LANES(t), CAT(swap_2_, UNSIGNED_OF(t))(AS(LANES(UNSIGNED_OF(t)), (LANES(t))(v))))
-INLINE u32_v swap_2_u32(u32_v v) {
 #if VEC == 16
-    return v.s23016745ab89efcd;
+INLINE u32_v swap_2_u32(u32_v v) { return v.s23016745ab89efcd; }
+INLINE u64_v swap_2_u64(u64_v v) { return v.s23016745ab89efcd; }
 #elif VEC == 8
-    return v.s23016745;
+INLINE u32_v swap_2_u32(u32_v v) { return v.s23016745; }
+INLINE u64_v swap_2_u64(u64_v v) { return v.s23016745; }
 #elif VEC == 4
-    return v.s2301;
+INLINE u32_v swap_2_u32(u32_v v) { return v.s2301; }
+INLINE u64_v swap_2_u64(u64_v v) { return v.s2301; }
 #else
-    return v;
+INLINE u32_v swap_2_u32(u32_v v) { return v; }
+INLINE u64_v swap_2_u64(u64_v v) { return v; }
 #endif
-}
-INLINE u64_v swap_2_u64(u64_v v) {
-#if VEC == 16
-    return v.s23016745ab89efcd;
-#elif VEC == 8
-    return v.s23016745;
-#elif VEC == 4
-    return v.s2301;
-#else
-    return v;
-#endif
-}
 
 #define SWAP_1(t, v) AS(LANES(t), CAT(swap_1_, UNSIGNED_OF(t))(AS(LANES(UNSIGNED_OF(t)), (LANES(t))(v))))
-INLINE u32_v swap_1_u32(u32_v v) {
 #if VEC == 16
-    return v.s1032547698badcfe;
+INLINE u32_v swap_1_u32(u32_v v) { return v.s1032547698badcfe; }
+INLINE u64_v swap_1_u64(u64_v v) { return v.s1032547698badcfe; }
 #elif VEC == 8
-    return v.s10325476;
+INLINE u32_v swap_1_u32(u32_v v) { return v.s10325476; }
+INLINE u64_v swap_1_u64(u64_v v) { return v.s10325476; }
 #elif VEC == 4
-    return v.s1032;
+INLINE u32_v swap_1_u32(u32_v v) { return v.s1032; }
+INLINE u64_v swap_1_u64(u64_v v) { return v.s1032; }
 #elif VEC == 2
-    return v.s10;
+INLINE u32_v swap_1_u32(u32_v v) { return v.s10; }
+INLINE u64_v swap_1_u64(u64_v v) { return v.s10; }
 #else
-    return v;
+INLINE u32_v swap_1_u32(u32_v v) { return v; }
+INLINE u64_v swap_1_u64(u64_v v) { return v; }
 #endif
-}
-INLINE u64_v swap_1_u64(u64_v v) {
-#if VEC == 16
-    return v.s1032547698badcfe;
-#elif VEC == 8
-    return v.s10325476;
-#elif VEC == 4
-    return v.s1032;
-#elif VEC == 2
-    return v.s10;
-#else
-    return v;
-#endif
-}
 
 // The lanes of two halves, in turn.
 #define ZIP_LOW(t, a, b) AS(LANES(t), CAT(zip_low_, UNSIGNED_OF(t))(AS(LANES(UNSIGNED_OF(t)), (LANES(t))(a)), AS(LANES(UNSIGNED_OF(t)), \
     (LANES(t))(b))))
-INLINE u8_v zip_low_u8(u8_v a, u8_v b) {
 #if VEC == 16
-    return ((u8_v)(a.lo, b.lo)).s08192a3b4c5d6e7f;
+INLINE u8_v zip_low_u8(u8_v a, u8_v b) { return ((u8_v)(a.lo, b.lo)).s08192a3b4c5d6e7f; }
+INLINE u16_v zip_low_u16(u16_v a, u16_v b) { return ((u16_v)(a.lo, b.lo)).s08192a3b4c5d6e7f; }
+INLINE u32_v zip_low_u32(u32_v a, u32_v b) { return ((u32_v)(a.lo, b.lo)).s08192a3b4c5d6e7f; }
+INLINE u64_v zip_low_u64(u64_v a, u64_v b) { return ((u64_v)(a.lo, b.lo)).s08192a3b4c5d6e7f; }
 #elif VEC == 8
-    return ((u8_v)(a.lo, b.lo)).s04152637;
+INLINE u8_v zip_low_u8(u8_v a, u8_v b) { return ((u8_v)(a.lo, b.lo)).s04152637; }
+INLINE u16_v zip_low_u16(u16_v a, u16_v b) { return ((u16_v)(a.lo, b.lo)).s04152637; }
+INLINE u32_v zip_low_u32(u32_v a, u32_v b) { return ((u32_v)(a.lo, b.lo)).s04152637; }
+INLINE u64_v zip_low_u64(u64_v a, u64_v b) { return ((u64_v)(a.lo, b.lo)).s04152637; }
 #elif VEC == 4
-    return ((u8_v)(a.lo, b.lo)).s0213;
+INLINE u8_v zip_low_u8(u8_v a, u8_v b) { return ((u8_v)(a.lo, b.lo)).s0213; }
+INLINE u16_v zip_low_u16(u16_v a, u16_v b) { return ((u16_v)(a.lo, b.lo)).s0213; }
+INLINE u32_v zip_low_u32(u32_v a, u32_v b) { return ((u32_v)(a.lo, b.lo)).s0213; }
+INLINE u64_v zip_low_u64(u64_v a, u64_v b) { return ((u64_v)(a.lo, b.lo)).s0213; }
 #elif VEC == 1
-    return a;
+INLINE u8_v zip_low_u8(u8_v a, u8_v b) { return a; }
+INLINE u16_v zip_low_u16(u16_v a, u16_v b) { return a; }
+INLINE u32_v zip_low_u32(u32_v a, u32_v b) { return a; }
+INLINE u64_v zip_low_u64(u64_v a, u64_v b) { return a; }
 #else
-    return (u8_v)(a.lo, b.lo);
+INLINE u8_v zip_low_u8(u8_v a, u8_v b) { return (u8_v)(a.lo, b.lo); }
+INLINE u16_v zip_low_u16(u16_v a, u16_v b) { return (u16_v)(a.lo, b.lo); }
+INLINE u32_v zip_low_u32(u32_v a, u32_v b) { return (u32_v)(a.lo, b.lo); }
+INLINE u64_v zip_low_u64(u64_v a, u64_v b) { return (u64_v)(a.lo, b.lo); }
 #endif
-}
-INLINE u16_v zip_low_u16(u16_v a, u16_v b) {
-#if VEC == 16
-    return ((u16_v)(a.lo, b.lo)).s08192a3b4c5d6e7f;
-#elif VEC == 8
-    return ((u16_v)(a.lo, b.lo)).s04152637;
-#elif VEC == 4
-    return ((u16_v)(a.lo, b.lo)).s0213;
-#elif VEC == 1
-    return a;
-#else
-    return (u16_v)(a.lo, b.lo);
-#endif
-}
-INLINE u32_v zip_low_u32(u32_v a, u32_v b) {
-#if VEC == 16
-    return ((u32_v)(a.lo, b.lo)).s08192a3b4c5d6e7f;
-#elif VEC == 8
-    return ((u32_v)(a.lo, b.lo)).s04152637;
-#elif VEC == 4
-    return ((u32_v)(a.lo, b.lo)).s0213;
-#elif VEC == 1
-    return a;
-#else
-    return (u32_v)(a.lo, b.lo);
-#endif
-}
-INLINE u64_v zip_low_u64(u64_v a, u64_v b) {
-#if VEC == 16
-    return ((u64_v)(a.lo, b.lo)).s08192a3b4c5d6e7f;
-#elif VEC == 8
-    return ((u64_v)(a.lo, b.lo)).s04152637;
-#elif VEC == 4
-    return ((u64_v)(a.lo, b.lo)).s0213;
-#elif VEC == 1
-    return a;
-#else
-    return (u64_v)(a.lo, b.lo);
-#endif
-}
 
 #define ZIP_HIGH(t, a, b) AS(LANES(t), CAT(zip_high_, UNSIGNED_OF(t))(AS(LANES(UNSIGNED_OF(t)), (LANES(t))(a)), AS(LANES(UNSIGNED_OF(t)), \
     (LANES(t))(b))))
-INLINE u8_v zip_high_u8(u8_v a, u8_v b) {
 #if VEC == 16
-    return ((u8_v)(a.hi, b.hi)).s08192a3b4c5d6e7f;
+INLINE u8_v zip_high_u8(u8_v a, u8_v b) { return ((u8_v)(a.hi, b.hi)).s08192a3b4c5d6e7f; }
+INLINE u16_v zip_high_u16(u16_v a, u16_v b) { return ((u16_v)(a.hi, b.hi)).s08192a3b4c5d6e7f; }
+INLINE u32_v zip_high_u32(u32_v a, u32_v b) { return ((u32_v)(a.hi, b.hi)).s08192a3b4c5d6e7f; }
+INLINE u64_v zip_high_u64(u64_v a, u64_v b) { return ((u64_v)(a.hi, b.hi)).s08192a3b4c5d6e7f; }
 #elif VEC == 8
-    return ((u8_v)(a.hi, b.hi)).s04152637;
+INLINE u8_v zip_high_u8(u8_v a, u8_v b) { return ((u8_v)(a.hi, b.hi)).s04152637; }
+INLINE u16_v zip_high_u16(u16_v a, u16_v b) { return ((u16_v)(a.hi, b.hi)).s04152637; }
+INLINE u32_v zip_high_u32(u32_v a, u32_v b) { return ((u32_v)(a.hi, b.hi)).s04152637; }
+INLINE u64_v zip_high_u64(u64_v a, u64_v b) { return ((u64_v)(a.hi, b.hi)).s04152637; }
 #elif VEC == 4
-    return ((u8_v)(a.hi, b.hi)).s0213;
+INLINE u8_v zip_high_u8(u8_v a, u8_v b) { return ((u8_v)(a.hi, b.hi)).s0213; }
+INLINE u16_v zip_high_u16(u16_v a, u16_v b) { return ((u16_v)(a.hi, b.hi)).s0213; }
+INLINE u32_v zip_high_u32(u32_v a, u32_v b) { return ((u32_v)(a.hi, b.hi)).s0213; }
+INLINE u64_v zip_high_u64(u64_v a, u64_v b) { return ((u64_v)(a.hi, b.hi)).s0213; }
 #elif VEC == 1
-    return a;
+INLINE u8_v zip_high_u8(u8_v a, u8_v b) { return a; }
+INLINE u16_v zip_high_u16(u16_v a, u16_v b) { return a; }
+INLINE u32_v zip_high_u32(u32_v a, u32_v b) { return a; }
+INLINE u64_v zip_high_u64(u64_v a, u64_v b) { return a; }
 #else
-    return (u8_v)(a.hi, b.hi);
+INLINE u8_v zip_high_u8(u8_v a, u8_v b) { return (u8_v)(a.hi, b.hi); }
+INLINE u16_v zip_high_u16(u16_v a, u16_v b) { return (u16_v)(a.hi, b.hi); }
+INLINE u32_v zip_high_u32(u32_v a, u32_v b) { return (u32_v)(a.hi, b.hi); }
+INLINE u64_v zip_high_u64(u64_v a, u64_v b) { return (u64_v)(a.hi, b.hi); }
 #endif
-}
-INLINE u16_v zip_high_u16(u16_v a, u16_v b) {
-#if VEC == 16
-    return ((u16_v)(a.hi, b.hi)).s08192a3b4c5d6e7f;
-#elif VEC == 8
-    return ((u16_v)(a.hi, b.hi)).s04152637;
-#elif VEC == 4
-    return ((u16_v)(a.hi, b.hi)).s0213;
-#elif VEC == 1
-    return a;
-#else
-    return (u16_v)(a.hi, b.hi);
-#endif
-}
-INLINE u32_v zip_high_u32(u32_v a, u32_v b) {
-#if VEC == 16
-    return ((u32_v)(a.hi, b.hi)).s08192a3b4c5d6e7f;
-#elif VEC == 8
-    return ((u32_v)(a.hi, b.hi)).s04152637;
-#elif VEC == 4
-    return ((u32_v)(a.hi, b.hi)).s0213;
-#elif VEC == 1
-    return a;
-#else
-    return (u32_v)(a.hi, b.hi);
-#endif
-}
-INLINE u64_v zip_high_u64(u64_v a, u64_v b) {
-#if VEC == 16
-    return ((u64_v)(a.hi, b.hi)).s08192a3b4c5d6e7f;
-#elif VEC == 8
-    return ((u64_v)(a.hi, b.hi)).s04152637;
-#elif VEC == 4
-    return ((u64_v)(a.hi, b.hi)).s0213;
-#elif VEC == 1
-    return a;
-#else
-    return (u64_v)(a.hi, b.hi);
-#endif
-}
 
 #define EVENS(t, a, b) AS(LANES(t), CAT(evens_, UNSIGNED_OF(t))(AS(LANES(UNSIGNED_OF(t)), (LANES(t))(a)), AS(LANES(UNSIGNED_OF(t)), \
     (LANES(t))(b))))
-INLINE u32_v evens_u32(u32_v a, u32_v b) {
 #if VEC == 1
-    return a;
+INLINE u32_v evens_u32(u32_v a, u32_v b) { return a; }
+INLINE u64_v evens_u64(u64_v a, u64_v b) { return a; }
 #else
-    return (u32_v)(a.even, b.even);
+INLINE u32_v evens_u32(u32_v a, u32_v b) { return (u32_v)(a.even, b.even); }
+INLINE u64_v evens_u64(u64_v a, u64_v b) { return (u64_v)(a.even, b.even); }
 #endif
-}
-INLINE u64_v evens_u64(u64_v a, u64_v b) {
-#if VEC == 1
-    return a;
-#else
-    return (u64_v)(a.even, b.even);
-#endif
-}
 
 #define ODDS(t, a, b) AS(LANES(t), CAT(odds_, UNSIGNED_OF(t))(AS(LANES(UNSIGNED_OF(t)), (LANES(t))(a)), AS(LANES(UNSIGNED_OF(t)), \
     (LANES(t))(b))))
-INLINE u32_v odds_u32(u32_v a, u32_v b) {
 #if VEC == 1
-    return a;
+INLINE u32_v odds_u32(u32_v a, u32_v b) { return a; }
+INLINE u64_v odds_u64(u64_v a, u64_v b) { return a; }
 #else
-    return (u32_v)(a.odd, b.odd);
+INLINE u32_v odds_u32(u32_v a, u32_v b) { return (u32_v)(a.odd, b.odd); }
+INLINE u64_v odds_u64(u64_v a, u64_v b) { return (u64_v)(a.odd, b.odd); }
 #endif
-}
-INLINE u64_v odds_u64(u64_v a, u64_v b) {
-#if VEC == 1
-    return a;
-#else
-    return (u64_v)(a.odd, b.odd);
-#endif
-}
 
 #define EVENS_THEN_ODDS(t, a, b) AS(LANES(t), CAT(evens_then_odds_, UNSIGNED_OF(t))(AS(LANES(UNSIGNED_OF(t)), (LANES(t))(a)), \
     AS(LANES(UNSIGNED_OF(t)), (LANES(t))(b))))
-INLINE u8_v evens_then_odds_u8(u8_v a, u8_v b) {
 #if VEC == 1
-    return a;
+INLINE u8_v evens_then_odds_u8(u8_v a, u8_v b) { return a; }
+INLINE u16_v evens_then_odds_u16(u16_v a, u16_v b) { return a; }
+INLINE u32_v evens_then_odds_u32(u32_v a, u32_v b) { return a; }
+INLINE u64_v evens_then_odds_u64(u64_v a, u64_v b) { return a; }
 #else
-    return (u8_v)(a.even, b.odd);
+INLINE u8_v evens_then_odds_u8(u8_v a, u8_v b) { return (u8_v)(a.even, b.odd); }
+INLINE u16_v evens_then_odds_u16(u16_v a, u16_v b) { return (u16_v)(a.even, b.odd); }
+INLINE u32_v evens_then_odds_u32(u32_v a, u32_v b) { return (u32_v)(a.even, b.odd); }
+INLINE u64_v evens_then_odds_u64(u64_v a, u64_v b) { return (u64_v)(a.even, b.odd); }
 #endif
-}
-INLINE u16_v evens_then_odds_u16(u16_v a, u16_v b) {
-#if VEC == 1
-    return a;
-#else
-    return (u16_v)(a.even, b.odd);
-#endif
-}
-INLINE u32_v evens_then_odds_u32(u32_v a, u32_v b) {
-#if VEC == 1
-    return a;
-#else
-    return (u32_v)(a.even, b.odd);
-#endif
-}
-INLINE u64_v evens_then_odds_u64(u64_v a, u64_v b) {
-#if VEC == 1
-    return a;
-#else
-    return (u64_v)(a.even, b.odd);
-#endif
-}
 
 // A driver may deal work-items to sub-groups in any order, but all sub-groups except the last are full.
 #if SUB_GROUPS
@@ -2482,14 +2321,11 @@ INLINE u32 exchange_u32(u32 own, int distance) {
     asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, 0xffffffff;" : "+r"(own) : "r"(distance));
     return own;
 }
-#elif SUB_GROUPS
-INLINE u32 exchange_u32(u32 own, int distance) { return SHUFFLE_XOR(own, distance); }
-#endif
-#if PTX
 INLINE u64 exchange_u64(u64 own, int distance) {
     return upsample(exchange_u32(own >> 32, distance), exchange_u32(own, distance));
 }
 #elif SUB_GROUPS
+INLINE u32 exchange_u32(u32 own, int distance) { return SHUFFLE_XOR(own, distance); }
 INLINE u64 exchange_u64(u64 own, int distance) { return SHUFFLE_XOR(own, distance); }
 #endif
 
@@ -2528,14 +2364,8 @@ INLINE Words16 words_u16(Words16 words) {
 // A CPU driver's vload and vstore may go lane by lane.
 #if CLANG_ON_CPU
 typedef struct __attribute__((packed, may_alias)) { u8_v all; } unaligned_u8;
-#endif
-#if CLANG_ON_CPU
 typedef struct __attribute__((packed, may_alias)) { u16_v all; } unaligned_u16;
-#endif
-#if CLANG_ON_CPU
 typedef struct __attribute__((packed, may_alias)) { u32_v all; } unaligned_u32;
-#endif
-#if CLANG_ON_CPU
 typedef struct __attribute__((packed, may_alias)) { u64_v all; } unaligned_u64;
 #endif
 
@@ -2566,28 +2396,19 @@ INLINE u16_v load_u16(__global const u16 *buffer, Offset at) {
     return VECTOR(vload)(0, buffer + at);
 #endif
 }
-INLINE u32_v load_u32(__global const u32 *buffer, Offset at) {
 #if VEC == 1
-    return buffer[at];
+INLINE u32_v load_u32(__global const u32 *buffer, Offset at) { return buffer[at]; }
+INLINE u64_v load_u64(__global const u64 *buffer, Offset at) { return buffer[at]; }
 #elif TUNED && GPU
-    return *(__global const u32_v *)(buffer + at);
+INLINE u32_v load_u32(__global const u32 *buffer, Offset at) { return *(__global const u32_v *)(buffer + at); }
+INLINE u64_v load_u64(__global const u64 *buffer, Offset at) { return *(__global const u64_v *)(buffer + at); }
 #elif CLANG_ON_CPU
-    return ((__global const unaligned_u32 *)(buffer + at))->all;
+INLINE u32_v load_u32(__global const u32 *buffer, Offset at) { return ((__global const unaligned_u32 *)(buffer + at))->all; }
+INLINE u64_v load_u64(__global const u64 *buffer, Offset at) { return ((__global const unaligned_u64 *)(buffer + at))->all; }
 #else
-    return VECTOR(vload)(0, buffer + at);
+INLINE u32_v load_u32(__global const u32 *buffer, Offset at) { return VECTOR(vload)(0, buffer + at); }
+INLINE u64_v load_u64(__global const u64 *buffer, Offset at) { return VECTOR(vload)(0, buffer + at); }
 #endif
-}
-INLINE u64_v load_u64(__global const u64 *buffer, Offset at) {
-#if VEC == 1
-    return buffer[at];
-#elif TUNED && GPU
-    return *(__global const u64_v *)(buffer + at);
-#elif CLANG_ON_CPU
-    return ((__global const unaligned_u64 *)(buffer + at))->all;
-#else
-    return VECTOR(vload)(0, buffer + at);
-#endif
-}
 
 #define LOAD_WHEN(t, test, buffer, at) AS(LANES(t), CAT(load_when_, UNSIGNED_OF(t))(test, (__global const UNSIGNED_OF(t) *)(buffer), at))
 INLINE u8_v load_when_u8(bool test, __global const u8 *buffer, Offset at) {
@@ -2628,24 +2449,18 @@ INLINE u8_v load_near_u8(__global const u8 *buffer, ix_v at, int span) {
     const uint16 words = (uint16)(picked(as_uint4(a).s01230123, word.lo), picked(as_uint4(b).s01230123, word.hi));
     return CAST(u8_v, words >> n % 4 * 8);
 }
-#endif
-#if TUNED && !GPU && VEC == 16
 INLINE u16_v load_near_u16(__global const u16 *buffer, ix_v at, int span) {
     const u16_v a = load_u16(buffer, at.s0), b = load_u16(buffer, at.s8);
     const uint16 n = convert_uint16(at - at.s0000000088888888), word = n / 2;
     const uint16 words = (uint16)(picked(as_uint8(a), word.lo), picked(as_uint8(b), word.hi));
     return CAST(u16_v, words >> n % 2 * 16);
 }
-#endif
-#if TUNED && !GPU && VEC == 16
 INLINE u32_v load_near_u32(__global const u32 *buffer, ix_v at, int span) {
     const u32_v a = load_u32(buffer, at.s0), b = load_u32(buffer, at.s8);
     const uint16 n = convert_uint16(at - at.s0000000088888888), m = n & 7;
     if (span == 8) return (uint16)(picked(a.lo, n.lo), picked(b.lo, n.hi));
     return n == m ? (uint16)(picked(a.lo, m.lo), picked(b.lo, m.hi)) : (uint16)(picked(a.hi, m.lo), picked(b.hi, m.hi));
 }
-#endif
-#if TUNED && !GPU && VEC == 16
 INLINE u64_v load_near_u64(__global const u64 *buffer, ix_v at, int span) {
     const u64_v a = load_u64(buffer, at.s0), b = load_u64(buffer, at.s8);
     const uint16 n = convert_uint16(at - at.s0000000088888888);
@@ -2737,45 +2552,29 @@ INLINE void store_u64(__global u64 *buffer, Offset at, u64_v value) {
 }
 
 #define LOAD_OWN_LANES(t, memory, at) AS(LANES(t), CAT(load_own_lanes_, UNSIGNED_OF(t))((UNSIGNED_OF(t) *)(memory), at))
-INLINE u32_v load_own_lanes_u32(const u32 *memory, Offset at) {
 #if VEC == 1
-    return memory[at];
+INLINE u32_v load_own_lanes_u32(const u32 *memory, Offset at) { return memory[at]; }
+INLINE u64_v load_own_lanes_u64(const u64 *memory, Offset at) { return memory[at]; }
 #elif CLANG_ON_CPU
-    return ((const unaligned_u32 *)(memory + at))->all;
+INLINE u32_v load_own_lanes_u32(const u32 *memory, Offset at) { return ((const unaligned_u32 *)(memory + at))->all; }
+INLINE u64_v load_own_lanes_u64(const u64 *memory, Offset at) { return ((const unaligned_u64 *)(memory + at))->all; }
 #else
-    return VECTOR(vload)(0, memory + at);
+INLINE u32_v load_own_lanes_u32(const u32 *memory, Offset at) { return VECTOR(vload)(0, memory + at); }
+INLINE u64_v load_own_lanes_u64(const u64 *memory, Offset at) { return VECTOR(vload)(0, memory + at); }
 #endif
-}
-INLINE u64_v load_own_lanes_u64(const u64 *memory, Offset at) {
-#if VEC == 1
-    return memory[at];
-#elif CLANG_ON_CPU
-    return ((const unaligned_u64 *)(memory + at))->all;
-#else
-    return VECTOR(vload)(0, memory + at);
-#endif
-}
 
 #define STORE_OWN_LANES(t, memory, at, value) CAT(store_own_lanes_, UNSIGNED_OF(t))((UNSIGNED_OF(t) *)(memory), at, \
     AS(LANES(UNSIGNED_OF(t)), (LANES(t))(value)))
-INLINE void store_own_lanes_u32(u32 *memory, Offset at, u32_v value) {
 #if VEC == 1
-    memory[at] = value;
+INLINE void store_own_lanes_u32(u32 *memory, Offset at, u32_v value) { memory[at] = value; }
+INLINE void store_own_lanes_u64(u64 *memory, Offset at, u64_v value) { memory[at] = value; }
 #elif CLANG_ON_CPU
-    ((unaligned_u32 *)(memory + at))->all = value;
+INLINE void store_own_lanes_u32(u32 *memory, Offset at, u32_v value) { ((unaligned_u32 *)(memory + at))->all = value; }
+INLINE void store_own_lanes_u64(u64 *memory, Offset at, u64_v value) { ((unaligned_u64 *)(memory + at))->all = value; }
 #else
-    VECTOR(vstore)(value, 0, memory + at);
+INLINE void store_own_lanes_u32(u32 *memory, Offset at, u32_v value) { VECTOR(vstore)(value, 0, memory + at); }
+INLINE void store_own_lanes_u64(u64 *memory, Offset at, u64_v value) { VECTOR(vstore)(value, 0, memory + at); }
 #endif
-}
-INLINE void store_own_lanes_u64(u64 *memory, Offset at, u64_v value) {
-#if VEC == 1
-    memory[at] = value;
-#elif CLANG_ON_CPU
-    ((unaligned_u64 *)(memory + at))->all = value;
-#else
-    VECTOR(vstore)(value, 0, memory + at);
-#endif
-}
 
 // Asks for the cache line so many bytes past an element. It need not exist.
 #define FETCH_PAST(t, buffer, at, bytes) CAT(fetch_past_, UNSIGNED_OF(t))((__global const UNSIGNED_OF(t) *)(buffer), at, bytes)

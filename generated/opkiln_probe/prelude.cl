@@ -448,10 +448,6 @@ INLINE f32 rounded_product_f32(f32 a, f32 b) {
     asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
 }
-#else
-INLINE f32 rounded_product_f32(f32 a, f32 b) { _Pragma("OPENCL FP_CONTRACT OFF") return a * b; }
-#endif
-#if PTX
 INLINE f32_v rounded_product_f32_v(f32_v a, f32_v b) {
     const BY_LANE(f32) a_lanes = {a};
     const BY_LANE(f32) b_lanes = {b};
@@ -460,6 +456,7 @@ INLINE f32_v rounded_product_f32_v(f32_v a, f32_v b) {
     return made.all;
 }
 #else
+INLINE f32 rounded_product_f32(f32 a, f32 b) { _Pragma("OPENCL FP_CONTRACT OFF") return a * b; }
 INLINE f32_v rounded_product_f32_v(f32_v a, f32_v b) { _Pragma("OPENCL FP_CONTRACT OFF") return a * b; }
 #endif
 
@@ -502,12 +499,9 @@ INLINE i64 opaque_i64(i64 a) {
 #define ABS(t, a) CAT(abs_, t)(a)
 #if X86 && __clang_major__ >= 14
 INLINE f32 abs_f32(f32 a) { return __builtin_elementwise_abs(a); }
-#else
-INLINE f32 abs_f32(f32 a) { return fabs(a); }
-#endif
-#if X86 && __clang_major__ >= 14
 INLINE f32_v abs_f32_v(f32_v a) { return __builtin_elementwise_abs(a); }
 #else
+INLINE f32 abs_f32(f32 a) { return fabs(a); }
 INLINE f32_v abs_f32_v(f32_v a) { return fabs(a); }
 #endif
 
@@ -617,20 +611,13 @@ INLINE i32_v lane_numbers(void) {
 }
 
 #define FIRST_LANE(t, v) AS(t, CAT(first_lane_, UNSIGNED_OF(t))(AS(LANES(UNSIGNED_OF(t)), (LANES(t))(v))))
-INLINE u32 first_lane_u32(u32_v v) {
 #if VEC == 1
-    return v;
+INLINE u32 first_lane_u32(u32_v v) { return v; }
+INLINE u64 first_lane_u64(u64_v v) { return v; }
 #else
-    return v.s0;
+INLINE u32 first_lane_u32(u32_v v) { return v.s0; }
+INLINE u64 first_lane_u64(u64_v v) { return v.s0; }
 #endif
-}
-INLINE u64 first_lane_u64(u64_v v) {
-#if VEC == 1
-    return v;
-#else
-    return v.s0;
-#endif
-}
 
 // Lane n takes lane n ^ distance.
 #define SWAP_8(t, v) AS(LANES(t), CAT(swap_8_, UNSIGNED_OF(t))(AS(LANES(UNSIGNED_OF(t)), (LANES(t))(v))))
@@ -684,78 +671,51 @@ INLINE u32_v swap_1_u32(u32_v v) {
 // The lanes of two halves, in turn.
 #define ZIP_LOW(t, a, b) AS(LANES(t), CAT(zip_low_, UNSIGNED_OF(t))(AS(LANES(UNSIGNED_OF(t)), (LANES(t))(a)), AS(LANES(UNSIGNED_OF(t)), \
     (LANES(t))(b))))
-INLINE u32_v zip_low_u32(u32_v a, u32_v b) {
 #if VEC == 16
-    return ((u32_v)(a.lo, b.lo)).s08192a3b4c5d6e7f;
+INLINE u32_v zip_low_u32(u32_v a, u32_v b) { return ((u32_v)(a.lo, b.lo)).s08192a3b4c5d6e7f; }
+INLINE u64_v zip_low_u64(u64_v a, u64_v b) { return ((u64_v)(a.lo, b.lo)).s08192a3b4c5d6e7f; }
 #elif VEC == 8
-    return ((u32_v)(a.lo, b.lo)).s04152637;
+INLINE u32_v zip_low_u32(u32_v a, u32_v b) { return ((u32_v)(a.lo, b.lo)).s04152637; }
+INLINE u64_v zip_low_u64(u64_v a, u64_v b) { return ((u64_v)(a.lo, b.lo)).s04152637; }
 #elif VEC == 4
-    return ((u32_v)(a.lo, b.lo)).s0213;
+INLINE u32_v zip_low_u32(u32_v a, u32_v b) { return ((u32_v)(a.lo, b.lo)).s0213; }
+INLINE u64_v zip_low_u64(u64_v a, u64_v b) { return ((u64_v)(a.lo, b.lo)).s0213; }
 #elif VEC == 1
-    return a;
+INLINE u32_v zip_low_u32(u32_v a, u32_v b) { return a; }
+INLINE u64_v zip_low_u64(u64_v a, u64_v b) { return a; }
 #else
-    return (u32_v)(a.lo, b.lo);
+INLINE u32_v zip_low_u32(u32_v a, u32_v b) { return (u32_v)(a.lo, b.lo); }
+INLINE u64_v zip_low_u64(u64_v a, u64_v b) { return (u64_v)(a.lo, b.lo); }
 #endif
-}
-INLINE u64_v zip_low_u64(u64_v a, u64_v b) {
-#if VEC == 16
-    return ((u64_v)(a.lo, b.lo)).s08192a3b4c5d6e7f;
-#elif VEC == 8
-    return ((u64_v)(a.lo, b.lo)).s04152637;
-#elif VEC == 4
-    return ((u64_v)(a.lo, b.lo)).s0213;
-#elif VEC == 1
-    return a;
-#else
-    return (u64_v)(a.lo, b.lo);
-#endif
-}
 
 #define ZIP_HIGH(t, a, b) AS(LANES(t), CAT(zip_high_, UNSIGNED_OF(t))(AS(LANES(UNSIGNED_OF(t)), (LANES(t))(a)), AS(LANES(UNSIGNED_OF(t)), \
     (LANES(t))(b))))
-INLINE u32_v zip_high_u32(u32_v a, u32_v b) {
 #if VEC == 16
-    return ((u32_v)(a.hi, b.hi)).s08192a3b4c5d6e7f;
+INLINE u32_v zip_high_u32(u32_v a, u32_v b) { return ((u32_v)(a.hi, b.hi)).s08192a3b4c5d6e7f; }
+INLINE u64_v zip_high_u64(u64_v a, u64_v b) { return ((u64_v)(a.hi, b.hi)).s08192a3b4c5d6e7f; }
 #elif VEC == 8
-    return ((u32_v)(a.hi, b.hi)).s04152637;
+INLINE u32_v zip_high_u32(u32_v a, u32_v b) { return ((u32_v)(a.hi, b.hi)).s04152637; }
+INLINE u64_v zip_high_u64(u64_v a, u64_v b) { return ((u64_v)(a.hi, b.hi)).s04152637; }
 #elif VEC == 4
-    return ((u32_v)(a.hi, b.hi)).s0213;
+INLINE u32_v zip_high_u32(u32_v a, u32_v b) { return ((u32_v)(a.hi, b.hi)).s0213; }
+INLINE u64_v zip_high_u64(u64_v a, u64_v b) { return ((u64_v)(a.hi, b.hi)).s0213; }
 #elif VEC == 1
-    return a;
+INLINE u32_v zip_high_u32(u32_v a, u32_v b) { return a; }
+INLINE u64_v zip_high_u64(u64_v a, u64_v b) { return a; }
 #else
-    return (u32_v)(a.hi, b.hi);
+INLINE u32_v zip_high_u32(u32_v a, u32_v b) { return (u32_v)(a.hi, b.hi); }
+INLINE u64_v zip_high_u64(u64_v a, u64_v b) { return (u64_v)(a.hi, b.hi); }
 #endif
-}
-INLINE u64_v zip_high_u64(u64_v a, u64_v b) {
-#if VEC == 16
-    return ((u64_v)(a.hi, b.hi)).s08192a3b4c5d6e7f;
-#elif VEC == 8
-    return ((u64_v)(a.hi, b.hi)).s04152637;
-#elif VEC == 4
-    return ((u64_v)(a.hi, b.hi)).s0213;
-#elif VEC == 1
-    return a;
-#else
-    return (u64_v)(a.hi, b.hi);
-#endif
-}
 
 #define EVENS_THEN_ODDS(t, a, b) AS(LANES(t), CAT(evens_then_odds_, UNSIGNED_OF(t))(AS(LANES(UNSIGNED_OF(t)), (LANES(t))(a)), \
     AS(LANES(UNSIGNED_OF(t)), (LANES(t))(b))))
-INLINE u32_v evens_then_odds_u32(u32_v a, u32_v b) {
 #if VEC == 1
-    return a;
+INLINE u32_v evens_then_odds_u32(u32_v a, u32_v b) { return a; }
+INLINE u64_v evens_then_odds_u64(u64_v a, u64_v b) { return a; }
 #else
-    return (u32_v)(a.even, b.odd);
+INLINE u32_v evens_then_odds_u32(u32_v a, u32_v b) { return (u32_v)(a.even, b.odd); }
+INLINE u64_v evens_then_odds_u64(u64_v a, u64_v b) { return (u64_v)(a.even, b.odd); }
 #endif
-}
-INLINE u64_v evens_then_odds_u64(u64_v a, u64_v b) {
-#if VEC == 1
-    return a;
-#else
-    return (u64_v)(a.even, b.odd);
-#endif
-}
 
 // A driver may deal work-items to sub-groups in any order, but all sub-groups except the last are full.
 #if SUB_GROUPS
@@ -781,34 +741,23 @@ INLINE u32 exchange_u32(u32 own, int distance) { return SHUFFLE_XOR(own, distanc
 // A CPU driver's vload and vstore may go lane by lane.
 #if CLANG_ON_CPU
 typedef struct __attribute__((packed, may_alias)) { u32_v all; } unaligned_u32;
-#endif
-#if CLANG_ON_CPU
 typedef struct __attribute__((packed, may_alias)) { u64_v all; } unaligned_u64;
 #endif
 
 #define LOAD(t, buffer, at) AS(LANES(t), CAT(load_, UNSIGNED_OF(t))((__global const UNSIGNED_OF(t) *)(buffer), at))
-INLINE u32_v load_u32(__global const u32 *buffer, Offset at) {
 #if VEC == 1
-    return buffer[at];
+INLINE u32_v load_u32(__global const u32 *buffer, Offset at) { return buffer[at]; }
+INLINE u64_v load_u64(__global const u64 *buffer, Offset at) { return buffer[at]; }
 #elif TUNED && GPU
-    return *(__global const u32_v *)(buffer + at);
+INLINE u32_v load_u32(__global const u32 *buffer, Offset at) { return *(__global const u32_v *)(buffer + at); }
+INLINE u64_v load_u64(__global const u64 *buffer, Offset at) { return *(__global const u64_v *)(buffer + at); }
 #elif CLANG_ON_CPU
-    return ((__global const unaligned_u32 *)(buffer + at))->all;
+INLINE u32_v load_u32(__global const u32 *buffer, Offset at) { return ((__global const unaligned_u32 *)(buffer + at))->all; }
+INLINE u64_v load_u64(__global const u64 *buffer, Offset at) { return ((__global const unaligned_u64 *)(buffer + at))->all; }
 #else
-    return VECTOR(vload)(0, buffer + at);
+INLINE u32_v load_u32(__global const u32 *buffer, Offset at) { return VECTOR(vload)(0, buffer + at); }
+INLINE u64_v load_u64(__global const u64 *buffer, Offset at) { return VECTOR(vload)(0, buffer + at); }
 #endif
-}
-INLINE u64_v load_u64(__global const u64 *buffer, Offset at) {
-#if VEC == 1
-    return buffer[at];
-#elif TUNED && GPU
-    return *(__global const u64_v *)(buffer + at);
-#elif CLANG_ON_CPU
-    return ((__global const unaligned_u64 *)(buffer + at))->all;
-#else
-    return VECTOR(vload)(0, buffer + at);
-#endif
-}
 
 #define STORE(t, buffer, at, value) CAT(store_, UNSIGNED_OF(t))((__global UNSIGNED_OF(t) *)(buffer), at, AS(LANES(UNSIGNED_OF(t)), \
     (LANES(t))(value)))

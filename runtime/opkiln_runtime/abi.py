@@ -17,6 +17,7 @@ A package is a folder:
     <module>.py        one per op: its `Definition`, and an `Op` subclass with typed signatures;
                        in format 1 optionally `DIGESTS`, the `package.digest` of each file that it was generated with
     <module>.cl        one per op: its kernels. From format 2, a line `#include "path"` stands for that file's text
+    fn_<name>.cl       from format 2: a spec's long function, which the ops that call it include
     frames/<name>.cl   from format 2: the kernels' loops, which ops include
     specs/<name>.op    the specs that it came from, with all they import; in `_specs/` if `specs/` is the user's
     written.json       the files that `opkiln gen` wrote, and so may replace; optionally their digests

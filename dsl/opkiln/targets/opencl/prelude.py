@@ -11,6 +11,7 @@ from jinja2 import Environment
 
 from opkiln.ir.types import Scalar, Type, fixed, instantiations
 from opkiln.targets.files import Piece
+from opkiln.targets.opencl.directives import sharing_directives
 from opkiln.targets.opencl.generic import GenericPrinter, moves_bits
 from opkiln.targets.opencl.primitives import Instance, Primitives, instance_name, one_liner
 from opkiln.targets.opencl.spelling import ALL, Spelled
@@ -51,7 +52,8 @@ class Prelude:
             texts = sections.setdefault(title, [])
             texts.append("")
             for needs_f64, own in groupby(family, lambda piece: piece.needs_f64):
-                texts += [*["#ifdef cl_khr_fp64"] * needs_f64, *(piece.text for piece in own), *["#endif"] * needs_f64]
+                definitions = sharing_directives(piece.text for piece in own)
+                texts += ["#ifdef cl_khr_fp64", *definitions, "#endif"] if needs_f64 else definitions
         options = self._library.modules[0]
         listed = [
             {
