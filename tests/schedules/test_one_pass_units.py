@@ -1,8 +1,5 @@
 """The one-pass schedule on matrix units. Outputs are f32, so that they show what the weights lose."""
 
-import shutil
-import subprocess
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -20,7 +17,7 @@ from opkiln_runtime.steering import Steering, steer
 from tests.schedules.emulation import with_emulation
 from tests.schedules.test_units import launches
 from tests.targets.c.probing import GPU
-from tests.targets.opencl.clang import as_ptx, needs_clang
+from tests.targets.opencl.clang import assembled, needs_clang
 
 SPECS = """
 fn dot(q, k, i, j) = sum(q[i, e] * k[j, e] for e in shape(q)[1])
@@ -169,10 +166,7 @@ def test_the_instructions_get_the_registers_that_they_need(files, sizes, dtype):
 
 @needs_clang
 @pytest.mark.parametrize(("type_", "depth"), [("f16", 64), ("bf16", 128)])
-def test_the_instructions_assemble(type_, depth, tmp_path):
+def test_the_instructions_assemble(type_, depth):
     (launch,) = launches(ops.attention, *[(type_, (4, 16, 4096, depth))] * 3, causal=True)
-    ptx = as_ptx(ops.attention, opkiln.device(), launch)
+    ptx = assembled(ops.attention, opkiln.device(), launch)
     assert all(each in ptx for each in ("cp.async.cg", "ldmatrix", "mma.sync"))
-    if shutil.which("ptxas"):
-        (tmp_path / "units.ptx").write_text(ptx)
-        subprocess.run(["ptxas", "-arch=sm_80", "-c", "units.ptx"], cwd=tmp_path, check=True)

@@ -1,8 +1,5 @@
 """Products on matrix units. Inputs are small whole numbers, so that every sum is exact."""
 
-import shutil
-import subprocess
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -21,7 +18,7 @@ from opkiln_runtime.steering import Steering, steer
 from tests.schedules.emulation import with_emulation
 from tests.schedules.test_contraction import whole
 from tests.targets.c.probing import GPU
-from tests.targets.opencl.clang import as_ptx, needs_clang
+from tests.targets.opencl.clang import assembled, needs_clang
 
 SPECS = """
 op product<T: float>(a: T[M, K], b: T[K, N]) -> (y: f32[M, N]) {
@@ -187,13 +184,10 @@ def test_so_do_those_for_bytes(emulated, left, right):
 
 @needs_clang
 @pytest.mark.parametrize(("op", "type_"), [("product", "f16"), ("product", "bf16"), ("bytes", "i8")])
-def test_the_instructions_assemble(specs, op, type_, tmp_path):
+def test_the_instructions_assemble(specs, op, type_):
     (launch,) = launches(getattr(specs, op), *[(type_, (4096, 4096))] * 2)
-    ptx = as_ptx(getattr(specs, op), opkiln.device(), launch)
+    ptx = assembled(getattr(specs, op), opkiln.device(), launch)
     assert all(each in ptx for each in ("cp.async.cg", "ldmatrix", "mma.sync"))
-    if shutil.which("ptxas"):
-        (tmp_path / "units.ptx").write_text(ptx)
-        subprocess.run(["ptxas", "-arch=sm_80", "-c", "units.ptx"], cwd=tmp_path, check=True)
 
 
 def test_the_bound_covers_a_unit_that_cuts_every_term_off():

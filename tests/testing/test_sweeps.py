@@ -17,7 +17,7 @@ from opkiln.testing.drawing.arrangement import Arrangement, View
 from opkiln.testing.drawing.statics import Coverage, valid_statics
 from opkiln.testing.running.harness import Harness
 from opkiln_runtime.steering import Steering, steer
-from tests.targets.opencl.clang import compile_launch, needs_clang
+from tests.targets.opencl.clang import assembled, compile_launch, needs_clang
 from tests.testing.library import KERNELS, STAGES, assert_they_run_and_are_right, job_of
 
 pytestmark = pytest.mark.sweep
@@ -71,8 +71,7 @@ def test_a_default_plan_is_right_contiguous_and_transposed(name, scalar):
         assert outcome.kernels
 
 
-@pytest.mark.parametrize(("schedule", "form"), FORMS)
-def test_a_form_is_right_in_three_ops(schedule, form):
+def in_three_ops(schedule, form):
     """Or in all that have it. Ops of one stage come first, as they take the fewest builds."""
     offers = [
         (name, found[0])
@@ -80,8 +79,20 @@ def test_a_form_is_right_in_three_ops(schedule, form):
         if (found := [each["name"] for each in kernels if (each["schedule"], each["form"]) == (schedule, form)])
     ]
     Random(schedule + form).shuffle(offers)
-    for name, kernel in sorted(offers, key=lambda offer: STAGES[offer[0]])[:3]:
+    return sorted(offers, key=lambda offer: STAGES[offer[0]])[:3]
+
+
+@pytest.mark.parametrize(("schedule", "form"), FORMS)
+def test_a_form_is_right_in_three_ops(schedule, form):
+    for name, kernel in in_three_ops(schedule, form):
         assert_they_run_and_are_right(name, [kernel], examples=16, device="cpu")
+
+
+@needs_clang
+@pytest.mark.parametrize("schedule", [schedule for schedule, form in FORMS if form == "gpu"])
+def test_a_gpu_form_compiles_with_its_inline_ptx(schedule):
+    for name, kernel in in_three_ops(schedule, "gpu"):
+        assert not left_after_compiling(name, [kernel], assembled)
 
 
 @pytest.mark.parametrize("name", sorted(KERNELS, key=lambda name: -len(KERNELS[name])))
@@ -89,7 +100,15 @@ def test_every_kernel_runs_and_is_right(name):
     assert_they_run_and_are_right(name, [each["name"] for each in KERNELS[name]], fewest=7, device="cpu")
 
 
-def left_after_compiling(name, wanted, flags):
+def parsed(flags):
+    def parse(op, device, launch):
+        done = compile_launch(op, device, launch, *flags)
+        assert done.returncode == 0, f"{' '.join(launch.options)}\n{done.stderr}"
+
+    return parse
+
+
+def left_after_compiling(name, wanted, compile_):
     """Finds a call for each of these kernels and compiles its build. Gives those for which there is no call."""
     job, left = job_of(name, kernels=tuple(wanted), device="cpu"), set(wanted)
     # With no limit on builds, the search spends no time on sharing them.
@@ -98,8 +117,7 @@ def left_after_compiling(name, wanted, flags):
         for launch in harness.plan(variant.witness).kernels:
             if launch.name in left:
                 left.remove(launch.name)
-                done = compile_launch(job.op, harness.device, launch, *flags)
-                assert done.returncode == 0, f"{' '.join(launch.options)}\n{done.stderr}"
+                compile_(job.op, harness.device, launch)
         if not left:
             break
     return sorted(left)
@@ -113,9 +131,9 @@ def test_every_kernel_has_a_call_and_compiles_without_f64_if_it_can(name, monkey
     with monkeypatch.context() as patch:
         patch.setattr(dev, "_traits", lacking)
         patch.setattr(dev._backend, "traits", lacking)
-        left = left_after_compiling(name, [each["name"] for each in KERNELS[name]], WITHOUT_F64)
+        left = left_after_compiling(name, [each["name"] for each in KERNELS[name]], parsed(WITHOUT_F64))
     assert len(left) < len(KERNELS[name])
-    assert not (left and left_after_compiling(name, left, WITH_F64))
+    assert not (left and left_after_compiling(name, left, parsed(WITH_F64)))
 
 
 @needs_clang
