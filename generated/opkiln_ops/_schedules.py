@@ -157,6 +157,8 @@ class Block:
     shares_much: bool = False
     # The affine of the access whose addresses decide where a row's whole vectors start.
     leader: Ints = ()
+    # That of a read which a row's lanes would have to gather, but not lanes that share their subscripts.
+    gathered: Ints = ()
     # Whether each lane would run loops of its own, on a driver that counts their rounds.
     lanes_loop: bool = False
     # The schedules note these: the merged axes, how far kernels count, and how the one that runs shares a loop.
@@ -670,6 +672,9 @@ RUN = 192
 LEAST_GPU_SIDE = 12
 LEAST_CPU_SIDE = 4
 
+# In a batch, a product of fewer terms than this takes less time than packing its factors.
+LEAST_CPU_PRODUCT = 100
+
 # Sums of more terms than this keep a GPU busy only if there are so many of them.
 SHORT_SUM = 512
 LEAST_LONG_SUMS = 16384
@@ -988,6 +993,7 @@ MEDIUM_ROW = 1024
 # About how many elements a CPU's work-item takes; and the length from which a row is mostly whole cache lines.
 ROW_TILE = 16384
 STREAMED_ROW = 512
+LEAST_DENSE_COLUMNS = 16
 
 
 def rows_divide(block: Block, width: int) -> bool:
@@ -1028,6 +1034,17 @@ def gpu_row_width(kernel: Kernel, lanes: Lanes, holds: bool) -> int:
     return widest if pays and rows_are_alike(kernel, lanes, widest) else 1
 
 
+def suits_columns(kernel: Kernel, lanes: Lanes) -> bool:
+    """Whether vectors along the output would be loaded whole, and those along a row lane by lane."""
+    block = kernel.block
+    axes = kernel.axes
+    if axes[0] < LEAST_DENSE_COLUMNS or not all(read.unused or 0 <= step(axes, read.affine, 0) <= 1 for read in lanes.reads):
+        return False
+    if len(block.gathered) > 0:
+        return step(axes, block.gathered, 0) == 1 and is_steady(axes, block.extent, block.steady, 0)
+    return not kernel.gpu and not steps_within(kernel, lanes.reads, 0, 1)
+
+
 def row_options(kernel: Kernel, lanes: Lanes, largest_group: int, holds: bool, costly_values: int) -> Options:
     block = kernel.block
     gpu = kernel.gpu
@@ -1058,6 +1075,7 @@ def row_options(kernel: Kernel, lanes: Lanes, largest_group: int, holds: bool, c
     kernel.require(not gpu or ragged or rows_divide(block, vec), "a row is no multiple of the pinned VEC")
     few_columns = kernel.axes[0] < (4 if gpu else 2)
     kernel.prefer(few_columns or steps_within(kernel, lanes.reads, -1, 1), "it reduces along a strided axis")
+    kernel.prefer(not suits_columns(kernel, lanes), "its terms lie apart or backwards, where its columns are dense")
     kernel.prefer(gpu or length >= 12 or kernel.axes[0] < 16, "its rows are shorter than a vector")
     return {"VEC": vec, "STEP": read_step, "TEAM": kernel.team, "HELD": held, "RAGGED": int(ragged)}
 
@@ -1456,6 +1474,8 @@ def in_tiles(kernel: Kernel, matrices: Matrices, is_short: bool, panel: int, tri
     kernel.require(has_few_runs(matrices, MOST_TERMS if panel == LARGE_PANEL else MOST_CPU_TERMS), "its sums are very long")
     kernel.require(vec <= width <= most_columns, "the pinned VEC does not suit the tile")
     kernel.prefer(min(matrices.sizes[0], matrices.sizes[1]) >= LEAST_CPU_SIDE, "its matrices are too narrow")
+    kernel.prefer(matrices.sizes[0] * matrices.sizes[1] * matrices.depth >= LEAST_CPU_PRODUCT or matrices.sizes[2] == 1,
+        "its matrices are small")
     matrices.tile = cut_into_tiles(kernel.block.stage.target, matrices, most_rows, max(most_columns, width))
     if tries_patch:
         pixels = pixels_for(image.axes, windows, min(matrices.tile[0], matrices.sizes[0]))

@@ -130,6 +130,8 @@ class Block:
     shares_much: bool = False
     # The affine of the access whose addresses decide where a row's whole vectors start.
     leader: Ints = ()
+    # That of a read which a row's lanes would have to gather, but not lanes that share their subscripts.
+    gathered: Ints = ()
     # Whether each lane would run loops of its own, on a driver that counts their rounds.
     lanes_loop: bool = False
     # The schedules note these: the merged axes, how far kernels count, and how the one that runs shares a loop.
@@ -804,6 +806,7 @@ MEDIUM_ROW = 1024
 # About how many elements a CPU's work-item takes; and the length from which a row is mostly whole cache lines.
 ROW_TILE = 16384
 STREAMED_ROW = 512
+LEAST_DENSE_COLUMNS = 16
 
 
 def rows_divide(block: Block, width: int) -> bool:
@@ -844,6 +847,17 @@ def gpu_row_width(kernel: Kernel, lanes: Lanes, holds: bool) -> int:
     return widest if pays and rows_are_alike(kernel, lanes, widest) else 1
 
 
+def suits_columns(kernel: Kernel, lanes: Lanes) -> bool:
+    """Whether vectors along the output would be loaded whole, and those along a row lane by lane."""
+    block = kernel.block
+    axes = kernel.axes
+    if axes[0] < LEAST_DENSE_COLUMNS or not all(read.unused or 0 <= step(axes, read.affine, 0) <= 1 for read in lanes.reads):
+        return False
+    if len(block.gathered) > 0:
+        return step(axes, block.gathered, 0) == 1 and is_steady(axes, block.extent, block.steady, 0)
+    return not kernel.gpu and not steps_within(kernel, lanes.reads, 0, 1)
+
+
 def row_options(kernel: Kernel, lanes: Lanes, largest_group: int, holds: bool, costly_values: int) -> Options:
     block = kernel.block
     gpu = kernel.gpu
@@ -874,6 +888,7 @@ def row_options(kernel: Kernel, lanes: Lanes, largest_group: int, holds: bool, c
     kernel.require(not gpu or ragged or rows_divide(block, vec), "a row is no multiple of the pinned VEC")
     few_columns = kernel.axes[0] < (4 if gpu else 2)
     kernel.prefer(few_columns or steps_within(kernel, lanes.reads, -1, 1), "it reduces along a strided axis")
+    kernel.prefer(not suits_columns(kernel, lanes), "its terms lie apart or backwards, where its columns are dense")
     kernel.prefer(gpu or length >= 12 or kernel.axes[0] < 16, "its rows are shorter than a vector")
     return {"VEC": vec, "STEP": read_step, "TEAM": kernel.team, "HELD": held, "RAGGED": int(ragged)}
 

@@ -154,3 +154,25 @@ def test_a_kernel_is_left_out_if_the_subscripts_rule_it_out(shape, value, fast):
     body = f'require M > 0, "no rows"\n for {loops} {{\n y[{at}] = {value}\n }}'
     op = opkiln.compile(f"op f(x: f32[M, N]) -> (y: f32[{shape}]) {{\n {body}\n}}\n").f
     assert {each.name.removesuffix("_cpu") for each in kernels_of(op) if each.form == "cpu"} == fast
+
+
+LAYOUTS = opkiln.compile("""
+op bag(table: f32[V, D], ids: i64[B, K]) -> (y: f32[B, D]) {
+    for b in B, d in D { y[b, d] = sum(table[ids[b, k], d] for k in K) }
+}
+
+op moving(x: f32[B, L], length: int in 1..) -> (y: f32[B, L]) {
+    for b in B, l in L { y[b, l] = sum(x[b, l - k] ?? 0 for k in length) }
+}
+""")
+
+
+@either_form
+def test_rows_that_are_looked_up_are_read_along_themselves(gpu):
+    ids = dense(4096, 20, dtype="i64")
+    assert schedules(planned(LAYOUTS.bag, gpu, dense(5000, 128), ids)) == ["column"]
+    assert schedules(planned(LAYOUTS.bag, gpu, dense(5000, 1), ids)) == ["row"]
+
+
+def test_a_cpu_does_not_read_a_window_backwards():
+    assert schedules(planned(LAYOUTS.moving, False, dense(64, 20000), 50)) == ["column"]

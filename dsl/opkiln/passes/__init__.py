@@ -22,6 +22,7 @@ from opkiln.passes.alternation import alternate_buffers
 from opkiln.passes.analysis.cost import is_heavy
 from opkiln.passes.analysis.sweeps import sweep_index
 from opkiln.passes.arguments import mark_arguments
+from opkiln.passes.blockwise import share_within_groups
 from opkiln.passes.codes import compare_codes
 from opkiln.passes.grouping import group_indices
 from opkiln.passes.hazards import remove_hazards
@@ -75,6 +76,7 @@ PIPELINE: tuple[Callable[[Op], Op], ...] = (
     join_pieces,
     number_versions,
     drop_dead_stores,
+    share_within_groups,
     hoist_reductions,
     drop_dead_stores,
     _fuse,

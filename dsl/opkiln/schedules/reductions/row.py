@@ -6,8 +6,8 @@ from opkiln.ir.expressions import integer
 from opkiln.schedules.abilities import Knobs
 from opkiln.schedules.description import Description, truth
 from opkiln.schedules.reductions import teams
-from opkiln.schedules.routines.lanes import along_shared_loops
-from opkiln.schedules.routines.strides import leading_access
+from opkiln.schedules.routines.lanes import along_outer_axis, along_shared_loops
+from opkiln.schedules.routines.strides import is_strided, leading_access
 from opkiln.schedules.stage import Kernel
 from opkiln.schedules.vectors import CPU_WIDTHS, GPU_WIDTHS, STREAM, Strides
 
@@ -23,6 +23,10 @@ def schedule(block: Description) -> None:
     record, holds = strides.record(), bool(routine.body.held)
     if leader := leading_access(lowered, lanes):
         block.facts["leader"] = block.affine(leader.affine)
+    gathered = [each for each in stage.fast.reads if lanes.vary(each) and not is_strided(each, lanes)]
+    for columns in along_outer_axis(lowered)[:1]:
+        if columns.steady and (dense := [each for each in gathered if is_strided(each, columns)]):
+            block.facts["gathered"] = block.affine(dense[0].affine)
     has_one_row = lowered.sweep and len(lowered.writes) == 1 and len(lowered.shared) == 1 and strides.writes
     if has_one_row:
         purpose = "A work-item for each short row. A group writes its rows together."
