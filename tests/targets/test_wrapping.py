@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from opkiln import ops, writing
+from opkiln import writing
 from opkiln.frontend.semantics import check_text
 from opkiln.targets import manifest
 from opkiln.targets.package import generate
