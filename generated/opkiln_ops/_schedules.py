@@ -35,7 +35,7 @@ DIGESTS = {"prelude.cl": "2c4d4796", "fn_activate_198855a8.cl": "36f47c20", "fn_
     "frames/map_coarsened_runs_repeatable.cl": "ab8ab18e", "frames/map_interior.cl": "b656b72f",
     "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5", "frames/map_returns.cl": "44674d1e",
     "frames/map_returns_interior.cl": "8305e2e5", "frames/map_returns_interior_repeatable.cl": "d5ca65b6",
-    "frames/map_returns_repeatable.cl": "b0674172", "frames/one_pass.cl": "d4446e2b", "frames/recurrence.cl": "3cf25be6",
+    "frames/map_returns_repeatable.cl": "b0674172", "frames/one_pass.cl": "4aeca092", "frames/recurrence.cl": "3cf25be6",
     "frames/recurrence_local.cl": "232db09b", "frames/scan_columns_float_sum.cl": "a086c4df",
     "frames/scan_columns_float_sum_split.cl": "736acfbe", "frames/scan_rows_float_sum.cl": "4b7d9137",
     "frames/scan_rows_float_sum_split.cl": "64e4f714", "frames/short_rows.cl": "316f86bd", "frames/short_rows_interior.cl": "90387857",
@@ -1034,11 +1034,15 @@ def gpu_row_width(kernel: Kernel, lanes: Lanes, holds: bool) -> int:
     return widest if pays and rows_are_alike(kernel, lanes, widest) else 1
 
 
+def columns_are_dense(axes: Ints, reads: Sequence[Access]) -> bool:
+    return all(read.unused or 0 <= step(axes, read.affine, 0) <= 1 for read in reads)
+
+
 def suits_columns(kernel: Kernel, lanes: Lanes) -> bool:
     """Whether vectors along the output would be loaded whole, and those along a row lane by lane."""
     block = kernel.block
     axes = kernel.axes
-    if axes[0] < LEAST_DENSE_COLUMNS or not all(read.unused or 0 <= step(axes, read.affine, 0) <= 1 for read in lanes.reads):
+    if axes[0] < LEAST_DENSE_COLUMNS or not columns_are_dense(axes, lanes.reads):
         return False
     if len(block.gathered) > 0:
         return step(axes, block.gathered, 0) == 1 and is_steady(axes, block.extent, block.steady, 0)

@@ -847,11 +847,15 @@ def gpu_row_width(kernel: Kernel, lanes: Lanes, holds: bool) -> int:
     return widest if pays and rows_are_alike(kernel, lanes, widest) else 1
 
 
+def columns_are_dense(axes: Ints, reads: Sequence[Access]) -> bool:
+    return all(read.unused or 0 <= step(axes, read.affine, 0) <= 1 for read in reads)
+
+
 def suits_columns(kernel: Kernel, lanes: Lanes) -> bool:
     """Whether vectors along the output would be loaded whole, and those along a row lane by lane."""
     block = kernel.block
     axes = kernel.axes
-    if axes[0] < LEAST_DENSE_COLUMNS or not all(read.unused or 0 <= step(axes, read.affine, 0) <= 1 for read in lanes.reads):
+    if axes[0] < LEAST_DENSE_COLUMNS or not columns_are_dense(axes, lanes.reads):
         return False
     if len(block.gathered) > 0:
         return step(axes, block.gathered, 0) == 1 and is_steady(axes, block.extent, block.steady, 0)

@@ -45,10 +45,11 @@ REGIONS = {
     for b in B, i in L { total[b, i] = sum(w[b, i, j] for j in S) }
     for b in B, i in L, d in D { y[b, i, d] = sum(w[b, i, j] * v[b, j, d] for j in S) / total[b, i] }
     """,
+    "a weight that is rounded": in_one_block(result="sum(f16({w}) * v[b, j, d] for j in {keys}) / total"),
 }
 NO_REGIONS = {
     "other keys in the maximum": in_one_block().replace("for j in S)", "for j in S if j != 1)", 1),
-    "a weight that is rounded": in_one_block(result="sum(f16({w}) * v[b, j, d] for j in {keys}) / total"),
+    "a term that is rounded": in_one_block(result="sum(f16({w} * v[b, j, d]) for j in {keys}) / total"),
     "a weight that rises": in_one_block(weight="exp(top - {})"),
     "a second use of the scores": SCORES + in_one_block(score="s[b, i, j]").replace("/ total", "/ total + s[b, 0, 0]"),
 }

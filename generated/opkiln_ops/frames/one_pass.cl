@@ -168,14 +168,15 @@ INLINE void multiply_step(f32 *sums, i32 count, u32 *words, i32 first, i32 piece
         NO_UNROLL for (i32 w = 0; w < BLOCKS * 4; w++)
             tiles[PASSED + item * BLOCKS * 4 + w] = words[first + piece * BLOCKS * 4 + w];
         barrier(CLK_LOCAL_MEM_FENCE);
-        NO_UNROLL for (i32 n = 0; n < ROWS * (count / 4) * 8; n++) {
-            const i32 i = n / 8 % ROWS;
-            const i32 j = n / 8 / ROWS;
+        NO_UNROLL for (i32 n = 0; n < count / 4 * 8; n++) {
+            const i32 j = n / 8;
             const i32 later = n / 4 % 2;
-            const u32 row = tiles[PASSED + (item / 4 * 4 + n % 4) * BLOCKS * 4 + i / 2 * 4 + later * 2 + i % 2];
             const u32 column = word_of(tiles, start, true, turned, count, j / 4, step, j / 2 % 2 * 2 + later, (item % 4 * 2 + j % 2) * 4 + n
                 % 4);
-            sums[held_at(i, j, count / 4)] = AS(f32, add_products(AS(u32, sums[held_at(i, j, count / 4)]), row, column));
+            NO_UNROLL for (i32 i = 0; i < ROWS; i++) {
+                const u32 row = tiles[PASSED + (item / 4 * 4 + n % 4) * BLOCKS * 4 + i / 2 * 4 + later * 2 + i % 2];
+                sums[held_at(i, j, count / 4)] = AS(f32, add_products(AS(u32, sums[held_at(i, j, count / 4)]), row, column));
+            }
         }
     }
 #endif

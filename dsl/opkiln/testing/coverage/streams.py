@@ -33,7 +33,7 @@ _TOGETHER, _MOST_HELD = 10, 1 << 20
 # Each turn of a sequential loop costs as much as a small case, so only long cases have many.
 _FEWEST_TURNS, _USUAL_TURNS = 2, 12
 # A work-item of these schedules computes a whole tile, however small the call is.
-_ITEM_WEIGHTS = {"contraction": 8, "units": 8}
+_ITEM_WEIGHTS = {"contraction": 8, "units": 8, "one_pass_units": 64}
 # A law may count on the tensors' ranges, so no case is both checked against the laws and sent astray.
 LAW_EVERY, _ASTRAY_EVERY = 3, 6
 # Where one NaN or huge element spoils a whole result, only so many cases are spent on learning that.
