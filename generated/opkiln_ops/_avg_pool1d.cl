@@ -113,7 +113,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             }
             ADD_LEVELS(T_sum_2_v, total, total_levels, (ix)OPT_kernel_0);
             const T_mixed_v total_2 = CONVERT(T_mixed_v, T_sum_2_v, total);
-            T_mixed_2_v y_choice;
+            T_mixed_2_v up_choice;
             if (IS_INTEGER(T_t)) {
                 const T_mixed_t y_converted = CONVERT(T_mixed_t, ix, count);
                 T_integer_v base = (T_integer_v)0;
@@ -124,9 +124,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                         const truth x_inside = (interior || 0 <= shares_place) && (interior || shares_place < g->W);
                         const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, v * g->x_per_v_step), live,
                             g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-                        const T_sum_3_v shares_converted_2 = CONVERT(T_sum_3_v, T_sum_v, CONVERT(T_sum_v, T_wide_v,
+                        const T_sum_3_v shrinking_converted = CONVERT(T_sum_3_v, T_sum_v, CONVERT(T_sum_v, T_wide_v,
                             FLOORDIV(T_wide_v, x_inside ? x_value : (T_wide_v)0, (T_wide_v)shares_converted)));
-                        shares = ADD(T_sum_3_v, shares, shares_converted_2);
+                        shares = ADD(T_sum_3_v, shares, shrinking_converted);
                         CARRY(T_sum_3_v, shares, shares_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : v + 1));
                     }
                     ADD_LEVELS(T_sum_3_v, shares, shares_levels, (ix)OPT_kernel_0);
@@ -140,15 +140,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     (T_mixed_v)y_converted));
                 const truth_v up = MASK(lacking < up_remainder) | (MASK(up_remainder == lacking)
                     & MASK((CONVERT(T_integer_2_v, T_mixed_v, y_sum) & (T_integer_2_t)1) == (T_integer_2_t)1));
-                y_choice = CONVERT(T_mixed_2_v, T_mixed_v, SELECT(T_mixed_v, up, ADD(T_mixed_v, y_sum, (T_mixed_v)1), y_sum));
+                up_choice = CONVERT(T_mixed_2_v, T_mixed_v, SELECT(T_mixed_v, up, ADD(T_mixed_v, y_sum, (T_mixed_v)1), y_sum));
             } else {
-                T_float_v y_choice_2;
+                T_float_v y_choice;
                 if (IS_QUANTIZED(T_t)) {
-                    y_choice_2 = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / (f32)count) * g->y_scale);
+                    y_choice = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / (f32)count) * g->y_scale);
                 } else {
                     const truth_v y_test = EVERY(!IS(T_t, f16)) & !MASK(CAST(T_float_v, ABS(T_mixed_v, total_2)) < (T_float_t)INFINITY);
                     const T_float_t y_converted = (T_float_t)count;
-                    y_choice_2 = CAST(T_float_v, total) / y_converted;
+                    y_choice = CAST(T_float_v, total) / y_converted;
                     if (seldom(any_lane(y_test))) {
                         T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
                         NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
@@ -156,9 +156,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                             const truth x_inside = (interior || 0 <= shares_place) && (interior || shares_place < g->W);
                             const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, v * g->x_per_v_step),
                                 live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-                            const T_sum_3_v shares_converted_2 = CONVERT(T_sum_3_v, T_sum_v,
-                                MUL(T_sum_v, x_inside ? CONVERT(T_sum_v, T_wide_v, x_value) : (T_sum_v)0, (T_sum_v)shrinking));
-                            shares_sum = ADD(T_sum_3_v, shares_sum, shares_converted_2);
+                            const T_sum_3_v x_converted = CONVERT(T_sum_3_v, T_sum_v, MUL(T_sum_v, x_inside ? CONVERT(T_sum_v, T_wide_v,
+                                x_value) : (T_sum_v)0, (T_sum_v)shrinking));
+                            shares_sum = ADD(T_sum_3_v, shares_sum, x_converted);
                             CARRY(T_sum_3_v, shares_sum, shares_sum_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : v + 1));
                         }
                         ADD_LEVELS(T_sum_3_v, shares_sum, shares_sum_levels, (ix)OPT_kernel_0);
@@ -167,14 +167,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                             : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f);
                         const T_wide_t largest_finite = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
                             REAL(T_float_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f);
-                        y_choice_2 = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio,
+                        y_choice = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio,
                             MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)shrinking_2,
-                            (T_float_v)((T_float_t)NEG(T_wide_t, largest_finite))), (T_float_v)((T_float_t)largest_finite))), y_choice_2);
+                            (T_float_v)((T_float_t)NEG(T_wide_t, largest_finite))), (T_float_v)((T_float_t)largest_finite))), y_choice);
                     }
                 }
-                y_choice = CONVERT(T_mixed_2_v, T_float_v, y_choice_2);
+                up_choice = CONVERT(T_mixed_2_v, T_float_v, y_choice);
             }
-            WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT_SCALED(T_v, T_mixed_2_v, y_choice, g->y_scale, g->y_zero_point));
+            WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT_SCALED(T_v, T_mixed_2_v, up_choice, g->y_scale, g->y_zero_point));
         }
     }
 }
@@ -218,7 +218,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         }
         ADD_LEVELS(T_sum_2_v, total, total_levels, (ix)OPT_kernel_0);
         const T_mixed_v total_2 = CONVERT(T_mixed_v, T_sum_2_v, total);
-        T_mixed_2_v y_choice;
+        T_mixed_2_v up_choice;
         if (IS_INTEGER(T_t)) {
             const T_mixed_v y_converted = CONVERT(T_mixed_v, ix_v, count);
             T_integer_v base = (T_integer_v)0;
@@ -243,15 +243,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const T_mixed_v y_sum = ADD(T_mixed_v, CONVERT(T_mixed_v, T_integer_v, base), FLOORDIV(T_mixed_v, rest, y_converted));
             const truth_v up = MASK(lacking < up_remainder) | (MASK(up_remainder == lacking)
                 & MASK((CONVERT(T_integer_2_v, T_mixed_v, y_sum) & (T_integer_2_t)1) == (T_integer_2_t)1));
-            y_choice = CONVERT(T_mixed_2_v, T_mixed_v, SELECT(T_mixed_v, up, ADD(T_mixed_v, y_sum, (T_mixed_v)1), y_sum));
+            up_choice = CONVERT(T_mixed_2_v, T_mixed_v, SELECT(T_mixed_v, up, ADD(T_mixed_v, y_sum, (T_mixed_v)1), y_sum));
         } else {
-            T_float_v y_choice_2;
+            T_float_v y_choice;
             if (IS_QUANTIZED(T_t)) {
-                y_choice_2 = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / CAST(f32_v, count)) * g->y_scale);
+                y_choice = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / CAST(f32_v, count)) * g->y_scale);
             } else {
                 const truth_v y_test = EVERY(!IS(T_t, f16)) & !MASK(CAST(T_float_v, ABS(T_mixed_v, total_2)) < (T_float_t)INFINITY);
                 const T_float_v y_converted = CAST(T_float_v, count);
-                y_choice_2 = CAST(T_float_v, total) / y_converted;
+                y_choice = CAST(T_float_v, total) / y_converted;
                 if (seldom(any_lane(y_test))) {
                     T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
                     NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_0; v++) {
@@ -270,14 +270,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                         : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f);
                     const T_wide_t largest_finite = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 1.7976931348623157e+308))
                         : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f);
-                    y_choice_2 = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio,
+                    y_choice = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio,
                         MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)shrinking_2,
-                        (T_float_v)((T_float_t)NEG(T_wide_t, largest_finite))), (T_float_v)((T_float_t)largest_finite))), y_choice_2);
+                        (T_float_v)((T_float_t)NEG(T_wide_t, largest_finite))), (T_float_v)((T_float_t)largest_finite))), y_choice);
                 }
             }
-            y_choice = CONVERT(T_mixed_2_v, T_float_v, y_choice_2);
+            up_choice = CONVERT(T_mixed_2_v, T_float_v, y_choice);
         }
-        WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT_SCALED(T_v, T_mixed_2_v, y_choice, g->y_scale, g->y_zero_point));
+        WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT_SCALED(T_v, T_mixed_2_v, up_choice, g->y_scale, g->y_zero_point));
     }
 }
 

@@ -95,8 +95,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix rows = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end - top), (ix)OPT_dilation_0), (ix)OPT_kernel_0) - first, 1);
     const ix j = affine_at(&g->j_at, p);
     const ix left = j * (ix)OPT_stride_1 - g->pad_1;
-    const ix first_2 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, left, (ix)OPT_dilation_1), 0);
-    const ix columns = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end_2 - left), (ix)OPT_dilation_1), (ix)OPT_kernel_1) - first_2, 1);
+    const ix first_dilation_1 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, left, (ix)OPT_dilation_1), 0);
+    const ix columns = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end_2 - left), (ix)OPT_dilation_1), (ix)OPT_kernel_1) - first_dilation_1, 1);
     const ix y_product = rows * columns;
     const T_wide_t shares_converted = CONVERT(T_wide_t, ix, y_product);
     const T_sum_t shrinking = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
@@ -110,8 +110,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 const truth total_place_inside = (interior || 0 <= total_place) && (interior || total_place < g->H);
                 T_sum_2_v v_sum = (T_sum_2_v)0, v_sum_levels[3] = {(T_sum_2_v)0};
                 UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                    const ix total_place_2 = left + v * (ix)OPT_dilation_1;
-                    const truth x_inside = total_place_inside && ((interior || 0 <= total_place_2) && (interior || total_place_2 < g->W));
+                    const ix left_place = left + v * (ix)OPT_dilation_1;
+                    const truth x_inside = total_place_inside && ((interior || 0 <= left_place) && (interior || left_place < g->W));
                     const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live,
                         g->x_reach, x_inside);
                     T_sum_2_v total_choice;
@@ -131,7 +131,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             }
             ADD_LEVELS(T_sum_2_v, total, total_levels, (ix)OPT_kernel_0);
             const T_mixed_v total_2 = CONVERT(T_mixed_v, T_sum_2_v, total);
-            T_mixed_2_v y_choice;
+            T_mixed_2_v up_choice;
             if (IS_INTEGER(T_t)) {
                 const T_mixed_t y_converted = CONVERT(T_mixed_t, ix, y_product);
                 T_integer_v base = (T_integer_v)0;
@@ -140,21 +140,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
                         const ix shares_place = top + u * (ix)OPT_dilation_0;
                         const truth shares_place_inside = (interior || 0 <= shares_place) && (interior || shares_place < g->H);
-                        T_sum_3_v v_sum = (T_sum_3_v)0, v_sum_levels[3] = {(T_sum_3_v)0};
+                        T_sum_3_v v_sum_shrinking = (T_sum_3_v)0, v_sum_shrinking_levels[3] = {(T_sum_3_v)0};
                         UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                            const ix shares_place_2 = left + v * (ix)OPT_dilation_1;
-                            const truth x_inside = shares_place_inside && ((interior || 0 <= shares_place_2) && (interior || shares_place_2
-                                < g->W));
+                            const ix v_place = left + v * (ix)OPT_dilation_1;
+                            const truth x_inside = shares_place_inside && ((interior || 0 <= v_place) && (interior || v_place < g->W));
                             const T_wide_v x_value = DEQUANTIZE(T_v,
                                 READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
                                 x_inside), g->x_scale, g->x_zero_point);
-                            const T_sum_3_v shares_converted_2 = CONVERT(T_sum_3_v, T_sum_v, CONVERT(T_sum_v, T_wide_v,
+                            const T_sum_3_v shrinking_converted = CONVERT(T_sum_3_v, T_sum_v, CONVERT(T_sum_v, T_wide_v,
                                 FLOORDIV(T_wide_v, x_inside ? x_value : (T_wide_v)0, (T_wide_v)shares_converted)));
-                            v_sum = ADD(T_sum_3_v, v_sum, shares_converted_2);
-                            CARRY(T_sum_3_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
+                            v_sum_shrinking = ADD(T_sum_3_v, v_sum_shrinking, shrinking_converted);
+                            CARRY(T_sum_3_v, v_sum_shrinking, v_sum_shrinking_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                         }
-                        ADD_LEVELS(T_sum_3_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
-                        shares = ADD(T_sum_3_v, shares, v_sum);
+                        ADD_LEVELS(T_sum_3_v, v_sum_shrinking, v_sum_shrinking_levels, (ix)OPT_kernel_1);
+                        shares = ADD(T_sum_3_v, shares, v_sum_shrinking);
                         CARRY(T_sum_3_v, shares, shares_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
                     }
                     ADD_LEVELS(T_sum_3_v, shares, shares_levels, (ix)OPT_kernel_0);
@@ -168,15 +167,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     (T_mixed_v)y_converted));
                 const truth_v up = MASK(lacking < up_remainder) | (MASK(up_remainder == lacking)
                     & MASK((CONVERT(T_integer_2_v, T_mixed_v, y_sum) & (T_integer_2_t)1) == (T_integer_2_t)1));
-                y_choice = CONVERT(T_mixed_2_v, T_mixed_v, SELECT(T_mixed_v, up, ADD(T_mixed_v, y_sum, (T_mixed_v)1), y_sum));
+                up_choice = CONVERT(T_mixed_2_v, T_mixed_v, SELECT(T_mixed_v, up, ADD(T_mixed_v, y_sum, (T_mixed_v)1), y_sum));
             } else {
-                T_float_v y_choice_2;
+                T_float_v y_choice;
                 if (IS_QUANTIZED(T_t)) {
-                    y_choice_2 = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / (f32)y_product) * g->y_scale);
+                    y_choice = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / (f32)y_product) * g->y_scale);
                 } else {
                     const truth_v y_test = EVERY(!IS(T_t, f16)) & !MASK(CAST(T_float_v, ABS(T_mixed_v, total_2)) < (T_float_t)INFINITY);
                     const T_float_t y_converted = (T_float_t)y_product;
-                    y_choice_2 = CAST(T_float_v, total) / y_converted;
+                    y_choice = CAST(T_float_v, total) / y_converted;
                     if (seldom(any_lane(y_test))) {
                         T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
                         NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
@@ -184,15 +183,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                             const truth shares_place_inside = (interior || 0 <= shares_place) && (interior || shares_place < g->H);
                             T_sum_3_v v_sum = (T_sum_3_v)0, v_sum_levels[3] = {(T_sum_3_v)0};
                             NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                                const ix shares_place_2 = left + v * (ix)OPT_dilation_1;
-                                const truth x_inside = shares_place_inside && ((interior || 0 <= shares_place_2)
-                                    && (interior || shares_place_2 < g->W));
+                                const ix v_place = left + v * (ix)OPT_dilation_1;
+                                const truth x_inside = shares_place_inside && ((interior || 0 <= v_place) && (interior || v_place < g->W));
                                 const T_wide_v x_value = DEQUANTIZE(T_v,
                                     READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
                                     x_inside), g->x_scale, g->x_zero_point);
-                                const T_sum_3_v shares_converted_2 = CONVERT(T_sum_3_v, T_sum_v,
-                                    MUL(T_sum_v, x_inside ? CONVERT(T_sum_v, T_wide_v, x_value) : (T_sum_v)0, (T_sum_v)shrinking));
-                                v_sum = ADD(T_sum_3_v, v_sum, shares_converted_2);
+                                const T_sum_3_v x_converted = CONVERT(T_sum_3_v, T_sum_v, MUL(T_sum_v, x_inside ? CONVERT(T_sum_v, T_wide_v,
+                                    x_value) : (T_sum_v)0, (T_sum_v)shrinking));
+                                v_sum = ADD(T_sum_3_v, v_sum, x_converted);
                                 CARRY(T_sum_3_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                             }
                             ADD_LEVELS(T_sum_3_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
@@ -205,14 +203,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                             : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f);
                         const T_wide_t largest_finite = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
                             REAL(T_float_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f);
-                        y_choice_2 = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio,
+                        y_choice = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio,
                             MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)shrinking_2,
-                            (T_float_v)((T_float_t)NEG(T_wide_t, largest_finite))), (T_float_v)((T_float_t)largest_finite))), y_choice_2);
+                            (T_float_v)((T_float_t)NEG(T_wide_t, largest_finite))), (T_float_v)((T_float_t)largest_finite))), y_choice);
                     }
                 }
-                y_choice = CONVERT(T_mixed_2_v, T_float_v, y_choice_2);
+                up_choice = CONVERT(T_mixed_2_v, T_float_v, y_choice);
             }
-            WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT_SCALED(T_v, T_mixed_2_v, y_choice, g->y_scale, g->y_zero_point));
+            WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT_SCALED(T_v, T_mixed_2_v, up_choice, g->y_scale, g->y_zero_point));
         }
     }
 }
@@ -234,9 +232,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         (ix_v)1);
     const ix_v j = at_lanes(&g->j_at, p);
     const ix_v left = j * (ix)OPT_stride_1 - g->pad_1;
-    const ix_v first_2 = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, left, (ix_v)((ix)OPT_dilation_1)), (ix_v)0);
+    const ix_v first_dilation_1 = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, left, (ix_v)((ix)OPT_dilation_1)), (ix_v)0);
     const ix_v columns = MAX(ix_v, MIN(ix_v, -FLOORDIV(ix_v, -(g->end_2 - left), (ix_v)((ix)OPT_dilation_1)), (ix_v)((ix)OPT_kernel_1))
-        - first_2, (ix_v)1);
+        - first_dilation_1, (ix_v)1);
     const ix_v y_product = rows * columns;
     const T_wide_v shares_converted = CONVERT(T_wide_v, ix_v, y_product);
     const T_sum_t shrinking = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
@@ -249,9 +247,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const truth_v total_place_inside = (EVERY(interior) | MASK(0 <= total_place)) & (EVERY(interior) | MASK(total_place < g->H));
             T_sum_2_v v_sum = (T_sum_2_v)0, v_sum_levels[3] = {(T_sum_2_v)0};
             UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                const ix_v total_place_2 = left + v * (ix)OPT_dilation_1;
-                const truth_v x_inside = total_place_inside & ((EVERY(interior) | MASK(0 <= total_place_2))
-                    & (EVERY(interior) | MASK(total_place_2 < g->W)));
+                const ix_v left_place = left + v * (ix)OPT_dilation_1;
+                const truth_v x_inside = total_place_inside & ((EVERY(interior) | MASK(0 <= left_place))
+                    & (EVERY(interior) | MASK(left_place < g->W)));
                 const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
                     x_inside);
                 T_sum_2_v total_choice;
@@ -272,7 +270,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         }
         ADD_LEVELS(T_sum_2_v, total, total_levels, (ix)OPT_kernel_0);
         const T_mixed_v total_2 = CONVERT(T_mixed_v, T_sum_2_v, total);
-        T_mixed_2_v y_choice;
+        T_mixed_2_v up_choice;
         if (IS_INTEGER(T_t)) {
             const T_mixed_v y_converted = CONVERT(T_mixed_v, ix_v, y_product);
             T_integer_v base = (T_integer_v)0;
@@ -282,20 +280,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     const ix_v shares_place = top + u * (ix)OPT_dilation_0;
                     const truth_v shares_place_inside = (EVERY(interior) | MASK(0 <= shares_place))
                         & (EVERY(interior) | MASK(shares_place < g->H));
-                    T_sum_3_v v_sum = (T_sum_3_v)0, v_sum_levels[3] = {(T_sum_3_v)0};
+                    T_sum_3_v v_sum_shrinking = (T_sum_3_v)0, v_sum_shrinking_levels[3] = {(T_sum_3_v)0};
                     UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                        const ix_v shares_place_2 = left + v * (ix)OPT_dilation_1;
-                        const truth_v x_inside = shares_place_inside & ((EVERY(interior) | MASK(0 <= shares_place_2))
-                            & (EVERY(interior) | MASK(shares_place_2 < g->W)));
+                        const ix_v v_place = left + v * (ix)OPT_dilation_1;
+                        const truth_v x_inside = shares_place_inside & ((EVERY(interior) | MASK(0 <= v_place))
+                            & (EVERY(interior) | MASK(v_place < g->W)));
                         const T_wide_v x_value = DEQUANTIZE(T_v,
                             READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside),
                             g->x_scale, g->x_zero_point);
-                        v_sum = ADD(T_sum_3_v, v_sum, CONVERT(T_sum_3_v, T_sum_v, CONVERT(T_sum_v, T_wide_v,
+                        v_sum_shrinking = ADD(T_sum_3_v, v_sum_shrinking, CONVERT(T_sum_3_v, T_sum_v, CONVERT(T_sum_v, T_wide_v,
                             FLOORDIV(T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0), shares_converted))));
-                        CARRY(T_sum_3_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
+                        CARRY(T_sum_3_v, v_sum_shrinking, v_sum_shrinking_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                     }
-                    ADD_LEVELS(T_sum_3_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
-                    shares = ADD(T_sum_3_v, shares, v_sum);
+                    ADD_LEVELS(T_sum_3_v, v_sum_shrinking, v_sum_shrinking_levels, (ix)OPT_kernel_1);
+                    shares = ADD(T_sum_3_v, shares, v_sum_shrinking);
                     CARRY(T_sum_3_v, shares, shares_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
                 }
                 ADD_LEVELS(T_sum_3_v, shares, shares_levels, (ix)OPT_kernel_0);
@@ -308,16 +306,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const T_mixed_v y_sum = ADD(T_mixed_v, CONVERT(T_mixed_v, T_integer_v, base), FLOORDIV(T_mixed_v, rest, y_converted));
             const truth_v up = MASK(lacking < up_remainder) | (MASK(up_remainder == lacking)
                 & MASK((CONVERT(T_integer_2_v, T_mixed_v, y_sum) & (T_integer_2_t)1) == (T_integer_2_t)1));
-            y_choice = CONVERT(T_mixed_2_v, T_mixed_v, SELECT(T_mixed_v, up, ADD(T_mixed_v, y_sum, (T_mixed_v)1), y_sum));
+            up_choice = CONVERT(T_mixed_2_v, T_mixed_v, SELECT(T_mixed_v, up, ADD(T_mixed_v, y_sum, (T_mixed_v)1), y_sum));
         } else {
-            T_float_v y_choice_2;
+            T_float_v y_choice;
             if (IS_QUANTIZED(T_t)) {
-                y_choice_2 = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / CAST(f32_v, y_product))
+                y_choice = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / CAST(f32_v, y_product))
                     * g->y_scale);
             } else {
                 const truth_v y_test = EVERY(!IS(T_t, f16)) & !MASK(CAST(T_float_v, ABS(T_mixed_v, total_2)) < (T_float_t)INFINITY);
                 const T_float_v y_converted = CAST(T_float_v, y_product);
-                y_choice_2 = CAST(T_float_v, total) / y_converted;
+                y_choice = CAST(T_float_v, total) / y_converted;
                 if (seldom(any_lane(y_test))) {
                     T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
                     NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
@@ -326,9 +324,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                             & (EVERY(interior) | MASK(shares_place < g->H));
                         T_sum_3_v v_sum = (T_sum_3_v)0, v_sum_levels[3] = {(T_sum_3_v)0};
                         NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                            const ix_v shares_place_2 = left + v * (ix)OPT_dilation_1;
-                            const truth_v x_inside = shares_place_inside & ((EVERY(interior) | MASK(0 <= shares_place_2))
-                                & (EVERY(interior) | MASK(shares_place_2 < g->W)));
+                            const ix_v v_place = left + v * (ix)OPT_dilation_1;
+                            const truth_v x_inside = shares_place_inside & ((EVERY(interior) | MASK(0 <= v_place))
+                                & (EVERY(interior) | MASK(v_place < g->W)));
                             const T_wide_v x_value = DEQUANTIZE(T_v,
                                 READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
                                 x_inside), g->x_scale, g->x_zero_point);
@@ -347,14 +345,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                         : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f);
                     const T_wide_t largest_finite = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 1.7976931348623157e+308))
                         : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f);
-                    y_choice_2 = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio,
+                    y_choice = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio,
                         MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)shrinking_2,
-                        (T_float_v)((T_float_t)NEG(T_wide_t, largest_finite))), (T_float_v)((T_float_t)largest_finite))), y_choice_2);
+                        (T_float_v)((T_float_t)NEG(T_wide_t, largest_finite))), (T_float_v)((T_float_t)largest_finite))), y_choice);
                 }
             }
-            y_choice = CONVERT(T_mixed_2_v, T_float_v, y_choice_2);
+            up_choice = CONVERT(T_mixed_2_v, T_float_v, y_choice);
         }
-        WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT_SCALED(T_v, T_mixed_2_v, y_choice, g->y_scale, g->y_zero_point));
+        WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT_SCALED(T_v, T_mixed_2_v, up_choice, g->y_scale, g->y_zero_point));
     }
 }
 

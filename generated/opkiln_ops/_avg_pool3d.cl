@@ -98,13 +98,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix first = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, front, (ix)OPT_dilation_0), 0);
     const ix i = affine_at(&g->i_at, p);
     const ix top = i * (ix)OPT_stride_1 - g->pad_1;
-    const ix first_2 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, top, (ix)OPT_dilation_1), 0);
+    const ix first_dilation_1 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, top, (ix)OPT_dilation_1), 0);
     const ix count_product = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end - front), (ix)OPT_dilation_0), (ix)OPT_kernel_0) - first, 1) * MAX(ix,
-        MIN(ix, -FLOORDIV(ix, -(g->end_2 - top), (ix)OPT_dilation_1), (ix)OPT_kernel_1) - first_2, 1);
+        MIN(ix, -FLOORDIV(ix, -(g->end_2 - top), (ix)OPT_dilation_1), (ix)OPT_kernel_1) - first_dilation_1, 1);
     const ix j = affine_at(&g->j_at, p);
     const ix left = j * (ix)OPT_stride_2 - g->pad_2;
-    const ix first_3 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, left, (ix)OPT_dilation_2), 0);
-    const ix count = count_product * MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end_3 - left), (ix)OPT_dilation_2), (ix)OPT_kernel_2) - first_3, 1);
+    const ix first_dilation_2 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, left, (ix)OPT_dilation_2), 0);
+    const ix count = count_product * MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end_3 - left), (ix)OPT_dilation_2), (ix)OPT_kernel_2)
+        - first_dilation_2, 1);
     const T_wide_t shares_converted = CONVERT(T_wide_t, ix, count);
     const T_sum_t shrinking = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
         : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
@@ -117,14 +118,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 const truth total_place_inside = (interior || 0 <= total_place) && (interior || total_place < g->D);
                 T_sum_2_v u_sum = (T_sum_2_v)0, u_sum_levels[3] = {(T_sum_2_v)0};
                 UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
-                    const ix total_place_2 = top + u * (ix)OPT_dilation_1;
-                    const truth total_place_inside_2 = total_place_inside && ((interior || 0 <= total_place_2) && (interior || total_place_2
-                        < g->H));
+                    const ix top_place = top + u * (ix)OPT_dilation_1;
+                    const truth top_place_inside = total_place_inside && ((interior || 0 <= top_place) && (interior || top_place < g->H));
                     T_sum_2_v v_sum = (T_sum_2_v)0, v_sum_levels[3] = {(T_sum_2_v)0};
                     UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
-                        const ix total_place_3 = left + v * (ix)OPT_dilation_2;
-                        const truth x_inside = total_place_inside_2 && ((interior || 0 <= total_place_3) && (interior || total_place_3
-                            < g->W));
+                        const ix left_place = left + v * (ix)OPT_dilation_2;
+                        const truth x_inside = top_place_inside && ((interior || 0 <= left_place) && (interior || left_place < g->W));
                         const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u * g->x_per_u + v
                             * g->x_per_v_step), live, g->x_reach, x_inside);
                         T_sum_2_v total_choice;
@@ -148,7 +147,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             }
             ADD_LEVELS(T_sum_2_v, total, total_levels, (ix)OPT_kernel_0);
             const T_mixed_v total_2 = CONVERT(T_mixed_v, T_sum_2_v, total);
-            T_mixed_2_v y_choice;
+            T_mixed_2_v up_choice;
             if (IS_INTEGER(T_t)) {
                 const T_mixed_t y_converted = CONVERT(T_mixed_t, ix, count);
                 T_integer_v base = (T_integer_v)0;
@@ -157,29 +156,28 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     for (ix t = 0; t < (ix)OPT_kernel_0; t++) {
                         const ix shares_place = front + t * (ix)OPT_dilation_0;
                         const truth shares_place_inside = (interior || 0 <= shares_place) && (interior || shares_place < g->D);
-                        T_sum_3_v u_sum = (T_sum_3_v)0, u_sum_levels[3] = {(T_sum_3_v)0};
+                        T_sum_3_v u_sum_shrinking = (T_sum_3_v)0, u_sum_shrinking_levels[3] = {(T_sum_3_v)0};
                         UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
-                            const ix shares_place_2 = top + u * (ix)OPT_dilation_1;
-                            const truth shares_place_inside_2 = shares_place_inside && ((interior || 0 <= shares_place_2)
-                                && (interior || shares_place_2 < g->H));
-                            T_sum_3_v v_sum = (T_sum_3_v)0, v_sum_levels[3] = {(T_sum_3_v)0};
+                            const ix u_place = top + u * (ix)OPT_dilation_1;
+                            const truth u_place_inside = shares_place_inside && ((interior || 0 <= u_place)
+                                && (interior || u_place < g->H));
+                            T_sum_3_v v_sum_shrinking = (T_sum_3_v)0, v_sum_shrinking_levels[3] = {(T_sum_3_v)0};
                             UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
-                                const ix shares_place_3 = left + v * (ix)OPT_dilation_2;
-                                const truth x_inside = shares_place_inside_2 && ((interior || 0 <= shares_place_3)
-                                    && (interior || shares_place_3 < g->W));
+                                const ix v_place = left + v * (ix)OPT_dilation_2;
+                                const truth x_inside = u_place_inside && ((interior || 0 <= v_place) && (interior || v_place < g->W));
                                 const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step
                                     + u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-                                const T_sum_3_v shares_converted_2 = CONVERT(T_sum_3_v, T_sum_v, CONVERT(T_sum_v, T_wide_v,
+                                const T_sum_3_v shrinking_converted = CONVERT(T_sum_3_v, T_sum_v, CONVERT(T_sum_v, T_wide_v,
                                     FLOORDIV(T_wide_v, x_inside ? x_value : (T_wide_v)0, (T_wide_v)shares_converted)));
-                                v_sum = ADD(T_sum_3_v, v_sum, shares_converted_2);
-                                CARRY(T_sum_3_v, v_sum, v_sum_levels, ((ix)OPT_kernel_2 < LEVEL_SIZE ? 0 : v + 1));
+                                v_sum_shrinking = ADD(T_sum_3_v, v_sum_shrinking, shrinking_converted);
+                                CARRY(T_sum_3_v, v_sum_shrinking, v_sum_shrinking_levels, ((ix)OPT_kernel_2 < LEVEL_SIZE ? 0 : v + 1));
                             }
-                            ADD_LEVELS(T_sum_3_v, v_sum, v_sum_levels, (ix)OPT_kernel_2);
-                            u_sum = ADD(T_sum_3_v, u_sum, v_sum);
-                            CARRY(T_sum_3_v, u_sum, u_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : u + 1));
+                            ADD_LEVELS(T_sum_3_v, v_sum_shrinking, v_sum_shrinking_levels, (ix)OPT_kernel_2);
+                            u_sum_shrinking = ADD(T_sum_3_v, u_sum_shrinking, v_sum_shrinking);
+                            CARRY(T_sum_3_v, u_sum_shrinking, u_sum_shrinking_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : u + 1));
                         }
-                        ADD_LEVELS(T_sum_3_v, u_sum, u_sum_levels, (ix)OPT_kernel_1);
-                        shares = ADD(T_sum_3_v, shares, u_sum);
+                        ADD_LEVELS(T_sum_3_v, u_sum_shrinking, u_sum_shrinking_levels, (ix)OPT_kernel_1);
+                        shares = ADD(T_sum_3_v, shares, u_sum_shrinking);
                         CARRY(T_sum_3_v, shares, shares_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : t + 1));
                     }
                     ADD_LEVELS(T_sum_3_v, shares, shares_levels, (ix)OPT_kernel_0);
@@ -193,15 +191,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     (T_mixed_v)y_converted));
                 const truth_v up = MASK(lacking < up_remainder) | (MASK(up_remainder == lacking)
                     & MASK((CONVERT(T_integer_2_v, T_mixed_v, y_sum) & (T_integer_2_t)1) == (T_integer_2_t)1));
-                y_choice = CONVERT(T_mixed_2_v, T_mixed_v, SELECT(T_mixed_v, up, ADD(T_mixed_v, y_sum, (T_mixed_v)1), y_sum));
+                up_choice = CONVERT(T_mixed_2_v, T_mixed_v, SELECT(T_mixed_v, up, ADD(T_mixed_v, y_sum, (T_mixed_v)1), y_sum));
             } else {
-                T_float_v y_choice_2;
+                T_float_v y_choice;
                 if (IS_QUANTIZED(T_t)) {
-                    y_choice_2 = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / (f32)count) * g->y_scale);
+                    y_choice = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / (f32)count) * g->y_scale);
                 } else {
                     const truth_v y_test = EVERY(!IS(T_t, f16)) & !MASK(CAST(T_float_v, ABS(T_mixed_v, total_2)) < (T_float_t)INFINITY);
                     const T_float_t y_converted = (T_float_t)count;
-                    y_choice_2 = CAST(T_float_v, total) / y_converted;
+                    y_choice = CAST(T_float_v, total) / y_converted;
                     if (seldom(any_lane(y_test))) {
                         T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
                         NO_UNROLL for (ix t = 0; t < (ix)OPT_kernel_0; t++) {
@@ -209,24 +207,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                             const truth shares_place_inside = (interior || 0 <= shares_place) && (interior || shares_place < g->D);
                             T_sum_3_v u_sum = (T_sum_3_v)0, u_sum_levels[3] = {(T_sum_3_v)0};
                             NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
-                                const ix shares_place_2 = top + u * (ix)OPT_dilation_1;
-                                const truth shares_place_inside_2 = shares_place_inside && ((interior || 0 <= shares_place_2)
-                                    && (interior || shares_place_2 < g->H));
-                                T_sum_3_v v_sum = (T_sum_3_v)0, v_sum_levels[3] = {(T_sum_3_v)0};
+                                const ix u_place = top + u * (ix)OPT_dilation_1;
+                                const truth u_place_inside = shares_place_inside && ((interior || 0 <= u_place)
+                                    && (interior || u_place < g->H));
+                                T_sum_3_v v_sum_count = (T_sum_3_v)0, v_sum_count_levels[3] = {(T_sum_3_v)0};
                                 NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
-                                    const ix shares_place_3 = left + v * (ix)OPT_dilation_2;
-                                    const truth x_inside = shares_place_inside_2 && ((interior || 0 <= shares_place_3)
-                                        && (interior || shares_place_3 < g->W));
+                                    const ix v_place = left + v * (ix)OPT_dilation_2;
+                                    const truth x_inside = u_place_inside && ((interior || 0 <= v_place) && (interior || v_place < g->W));
                                     const T_wide_v x_value = DEQUANTIZE(T_v,
                                         READ_WHEN(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u * g->x_per_u + v
                                         * g->x_per_v_step), live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-                                    const T_sum_3_v shares_converted_2 = CONVERT(T_sum_3_v, T_sum_v,
+                                    const T_sum_3_v x_converted = CONVERT(T_sum_3_v, T_sum_v,
                                         MUL(T_sum_v, x_inside ? CONVERT(T_sum_v, T_wide_v, x_value) : (T_sum_v)0, (T_sum_v)shrinking));
-                                    v_sum = ADD(T_sum_3_v, v_sum, shares_converted_2);
-                                    CARRY(T_sum_3_v, v_sum, v_sum_levels, ((ix)OPT_kernel_2 < LEVEL_SIZE ? 0 : v + 1));
+                                    v_sum_count = ADD(T_sum_3_v, v_sum_count, x_converted);
+                                    CARRY(T_sum_3_v, v_sum_count, v_sum_count_levels, ((ix)OPT_kernel_2 < LEVEL_SIZE ? 0 : v + 1));
                                 }
-                                ADD_LEVELS(T_sum_3_v, v_sum, v_sum_levels, (ix)OPT_kernel_2);
-                                u_sum = ADD(T_sum_3_v, u_sum, v_sum);
+                                ADD_LEVELS(T_sum_3_v, v_sum_count, v_sum_count_levels, (ix)OPT_kernel_2);
+                                u_sum = ADD(T_sum_3_v, u_sum, v_sum_count);
                                 CARRY(T_sum_3_v, u_sum, u_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : u + 1));
                             }
                             ADD_LEVELS(T_sum_3_v, u_sum, u_sum_levels, (ix)OPT_kernel_1);
@@ -239,14 +236,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                             : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f);
                         const T_wide_t largest_finite = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
                             REAL(T_float_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f);
-                        y_choice_2 = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio,
+                        y_choice = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio,
                             MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)shrinking_2,
-                            (T_float_v)((T_float_t)NEG(T_wide_t, largest_finite))), (T_float_v)((T_float_t)largest_finite))), y_choice_2);
+                            (T_float_v)((T_float_t)NEG(T_wide_t, largest_finite))), (T_float_v)((T_float_t)largest_finite))), y_choice);
                     }
                 }
-                y_choice = CONVERT(T_mixed_2_v, T_float_v, y_choice_2);
+                up_choice = CONVERT(T_mixed_2_v, T_float_v, y_choice);
             }
-            WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT_SCALED(T_v, T_mixed_2_v, y_choice, g->y_scale, g->y_zero_point));
+            WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT_SCALED(T_v, T_mixed_2_v, up_choice, g->y_scale, g->y_zero_point));
         }
     }
 }
@@ -266,15 +263,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v first = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, front, (ix_v)((ix)OPT_dilation_0)), (ix_v)0);
     const ix_v i = at_lanes(&g->i_at, p);
     const ix_v top = i * (ix)OPT_stride_1 - g->pad_1;
-    const ix_v first_2 = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, top, (ix_v)((ix)OPT_dilation_1)), (ix_v)0);
+    const ix_v first_dilation_1 = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, top, (ix_v)((ix)OPT_dilation_1)), (ix_v)0);
     const ix_v count_product = MAX(ix_v, MIN(ix_v, -FLOORDIV(ix_v, -(g->end - front), (ix_v)((ix)OPT_dilation_0)), (ix_v)((ix)OPT_kernel_0))
         - first, (ix_v)1) * MAX(ix_v, MIN(ix_v, -FLOORDIV(ix_v, -(g->end_2 - top), (ix_v)((ix)OPT_dilation_1)), (ix_v)((ix)OPT_kernel_1))
-        - first_2, (ix_v)1);
+        - first_dilation_1, (ix_v)1);
     const ix_v j = at_lanes(&g->j_at, p);
     const ix_v left = j * (ix)OPT_stride_2 - g->pad_2;
-    const ix_v first_3 = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, left, (ix_v)((ix)OPT_dilation_2)), (ix_v)0);
+    const ix_v first_dilation_2 = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, left, (ix_v)((ix)OPT_dilation_2)), (ix_v)0);
     const ix_v count = count_product * MAX(ix_v, MIN(ix_v, -FLOORDIV(ix_v, -(g->end_3 - left), (ix_v)((ix)OPT_dilation_2)),
-        (ix_v)((ix)OPT_kernel_2)) - first_3, (ix_v)1);
+        (ix_v)((ix)OPT_kernel_2)) - first_dilation_2, (ix_v)1);
     const T_wide_v shares_converted = CONVERT(T_wide_v, ix_v, count);
     const T_sum_t shrinking = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
         : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
@@ -286,14 +283,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const truth_v total_place_inside = (EVERY(interior) | MASK(0 <= total_place)) & (EVERY(interior) | MASK(total_place < g->D));
             T_sum_2_v u_sum = (T_sum_2_v)0, u_sum_levels[3] = {(T_sum_2_v)0};
             UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
-                const ix_v total_place_2 = top + u * (ix)OPT_dilation_1;
-                const truth_v total_place_inside_2 = total_place_inside & ((EVERY(interior) | MASK(0 <= total_place_2))
-                    & (EVERY(interior) | MASK(total_place_2 < g->H)));
+                const ix_v top_place = top + u * (ix)OPT_dilation_1;
+                const truth_v top_place_inside = total_place_inside & ((EVERY(interior) | MASK(0 <= top_place))
+                    & (EVERY(interior) | MASK(top_place < g->H)));
                 T_sum_2_v v_sum = (T_sum_2_v)0, v_sum_levels[3] = {(T_sum_2_v)0};
                 UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
-                    const ix_v total_place_3 = left + v * (ix)OPT_dilation_2;
-                    const truth_v x_inside = total_place_inside_2 & ((EVERY(interior) | MASK(0 <= total_place_3))
-                        & (EVERY(interior) | MASK(total_place_3 < g->W)));
+                    const ix_v left_place = left + v * (ix)OPT_dilation_2;
+                    const truth_v x_inside = top_place_inside & ((EVERY(interior) | MASK(0 <= left_place))
+                        & (EVERY(interior) | MASK(left_place < g->W)));
                     const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u * g->x_per_u + v
                         * g->x_per_v_step), live, g->x_reach, x_inside);
                     T_sum_2_v total_choice;
@@ -318,7 +315,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         }
         ADD_LEVELS(T_sum_2_v, total, total_levels, (ix)OPT_kernel_0);
         const T_mixed_v total_2 = CONVERT(T_mixed_v, T_sum_2_v, total);
-        T_mixed_2_v y_choice;
+        T_mixed_2_v up_choice;
         if (IS_INTEGER(T_t)) {
             const T_mixed_v y_converted = CONVERT(T_mixed_v, ix_v, count);
             T_integer_v base = (T_integer_v)0;
@@ -328,28 +325,28 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     const ix_v shares_place = front + t * (ix)OPT_dilation_0;
                     const truth_v shares_place_inside = (EVERY(interior) | MASK(0 <= shares_place))
                         & (EVERY(interior) | MASK(shares_place < g->D));
-                    T_sum_3_v u_sum = (T_sum_3_v)0, u_sum_levels[3] = {(T_sum_3_v)0};
+                    T_sum_3_v u_sum_shrinking = (T_sum_3_v)0, u_sum_shrinking_levels[3] = {(T_sum_3_v)0};
                     UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
-                        const ix_v shares_place_2 = top + u * (ix)OPT_dilation_1;
-                        const truth_v shares_place_inside_2 = shares_place_inside & ((EVERY(interior) | MASK(0 <= shares_place_2))
-                            & (EVERY(interior) | MASK(shares_place_2 < g->H)));
-                        T_sum_3_v v_sum = (T_sum_3_v)0, v_sum_levels[3] = {(T_sum_3_v)0};
+                        const ix_v u_place = top + u * (ix)OPT_dilation_1;
+                        const truth_v u_place_inside = shares_place_inside & ((EVERY(interior) | MASK(0 <= u_place))
+                            & (EVERY(interior) | MASK(u_place < g->H)));
+                        T_sum_3_v v_sum_shrinking = (T_sum_3_v)0, v_sum_shrinking_levels[3] = {(T_sum_3_v)0};
                         UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
-                            const ix_v shares_place_3 = left + v * (ix)OPT_dilation_2;
-                            const truth_v x_inside = shares_place_inside_2 & ((EVERY(interior) | MASK(0 <= shares_place_3))
-                                & (EVERY(interior) | MASK(shares_place_3 < g->W)));
+                            const ix_v v_place = left + v * (ix)OPT_dilation_2;
+                            const truth_v x_inside = u_place_inside & ((EVERY(interior) | MASK(0 <= v_place))
+                                & (EVERY(interior) | MASK(v_place < g->W)));
                             const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u
                                 * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-                            v_sum = ADD(T_sum_3_v, v_sum, CONVERT(T_sum_3_v, T_sum_v, CONVERT(T_sum_v, T_wide_v,
+                            v_sum_shrinking = ADD(T_sum_3_v, v_sum_shrinking, CONVERT(T_sum_3_v, T_sum_v, CONVERT(T_sum_v, T_wide_v,
                                 FLOORDIV(T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0), shares_converted))));
-                            CARRY(T_sum_3_v, v_sum, v_sum_levels, ((ix)OPT_kernel_2 < LEVEL_SIZE ? 0 : v + 1));
+                            CARRY(T_sum_3_v, v_sum_shrinking, v_sum_shrinking_levels, ((ix)OPT_kernel_2 < LEVEL_SIZE ? 0 : v + 1));
                         }
-                        ADD_LEVELS(T_sum_3_v, v_sum, v_sum_levels, (ix)OPT_kernel_2);
-                        u_sum = ADD(T_sum_3_v, u_sum, v_sum);
-                        CARRY(T_sum_3_v, u_sum, u_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : u + 1));
+                        ADD_LEVELS(T_sum_3_v, v_sum_shrinking, v_sum_shrinking_levels, (ix)OPT_kernel_2);
+                        u_sum_shrinking = ADD(T_sum_3_v, u_sum_shrinking, v_sum_shrinking);
+                        CARRY(T_sum_3_v, u_sum_shrinking, u_sum_shrinking_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : u + 1));
                     }
-                    ADD_LEVELS(T_sum_3_v, u_sum, u_sum_levels, (ix)OPT_kernel_1);
-                    shares = ADD(T_sum_3_v, shares, u_sum);
+                    ADD_LEVELS(T_sum_3_v, u_sum_shrinking, u_sum_shrinking_levels, (ix)OPT_kernel_1);
+                    shares = ADD(T_sum_3_v, shares, u_sum_shrinking);
                     CARRY(T_sum_3_v, shares, shares_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : t + 1));
                 }
                 ADD_LEVELS(T_sum_3_v, shares, shares_levels, (ix)OPT_kernel_0);
@@ -362,15 +359,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const T_mixed_v y_sum = ADD(T_mixed_v, CONVERT(T_mixed_v, T_integer_v, base), FLOORDIV(T_mixed_v, rest, y_converted));
             const truth_v up = MASK(lacking < up_remainder) | (MASK(up_remainder == lacking)
                 & MASK((CONVERT(T_integer_2_v, T_mixed_v, y_sum) & (T_integer_2_t)1) == (T_integer_2_t)1));
-            y_choice = CONVERT(T_mixed_2_v, T_mixed_v, SELECT(T_mixed_v, up, ADD(T_mixed_v, y_sum, (T_mixed_v)1), y_sum));
+            up_choice = CONVERT(T_mixed_2_v, T_mixed_v, SELECT(T_mixed_v, up, ADD(T_mixed_v, y_sum, (T_mixed_v)1), y_sum));
         } else {
-            T_float_v y_choice_2;
+            T_float_v y_choice;
             if (IS_QUANTIZED(T_t)) {
-                y_choice_2 = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / CAST(f32_v, count)) * g->y_scale);
+                y_choice = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / CAST(f32_v, count)) * g->y_scale);
             } else {
                 const truth_v y_test = EVERY(!IS(T_t, f16)) & !MASK(CAST(T_float_v, ABS(T_mixed_v, total_2)) < (T_float_t)INFINITY);
                 const T_float_v y_converted = CAST(T_float_v, count);
-                y_choice_2 = CAST(T_float_v, total) / y_converted;
+                y_choice = CAST(T_float_v, total) / y_converted;
                 if (seldom(any_lane(y_test))) {
                     T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
                     NO_UNROLL for (ix t = 0; t < (ix)OPT_kernel_0; t++) {
@@ -379,23 +376,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                             & (EVERY(interior) | MASK(shares_place < g->D));
                         T_sum_3_v u_sum = (T_sum_3_v)0, u_sum_levels[3] = {(T_sum_3_v)0};
                         NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
-                            const ix_v shares_place_2 = top + u * (ix)OPT_dilation_1;
-                            const truth_v shares_place_inside_2 = shares_place_inside & ((EVERY(interior) | MASK(0 <= shares_place_2))
-                                & (EVERY(interior) | MASK(shares_place_2 < g->H)));
-                            T_sum_3_v v_sum = (T_sum_3_v)0, v_sum_levels[3] = {(T_sum_3_v)0};
+                            const ix_v u_place = top + u * (ix)OPT_dilation_1;
+                            const truth_v u_place_inside = shares_place_inside & ((EVERY(interior) | MASK(0 <= u_place))
+                                & (EVERY(interior) | MASK(u_place < g->H)));
+                            T_sum_3_v v_sum_count = (T_sum_3_v)0, v_sum_count_levels[3] = {(T_sum_3_v)0};
                             NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
-                                const ix_v shares_place_3 = left + v * (ix)OPT_dilation_2;
-                                const truth_v x_inside = shares_place_inside_2 & ((EVERY(interior) | MASK(0 <= shares_place_3))
-                                    & (EVERY(interior) | MASK(shares_place_3 < g->W)));
+                                const ix_v v_place = left + v * (ix)OPT_dilation_2;
+                                const truth_v x_inside = u_place_inside & ((EVERY(interior) | MASK(0 <= v_place))
+                                    & (EVERY(interior) | MASK(v_place < g->W)));
                                 const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u
                                     * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-                                v_sum = ADD(T_sum_3_v, v_sum, CONVERT(T_sum_3_v, T_sum_v,
+                                v_sum_count = ADD(T_sum_3_v, v_sum_count, CONVERT(T_sum_3_v, T_sum_v,
                                     MUL(T_sum_v, SELECT(T_sum_v, x_inside, CONVERT(T_sum_v, T_wide_v, x_value), (T_sum_v)0),
                                     (T_sum_v)shrinking)));
-                                CARRY(T_sum_3_v, v_sum, v_sum_levels, ((ix)OPT_kernel_2 < LEVEL_SIZE ? 0 : v + 1));
+                                CARRY(T_sum_3_v, v_sum_count, v_sum_count_levels, ((ix)OPT_kernel_2 < LEVEL_SIZE ? 0 : v + 1));
                             }
-                            ADD_LEVELS(T_sum_3_v, v_sum, v_sum_levels, (ix)OPT_kernel_2);
-                            u_sum = ADD(T_sum_3_v, u_sum, v_sum);
+                            ADD_LEVELS(T_sum_3_v, v_sum_count, v_sum_count_levels, (ix)OPT_kernel_2);
+                            u_sum = ADD(T_sum_3_v, u_sum, v_sum_count);
                             CARRY(T_sum_3_v, u_sum, u_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : u + 1));
                         }
                         ADD_LEVELS(T_sum_3_v, u_sum, u_sum_levels, (ix)OPT_kernel_1);
@@ -408,14 +405,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                         : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f);
                     const T_wide_t largest_finite = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 1.7976931348623157e+308))
                         : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f);
-                    y_choice_2 = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio,
+                    y_choice = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio,
                         MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)shrinking_2,
-                        (T_float_v)((T_float_t)NEG(T_wide_t, largest_finite))), (T_float_v)((T_float_t)largest_finite))), y_choice_2);
+                        (T_float_v)((T_float_t)NEG(T_wide_t, largest_finite))), (T_float_v)((T_float_t)largest_finite))), y_choice);
                 }
             }
-            y_choice = CONVERT(T_mixed_2_v, T_float_v, y_choice_2);
+            up_choice = CONVERT(T_mixed_2_v, T_float_v, y_choice);
         }
-        WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT_SCALED(T_v, T_mixed_2_v, y_choice, g->y_scale, g->y_zero_point));
+        WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT_SCALED(T_v, T_mixed_2_v, up_choice, g->y_scale, g->y_zero_point));
     }
 }
 

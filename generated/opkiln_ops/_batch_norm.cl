@@ -46,10 +46,10 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
         : (T_wide_v)1.0f;
     const T_wide_v var_value = WIDEN(T_v, READ(T_t, data.var, across(&g->var_at, p, 0), live, g->var_reach));
     const T_wide_v factor = factor_choice * RSQRT(T_wide_v, var_value + g->eps);
-    const T_wide_v normal_choice_2 = OPT_has_beta ? WIDEN(T_v, READ(T_t, data.beta, across(&g->beta_at, p, 0), live, g->beta_reach))
+    const T_wide_v has_beta_choice = OPT_has_beta ? WIDEN(T_v, READ(T_t, data.beta, across(&g->beta_at, p, 0), live, g->beta_reach))
         : (T_wide_v)0.0f;
     const T_wide_v normal = MULTIPLY_ADD(T_wide_v, MULTIPLY_ADD(T_wide_v, x_value, normal_converted, -ROUNDED_PRODUCT(T_wide_v, mean_value,
-        normal_converted)), SELECT(T_wide_v, MASK(normal_choice < (T_mixed_t)1), (T_wide_t)2.0f * factor, factor), normal_choice_2);
+        normal_converted)), SELECT(T_wide_v, MASK(normal_choice < (T_mixed_t)1), (T_wide_t)2.0f * factor, factor), has_beta_choice);
     return CONVERT(T_v, T_wide_v, fn_activate_lanes(normal, g->alpha, g->activation_beta));
 }
 
@@ -74,14 +74,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const T_wide_t factor_choice = OPT_has_gamma ? WIDEN(T_t, data.gamma[affine_at(&g->gamma_at, p)]) : (T_wide_t)1.0f;
     const T_wide_t var_value = WIDEN(T_t, data.var[affine_at(&g->var_at, p)]);
     const T_wide_t factor = factor_choice * RSQRT(T_wide_t, var_value + g->eps);
-    const T_wide_t normal_choice_2 = OPT_has_beta ? WIDEN(T_t, data.beta[affine_at(&g->beta_at, p)]) : (T_wide_t)0.0f;
+    const T_wide_t has_beta_choice = OPT_has_beta ? WIDEN(T_t, data.beta[affine_at(&g->beta_at, p)]) : (T_wide_t)0.0f;
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, plane);
             const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, here, 0), live, g->x_reach));
             const T_wide_v normal = MULTIPLY_ADD(T_wide_v, MULTIPLY_ADD(T_wide_v, x_value, (T_wide_v)normal_converted,
                 (T_wide_v)(-ROUNDED_PRODUCT(T_wide_t, mean_value, normal_converted))), (T_wide_v)(normal_choice < (T_mixed_t)1
-                ? (T_wide_t)2.0f * factor : factor), (T_wide_v)normal_choice_2);
+                ? (T_wide_t)2.0f * factor : factor), (T_wide_v)has_beta_choice);
             WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT(T_v, T_wide_v, fn_activate_lanes(normal, g->alpha,
                 g->activation_beta)));
         }
@@ -108,14 +108,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         : (T_wide_v)1.0f;
     const T_wide_v var_value = WIDEN(T_v, READ(T_t, data.var, across(&g->var_at, p, 0), live, g->var_reach));
     const T_wide_v factor = factor_choice * RSQRT(T_wide_v, var_value + g->eps);
-    const T_wide_v normal_choice_2 = OPT_has_beta ? WIDEN(T_v, READ(T_t, data.beta, across(&g->beta_at, p, 0), live, g->beta_reach))
+    const T_wide_v has_beta_choice = OPT_has_beta ? WIDEN(T_v, READ(T_t, data.beta, across(&g->beta_at, p, 0), live, g->beta_reach))
         : (T_wide_v)0.0f;
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
         const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, here, 0), live, g->x_reach));
         const T_wide_v normal = MULTIPLY_ADD(T_wide_v, MULTIPLY_ADD(T_wide_v, x_value, normal_converted, -ROUNDED_PRODUCT(T_wide_v,
             mean_value, normal_converted)), SELECT(T_wide_v, MASK(normal_choice < (T_mixed_t)1), (T_wide_t)2.0f * factor, factor),
-            normal_choice_2);
+            has_beta_choice);
         WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT(T_v, T_wide_v, fn_activate_lanes(normal, g->alpha,
             g->activation_beta)));
     }

@@ -29,18 +29,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const ix x_index = MOD(ix, row, (ix)OPT_block_0);
     const ix j = affine_at(&g->j_at, p);
     const ix column = j + g->crop_1;
-    const ix x_index_2 = MOD(ix, column, (ix)OPT_block_1);
-    const ix x_index_3 = FLOORDIV(ix, row, (ix)OPT_block_0);
-    const ix x_index_4 = FLOORDIV(ix, column, (ix)OPT_block_1);
+    const ix x_index_column = MOD(ix, column, (ix)OPT_block_1);
+    const ix x_index_2 = FLOORDIV(ix, row, (ix)OPT_block_0);
+    const ix x_index_block_1 = FLOORDIV(ix, column, (ix)OPT_block_1);
     const ix n = affine_at(&g->n_at, p);
-    const ix source = (x_index * (ix)OPT_block_1 + x_index_2) * g->N + n;
-    const truth x_index_inside = 0 <= source && source < g->M && (0 <= x_index_3 && x_index_3 < g->H) && (0 <= x_index_4 && x_index_4
-        < g->W);
+    const ix source = (x_index * (ix)OPT_block_1 + x_index_column) * g->N + n;
+    const truth x_index_block_1_inside = 0 <= source && source < g->M && (0 <= x_index_2 && x_index_2 < g->H) && (0 <= x_index_block_1
+        && x_index_block_1 < g->W);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, plane);
-            const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + x_index_2 * g->x_per_step_2
-                + x_index_3 * g->x_per_step_3 + x_index_4 * g->x_per_step_4), live, g->x_reach, IS(ix, i32) || x_index_inside);
+            const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + x_index_column * g->x_per_step_2
+                + x_index_2 * g->x_per_step_3 + x_index_block_1 * g->x_per_step_4), live, g->x_reach, IS(ix, i32)
+                || x_index_block_1_inside);
             T_v y_choice = x_read;
             if (OPT_rescales_1) {
                 const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
@@ -66,17 +67,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const ix_v x_index = MOD(ix_v, row, (ix_v)((ix)OPT_block_0));
     const ix_v j = at_lanes(&g->j_at, p);
     const ix_v column = j + g->crop_1;
-    const ix_v x_index_2 = MOD(ix_v, column, (ix_v)((ix)OPT_block_1));
-    const ix_v x_index_3 = FLOORDIV(ix_v, row, (ix_v)((ix)OPT_block_0));
-    const ix_v x_index_4 = FLOORDIV(ix_v, column, (ix_v)((ix)OPT_block_1));
+    const ix_v x_index_column = MOD(ix_v, column, (ix_v)((ix)OPT_block_1));
+    const ix_v x_index_2 = FLOORDIV(ix_v, row, (ix_v)((ix)OPT_block_0));
+    const ix_v x_index_block_1 = FLOORDIV(ix_v, column, (ix_v)((ix)OPT_block_1));
     const ix_v n = at_lanes(&g->n_at, p);
-    const ix_v source = (x_index * (ix)OPT_block_1 + x_index_2) * g->N + n;
-    const truth_v x_index_inside = MASK(0 <= source) & MASK(source < g->M) & (MASK(0 <= x_index_3) & MASK(x_index_3 < g->H));
+    const ix_v source = (x_index * (ix)OPT_block_1 + x_index_column) * g->N + n;
+    const truth_v x_index_inside = MASK(0 <= source) & MASK(source < g->M) & (MASK(0 <= x_index_2) & MASK(x_index_2 < g->H));
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2 + x_index_3
-            * g->x_per_step_3 + x_index_4 * g->x_per_step_4, g->x_reach,
-            (EVERY(IS(ix, i32)) | (x_index_inside & (MASK(0 <= x_index_4) & MASK(x_index_4 < g->W)))) & live_lanes(live));
+        const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_index * g->x_per_step + x_index_column * g->x_per_step_2
+            + x_index_2 * g->x_per_step_3 + x_index_block_1 * g->x_per_step_4, g->x_reach,
+            (EVERY(IS(ix, i32)) | (x_index_inside & (MASK(0 <= x_index_block_1) & MASK(x_index_block_1 < g->W)))) & live_lanes(live));
         T_v y_choice = x_read;
         if (OPT_rescales_1) {
             const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);

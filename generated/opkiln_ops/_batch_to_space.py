@@ -57,7 +57,7 @@ class BatchToSpaceOp(Op):
         '0.. = (0, 0, 0, 0), layout: Layout = "NCHW") -> (y: T[N, *A, OH, OW, *B])', ("y",), Parameter("x", "tensor", "T"),
         Parameter("block", "ints", length=2), optional("crop", "ints", "(0, 0, 0, 0)", length=4),
         optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), types={"T": ANY},
-        digests={"_batch_to_space.cl": "51e8c5f3", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4",
+        digests={"_batch_to_space.cl": "4761b304", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4",
             "specs/layouts.op": "5342de6a", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, block: int | Sequence[int], crop: int | Sequence[int] = (0, 0, 0, 0),

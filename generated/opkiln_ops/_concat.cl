@@ -28,12 +28,12 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth int
     }
     const T_v b_read = READ_IF(T_t, data.b, across(&g->b_at, p, 0), live, g->b_reach, (EVERY(interior) | lanes_in_box(&g->box_2, p))
         & (EVERY(interior) | lanes_in_box(&g->box_3, p)));
-    T_v y_choice_2 = b_read;
+    T_v rescales_2_choice = b_read;
     if (OPT_rescales_2) {
         const T_wide_v b_value = DEQUANTIZE(T_v, b_read, g->b_scale, g->b_zero_point);
-        y_choice_2 = CONVERT_SCALED(T_v, T_wide_v, b_value, g->y_scale, g->y_zero_point);
+        rescales_2_choice = CONVERT_SCALED(T_v, T_wide_v, b_value, g->y_scale, g->y_zero_point);
     }
-    return SELECT(T_v, a_inside, y_choice, y_choice_2);
+    return SELECT(T_v, a_inside, y_choice, rescales_2_choice);
 }
 
 #define Result T_t
@@ -62,24 +62,24 @@ typedef struct { __global const T_t *a, *b; __global T_t *y; } Buffers;
 // Writes y at the point p.
 INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix k = affine_at(&g->k_at, p);
-    T_t y_choice;
+    T_t b_choice;
     if (k < g->M) {
         const T_t a_read = k < g->M ? data.a[affine_at(&g->a_at, p)] : (T_t)0;
-        y_choice = a_read;
+        b_choice = a_read;
         if (OPT_rescales_1) {
             const T_wide_t a_value = DEQUANTIZE(T_t, a_read, g->a_scale, g->a_zero_point);
-            y_choice = CONVERT_SCALED(T_t, T_wide_t, a_value, g->y_scale, g->y_zero_point);
+            b_choice = CONVERT_SCALED(T_t, T_wide_t, a_value, g->y_scale, g->y_zero_point);
         }
     } else {
         const ix b_place = k - g->M;
         const T_t b_read = 0 <= b_place && b_place < g->N ? data.b[affine_at(&g->b_at, p)] : (T_t)0;
-        y_choice = b_read;
+        b_choice = b_read;
         if (OPT_rescales_2) {
             const T_wide_t b_value = DEQUANTIZE(T_t, b_read, g->b_scale, g->b_zero_point);
-            y_choice = CONVERT_SCALED(T_t, T_wide_t, b_value, g->y_scale, g->y_zero_point);
+            b_choice = CONVERT_SCALED(T_t, T_wide_t, b_value, g->y_scale, g->y_zero_point);
         }
     }
-    data.y[affine_at(&g->y_at, p)] = y_choice;
+    data.y[affine_at(&g->y_at, p)] = b_choice;
 }
 
 #include "frames/general.cl"

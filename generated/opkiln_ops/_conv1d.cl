@@ -161,25 +161,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
     const f32_v w_scale_read = READ_IF(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, EVERY(OPT_has_w_scale)
         & o_inside);
     const f32_v y_choice = EVERY(OPT_has_w_scale) & MASK(o < g->O) ? w_scale_read : (f32_v)1.0f;
-    const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
-    T_wide_v y_choice_3 = y_choice_2;
+    const T_wide_v value_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+    T_wide_v bias_choice = value_choice;
     if (OPT_has_bias) {
         const B_wide_v bias_value = DEQUANTIZE(B_v, READ_IF(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
             EVERY(OPT_has_bias) & o_inside), g->bias_scale, g->bias_zero_point);
-        const B_wide_v y_choice_4 = SELECT(B_wide_v, EVERY(OPT_has_bias) & MASK(o < g->O), bias_value, (B_wide_v)0);
+        const B_wide_v has_bias_choice = SELECT(B_wide_v, EVERY(OPT_has_bias) & MASK(o < g->O), bias_value, (B_wide_v)0);
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
             const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, sum)), CONVERT(B_mixed_v, B_wide_v,
-                y_choice_4));
-            const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
+                has_bias_choice));
+            const B_T_mixed_v value_has_bias = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
                 (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
-            const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-            y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
+            const B_T_float_v y_converted = CAST(B_T_float_v, value_has_bias);
+            bias_choice = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                 : y_converted);
         } else {
-            y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
+            bias_choice = value_choice + CAST(T_wide_v, has_bias_choice);
         }
     }
-    WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
+    WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(bias_choice, g->alpha, g->beta),
         g->y_scale, g->y_zero_point));
 }
 
@@ -238,31 +238,31 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         T_sum_v c_sum = (T_sum_v)0;
         T_sum_v c_sum_levels[3] = {(T_sum_v)0};
         for (ix c = 0; c < g->C; c++) {
-            const ix total_place_2 = first + c;
-            const ix_v total_choice = OPT_layout == is_NCHW ? (ix_v)total_place_2 : total_place;
-            const ix_v total_choice_2 = OPT_layout == is_NCHW ? total_place : (ix_v)total_place_2;
+            const ix first_place = first + c;
+            const ix_v total_choice = OPT_layout == is_NCHW ? (ix_v)first_place : total_place;
+            const ix_v total_choice_2 = OPT_layout == is_NCHW ? total_place : (ix_v)first_place;
             const truth_v x_inside = MASK(0 <= total_choice) & MASK(total_choice < g->P) & (MASK(0 <= total_choice_2)
                 & MASK(total_choice_2 < g->Q));
             const T_v x_read = READ_IF(T_t, data.x, along_row(&g->x_at, p, u, g->x_per_u, x_index * g->x_per_step + c * g->x_per_c), live,
                 g->x_reach, x_inside);
-            T_sum_2_v total_choice_3;
+            T_sum_2_v x_choice;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point), (i32_v)(g->x_zero_point));
-                total_choice_3 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                x_choice = CONVERT(T_sum_2_v, i32_v, total_difference);
             } else {
                 const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                total_choice_3 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
+                x_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
             }
             const T_v w_read = READ_WHEN(T_t, data.w, along_row(&g->w_at, p, u, g->w_per_u, c * g->w_per_c), live, g->w_reach, w_inside);
-            T_sum_2_v total_choice_4;
+            T_sum_2_v total_choice_3;
             if (IS_QUANTIZED(T_t)) {
-                const i32_v total_difference = sub_i32_v(o_inside ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point), (i32_v)(g->w_zero_point));
-                total_choice_4 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                const i32_v w_difference = sub_i32_v(o_inside ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point), (i32_v)(g->w_zero_point));
+                total_choice_3 = CONVERT(T_sum_2_v, i32_v, w_difference);
             } else {
-                const T_wide_v total_choice_5 = o_inside ? DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point) : (T_wide_v)0.0f;
-                total_choice_4 = CONVERT(T_sum_2_v, T_wide_v, total_choice_5);
+                const T_wide_v w_choice = o_inside ? DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point) : (T_wide_v)0.0f;
+                total_choice_3 = CONVERT(T_sum_2_v, T_wide_v, w_choice);
             }
-            c_sum = ADD(T_sum_v, c_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice_3, total_choice_4)));
+            c_sum = ADD(T_sum_v, c_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, x_choice, total_choice_3)));
             CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
         }
         ADD_LEVELS(T_sum_v, c_sum, c_sum_levels, g->C);
@@ -277,23 +277,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         const f32 value_product = g->x_scale * g->w_scale;
         const T_wide_t value = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, value_product) : (T_wide_t)total;
         const f32 y_choice = OPT_has_w_scale && o_inside ? (w_inside ? data.w_scale[affine_at(&g->w_scale_at, p)] : 0.0f) : 1.0f;
-        const T_wide_t y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_t, value, (T_wide_t)y_choice) : value;
-        T_wide_t y_choice_3 = y_choice_2;
+        const T_wide_t value_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_t, value, (T_wide_t)y_choice) : value;
+        T_wide_t u_choice = value_choice;
         if (OPT_has_bias) {
-            const B_wide_t y_choice_4 = OPT_has_bias && o_inside ? DEQUANTIZE(B_t, w_inside ? data.bias[affine_at(&g->bias_at, p)] : (B_t)0,
-                g->bias_scale, g->bias_zero_point) : (B_wide_t)0;
+            const B_wide_t has_bias_choice = OPT_has_bias && o_inside ? DEQUANTIZE(B_t, w_inside ? data.bias[affine_at(&g->bias_at, p)]
+                : (B_t)0, g->bias_scale, g->bias_zero_point) : (B_wide_t)0;
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_t value_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_t, total)),
-                    CONVERT(B_mixed_t, B_wide_t, y_choice_4));
-                const B_T_mixed_t value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)value_sum,
+                    CONVERT(B_mixed_t, B_wide_t, has_bias_choice));
+                const B_T_mixed_t value_has_bias = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)value_sum,
                     value_product)) : CONVERT(B_T_mixed_t, B_mixed_t, value_sum);
-                const B_T_float_t y_converted = (B_T_float_t)value_2;
-                y_choice_3 = (T_wide_t)(OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_t, y_converted, (B_T_float_t)y_choice) : y_converted);
+                const B_T_float_t y_converted = (B_T_float_t)value_has_bias;
+                u_choice = (T_wide_t)(OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_t, y_converted, (B_T_float_t)y_choice) : y_converted);
             } else {
-                y_choice_3 = y_choice_2 + (T_wide_t)y_choice_4;
+                u_choice = value_choice + (T_wide_t)has_bias_choice;
             }
         }
-        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_3, g->alpha, g->beta), g->y_scale,
+        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(u_choice, g->alpha, g->beta), g->y_scale,
             g->y_zero_point);
     }
 }
@@ -335,9 +335,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         T_sum_v c_sum = (T_sum_v)0;
         T_sum_v c_sum_levels[3] = {(T_sum_v)0};
         for (ix c = 0; c < g->C; c++) {
-            const ix total_place_2 = first + c;
-            const ix total_choice = OPT_layout == is_NCHW ? total_place_2 : total_place;
-            const ix total_choice_2 = OPT_layout == is_NCHW ? total_place : total_place_2;
+            const ix first_place = first + c;
+            const ix total_choice = OPT_layout == is_NCHW ? first_place : total_place;
+            const ix total_choice_2 = OPT_layout == is_NCHW ? total_place : first_place;
             const truth x_inside = 0 <= total_choice && total_choice < g->P && (0 <= total_choice_2 && total_choice_2 < g->Q);
             const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, p, x_index * g->x_per_step + c * g->x_per_c + u * g->x_per_u), live,
                 g->x_reach, x_inside);
@@ -346,17 +346,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point), (i32_v)(g->x_zero_point));
                 total_choice_3 = CONVERT(T_sum_2_v, i32_v, total_difference);
             } else {
-                const T_wide_v total_choice_4 = x_inside ? DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point) : (T_wide_v)0.0f;
-                total_choice_3 = CONVERT(T_sum_2_v, T_wide_v, total_choice_4);
+                const T_wide_v x_choice = x_inside ? DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point) : (T_wide_v)0.0f;
+                total_choice_3 = CONVERT(T_sum_2_v, T_wide_v, x_choice);
             }
             const T_v w_read = READ_WHEN(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + u * g->w_per_u), live, g->w_reach, w_inside);
             T_sum_2_v total_choice_4;
             if (IS_QUANTIZED(T_t)) {
-                const i32_v total_difference = sub_i32_v(o_inside ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point), (i32_v)(g->w_zero_point));
-                total_choice_4 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                const i32_v w_difference = sub_i32_v(o_inside ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point), (i32_v)(g->w_zero_point));
+                total_choice_4 = CONVERT(T_sum_2_v, i32_v, w_difference);
             } else {
-                const T_wide_v total_choice_5 = o_inside ? DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point) : (T_wide_v)0.0f;
-                total_choice_4 = CONVERT(T_sum_2_v, T_wide_v, total_choice_5);
+                const T_wide_v w_choice = o_inside ? DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point) : (T_wide_v)0.0f;
+                total_choice_4 = CONVERT(T_sum_2_v, T_wide_v, w_choice);
             }
             c_sum = ADD(T_sum_v, c_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice_3, total_choice_4)));
             CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
@@ -373,24 +373,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             : CAST(T_wide_v, total);
         const f32_v y_choice = OPT_has_w_scale && o_inside ? READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, p, 0), live,
             g->w_scale_reach, w_inside) : (f32_v)1.0f;
-        const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
-        T_wide_v y_choice_3 = y_choice_2;
+        const T_wide_v value_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+        T_wide_v u_choice = value_choice;
         if (OPT_has_bias) {
-            const B_wide_v y_choice_4 = OPT_has_bias && o_inside ? DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0),
+            const B_wide_v has_bias_choice = OPT_has_bias && o_inside ? DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0),
                 live, g->bias_reach, w_inside), g->bias_scale, g->bias_zero_point) : (B_wide_v)0;
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
-                    CONVERT(B_mixed_v, B_wide_v, y_choice_4));
-                const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
-                    (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
-                const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-                y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
+                    CONVERT(B_mixed_v, B_wide_v, has_bias_choice));
+                const B_T_mixed_v value_has_bias = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v,
+                    rounded_product_f32_v(CAST(f32_v, value_sum), (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
+                const B_T_float_v y_converted = CAST(B_T_float_v, value_has_bias);
+                u_choice = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                     : y_converted);
             } else {
-                y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
+                u_choice = value_choice + CAST(T_wide_v, has_bias_choice);
             }
         }
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
+        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(u_choice, g->alpha, g->beta),
             g->y_scale, g->y_zero_point));
     }
 }
@@ -432,31 +432,31 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         T_sum_v c_sum = (T_sum_v)0;
         T_sum_v c_sum_levels[3] = {(T_sum_v)0};
         for (ix c = 0; c < g->C; c++) {
-            const ix_v total_place_2 = first + c;
-            const ix_v total_choice = OPT_layout == is_NCHW ? total_place_2 : total_place;
-            const ix_v total_choice_2 = OPT_layout == is_NCHW ? total_place : total_place_2;
+            const ix_v first_place = first + c;
+            const ix_v total_choice = OPT_layout == is_NCHW ? first_place : total_place;
+            const ix_v total_choice_2 = OPT_layout == is_NCHW ? total_place : first_place;
             const truth_v x_inside = MASK(0 <= total_choice) & MASK(total_choice < g->P) & (MASK(0 <= total_choice_2)
                 & MASK(total_choice_2 < g->Q));
             const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + x_index * g->x_per_step + c * g->x_per_c + u * g->x_per_u,
                 g->x_reach, x_inside & live_lanes(live));
-            T_sum_2_v total_choice_3;
+            T_sum_2_v x_choice;
             if (IS_QUANTIZED(T_t)) {
                 const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point), (i32_v)(g->x_zero_point));
-                total_choice_3 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                x_choice = CONVERT(T_sum_2_v, i32_v, total_difference);
             } else {
                 const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                total_choice_3 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
+                x_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
             }
             const T_v w_read = READ_IF(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + u * g->w_per_u), live, g->w_reach, w_inside);
-            T_sum_2_v total_choice_4;
+            T_sum_2_v w_choice;
             if (IS_QUANTIZED(T_t)) {
-                const i32_v total_difference = sub_i32_v(o_inside ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point), (i32_v)(g->w_zero_point));
-                total_choice_4 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                const i32_v w_difference = sub_i32_v(o_inside ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point), (i32_v)(g->w_zero_point));
+                w_choice = CONVERT(T_sum_2_v, i32_v, w_difference);
             } else {
                 const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                total_choice_4 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, o_inside, w_value, (T_wide_v)0.0f));
+                w_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, o_inside, w_value, (T_wide_v)0.0f));
             }
-            c_sum = ADD(T_sum_v, c_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice_3, total_choice_4)));
+            c_sum = ADD(T_sum_v, c_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, x_choice, w_choice)));
             CARRY(T_sum_v, c_sum, c_sum_levels, (c + 1));
         }
         ADD_LEVELS(T_sum_v, c_sum, c_sum_levels, g->C);
@@ -472,25 +472,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const f32_v w_scale_read = READ_IF(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, EVERY(OPT_has_w_scale)
             & w_inside);
         const f32_v y_choice = EVERY(OPT_has_w_scale) & o_inside ? w_scale_read : (f32_v)1.0f;
-        const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
-        T_wide_v y_choice_3 = y_choice_2;
+        const T_wide_v value_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+        T_wide_v u_choice = value_choice;
         if (OPT_has_bias) {
             const B_wide_v bias_value = DEQUANTIZE(B_v, READ_IF(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
                 EVERY(OPT_has_bias) & w_inside), g->bias_scale, g->bias_zero_point);
-            const B_wide_v y_choice_4 = SELECT(B_wide_v, EVERY(OPT_has_bias) & o_inside, bias_value, (B_wide_v)0);
+            const B_wide_v has_bias_choice = SELECT(B_wide_v, EVERY(OPT_has_bias) & o_inside, bias_value, (B_wide_v)0);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
-                    CONVERT(B_mixed_v, B_wide_v, y_choice_4));
-                const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
-                    (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
-                const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-                y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
+                    CONVERT(B_mixed_v, B_wide_v, has_bias_choice));
+                const B_T_mixed_v value_has_bias = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v,
+                    rounded_product_f32_v(CAST(f32_v, value_sum), (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
+                const B_T_float_v y_converted = CAST(B_T_float_v, value_has_bias);
+                u_choice = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                     : y_converted);
             } else {
-                y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
+                u_choice = value_choice + CAST(T_wide_v, has_bias_choice);
             }
         }
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
+        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(u_choice, g->alpha, g->beta),
             g->y_scale, g->y_zero_point));
     }
 }

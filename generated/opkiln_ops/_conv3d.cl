@@ -170,25 +170,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
     const f32_v w_scale_read = READ_IF(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, EVERY(OPT_has_w_scale)
         & o_inside);
     const f32_v y_choice = EVERY(OPT_has_w_scale) & MASK(o < g->O) ? w_scale_read : (f32_v)1.0f;
-    const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
-    T_wide_v y_choice_3 = y_choice_2;
+    const T_wide_v value_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+    T_wide_v bias_choice = value_choice;
     if (OPT_has_bias) {
         const B_wide_v bias_value = DEQUANTIZE(B_v, READ_IF(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
             EVERY(OPT_has_bias) & o_inside), g->bias_scale, g->bias_zero_point);
-        const B_wide_v y_choice_4 = SELECT(B_wide_v, EVERY(OPT_has_bias) & MASK(o < g->O), bias_value, (B_wide_v)0);
+        const B_wide_v has_bias_choice = SELECT(B_wide_v, EVERY(OPT_has_bias) & MASK(o < g->O), bias_value, (B_wide_v)0);
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
             const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, sum)), CONVERT(B_mixed_v, B_wide_v,
-                y_choice_4));
-            const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
+                has_bias_choice));
+            const B_T_mixed_v value_has_bias = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
                 (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
-            const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-            y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
+            const B_T_float_v y_converted = CAST(B_T_float_v, value_has_bias);
+            bias_choice = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                 : y_converted);
         } else {
-            y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
+            bias_choice = value_choice + CAST(T_wide_v, has_bias_choice);
         }
     }
-    WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
+    WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(bias_choice, g->alpha, g->beta),
         g->y_scale, g->y_zero_point));
 }
 
@@ -255,48 +255,48 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         T_sum_v c_sum = (T_sum_v)0;
         T_sum_v c_sum_levels[3] = {(T_sum_v)0};
         for (ix c = 0; c < g->C; c++) {
-            const ix total_place_2 = first + c;
-            const ix_v total_choice = OPT_layout == is_NCHW ? total_place : (ix_v)total_place_2;
+            const ix first_place = first + c;
+            const ix_v total_choice = OPT_layout == is_NCHW ? total_place : (ix_v)first_place;
             const truth_v total_choice_inside = MASK(0 <= total_choice) & MASK(total_choice < g->S);
             T_sum_v t_sum = (T_sum_v)0;
             T_sum_v t_sum_levels[3] = {(T_sum_v)0};
             for (ix t = 0; t < g->KD; t++) {
-                const ix total_place_3 = front + t * g->dilation_0;
-                const ix total_choice_2 = OPT_layout == is_NCHW ? total_place_2 : total_place_3;
-                const truth total_choice_inside_2 = 0 <= total_choice_2 && total_choice_2 < g->P;
+                const ix front_place = front + t * g->dilation_0;
+                const ix front_choice = OPT_layout == is_NCHW ? first_place : front_place;
+                const truth front_choice_inside = 0 <= front_choice && front_choice < g->P;
                 T_sum_v u_sum = (T_sum_v)0;
                 T_sum_v u_sum_levels[3] = {(T_sum_v)0};
                 for (ix u = 0; u < g->KH; u++) {
-                    const ix total_place_4 = top + u * g->dilation_1;
-                    const ix total_choice_3 = OPT_layout == is_NCHW ? total_place_3 : total_place_4;
-                    const ix_v total_choice_4 = OPT_layout == is_NCHW ? (ix_v)total_place_4 : total_place;
-                    const truth_v total_choice_inside_3 = EVERY(total_choice_inside_2 && ((interior || 0 <= total_choice_3)
-                        && (interior || total_choice_3 < g->Q))) & ((EVERY(interior) | MASK(0 <= total_choice_4))
-                        & (EVERY(interior) | MASK(total_choice_4 < g->R)));
-                    const truth_v x_inside = total_choice_inside_3 & total_choice_inside;
+                    const ix top_place = top + u * g->dilation_1;
+                    const ix top_choice = OPT_layout == is_NCHW ? front_place : top_place;
+                    const ix_v u_choice = OPT_layout == is_NCHW ? (ix_v)top_place : total_place;
+                    const truth_v u_choice_inside = EVERY(front_choice_inside && ((interior || 0 <= top_choice)
+                        && (interior || top_choice < g->Q))) & ((EVERY(interior) | MASK(0 <= u_choice))
+                        & (EVERY(interior) | MASK(u_choice < g->R)));
+                    const truth_v x_inside = u_choice_inside & total_choice_inside;
                     const T_v x_read = READ_IF(T_t, data.x, along_row(&g->x_at, p, v, g->x_per_v_step, x_index * g->x_per_step + c
                         * g->x_per_c + t * g->x_per_t_step + u * g->x_per_u), live, g->x_reach, x_inside);
-                    T_sum_2_v total_choice_5;
+                    T_sum_2_v x_choice;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
                             (i32_v)(g->x_zero_point));
-                        total_choice_5 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                        x_choice = CONVERT(T_sum_2_v, i32_v, total_difference);
                     } else {
                         const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                        total_choice_5 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
+                        x_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
                     }
                     const T_v w_read = READ_WHEN(T_t, data.w, along_row(&g->w_at, p, v, g->w_per_v_step, c * g->w_per_c + t
                         * g->w_per_t_step + u * g->w_per_u), live, g->w_reach, w_inside);
-                    T_sum_2_v total_choice_6;
+                    T_sum_2_v t_choice;
                     if (IS_QUANTIZED(T_t)) {
-                        const i32_v total_difference = sub_i32_v(o_inside ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
+                        const i32_v w_difference = sub_i32_v(o_inside ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
                             (i32_v)(g->w_zero_point));
-                        total_choice_6 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                        t_choice = CONVERT(T_sum_2_v, i32_v, w_difference);
                     } else {
-                        const T_wide_v total_choice_7 = o_inside ? DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point) : (T_wide_v)0.0f;
-                        total_choice_6 = CONVERT(T_sum_2_v, T_wide_v, total_choice_7);
+                        const T_wide_v w_choice = o_inside ? DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point) : (T_wide_v)0.0f;
+                        t_choice = CONVERT(T_sum_2_v, T_wide_v, w_choice);
                     }
-                    u_sum = ADD(T_sum_v, u_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice_5, total_choice_6)));
+                    u_sum = ADD(T_sum_v, u_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, x_choice, t_choice)));
                     CARRY(T_sum_v, u_sum, u_sum_levels, (u + 1));
                 }
                 ADD_LEVELS(T_sum_v, u_sum, u_sum_levels, g->KH);
@@ -319,23 +319,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         const f32 value_product = g->x_scale * g->w_scale;
         const T_wide_t value = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, value_product) : (T_wide_t)total;
         const f32 y_choice = OPT_has_w_scale && o_inside ? (w_inside ? data.w_scale[affine_at(&g->w_scale_at, p)] : 0.0f) : 1.0f;
-        const T_wide_t y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_t, value, (T_wide_t)y_choice) : value;
-        T_wide_t y_choice_3 = y_choice_2;
+        const T_wide_t value_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_t, value, (T_wide_t)y_choice) : value;
+        T_wide_t v_choice = value_choice;
         if (OPT_has_bias) {
-            const B_wide_t y_choice_4 = OPT_has_bias && o_inside ? DEQUANTIZE(B_t, w_inside ? data.bias[affine_at(&g->bias_at, p)] : (B_t)0,
-                g->bias_scale, g->bias_zero_point) : (B_wide_t)0;
+            const B_wide_t has_bias_choice = OPT_has_bias && o_inside ? DEQUANTIZE(B_t, w_inside ? data.bias[affine_at(&g->bias_at, p)]
+                : (B_t)0, g->bias_scale, g->bias_zero_point) : (B_wide_t)0;
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_t value_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_t, total)),
-                    CONVERT(B_mixed_t, B_wide_t, y_choice_4));
-                const B_T_mixed_t value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)value_sum,
+                    CONVERT(B_mixed_t, B_wide_t, has_bias_choice));
+                const B_T_mixed_t value_has_bias = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)value_sum,
                     value_product)) : CONVERT(B_T_mixed_t, B_mixed_t, value_sum);
-                const B_T_float_t y_converted = (B_T_float_t)value_2;
-                y_choice_3 = (T_wide_t)(OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_t, y_converted, (B_T_float_t)y_choice) : y_converted);
+                const B_T_float_t y_converted = (B_T_float_t)value_has_bias;
+                v_choice = (T_wide_t)(OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_t, y_converted, (B_T_float_t)y_choice) : y_converted);
             } else {
-                y_choice_3 = y_choice_2 + (T_wide_t)y_choice_4;
+                v_choice = value_choice + (T_wide_t)has_bias_choice;
             }
         }
-        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_3, g->alpha, g->beta), g->y_scale,
+        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(v_choice, g->alpha, g->beta), g->y_scale,
             g->y_zero_point);
     }
 }
@@ -383,48 +383,47 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         T_sum_v c_sum = (T_sum_v)0;
         T_sum_v c_sum_levels[3] = {(T_sum_v)0};
         for (ix c = 0; c < g->C; c++) {
-            const ix total_place_2 = first + c;
-            const ix total_choice = OPT_layout == is_NCHW ? total_place : total_place_2;
+            const ix first_place = first + c;
+            const ix total_choice = OPT_layout == is_NCHW ? total_place : first_place;
             const truth total_choice_inside = 0 <= total_choice && total_choice < g->S;
             T_sum_v t_sum = (T_sum_v)0;
             T_sum_v t_sum_levels[3] = {(T_sum_v)0};
             for (ix t = 0; t < g->KD; t++) {
-                const ix total_place_3 = front + t * g->dilation_0;
-                const ix total_choice_2 = OPT_layout == is_NCHW ? total_place_2 : total_place_3;
-                const truth total_choice_inside_2 = 0 <= total_choice_2 && total_choice_2 < g->P;
+                const ix front_place = front + t * g->dilation_0;
+                const ix front_choice = OPT_layout == is_NCHW ? first_place : front_place;
+                const truth front_choice_inside = 0 <= front_choice && front_choice < g->P;
                 T_sum_v u_sum = (T_sum_v)0;
                 T_sum_v u_sum_levels[3] = {(T_sum_v)0};
                 for (ix u = 0; u < g->KH; u++) {
-                    const ix total_place_4 = top + u * g->dilation_1;
-                    const ix total_choice_3 = OPT_layout == is_NCHW ? total_place_3 : total_place_4;
-                    const ix total_choice_4 = OPT_layout == is_NCHW ? total_place_4 : total_place;
-                    const truth total_choice_inside_3 = total_choice_inside_2 && ((interior || 0 <= total_choice_3)
-                        && (interior || total_choice_3 < g->Q)) && ((interior || 0 <= total_choice_4) && (interior || total_choice_4
-                        < g->R));
-                    const truth x_inside = total_choice_inside_3 && total_choice_inside;
+                    const ix top_place = top + u * g->dilation_1;
+                    const ix top_choice = OPT_layout == is_NCHW ? front_place : top_place;
+                    const ix u_choice = OPT_layout == is_NCHW ? top_place : total_place;
+                    const truth u_choice_inside = front_choice_inside && ((interior || 0 <= top_choice) && (interior || top_choice < g->Q))
+                        && ((interior || 0 <= u_choice) && (interior || u_choice < g->R));
+                    const truth x_inside = u_choice_inside && total_choice_inside;
                     const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, p, x_index * g->x_per_step + c * g->x_per_c + t
                         * g->x_per_t_step + u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside);
-                    T_sum_2_v total_choice_5;
+                    T_sum_2_v t_choice;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
                             (i32_v)(g->x_zero_point));
-                        total_choice_5 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                        t_choice = CONVERT(T_sum_2_v, i32_v, total_difference);
                     } else {
-                        const T_wide_v total_choice_6 = x_inside ? DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point) : (T_wide_v)0.0f;
-                        total_choice_5 = CONVERT(T_sum_2_v, T_wide_v, total_choice_6);
+                        const T_wide_v x_choice = x_inside ? DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point) : (T_wide_v)0.0f;
+                        t_choice = CONVERT(T_sum_2_v, T_wide_v, x_choice);
                     }
                     const T_v w_read = READ_WHEN(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + t * g->w_per_t_step + u * g->w_per_u + v
                         * g->w_per_v_step), live, g->w_reach, w_inside);
-                    T_sum_2_v total_choice_6;
+                    T_sum_2_v total_choice_2;
                     if (IS_QUANTIZED(T_t)) {
-                        const i32_v total_difference = sub_i32_v(o_inside ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
+                        const i32_v w_difference = sub_i32_v(o_inside ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
                             (i32_v)(g->w_zero_point));
-                        total_choice_6 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                        total_choice_2 = CONVERT(T_sum_2_v, i32_v, w_difference);
                     } else {
-                        const T_wide_v total_choice_7 = o_inside ? DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point) : (T_wide_v)0.0f;
-                        total_choice_6 = CONVERT(T_sum_2_v, T_wide_v, total_choice_7);
+                        const T_wide_v w_choice = o_inside ? DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point) : (T_wide_v)0.0f;
+                        total_choice_2 = CONVERT(T_sum_2_v, T_wide_v, w_choice);
                     }
-                    u_sum = ADD(T_sum_v, u_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice_5, total_choice_6)));
+                    u_sum = ADD(T_sum_v, u_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, t_choice, total_choice_2)));
                     CARRY(T_sum_v, u_sum, u_sum_levels, (u + 1));
                 }
                 ADD_LEVELS(T_sum_v, u_sum, u_sum_levels, g->KH);
@@ -447,24 +446,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             : CAST(T_wide_v, total);
         const f32_v y_choice = OPT_has_w_scale && o_inside ? READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, p, 0), live,
             g->w_scale_reach, w_inside) : (f32_v)1.0f;
-        const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
-        T_wide_v y_choice_3 = y_choice_2;
+        const T_wide_v value_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+        T_wide_v v_choice = value_choice;
         if (OPT_has_bias) {
-            const B_wide_v y_choice_4 = OPT_has_bias && o_inside ? DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0),
+            const B_wide_v has_bias_choice = OPT_has_bias && o_inside ? DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, p, 0),
                 live, g->bias_reach, w_inside), g->bias_scale, g->bias_zero_point) : (B_wide_v)0;
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
-                    CONVERT(B_mixed_v, B_wide_v, y_choice_4));
-                const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
-                    (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
-                const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-                y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
+                    CONVERT(B_mixed_v, B_wide_v, has_bias_choice));
+                const B_T_mixed_v value_has_bias = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v,
+                    rounded_product_f32_v(CAST(f32_v, value_sum), (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
+                const B_T_float_v y_converted = CAST(B_T_float_v, value_has_bias);
+                v_choice = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                     : y_converted);
             } else {
-                y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
+                v_choice = value_choice + CAST(T_wide_v, has_bias_choice);
             }
         }
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
+        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(v_choice, g->alpha, g->beta),
             g->y_scale, g->y_zero_point));
     }
 }
@@ -512,48 +511,48 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         T_sum_v c_sum = (T_sum_v)0;
         T_sum_v c_sum_levels[3] = {(T_sum_v)0};
         for (ix c = 0; c < g->C; c++) {
-            const ix_v total_place_2 = first + c;
-            const ix_v total_choice = OPT_layout == is_NCHW ? total_place : total_place_2;
+            const ix_v first_place = first + c;
+            const ix_v total_choice = OPT_layout == is_NCHW ? total_place : first_place;
             const truth_v total_choice_inside = MASK(0 <= total_choice) & MASK(total_choice < g->S);
             T_sum_v t_sum = (T_sum_v)0;
             T_sum_v t_sum_levels[3] = {(T_sum_v)0};
             for (ix t = 0; t < g->KD; t++) {
-                const ix_v total_place_3 = front + t * g->dilation_0;
-                const ix_v total_choice_2 = OPT_layout == is_NCHW ? total_place_2 : total_place_3;
-                const truth_v total_choice_inside_2 = MASK(0 <= total_choice_2) & MASK(total_choice_2 < g->P);
+                const ix_v front_place = front + t * g->dilation_0;
+                const ix_v front_choice = OPT_layout == is_NCHW ? first_place : front_place;
+                const truth_v front_choice_inside = MASK(0 <= front_choice) & MASK(front_choice < g->P);
                 T_sum_v u_sum = (T_sum_v)0;
                 T_sum_v u_sum_levels[3] = {(T_sum_v)0};
                 for (ix u = 0; u < g->KH; u++) {
-                    const ix_v total_place_4 = top + u * g->dilation_1;
-                    const ix_v total_choice_3 = OPT_layout == is_NCHW ? total_place_3 : total_place_4;
-                    const ix_v total_choice_4 = OPT_layout == is_NCHW ? total_place_4 : total_place;
-                    const truth_v total_choice_inside_3 = total_choice_inside_2 & ((EVERY(interior) | MASK(0 <= total_choice_3))
-                        & (EVERY(interior) | MASK(total_choice_3 < g->Q))) & ((EVERY(interior) | MASK(0 <= total_choice_4))
-                        & (EVERY(interior) | MASK(total_choice_4 < g->R)));
-                    const truth_v x_inside = total_choice_inside_3 & total_choice_inside;
+                    const ix_v top_place = top + u * g->dilation_1;
+                    const ix_v top_choice = OPT_layout == is_NCHW ? front_place : top_place;
+                    const ix_v u_choice = OPT_layout == is_NCHW ? top_place : total_place;
+                    const truth_v u_choice_inside = front_choice_inside & ((EVERY(interior) | MASK(0 <= top_choice))
+                        & (EVERY(interior) | MASK(top_choice < g->Q))) & ((EVERY(interior) | MASK(0 <= u_choice))
+                        & (EVERY(interior) | MASK(u_choice < g->R)));
+                    const truth_v x_inside = u_choice_inside & total_choice_inside;
                     const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + x_index * g->x_per_step + c * g->x_per_c + t
                         * g->x_per_t_step + u * g->x_per_u + v * g->x_per_v_step, g->x_reach, x_inside & live_lanes(live));
-                    T_sum_2_v total_choice_5;
+                    T_sum_2_v x_choice;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v total_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
                             (i32_v)(g->x_zero_point));
-                        total_choice_5 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                        x_choice = CONVERT(T_sum_2_v, i32_v, total_difference);
                     } else {
                         const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                        total_choice_5 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
+                        x_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
                     }
                     const T_v w_read = READ_IF(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + t * g->w_per_t_step + u * g->w_per_u + v
                         * g->w_per_v_step), live, g->w_reach, w_inside);
-                    T_sum_2_v total_choice_6;
+                    T_sum_2_v w_choice;
                     if (IS_QUANTIZED(T_t)) {
-                        const i32_v total_difference = sub_i32_v(o_inside ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
+                        const i32_v w_difference = sub_i32_v(o_inside ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
                             (i32_v)(g->w_zero_point));
-                        total_choice_6 = CONVERT(T_sum_2_v, i32_v, total_difference);
+                        w_choice = CONVERT(T_sum_2_v, i32_v, w_difference);
                     } else {
                         const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                        total_choice_6 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, o_inside, w_value, (T_wide_v)0.0f));
+                        w_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, o_inside, w_value, (T_wide_v)0.0f));
                     }
-                    u_sum = ADD(T_sum_v, u_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice_5, total_choice_6)));
+                    u_sum = ADD(T_sum_v, u_sum, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, x_choice, w_choice)));
                     CARRY(T_sum_v, u_sum, u_sum_levels, (u + 1));
                 }
                 ADD_LEVELS(T_sum_v, u_sum, u_sum_levels, g->KH);
@@ -577,25 +576,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const f32_v w_scale_read = READ_IF(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, EVERY(OPT_has_w_scale)
             & w_inside);
         const f32_v y_choice = EVERY(OPT_has_w_scale) & o_inside ? w_scale_read : (f32_v)1.0f;
-        const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
-        T_wide_v y_choice_3 = y_choice_2;
+        const T_wide_v value_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+        T_wide_v v_choice = value_choice;
         if (OPT_has_bias) {
             const B_wide_v bias_value = DEQUANTIZE(B_v, READ_IF(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach,
                 EVERY(OPT_has_bias) & w_inside), g->bias_scale, g->bias_zero_point);
-            const B_wide_v y_choice_4 = SELECT(B_wide_v, EVERY(OPT_has_bias) & o_inside, bias_value, (B_wide_v)0);
+            const B_wide_v has_bias_choice = SELECT(B_wide_v, EVERY(OPT_has_bias) & o_inside, bias_value, (B_wide_v)0);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
-                    CONVERT(B_mixed_v, B_wide_v, y_choice_4));
-                const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
-                    (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
-                const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-                y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
+                    CONVERT(B_mixed_v, B_wide_v, has_bias_choice));
+                const B_T_mixed_v value_has_bias = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v,
+                    rounded_product_f32_v(CAST(f32_v, value_sum), (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
+                const B_T_float_v y_converted = CAST(B_T_float_v, value_has_bias);
+                v_choice = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                     : y_converted);
             } else {
-                y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
+                v_choice = value_choice + CAST(T_wide_v, has_bias_choice);
             }
         }
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
+        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(v_choice, g->alpha, g->beta),
             g->y_scale, g->y_zero_point));
     }
 }

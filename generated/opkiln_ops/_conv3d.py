@@ -258,7 +258,7 @@ class Conv3dOp(Op):
         optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-        digests={"_conv3d.cl": "d1306944", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
+        digests={"_conv3d.cl": "3bb89cd4", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, stride: int | Sequence[int] = (1, 1, 1),

@@ -201,58 +201,59 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
         const ix_v v = at_lanes(&g->v_at, p);
         const ix_v o = OPT_layout == is_NCHW ? p_high : r_high;
         const ix_v w_product = o * g->C;
-        const ix_v o2 = OPT_layout == is_NCHW ? p_low : r_low;
-        const truth_v o_inside = MASK(0 <= o2) & MASK(o2 < g->M);
+        const ix_v o_p_low = OPT_layout == is_NCHW ? p_low : r_low;
+        const truth_v o_p_low_inside = MASK(0 <= o_p_low) & MASK(o_p_low < g->M);
         T_sum_v phases_sum = (T_sum_v)0, phases_sum_levels[3] = {(T_sum_v)0};
         NO_UNROLL for (ix c = 0; c < g->C; c++) {
             const ix_v w_place = w_product + c;
-            const truth_v o_inside_2 = MASK(w_place < g->I) & MASK(o2 < g->M);
-            const truth_v o_inside_3 = MASK(0 <= w_place) & MASK(w_place < g->I) & o_inside;
+            const truth_v o_p_low_inside_c = MASK(w_place < g->I) & MASK(o_p_low < g->M);
+            const truth_v o_p_low_inside_r_high = MASK(0 <= w_place) & MASK(w_place < g->I) & o_p_low_inside;
             T_sum_v s_sum = (T_sum_v)0, s_sum_levels[3] = {(T_sum_v)0};
             NO_UNROLL for (ix s = 0; s < g->phases_size; s++) {
-                const ix_v i2 = g->by_row != 0 ? (ix_v)s : i - s * (ix)OPT_dilation_0;
-                const truth_v i_inside = MASK(0 <= i2) & MASK(i2 < g->H);
-                const ix_v u2 = u + (g->by_row != 0 ? i - s : (ix_v)s) * (ix)OPT_stride_0;
-                const truth_v u_inside = MASK(0 <= u2) & MASK(u2 < g->KH);
-                const ix_v product_choice = OPT_layout == is_NCHW ? w_place : i2;
+                const ix_v i_s = g->by_row != 0 ? (ix_v)s : i - s * (ix)OPT_dilation_0;
+                const truth_v i_s_inside = MASK(0 <= i_s) & MASK(i_s < g->H);
+                const ix_v u_stride_0 = u + (g->by_row != 0 ? i - s : (ix_v)s) * (ix)OPT_stride_0;
+                const truth_v u_stride_0_inside = MASK(0 <= u_stride_0) & MASK(u_stride_0 < g->KH);
+                const ix_v product_choice = OPT_layout == is_NCHW ? w_place : i_s;
                 const truth_v product_choice_inside = MASK(0 <= product_choice) & MASK(product_choice < g->P);
-                const truth_v u_inside_2 = o_inside_2 & u_inside;
-                const truth_v u_inside_3 = o_inside_3 & u_inside;
+                const truth_v u_stride_0_inside_o = o_p_low_inside_c & u_stride_0_inside;
+                const truth_v u_stride_0_inside_c = o_p_low_inside_r_high & u_stride_0_inside;
                 T_sum_v t_sum = (T_sum_v)0, t_sum_levels[3] = {(T_sum_v)0};
                 NO_UNROLL for (ix t = 0; t < g->phases_size_2; t++) {
-                    const ix_v j2 = g->by_column != 0 ? (ix_v)t : j - t * (ix)OPT_dilation_1;
-                    const ix_v v2 = v + (g->by_column != 0 ? j - t : (ix_v)t) * (ix)OPT_stride_1;
-                    const truth_v v_inside = MASK(0 <= v2) & MASK(v2 < g->KW);
-                    const ix_v product_choice_2 = OPT_layout == is_NCHW ? i2 : j2;
-                    const ix_v product_choice_3 = OPT_layout == is_NCHW ? j2 : w_place;
-                    const truth_v x_inside = product_choice_inside & (MASK(0 <= product_choice_2) & MASK(product_choice_2 < g->Q))
-                        & (MASK(0 <= product_choice_3) & MASK(product_choice_3 < g->R));
+                    const ix_v my_j_t0 = g->by_column != 0 ? (ix_v)t : j - t * (ix)OPT_dilation_1;
+                    const ix_v v_stride_1 = v + (g->by_column != 0 ? j - t : (ix_v)t) * (ix)OPT_stride_1;
+                    const truth_v v_stride_1_inside = MASK(0 <= v_stride_1) & MASK(v_stride_1 < g->KW);
+                    const ix_v j_choice = OPT_layout == is_NCHW ? i_s : my_j_t0;
+                    const ix_v t_choice = OPT_layout == is_NCHW ? my_j_t0 : w_place;
+                    const truth_v x_inside = product_choice_inside & (MASK(0 <= j_choice) & MASK(j_choice < g->Q))
+                        & (MASK(0 <= t_choice) & MASK(t_choice < g->R));
                     const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, p, c * g->x_per_c + s * g->x_per_s + t * g->x_per_t_step),
                         live, g->x_reach, x_inside);
-                    T_sum_2_v product_choice_4;
+                    T_sum_2_v x_choice;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v product_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
                             (i32_v)(g->x_zero_point));
-                        product_choice_4 = CONVERT(T_sum_2_v, i32_v, product_difference);
+                        x_choice = CONVERT(T_sum_2_v, i32_v, product_difference);
                     } else {
                         const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                        product_choice_4 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
+                        x_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
                     }
-                    const truth_v v_inside_2 = u_inside_2 & v_inside;
+                    const truth_v v_stride_1_inside_o = u_stride_0_inside_o & v_stride_1_inside;
                     const T_v w_read = READ_IF(T_t, data.w, across(&g->w_at, p, c * g->w_per_c + s * g->w_per_s + t * g->w_per_t_step),
-                        live, g->w_reach, u_inside_3 & v_inside);
-                    T_sum_2_v product_choice_5;
+                        live, g->w_reach, u_stride_0_inside_c & v_stride_1_inside);
+                    T_sum_2_v w_choice;
                     if (IS_QUANTIZED(T_t)) {
-                        const i32_v product_difference = sub_i32_v(v_inside_2 ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
+                        const i32_v w_difference = sub_i32_v(v_stride_1_inside_o ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
                             (i32_v)(g->w_zero_point));
-                        product_choice_5 = CONVERT(T_sum_2_v, i32_v, product_difference);
+                        w_choice = CONVERT(T_sum_2_v, i32_v, w_difference);
                     } else {
                         const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                        product_choice_5 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, v_inside_2, w_value, (T_wide_v)0.0f));
+                        w_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, v_stride_1_inside_o, w_value, (T_wide_v)0.0f));
                     }
-                    const T_sum_2_v product = MUL(T_sum_2_v, product_choice_4, product_choice_5);
+                    const T_sum_2_v product = MUL(T_sum_2_v, x_choice, w_choice);
                     const T_sum_v phases_converted = CONVERT(T_sum_v, T_sum_2_v,
-                        SELECT(T_sum_2_v, i_inside & (MASK(0 <= j2) & MASK(j2 < g->W)) & u_inside & v_inside, product, (T_sum_2_v)0));
+                        SELECT(T_sum_2_v, i_s_inside & (MASK(0 <= my_j_t0) & MASK(my_j_t0 < g->W)) & u_stride_0_inside & v_stride_1_inside,
+                        product, (T_sum_2_v)0));
                     t_sum = ADD(T_sum_v, t_sum, phases_converted);
                     CARRY(T_sum_v, t_sum, t_sum_levels, (t + 1));
                 }
@@ -326,55 +327,56 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     // Pass 1: phases_sum.
     RUNNING(T_sum_t) phases_sum_so_far = (RUNNING(T_sum_t))0, phases_sum_levels[3] = {(RUNNING(T_sum_t))0};
     if (runs(team, 0)) EACH_VECTOR(team, g->phases_size, skew, t, live, slot, due, count, {
-        const ix_v j2 = g->by_column != 0 ? lanes_from(t) : j - lanes_from(t) * (ix)OPT_dilation_1;
-        const truth_v j_inside = MASK(0 <= j2) & MASK(j2 < g->W);
-        const ix_v v2 = v + (g->by_column != 0 ? j - lanes_from(t) : lanes_from(t)) * (ix)OPT_stride_1;
-        const truth_v v_inside = (EVERY(interior) | MASK(0 <= v2)) & (EVERY(interior) | MASK(v2 < g->KW));
+        const ix_v my_j_t0 = g->by_column != 0 ? lanes_from(t) : j - lanes_from(t) * (ix)OPT_dilation_1;
+        const truth_v j_t_inside = MASK(0 <= my_j_t0) & MASK(my_j_t0 < g->W);
+        const ix_v v_stride_1 = v + (g->by_column != 0 ? j - lanes_from(t) : lanes_from(t)) * (ix)OPT_stride_1;
+        const truth_v v_stride_1_inside = (EVERY(interior) | MASK(0 <= v_stride_1)) & (EVERY(interior) | MASK(v_stride_1 < g->KW));
         T_sum_v c_sum = (T_sum_v)0;
         T_sum_v c_sum_levels[3] = {(T_sum_v)0};
         for (ix c = 0; c < g->C; c++) {
             const ix w_place = w_product + c;
-            const ix_v product_choice = OPT_layout == is_NCHW ? j2 : (ix_v)w_place;
+            const ix_v product_choice = OPT_layout == is_NCHW ? my_j_t0 : (ix_v)w_place;
             const truth_v product_choice_inside = MASK(0 <= product_choice) & MASK(product_choice < g->R);
-            const truth w_index_inside_2 = w_place < g->I && w_index < g->M;
-            const truth w_index_inside_3 = 0 <= w_place && w_place < g->I && w_index_inside;
+            const truth w_index_inside_c = w_place < g->I && w_index < g->M;
+            const truth w_index_inside_2 = 0 <= w_place && w_place < g->I && w_index_inside;
             T_sum_v s_sum = (T_sum_v)0;
             T_sum_v s_sum_levels[3] = {(T_sum_v)0};
             for (ix s = 0; s < g->phases_size_2; s++) {
-                const ix i2 = g->by_row != 0 ? s : i - s * (ix)OPT_dilation_0;
-                const ix u2 = u + (g->by_row != 0 ? i - s : s) * (ix)OPT_stride_0;
-                const truth u_inside = (interior || 0 <= u2) && (interior || u2 < g->KH);
-                const ix product_choice_2 = OPT_layout == is_NCHW ? w_place : i2;
-                const ix_v product_choice_3 = OPT_layout == is_NCHW ? (ix_v)i2 : j2;
-                const truth_v product_choice_inside_2 = EVERY(0 <= product_choice_2 && product_choice_2 < g->P)
-                    & ((EVERY(interior) | MASK(0 <= product_choice_3)) & (EVERY(interior) | MASK(product_choice_3 < g->Q)));
-                const truth_v x_inside = product_choice_inside_2 & product_choice_inside;
+                const ix i_s = g->by_row != 0 ? s : i - s * (ix)OPT_dilation_0;
+                const ix u_stride_0 = u + (g->by_row != 0 ? i - s : s) * (ix)OPT_stride_0;
+                const truth u_stride_0_inside = (interior || 0 <= u_stride_0) && (interior || u_stride_0 < g->KH);
+                const ix i_choice = OPT_layout == is_NCHW ? w_place : i_s;
+                const ix_v s_choice = OPT_layout == is_NCHW ? (ix_v)i_s : my_j_t0;
+                const truth_v s_choice_inside = EVERY(0 <= i_choice && i_choice < g->P) & ((EVERY(interior) | MASK(0 <= s_choice))
+                    & (EVERY(interior) | MASK(s_choice < g->Q)));
+                const truth_v x_inside = s_choice_inside & product_choice_inside;
                 const T_v x_read = READ_IF(T_t, data.x, along_row(&g->x_at, p, t, g->x_per_t_step, x_index * g->x_per_step + c * g->x_per_c
                     + s * g->x_per_s), live, g->x_reach, x_inside);
-                T_sum_2_v product_choice_4;
+                T_sum_2_v x_choice;
                 if (IS_QUANTIZED(T_t)) {
                     const i32_v product_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
                         (i32_v)(g->x_zero_point));
-                    product_choice_4 = CONVERT(T_sum_2_v, i32_v, product_difference);
+                    x_choice = CONVERT(T_sum_2_v, i32_v, product_difference);
                 } else {
                     const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                    product_choice_4 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
+                    x_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
                 }
-                const truth_v v_inside_2 = EVERY(w_index_inside_2 && u_inside) & v_inside;
+                const truth_v v_stride_1_inside_c = EVERY(w_index_inside_c && u_stride_0_inside) & v_stride_1_inside;
                 const T_v w_read = READ_IF(T_t, data.w, along_row(&g->w_at, p, t, g->w_per_t_step, x_index * g->w_per_step + c * g->w_per_c
-                    + w_index * g->w_per_step_2 + s * g->w_per_s), live, g->w_reach, EVERY(w_index_inside_3 && u_inside) & v_inside);
-                T_sum_2_v product_choice_5;
+                    + w_index * g->w_per_step_2 + s * g->w_per_s), live, g->w_reach, EVERY(w_index_inside_2 && u_stride_0_inside)
+                    & v_stride_1_inside);
+                T_sum_2_v w_choice;
                 if (IS_QUANTIZED(T_t)) {
-                    const i32_v product_difference = sub_i32_v(v_inside_2 ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
+                    const i32_v w_difference = sub_i32_v(v_stride_1_inside_c ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
                         (i32_v)(g->w_zero_point));
-                    product_choice_5 = CONVERT(T_sum_2_v, i32_v, product_difference);
+                    w_choice = CONVERT(T_sum_2_v, i32_v, w_difference);
                 } else {
                     const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                    product_choice_5 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, v_inside_2, w_value, (T_wide_v)0.0f));
+                    w_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, v_stride_1_inside_c, w_value, (T_wide_v)0.0f));
                 }
-                const T_sum_2_v product = MUL(T_sum_2_v, product_choice_4, product_choice_5);
-                const T_sum_v phases_converted = CONVERT(T_sum_v, T_sum_2_v, SELECT(T_sum_2_v, EVERY(0 <= i2 && i2 < g->H) & j_inside
-                    & EVERY(u_inside) & v_inside, product, (T_sum_2_v)0));
+                const T_sum_2_v product = MUL(T_sum_2_v, x_choice, w_choice);
+                const T_sum_v phases_converted = CONVERT(T_sum_v, T_sum_2_v, SELECT(T_sum_2_v, EVERY(0 <= i_s && i_s < g->H) & j_t_inside
+                    & EVERY(u_stride_0_inside) & v_stride_1_inside, product, (T_sum_2_v)0));
                 s_sum = ADD(T_sum_v, s_sum, phases_converted);
                 CARRY(T_sum_v, s_sum, s_sum_levels, (s + 1));
             }
@@ -428,55 +430,56 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     // Pass 1: phases_sum.
     T_sum_v phases_sum = (T_sum_v)0, phases_sum_levels[3] = {(T_sum_v)0};
     if (runs(team, 0)) EACH_STEP(team, g->phases_size, t, slot, due, count, {
-        const ix j2 = g->by_column != 0 ? t : j - t * (ix)OPT_dilation_1;
-        const truth j_inside = 0 <= j2 && j2 < g->W;
-        const ix v2 = v + (g->by_column != 0 ? j - t : t) * (ix)OPT_stride_1;
-        const truth v_inside = (interior || 0 <= v2) && (interior || v2 < g->KW);
+        const ix my_j_t0 = g->by_column != 0 ? t : j - t * (ix)OPT_dilation_1;
+        const truth j_t_inside = 0 <= my_j_t0 && my_j_t0 < g->W;
+        const ix v_stride_1 = v + (g->by_column != 0 ? j - t : t) * (ix)OPT_stride_1;
+        const truth v_stride_1_inside = (interior || 0 <= v_stride_1) && (interior || v_stride_1 < g->KW);
         T_sum_v c_sum = (T_sum_v)0;
         T_sum_v c_sum_levels[3] = {(T_sum_v)0};
         for (ix c = 0; c < g->C; c++) {
             const ix w_place = w_product + c;
-            const ix product_choice = OPT_layout == is_NCHW ? j2 : w_place;
+            const ix product_choice = OPT_layout == is_NCHW ? my_j_t0 : w_place;
             const truth product_choice_inside = 0 <= product_choice && product_choice < g->R;
-            const truth w_index_inside_2 = w_place < g->I && w_index < g->M;
-            const truth w_index_inside_3 = 0 <= w_place && w_place < g->I && w_index_inside;
+            const truth w_index_inside_c = w_place < g->I && w_index < g->M;
+            const truth w_index_inside_2 = 0 <= w_place && w_place < g->I && w_index_inside;
             T_sum_v s_sum = (T_sum_v)0;
             T_sum_v s_sum_levels[3] = {(T_sum_v)0};
             for (ix s = 0; s < g->phases_size_2; s++) {
-                const ix i2 = g->by_row != 0 ? s : i - s * (ix)OPT_dilation_0;
-                const ix u2 = u + (g->by_row != 0 ? i - s : s) * (ix)OPT_stride_0;
-                const truth u_inside = (interior || 0 <= u2) && (interior || u2 < g->KH);
-                const ix product_choice_2 = OPT_layout == is_NCHW ? w_place : i2;
-                const ix product_choice_3 = OPT_layout == is_NCHW ? i2 : j2;
-                const truth product_choice_inside_2 = 0 <= product_choice_2 && product_choice_2 < g->P
-                    && ((interior || 0 <= product_choice_3) && (interior || product_choice_3 < g->Q));
-                const truth x_inside = product_choice_inside_2 && product_choice_inside;
+                const ix i_s = g->by_row != 0 ? s : i - s * (ix)OPT_dilation_0;
+                const ix u_stride_0 = u + (g->by_row != 0 ? i - s : s) * (ix)OPT_stride_0;
+                const truth u_stride_0_inside = (interior || 0 <= u_stride_0) && (interior || u_stride_0 < g->KH);
+                const ix i_choice = OPT_layout == is_NCHW ? w_place : i_s;
+                const ix s_choice = OPT_layout == is_NCHW ? i_s : my_j_t0;
+                const truth s_choice_inside = 0 <= i_choice && i_choice < g->P && ((interior || 0 <= s_choice)
+                    && (interior || s_choice < g->Q));
+                const truth x_inside = s_choice_inside && product_choice_inside;
                 const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, p, x_index * g->x_per_step + c * g->x_per_c + s * g->x_per_s + t
                     * g->x_per_t_step), live, g->x_reach, x_inside);
-                T_sum_2_v product_choice_4;
+                T_sum_2_v product_choice_2;
                 if (IS_QUANTIZED(T_t)) {
                     const i32_v product_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
                         (i32_v)(g->x_zero_point));
-                    product_choice_4 = CONVERT(T_sum_2_v, i32_v, product_difference);
+                    product_choice_2 = CONVERT(T_sum_2_v, i32_v, product_difference);
                 } else {
-                    const T_wide_v product_choice_5 = x_inside ? DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point) : (T_wide_v)0.0f;
-                    product_choice_4 = CONVERT(T_sum_2_v, T_wide_v, product_choice_5);
+                    const T_wide_v x_choice = x_inside ? DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point) : (T_wide_v)0.0f;
+                    product_choice_2 = CONVERT(T_sum_2_v, T_wide_v, x_choice);
                 }
-                const truth v_inside_2 = w_index_inside_2 && u_inside && v_inside;
+                const truth v_stride_1_inside_c = w_index_inside_c && u_stride_0_inside && v_stride_1_inside;
                 const T_v w_read = READ_WHEN(T_t, data.w, across(&g->w_at, p, x_index * g->w_per_step + c * g->w_per_c + w_index
-                    * g->w_per_step_2 + s * g->w_per_s + t * g->w_per_t_step), live, g->w_reach, w_index_inside_3 && u_inside && v_inside);
-                T_sum_2_v product_choice_5;
+                    * g->w_per_step_2 + s * g->w_per_s + t * g->w_per_t_step), live, g->w_reach, w_index_inside_2 && u_stride_0_inside
+                    && v_stride_1_inside);
+                T_sum_2_v product_choice_3;
                 if (IS_QUANTIZED(T_t)) {
-                    const i32_v product_difference = sub_i32_v(v_inside_2 ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
+                    const i32_v w_difference = sub_i32_v(v_stride_1_inside_c ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
                         (i32_v)(g->w_zero_point));
-                    product_choice_5 = CONVERT(T_sum_2_v, i32_v, product_difference);
+                    product_choice_3 = CONVERT(T_sum_2_v, i32_v, w_difference);
                 } else {
-                    const T_wide_v product_choice_6 = v_inside_2 ? DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point) : (T_wide_v)0.0f;
-                    product_choice_5 = CONVERT(T_sum_2_v, T_wide_v, product_choice_6);
+                    const T_wide_v w_choice = v_stride_1_inside_c ? DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point) : (T_wide_v)0.0f;
+                    product_choice_3 = CONVERT(T_sum_2_v, T_wide_v, w_choice);
                 }
-                const T_sum_2_v product = MUL(T_sum_2_v, product_choice_4, product_choice_5);
-                s_sum = ADD(T_sum_v, s_sum, CONVERT(T_sum_v, T_sum_2_v, 0 <= i2 && i2 < g->H && j_inside && u_inside && v_inside ? product
-                    : (T_sum_2_v)0));
+                const T_sum_2_v product = MUL(T_sum_2_v, product_choice_2, product_choice_3);
+                s_sum = ADD(T_sum_v, s_sum, CONVERT(T_sum_v, T_sum_2_v, 0 <= i_s && i_s < g->H && j_t_inside && u_stride_0_inside
+                    && v_stride_1_inside ? product : (T_sum_2_v)0));
                 CARRY(T_sum_v, s_sum, s_sum_levels, (s + 1));
             }
             ADD_LEVELS(T_sum_v, s_sum, s_sum_levels, g->phases_size_2);
@@ -527,57 +530,57 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     // Pass 1: phases_sum.
     T_sum_v phases_sum = (T_sum_v)0, phases_sum_levels[3] = {(T_sum_v)0};
     if (runs(team, 0)) EACH_STEP(team, g->phases_size, t, slot, due, count, {
-        const ix_v j2 = g->by_column != 0 ? (ix_v)t : j - t * (ix)OPT_dilation_1;
-        const truth_v j_inside = MASK(0 <= j2) & MASK(j2 < g->W);
-        const ix_v v2 = v + (g->by_column != 0 ? j - t : (ix_v)t) * (ix)OPT_stride_1;
-        const truth_v v_inside = (EVERY(interior) | MASK(0 <= v2)) & (EVERY(interior) | MASK(v2 < g->KW));
+        const ix_v my_j_t0 = g->by_column != 0 ? (ix_v)t : j - t * (ix)OPT_dilation_1;
+        const truth_v j_t_inside = MASK(0 <= my_j_t0) & MASK(my_j_t0 < g->W);
+        const ix_v v_stride_1 = v + (g->by_column != 0 ? j - t : (ix_v)t) * (ix)OPT_stride_1;
+        const truth_v v_stride_1_inside = (EVERY(interior) | MASK(0 <= v_stride_1)) & (EVERY(interior) | MASK(v_stride_1 < g->KW));
         T_sum_v c_sum = (T_sum_v)0;
         T_sum_v c_sum_levels[3] = {(T_sum_v)0};
         for (ix c = 0; c < g->C; c++) {
             const ix_v w_place = w_product + c;
-            const ix_v product_choice = OPT_layout == is_NCHW ? j2 : w_place;
+            const ix_v product_choice = OPT_layout == is_NCHW ? my_j_t0 : w_place;
             const truth_v product_choice_inside = MASK(0 <= product_choice) & MASK(product_choice < g->R);
-            const truth_v w_index_inside_2 = MASK(w_place < g->I) & MASK(w_index < g->M);
-            const truth_v w_index_inside_3 = MASK(0 <= w_place) & MASK(w_place < g->I) & w_index_inside;
+            const truth_v w_index_inside_c = MASK(w_place < g->I) & MASK(w_index < g->M);
+            const truth_v w_index_inside_2 = MASK(0 <= w_place) & MASK(w_place < g->I) & w_index_inside;
             T_sum_v s_sum = (T_sum_v)0;
             T_sum_v s_sum_levels[3] = {(T_sum_v)0};
             for (ix s = 0; s < g->phases_size_2; s++) {
-                const ix_v i2 = g->by_row != 0 ? (ix_v)s : i - s * (ix)OPT_dilation_0;
-                const ix_v u2 = u + (g->by_row != 0 ? i - s : (ix_v)s) * (ix)OPT_stride_0;
-                const truth_v u_inside = (EVERY(interior) | MASK(0 <= u2)) & (EVERY(interior) | MASK(u2 < g->KH));
-                const truth_v phases_choice_test = MASK(0 <= i2) & MASK(i2 < g->H) & j_inside & u_inside & v_inside;
+                const ix_v i_s = g->by_row != 0 ? (ix_v)s : i - s * (ix)OPT_dilation_0;
+                const ix_v u_stride_0 = u + (g->by_row != 0 ? i - s : (ix_v)s) * (ix)OPT_stride_0;
+                const truth_v u_stride_0_inside = (EVERY(interior) | MASK(0 <= u_stride_0)) & (EVERY(interior) | MASK(u_stride_0 < g->KH));
+                const truth_v phases_choice_test = MASK(0 <= i_s) & MASK(i_s < g->H) & j_t_inside & u_stride_0_inside & v_stride_1_inside;
                 T_sum_2_v phases_choice = (T_sum_2_v)0;
                 if (any_lane(phases_choice_test)) {
-                    const ix_v product_choice_2 = OPT_layout == is_NCHW ? w_place : i2;
-                    const ix_v product_choice_3 = OPT_layout == is_NCHW ? i2 : j2;
-                    const truth_v product_choice_inside_2 = MASK(0 <= product_choice_2) & MASK(product_choice_2 < g->P)
-                        & ((EVERY(interior) | MASK(0 <= product_choice_3)) & (EVERY(interior) | MASK(product_choice_3 < g->Q)));
-                    const truth_v x_inside = product_choice_inside_2 & product_choice_inside;
+                    const ix_v i_choice = OPT_layout == is_NCHW ? w_place : i_s;
+                    const ix_v s_choice = OPT_layout == is_NCHW ? i_s : my_j_t0;
+                    const truth_v s_choice_inside = MASK(0 <= i_choice) & MASK(i_choice < g->P) & ((EVERY(interior) | MASK(0 <= s_choice))
+                        & (EVERY(interior) | MASK(s_choice < g->Q)));
+                    const truth_v x_inside = s_choice_inside & product_choice_inside;
                     const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + x_index * g->x_per_step + c * g->x_per_c + s * g->x_per_s
                         + t * g->x_per_t_step, g->x_reach, x_inside & live_lanes(live));
-                    T_sum_2_v product_choice_4;
+                    T_sum_2_v x_choice;
                     if (IS_QUANTIZED(T_t)) {
                         const i32_v product_difference = sub_i32_v(x_inside ? CODE(T_v, x_read) : (i32_v)(g->x_zero_point),
                             (i32_v)(g->x_zero_point));
-                        product_choice_4 = CONVERT(T_sum_2_v, i32_v, product_difference);
+                        x_choice = CONVERT(T_sum_2_v, i32_v, product_difference);
                     } else {
                         const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                        product_choice_4 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
+                        x_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f));
                     }
-                    const truth_v v_inside_2 = w_index_inside_2 & u_inside & v_inside;
+                    const truth_v v_stride_1_inside_c = w_index_inside_c & u_stride_0_inside & v_stride_1_inside;
                     const T_v w_read = GATHER(T_t, data.w, at_lanes(&g->w_at, p) + x_index * g->w_per_step + c * g->w_per_c + w_index
-                        * g->w_per_step_2 + s * g->w_per_s + t * g->w_per_t_step, g->w_reach, w_index_inside_3 & u_inside & v_inside
-                        & live_lanes(live));
-                    T_sum_2_v product_choice_5;
+                        * g->w_per_step_2 + s * g->w_per_s + t * g->w_per_t_step, g->w_reach, w_index_inside_2 & u_stride_0_inside
+                        & v_stride_1_inside & live_lanes(live));
+                    T_sum_2_v w_choice;
                     if (IS_QUANTIZED(T_t)) {
-                        const i32_v product_difference = sub_i32_v(v_inside_2 ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
+                        const i32_v w_difference = sub_i32_v(v_stride_1_inside_c ? CODE(T_v, w_read) : (i32_v)(g->w_zero_point),
                             (i32_v)(g->w_zero_point));
-                        product_choice_5 = CONVERT(T_sum_2_v, i32_v, product_difference);
+                        w_choice = CONVERT(T_sum_2_v, i32_v, w_difference);
                     } else {
                         const T_wide_v w_value = DEQUANTIZE(T_v, w_read, g->w_scale, g->w_zero_point);
-                        product_choice_5 = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, v_inside_2, w_value, (T_wide_v)0.0f));
+                        w_choice = CONVERT(T_sum_2_v, T_wide_v, SELECT(T_wide_v, v_stride_1_inside_c, w_value, (T_wide_v)0.0f));
                     }
-                    const T_sum_2_v product = MUL(T_sum_2_v, product_choice_4, product_choice_5);
+                    const T_sum_2_v product = MUL(T_sum_2_v, x_choice, w_choice);
                     phases_choice = SELECT(T_sum_2_v, phases_choice_test, product, phases_choice);
                 }
                 s_sum = ADD(T_sum_v, s_sum, CONVERT(T_sum_v, T_sum_2_v, phases_choice));
@@ -638,8 +641,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix o = OPT_layout == is_NCHW ? p2 : r;
     const ix phases_index = FLOORDIV(ix, row, (ix)OPT_stride_0);
     const ix i = phases_index - g->First_0;
-    const ix phases_index_2 = FLOORDIV(ix, column, (ix)OPT_stride_1);
-    const ix j = phases_index_2 - g->First_1;
+    const ix phases_index_column = FLOORDIV(ix, column, (ix)OPT_stride_1);
+    const ix j = phases_index_column - g->First_1;
     const f32 value_product = g->x_scale * g->w_scale;
     const truth o_inside = interior || o < g->M_times_groups;
     const truth o_inside_2 = (interior || 0 <= o) && o_inside;
@@ -649,28 +652,29 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             T_sum_4_v total = (T_sum_4_v)0, total_levels[3] = {(T_sum_4_v)0};
             UNROLL_8 for (ix s = 0; s < MAX(ix, FLOORDIV(ix, ((ix)OPT_stride_0 - 1) * (ix)OPT_dilation_0, (ix)OPT_stride_0) + 1, 0); s++) {
                 const ix total_place = u + s * (ix)OPT_stride_0;
-                const ix phases_index_3 = FLOORDIV(ix, total_place, (ix)OPT_dilation_0);
+                const ix phases_index_dilation_0 = FLOORDIV(ix, total_place, (ix)OPT_dilation_0);
                 const ix phases_place = i - s;
                 const ix phases_choice = OPT_layout == is_NCHW ? o : phases_place;
                 const truth phases_choice_inside = 0 <= phases_choice && phases_choice < g->extents;
-                const truth phases_index_inside = 0 <= phases_index_3 && phases_index_3 < g->Phases_0;
+                const truth phases_index_dilation_0_inside = 0 <= phases_index_dilation_0 && phases_index_dilation_0 < g->Phases_0;
                 T_sum_4_v t_sum = (T_sum_4_v)0, t_sum_levels[3] = {(T_sum_4_v)0};
                 UNROLL_8 for (ix t = 0; t < total_max; t++) {
-                    const ix total_place_2 = v + t * (ix)OPT_stride_1;
-                    const ix phases_index_4 = FLOORDIV(ix, total_place_2, (ix)OPT_dilation_1);
-                    const ix phases_place_2 = j - t;
-                    const ix phases_choice_2 = OPT_layout == is_NCHW ? phases_place : phases_place_2;
-                    const truth phases_choice_inside_2 = 0 <= phases_choice_2 && phases_choice_2 < g->extents_2;
-                    const ix phases_choice_3 = OPT_layout == is_NCHW ? phases_place_2 : o;
-                    const truth phases_choice_inside_3 = 0 <= phases_choice_3 && phases_choice_3 < g->extents_3;
-                    const T_sum_v phases_read = READ_WHEN(T_sum_t, data.phases, across(&g->phases_at, here,
-                        phases_index_3 * g->phases_per_step + phases_index_4 * g->phases_per_step_2 + phases_index * g->phases_per_step_3
-                        + s * g->phases_per_s + phases_index_2 * g->phases_per_step_4 + t * g->phases_per_t_step), live, g->phases_reach,
-                        phases_index_inside && (0 <= phases_index_4 && phases_index_4 < g->Phases_1) && phases_choice_inside
-                        && phases_choice_inside_2 && phases_choice_inside_3);
-                    if (MOD(ix, total_place, (ix)OPT_dilation_0) == 0 && MOD(ix, total_place_2, (ix)OPT_dilation_1) == 0)
-                        t_sum = ADD(T_sum_4_v, t_sum, phases_index_3 < g->Phases_0 && phases_index_4 < g->Phases_1 && phases_choice_inside
-                            && phases_choice_inside_2 && phases_choice_inside_3 ? CONVERT(T_sum_4_v, T_sum_v, phases_read) : (T_sum_4_v)0);
+                    const ix v_place = v + t * (ix)OPT_stride_1;
+                    const ix phases_index_dilation_1 = FLOORDIV(ix, v_place, (ix)OPT_dilation_1);
+                    const ix j_place = j - t;
+                    const ix j_choice = OPT_layout == is_NCHW ? phases_place : j_place;
+                    const truth j_choice_inside = 0 <= j_choice && j_choice < g->extents_2;
+                    const ix t_choice = OPT_layout == is_NCHW ? j_place : o;
+                    const truth t_choice_inside = 0 <= t_choice && t_choice < g->extents_3;
+                    const T_sum_v phases_read = READ_WHEN(T_sum_t, data.phases, across(&g->phases_at, here, phases_index_dilation_0
+                        * g->phases_per_step + phases_index_dilation_1 * g->phases_per_step_2 + phases_index * g->phases_per_step_3 + s
+                        * g->phases_per_s + phases_index_column * g->phases_per_step_4 + t * g->phases_per_t_step), live, g->phases_reach,
+                        phases_index_dilation_0_inside && (0 <= phases_index_dilation_1 && phases_index_dilation_1 < g->Phases_1)
+                        && phases_choice_inside && j_choice_inside && t_choice_inside);
+                    if (MOD(ix, total_place, (ix)OPT_dilation_0) == 0 && MOD(ix, v_place, (ix)OPT_dilation_1) == 0)
+                        t_sum = ADD(T_sum_4_v, t_sum, phases_index_dilation_0 < g->Phases_0 && phases_index_dilation_1 < g->Phases_1
+                            && phases_choice_inside && j_choice_inside && t_choice_inside ? CONVERT(T_sum_4_v, T_sum_v, phases_read)
+                            : (T_sum_4_v)0);
                     CARRY(T_sum_4_v, t_sum, t_sum_levels, (total_max < LEVEL_SIZE ? 0 : t + 1));
                 }
                 ADD_LEVELS(T_sum_4_v, t_sum, t_sum_levels, total_max);
@@ -684,25 +688,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 : CAST(T_wide_v, total);
             const f32_v y_choice = OPT_has_w_scale && o_inside ? READ_WHEN(f32, data.w_scale, across(&g->w_scale_at, here, 0), live,
                 g->w_scale_reach, o_inside_2) : (f32_v)1.0f;
-            const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
-            T_wide_v y_choice_3 = y_choice_2;
+            const T_wide_v value_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+            T_wide_v s_choice = value_choice;
             if (OPT_has_bias) {
-                const B_wide_v y_choice_4 = OPT_has_bias && o_inside
+                const B_wide_v has_bias_choice = OPT_has_bias && o_inside
                     ? DEQUANTIZE(B_v, READ_WHEN(B_t, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach, o_inside_2),
                     g->bias_scale, g->bias_zero_point) : (B_wide_v)0;
                 if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                     const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_4_v, total)),
-                        CONVERT(B_mixed_v, B_wide_v, y_choice_4));
-                    const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v,
+                        CONVERT(B_mixed_v, B_wide_v, has_bias_choice));
+                    const B_T_mixed_v value_has_bias = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v,
                         rounded_product_f32_v(CAST(f32_v, value_sum), (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
-                    const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-                    y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
+                    const B_T_float_v y_converted = CAST(B_T_float_v, value_has_bias);
+                    s_choice = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                         : y_converted);
                 } else {
-                    y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
+                    s_choice = value_choice + CAST(T_wide_v, has_bias_choice);
                 }
             }
-            WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha,
+            WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(s_choice, g->alpha,
                 g->beta), g->y_scale, g->y_zero_point));
         }
     }
@@ -729,8 +733,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v o = OPT_layout == is_NCHW ? p2 : r;
     const ix_v phases_index = FLOORDIV(ix_v, row, (ix_v)((ix)OPT_stride_0));
     const ix_v i = phases_index - g->First_0;
-    const ix_v phases_index_2 = FLOORDIV(ix_v, column, (ix_v)((ix)OPT_stride_1));
-    const ix_v j = phases_index_2 - g->First_1;
+    const ix_v phases_index_column = FLOORDIV(ix_v, column, (ix_v)((ix)OPT_stride_1));
+    const ix_v j = phases_index_column - g->First_1;
     const f32 value_product = g->x_scale * g->w_scale;
     const truth_v o_inside = EVERY(interior) | MASK(o < g->M_times_groups);
     const truth_v o_inside_2 = (EVERY(interior) | MASK(0 <= o)) & o_inside;
@@ -739,34 +743,34 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         T_sum_4_v total = (T_sum_4_v)0, total_levels[3] = {(T_sum_4_v)0};
         UNROLL_8 for (ix s = 0; s < MAX(ix, FLOORDIV(ix, ((ix)OPT_stride_0 - 1) * (ix)OPT_dilation_0, (ix)OPT_stride_0) + 1, 0); s++) {
             const ix_v total_place = u + s * (ix)OPT_stride_0;
-            const ix_v phases_index_3 = FLOORDIV(ix_v, total_place, (ix_v)((ix)OPT_dilation_0));
+            const ix_v phases_index_dilation_0 = FLOORDIV(ix_v, total_place, (ix_v)((ix)OPT_dilation_0));
             const ix_v phases_place = i - s;
             const ix_v phases_choice = OPT_layout == is_NCHW ? o : phases_place;
             const truth_v phases_choice_inside = MASK(0 <= phases_choice) & MASK(phases_choice < g->extents);
-            const truth_v phases_index_inside = MASK(0 <= phases_index_3) & MASK(phases_index_3 < g->Phases_0);
+            const truth_v phases_index_dilation_0_inside = MASK(0 <= phases_index_dilation_0) & MASK(phases_index_dilation_0 < g->Phases_0);
             const truth_v total_test = MASK(MOD(ix_v, total_place, (ix_v)((ix)OPT_dilation_0)) == 0);
             T_sum_4_v t_sum = (T_sum_4_v)0, t_sum_levels[3] = {(T_sum_4_v)0};
             UNROLL_8 for (ix t = 0; t < total_max; t++) {
-                const ix_v total_place_2 = v + t * (ix)OPT_stride_1;
-                const ix_v phases_index_4 = FLOORDIV(ix_v, total_place_2, (ix_v)((ix)OPT_dilation_1));
-                const ix_v phases_place_2 = j - t;
-                const ix_v phases_choice_2 = OPT_layout == is_NCHW ? phases_place : phases_place_2;
-                const truth_v phases_choice_inside_2 = MASK(0 <= phases_choice_2) & MASK(phases_choice_2 < g->extents_2);
-                const ix_v phases_choice_3 = OPT_layout == is_NCHW ? phases_place_2 : o;
-                const truth_v phases_choice_inside_3 = MASK(0 <= phases_choice_3) & MASK(phases_choice_3 < g->extents_3);
-                const truth_v total_choice_test = MASK(phases_index_3 < g->Phases_0) & MASK(phases_index_4 < g->Phases_1)
-                    & phases_choice_inside & phases_choice_inside_2 & phases_choice_inside_3;
+                const ix_v v_place = v + t * (ix)OPT_stride_1;
+                const ix_v phases_index_dilation_1 = FLOORDIV(ix_v, v_place, (ix_v)((ix)OPT_dilation_1));
+                const ix_v j_place = j - t;
+                const ix_v j_choice = OPT_layout == is_NCHW ? phases_place : j_place;
+                const truth_v j_choice_inside = MASK(0 <= j_choice) & MASK(j_choice < g->extents_2);
+                const ix_v t_choice = OPT_layout == is_NCHW ? j_place : o;
+                const truth_v t_choice_inside = MASK(0 <= t_choice) & MASK(t_choice < g->extents_3);
+                const truth_v total_choice_test = MASK(phases_index_dilation_0 < g->Phases_0) & MASK(phases_index_dilation_1 < g->Phases_1)
+                    & phases_choice_inside & j_choice_inside & t_choice_inside;
                 T_sum_4_v total_choice = (T_sum_4_v)0;
                 if (any_lane(total_choice_test)) {
-                    const T_sum_v phases_read = GATHER(T_sum_t, data.phases, at_lanes(&g->phases_at, here) + phases_index_3
-                        * g->phases_per_step + phases_index_4 * g->phases_per_step_2 + phases_index * g->phases_per_step_3 + s
-                        * g->phases_per_s + phases_index_2 * g->phases_per_step_4 + t * g->phases_per_t_step, g->phases_reach,
-                        phases_index_inside & (MASK(0 <= phases_index_4) & MASK(phases_index_4 < g->Phases_1)) & phases_choice_inside
-                        & phases_choice_inside_2 & phases_choice_inside_3 & live_lanes(live));
+                    const T_sum_v phases_read = GATHER(T_sum_t, data.phases, at_lanes(&g->phases_at, here) + phases_index_dilation_0
+                        * g->phases_per_step + phases_index_dilation_1 * g->phases_per_step_2 + phases_index * g->phases_per_step_3 + s
+                        * g->phases_per_s + phases_index_column * g->phases_per_step_4 + t * g->phases_per_t_step, g->phases_reach,
+                        phases_index_dilation_0_inside & (MASK(0 <= phases_index_dilation_1) & MASK(phases_index_dilation_1 < g->Phases_1))
+                        & phases_choice_inside & j_choice_inside & t_choice_inside & live_lanes(live));
                     total_choice = SELECT(T_sum_4_v, total_choice_test, CONVERT(T_sum_4_v, T_sum_v, phases_read), total_choice);
                 }
-                t_sum = ADD(T_sum_4_v, t_sum, SELECT(T_sum_4_v, total_test & MASK(MOD(ix_v, total_place_2, (ix_v)((ix)OPT_dilation_1))
-                    == 0), total_choice, (T_sum_4_v)0));
+                t_sum = ADD(T_sum_4_v, t_sum, SELECT(T_sum_4_v, total_test & MASK(MOD(ix_v, v_place, (ix_v)((ix)OPT_dilation_1)) == 0),
+                    total_choice, (T_sum_4_v)0));
                 CARRY(T_sum_4_v, t_sum, t_sum_levels, (total_max < LEVEL_SIZE ? 0 : t + 1));
             }
             ADD_LEVELS(T_sum_4_v, t_sum, t_sum_levels, total_max);
@@ -781,25 +785,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const f32_v w_scale_read = READ_IF(f32, data.w_scale, across(&g->w_scale_at, here, 0), live, g->w_scale_reach,
             EVERY(OPT_has_w_scale) & o_inside_2);
         const f32_v y_choice = EVERY(OPT_has_w_scale) & o_inside ? w_scale_read : (f32_v)1.0f;
-        const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
-        T_wide_v y_choice_3 = y_choice_2;
+        const T_wide_v value_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+        T_wide_v s_choice = value_choice;
         if (OPT_has_bias) {
             const B_wide_v bias_value = DEQUANTIZE(B_v, READ_IF(B_t, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach,
                 EVERY(OPT_has_bias) & o_inside_2), g->bias_scale, g->bias_zero_point);
-            const B_wide_v y_choice_4 = SELECT(B_wide_v, EVERY(OPT_has_bias) & o_inside, bias_value, (B_wide_v)0);
+            const B_wide_v has_bias_choice = SELECT(B_wide_v, EVERY(OPT_has_bias) & o_inside, bias_value, (B_wide_v)0);
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_4_v, total)),
-                    CONVERT(B_mixed_v, B_wide_v, y_choice_4));
-                const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
-                    (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
-                const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-                y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
+                    CONVERT(B_mixed_v, B_wide_v, has_bias_choice));
+                const B_T_mixed_v value_has_bias = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v,
+                    rounded_product_f32_v(CAST(f32_v, value_sum), (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
+                const B_T_float_v y_converted = CAST(B_T_float_v, value_has_bias);
+                s_choice = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                     : y_converted);
             } else {
-                y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
+                s_choice = value_choice + CAST(T_wide_v, has_bias_choice);
             }
         }
-        WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
+        WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(s_choice, g->alpha, g->beta),
             g->y_scale, g->y_zero_point));
     }
 }

@@ -45,13 +45,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const f32 across_value = rounded_product_f32(boxes_read_3, g->W_minus_one_as_float);
     const f32 boxes_read_4 = data.boxes[affine_at(&g->boxes_at_4, p)];
     const f32 across_value_2 = rounded_product_f32(boxes_read_4, g->W_minus_one_as_float);
-    f32 sample_2;
+    f32 sample_j;
     if (g->size_1_is_one != 0) {
-        sample_2 = rounded_product_f32(0.5f, across_value + across_value_2);
+        sample_j = rounded_product_f32(0.5f, across_value + across_value_2);
     } else {
         const ix j = affine_at(&g->j_at, p);
         const f32 step = (across_value_2 - across_value) / g->step_constant_2;
-        sample_2 = 2 * j < g->size_1 ? multiply_add_f32((f32)j, step, across_value) : multiply_add_f32(-((f32)(g->size_1_minus_one - j)),
+        sample_j = 2 * j < g->size_1 ? multiply_add_f32((f32)j, step, across_value) : multiply_add_f32(-((f32)(g->size_1_minus_one - j)),
             step, across_value_2);
     }
     const I_wide_t batch_value = WIDEN(I_t, data.batch[affine_at(&g->batch_at, p)]);
@@ -61,41 +61,41 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, plane);
             f32_v y_choice;
-            if (0.0f <= sample && sample <= g->H_minus_one_as_float && (0.0f <= sample_2 && sample_2 <= g->W_minus_one_as_float)) {
+            if (0.0f <= sample && sample <= g->H_minus_one_as_float && (0.0f <= sample_j && sample_j <= g->W_minus_one_as_float)) {
                 const i32 top = convert_f32_i32(sample);
                 const f32 down = sample - (f32)top;
-                const i32 left = convert_f32_i32(sample_2);
-                const f32 my_across = sample_2 - (f32)left;
+                const i32 left = convert_f32_i32(sample_j);
+                const f32 my_across = sample_j - (f32)left;
                 if (OPT_method == is_nearest) {
                     const ix x_index = (ix)add_i32(top, convert_truth_i32(0.5f <= down));
-                    const ix x_index_2 = (ix)add_i32(left, convert_truth_i32(0.5f <= my_across));
-                    const truth x_inside = n_inside && (0 <= x_index && x_index < g->H) && (0 <= x_index_2 && x_index_2 < g->W);
+                    const ix x_index_left = (ix)add_i32(left, convert_truth_i32(0.5f <= my_across));
+                    const truth x_inside = n_inside && (0 <= x_index && x_index < g->H) && (0 <= x_index_left && x_index_left < g->W);
                     const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, n * g->x_per_n + x_index
-                        * g->x_per_step + x_index_2 * g->x_per_step_2), live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
+                        * g->x_per_step + x_index_left * g->x_per_step_2), live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
                     const T_wide_v nearest = x_inside ? x_value : (T_wide_v)0;
                     y_choice = CAST(f32_v, nearest);
                 } else {
-                    const truth x_index_inside = n_inside && (0 <= (ix)top && (ix)top < g->H);
-                    const truth x_index_inside_2 = 0 <= (ix)left && (ix)left < g->W;
-                    const truth x_inside = x_index_inside && x_index_inside_2;
+                    const truth x_index_boxes_inside = n_inside && (0 <= (ix)top && (ix)top < g->H);
+                    const truth x_index_j_inside = 0 <= (ix)left && (ix)left < g->W;
+                    const truth x_inside = x_index_boxes_inside && x_index_j_inside;
                     const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, n * g->x_per_n + (ix)top
                         * g->x_per_step + (ix)left * g->x_per_step_2), live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
                     const f32_v upper_converted = CAST(f32_v, x_inside ? x_value : (T_wide_v)0);
                     const f32 lower_difference = 1.0f - my_across;
-                    const truth x_index_inside_3 = 0 <= (ix)add_i32(left, 1) && (ix)add_i32(left, 1) < g->W;
-                    const truth x_inside_2 = x_index_inside && x_index_inside_3;
+                    const truth x_index_inside = 0 <= (ix)add_i32(left, 1) && (ix)add_i32(left, 1) < g->W;
+                    const truth x_inside_2 = x_index_boxes_inside && x_index_inside;
                     const T_wide_v x_value_2 = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, n * g->x_per_n + (ix)top
                         * g->x_per_step + (ix)add_i32(left, 1) * g->x_per_step_2), live, g->x_reach, x_inside_2), g->x_scale,
                         g->x_zero_point);
                     const f32_v upper = my_across == 0.0f ? upper_converted : multiply_add_f32_v(upper_converted, (f32_v)lower_difference,
                         rounded_product_f32_v(CAST(f32_v, x_inside_2 ? x_value_2 : (T_wide_v)0), (f32_v)my_across));
-                    const truth x_index_inside_4 = n_inside && (0 <= (ix)add_i32(top, 1) && (ix)add_i32(top, 1) < g->H);
-                    const truth x_inside_3 = x_index_inside_4 && x_index_inside_2;
+                    const truth x_index_inside_n = n_inside && (0 <= (ix)add_i32(top, 1) && (ix)add_i32(top, 1) < g->H);
+                    const truth x_inside_3 = x_index_inside_n && x_index_j_inside;
                     const T_wide_v x_value_3 = DEQUANTIZE(T_v,
                         READ_WHEN(T_t, data.x, across(&g->x_at, here, n * g->x_per_n + (ix)add_i32(top, 1) * g->x_per_step + (ix)left
                         * g->x_per_step_2), live, g->x_reach, x_inside_3), g->x_scale, g->x_zero_point);
                     const f32_v lower_converted = CAST(f32_v, x_inside_3 ? x_value_3 : (T_wide_v)0);
-                    const truth x_inside_4 = x_index_inside_4 && x_index_inside_3;
+                    const truth x_inside_4 = x_index_inside_n && x_index_inside;
                     const T_wide_v x_value_4 = DEQUANTIZE(T_v,
                         READ_WHEN(T_t, data.x, across(&g->x_at, here, n * g->x_per_n + (ix)add_i32(top, 1) * g->x_per_step
                         + (ix)add_i32(left, 1) * g->x_per_step_2), live, g->x_reach, x_inside_4), g->x_scale, g->x_zero_point);
@@ -141,17 +141,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const f32_v across_value = rounded_product_f32_v(boxes_read_3, (f32_v)(g->W_minus_one_as_float));
     const f32_v boxes_read_4 = READ(f32, data.boxes, across(&g->boxes_at_4, p, 0), live, g->boxes_reach);
     const f32_v across_value_2 = rounded_product_f32_v(boxes_read_4, (f32_v)(g->W_minus_one_as_float));
-    f32_v sample_2;
+    f32_v sample_j;
     if (g->size_1_is_one != 0) {
-        sample_2 = rounded_product_f32_v((f32_v)0.5f, across_value + across_value_2);
+        sample_j = rounded_product_f32_v((f32_v)0.5f, across_value + across_value_2);
     } else {
         const ix_v j = at_lanes(&g->j_at, p);
         const f32_v step = (across_value_2 - across_value) / g->step_constant_2;
-        sample_2 = MASK(2 * j < g->size_1) ? multiply_add_f32_v(CAST(f32_v, j), step, across_value)
+        sample_j = MASK(2 * j < g->size_1) ? multiply_add_f32_v(CAST(f32_v, j), step, across_value)
             : multiply_add_f32_v(-CAST(f32_v, g->size_1_minus_one - j), step, across_value_2);
     }
     const truth_v y_test = (0.0f <= sample) & (sample <= g->H_minus_one_as_float)
-        & ((0.0f <= sample_2) & (sample_2 <= g->W_minus_one_as_float));
+        & ((0.0f <= sample_j) & (sample_j <= g->W_minus_one_as_float));
     const I_wide_v batch_value = WIDEN(I_v, READ(I_t, data.batch, across(&g->batch_at, p, 0), live, g->batch_reach));
     const ix_v n = CAST(ix_v, batch_value);
     const truth_v n_inside = MASK(0 <= n) & MASK(n < g->N);
@@ -161,26 +161,26 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         if (any_lane(y_test)) {
             const i32_v top = convert_f32_i32_v(sample);
             const f32_v down = sample - CAST(f32_v, top);
-            const i32_v left = convert_f32_i32_v(sample_2);
-            const f32_v my_across = sample_2 - CAST(f32_v, left);
+            const i32_v left = convert_f32_i32_v(sample_j);
+            const f32_v my_across = sample_j - CAST(f32_v, left);
             f32_v value;
             if (OPT_method == is_nearest) {
                 const ix_v x_index = CAST(ix_v, add_i32_v(top, convert_truth_i32_v(0.5f <= down)));
-                const ix_v x_index_2 = CAST(ix_v, add_i32_v(left, convert_truth_i32_v(0.5f <= my_across)));
-                const truth_v x_inside = n_inside & (MASK(0 <= x_index) & MASK(x_index < g->H))
-                    & (MASK(0 <= x_index_2) & MASK(x_index_2 < g->W));
+                const ix_v x_index_left = CAST(ix_v, add_i32_v(left, convert_truth_i32_v(0.5f <= my_across)));
+                const truth_v x_inside = n_inside & (MASK(0 <= x_index) & MASK(x_index < g->H)) & (MASK(0 <= x_index_left)
+                    & MASK(x_index_left < g->W));
                 T_wide_v nearest = (T_wide_v)0;
                 if (any_lane(x_inside)) {
                     const T_wide_v x_value = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + n * g->x_per_n + x_index
-                        * g->x_per_step + x_index_2 * g->x_per_step_2, g->x_reach, x_inside & live_lanes(live)), g->x_scale,
+                        * g->x_per_step + x_index_left * g->x_per_step_2, g->x_reach, x_inside & live_lanes(live)), g->x_scale,
                         g->x_zero_point);
                     nearest = SELECT(T_wide_v, x_inside, x_value, nearest);
                 }
                 value = CAST(f32_v, nearest);
             } else {
-                const truth_v x_index_inside = n_inside & (MASK(0 <= CAST(ix_v, top)) & MASK(CAST(ix_v, top) < g->H));
-                const truth_v x_index_inside_2 = MASK(0 <= CAST(ix_v, left)) & MASK(CAST(ix_v, left) < g->W);
-                const truth_v x_inside = x_index_inside & x_index_inside_2;
+                const truth_v x_index_boxes_inside = n_inside & (MASK(0 <= CAST(ix_v, top)) & MASK(CAST(ix_v, top) < g->H));
+                const truth_v x_index_j_inside = MASK(0 <= CAST(ix_v, left)) & MASK(CAST(ix_v, left) < g->W);
+                const truth_v x_inside = x_index_boxes_inside & x_index_j_inside;
                 T_wide_v upper_choice = (T_wide_v)0;
                 if (any_lane(x_inside)) {
                     const T_wide_v x_value = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + n * g->x_per_n + CAST(ix_v, top)
@@ -190,13 +190,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                 }
                 const f32_v upper_converted = CAST(f32_v, upper_choice);
                 const f32_v lower_difference = 1.0f - my_across;
-                const truth_v x_index_inside_3 = MASK(0 <= CAST(ix_v, add_i32_v(left, (i32_v)1)))
-                    & MASK(CAST(ix_v, add_i32_v(left, (i32_v)1)) < g->W);
+                const truth_v x_index_inside = MASK(0 <= CAST(ix_v, add_i32_v(left, (i32_v)1))) & MASK(CAST(ix_v, add_i32_v(left, (i32_v)1))
+                    < g->W);
                 const truth_v upper_test = my_across == 0.0f;
                 f32_v upper = 0.0f;
                 if (any_lane(upper_test)) upper = upper_converted;
                 if (any_lane(!upper_test)) {
-                    const truth_v x_inside_2 = x_index_inside & x_index_inside_3;
+                    const truth_v x_inside_2 = x_index_boxes_inside & x_index_inside;
                     T_wide_v upper_choice_2 = (T_wide_v)0;
                     if (any_lane(x_inside_2)) {
                         const T_wide_v x_value = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + n * g->x_per_n + CAST(ix_v,
@@ -211,9 +211,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                 f32_v value_choice = 0.0f;
                 if (any_lane(value_choice_test)) value_choice = upper;
                 if (any_lane(!value_choice_test)) {
-                    const truth_v x_index_inside_4 = n_inside & (MASK(0 <= CAST(ix_v, add_i32_v(top, (i32_v)1)))
+                    const truth_v x_index_inside_n = n_inside & (MASK(0 <= CAST(ix_v, add_i32_v(top, (i32_v)1)))
                         & MASK(CAST(ix_v, add_i32_v(top, (i32_v)1)) < g->H));
-                    const truth_v x_inside_2 = x_index_inside_4 & x_index_inside_2;
+                    const truth_v x_inside_2 = x_index_inside_n & x_index_j_inside;
                     T_wide_v lower_choice = (T_wide_v)0;
                     if (any_lane(x_inside_2)) {
                         const T_wide_v x_value = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + n * g->x_per_n + CAST(ix_v,
@@ -226,7 +226,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                     f32_v lower = 0.0f;
                     if (any_lane(lower_test)) lower = lower_converted;
                     if (any_lane(!lower_test)) {
-                        const truth_v x_inside_3 = x_index_inside_4 & x_index_inside_3;
+                        const truth_v x_inside_3 = x_index_inside_n & x_index_inside;
                         T_wide_v lower_choice_2 = (T_wide_v)0;
                         if (any_lane(x_inside_3)) {
                             const T_wide_v x_value = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + n * g->x_per_n

@@ -62,7 +62,7 @@ class CropResizeOp(Op):
         ("y",), Parameter("x", "tensor", "T"), Parameter("boxes", "tensor", "f32"), Parameter("batch", "tensor", "I"),
         Parameter("size", "ints", length=2), optional("method", "choice", '"bilinear"', choices=("bilinear", "nearest")),
         optional("outside", "scalar", "0.0", type="f32"), types={"T": NUMBER, "I": INTEGER},
-        digests={"_crop_resize.cl": "a8d826c5", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a",
+        digests={"_crop_resize.cl": "4550dcec", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, boxes: Any, batch: Any, size: int | Sequence[int], method: Literal["bilinear", "nearest"] = "bilinear",

@@ -181,24 +181,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
     const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, rounded_product_f32_v(CAST(f32_v, sum), (f32_v)value_product))
         : CAST(T_wide_v, sum);
     const f32_v y_choice = OPT_has_w_scale ? READ(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach) : (f32_v)1.0f;
-    const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
-    T_wide_v y_choice_3 = y_choice_2;
+    const T_wide_v value_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+    T_wide_v bias_choice = value_choice;
     if (OPT_has_bias) {
-        const B_wide_v y_choice_4 = OPT_has_bias ? DEQUANTIZE(B_v, READ(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach),
-            g->bias_scale, g->bias_zero_point) : (B_wide_v)0;
+        const B_wide_v has_bias_choice = OPT_has_bias ? DEQUANTIZE(B_v, READ(B_t, data.bias, across(&g->bias_at, p, 0), live,
+            g->bias_reach), g->bias_scale, g->bias_zero_point) : (B_wide_v)0;
         if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
             const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, sum)), CONVERT(B_mixed_v, B_wide_v,
-                y_choice_4));
-            const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
+                has_bias_choice));
+            const B_T_mixed_v value_has_bias = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
                 (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
-            const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-            y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
+            const B_T_float_v y_converted = CAST(B_T_float_v, value_has_bias);
+            bias_choice = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                 : y_converted);
         } else {
-            y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
+            bias_choice = value_choice + CAST(T_wide_v, has_bias_choice);
         }
     }
-    WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
+    WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(bias_choice, g->alpha, g->beta),
         g->y_scale, g->y_zero_point));
 }
 
@@ -260,14 +260,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         } else {
             T_W_sum_2_v total_choice_3 = (T_W_sum_2_v)0;
             if (IS_QUANTIZED(W_t)) {
-                T_W_sum_3_v total_choice_4;
+                T_W_sum_3_v w_choice;
                 if (IS_QUANTIZED(W_t)) {
-                    const i32_v total_difference = sub_i32_v(CODE(W_v, w_read), (i32_v)(g->w_zero_point));
-                    total_choice_4 = CONVERT(T_W_sum_3_v, i32_v, total_difference);
+                    const i32_v w_difference = sub_i32_v(CODE(W_v, w_read), (i32_v)(g->w_zero_point));
+                    w_choice = CONVERT(T_W_sum_3_v, i32_v, w_difference);
                 } else {
-                    total_choice_4 = CONVERT(T_W_sum_3_v, W_wide_v, w_value);
+                    w_choice = CONVERT(T_W_sum_3_v, W_wide_v, w_value);
                 }
-                total_choice_3 = CONVERT(T_W_sum_2_v, T_W_sum_3_v, total_choice_4);
+                total_choice_3 = CONVERT(T_W_sum_2_v, T_W_sum_3_v, w_choice);
             }
             total_choice_2 = CONVERT(T_W_sum_v, T_W_sum_2_v, total_choice_3);
         }
@@ -283,23 +283,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         const f32 value_product = g->x_scale * g->w_scale;
         const T_wide_t value = IS_QUANTIZED(T_t) ? (T_wide_t)rounded_product_f32((f32)total, value_product) : (T_wide_t)total;
         const f32 y_choice = OPT_has_w_scale ? data.w_scale[affine_at(&g->w_scale_at, p)] : 1.0f;
-        const T_wide_t y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_t, value, (T_wide_t)y_choice) : value;
-        T_wide_t y_choice_3 = y_choice_2;
+        const T_wide_t value_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_t, value, (T_wide_t)y_choice) : value;
+        T_wide_t k_choice = value_choice;
         if (OPT_has_bias) {
-            const B_wide_t y_choice_4 = OPT_has_bias ? DEQUANTIZE(B_t, data.bias[affine_at(&g->bias_at, p)], g->bias_scale,
+            const B_wide_t has_bias_choice = OPT_has_bias ? DEQUANTIZE(B_t, data.bias[affine_at(&g->bias_at, p)], g->bias_scale,
                 g->bias_zero_point) : (B_wide_t)0;
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_t value_sum = ADD(B_mixed_t, CONVERT(B_mixed_t, i64, CONVERT(i64, T_sum_t, total)),
-                    CONVERT(B_mixed_t, B_wide_t, y_choice_4));
-                const B_T_mixed_t value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)value_sum,
+                    CONVERT(B_mixed_t, B_wide_t, has_bias_choice));
+                const B_T_mixed_t value_has_bias = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_t, f32, rounded_product_f32((f32)value_sum,
                     value_product)) : CONVERT(B_T_mixed_t, B_mixed_t, value_sum);
-                const B_T_float_t y_converted = (B_T_float_t)value_2;
-                y_choice_3 = (T_wide_t)(OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_t, y_converted, (B_T_float_t)y_choice) : y_converted);
+                const B_T_float_t y_converted = (B_T_float_t)value_has_bias;
+                k_choice = (T_wide_t)(OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_t, y_converted, (B_T_float_t)y_choice) : y_converted);
             } else {
-                y_choice_3 = y_choice_2 + (T_wide_t)y_choice_4;
+                k_choice = value_choice + (T_wide_t)has_bias_choice;
             }
         }
-        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(y_choice_3, g->alpha, g->beta), g->y_scale,
+        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, fn_activate(k_choice, g->alpha, g->beta), g->y_scale,
             g->y_zero_point);
     }
 }
@@ -345,14 +345,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         } else {
             T_W_sum_2_v total_choice_3 = (T_W_sum_2_v)0;
             if (IS_QUANTIZED(W_t)) {
-                T_W_sum_3_v total_choice_4;
+                T_W_sum_3_v w_choice;
                 if (IS_QUANTIZED(W_t)) {
-                    const i32_v total_difference = sub_i32_v(CODE(W_v, w_read), (i32_v)(g->w_zero_point));
-                    total_choice_4 = CONVERT(T_W_sum_3_v, i32_v, total_difference);
+                    const i32_v w_difference = sub_i32_v(CODE(W_v, w_read), (i32_v)(g->w_zero_point));
+                    w_choice = CONVERT(T_W_sum_3_v, i32_v, w_difference);
                 } else {
-                    total_choice_4 = CONVERT(T_W_sum_3_v, W_wide_v, w_value);
+                    w_choice = CONVERT(T_W_sum_3_v, W_wide_v, w_value);
                 }
-                total_choice_3 = CONVERT(T_W_sum_2_v, T_W_sum_3_v, total_choice_4);
+                total_choice_3 = CONVERT(T_W_sum_2_v, T_W_sum_3_v, w_choice);
             }
             total_choice_2 = CONVERT(T_W_sum_v, T_W_sum_2_v, total_choice_3);
         }
@@ -368,24 +368,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             : CAST(T_wide_v, total);
         const f32_v y_choice = OPT_has_w_scale ? READ(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach)
             : (f32_v)1.0f;
-        const T_wide_v y_choice_2 = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
-        T_wide_v y_choice_3 = y_choice_2;
+        const T_wide_v value_choice = OPT_has_w_scale ? ROUNDED_PRODUCT(T_wide_v, value, CAST(T_wide_v, y_choice)) : value;
+        T_wide_v k_choice = value_choice;
         if (OPT_has_bias) {
-            const B_wide_v y_choice_4 = OPT_has_bias ? DEQUANTIZE(B_v, READ(B_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach),
-                g->bias_scale, g->bias_zero_point) : (B_wide_v)0;
+            const B_wide_v has_bias_choice = OPT_has_bias ? DEQUANTIZE(B_v, READ(B_t, data.bias, across(&g->bias_at, p, 0), live,
+                g->bias_reach), g->bias_scale, g->bias_zero_point) : (B_wide_v)0;
             if (IS(B_t, i32) && IS_QUANTIZED(T_t)) {
                 const B_mixed_v value_sum = ADD(B_mixed_v, CONVERT(B_mixed_v, i64_v, CONVERT(i64_v, T_sum_v, total)),
-                    CONVERT(B_mixed_v, B_wide_v, y_choice_4));
-                const B_T_mixed_v value_2 = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v, rounded_product_f32_v(CAST(f32_v, value_sum),
-                    (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
-                const B_T_float_v y_converted = CAST(B_T_float_v, value_2);
-                y_choice_3 = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
+                    CONVERT(B_mixed_v, B_wide_v, has_bias_choice));
+                const B_T_mixed_v value_has_bias = IS_QUANTIZED(T_t) ? CONVERT(B_T_mixed_v, f32_v,
+                    rounded_product_f32_v(CAST(f32_v, value_sum), (f32_v)value_product)) : CONVERT(B_T_mixed_v, B_mixed_v, value_sum);
+                const B_T_float_v y_converted = CAST(B_T_float_v, value_has_bias);
+                k_choice = CAST(T_wide_v, OPT_has_w_scale ? ROUNDED_PRODUCT(B_T_float_v, y_converted, CAST(B_T_float_v, y_choice))
                     : y_converted);
             } else {
-                y_choice_3 = y_choice_2 + CAST(T_wide_v, y_choice_4);
+                k_choice = value_choice + CAST(T_wide_v, has_bias_choice);
             }
         }
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(y_choice_3, g->alpha, g->beta),
+        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, fn_activate_lanes(k_choice, g->alpha, g->beta),
             g->y_scale, g->y_zero_point));
     }
 }

@@ -114,7 +114,7 @@ class DenseOp(Op):
         optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16"),
             "W": ("i8", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"), ("W", "T")),
-        digests={"_dense.cl": "02d9b8b3", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
+        digests={"_dense.cl": "ea3f07a2", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, activation: ActivationChoice = "identity", alpha: float = ...,

@@ -130,8 +130,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     FINISH_SUM(f32, y_sum, y_sum_so_far);
     COMBINE_ROW_SUM(f32, team, 0, 0, y_sum);
     if (runs(team, 1) && leads(team)) {
-        const f32 y_choice = OPT_has_bias ? WIDEN(T_t, data.bias[affine_at(&g->bias_at, p)]) : 0.0f;
-        data.y[affine_at(&g->y_at, p)] = CONVERT(T_t, f32, y_choice + y_sum);
+        const f32 has_bias_choice = OPT_has_bias ? WIDEN(T_t, data.bias[affine_at(&g->bias_at, p)]) : 0.0f;
+        data.y[affine_at(&g->y_at, p)] = CONVERT(T_t, f32, has_bias_choice + y_sum);
     }
 }
 
@@ -193,9 +193,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     ADD_LEVELS(f32_v, y_sum, y_sum_levels, most_count(g->H, 1));
     COMBINE_COLUMNS_SUM(f32, team, live, 0, 0, y_sum);
     if (runs(team, 1) && leads(team)) {
-        const f32_v y_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach))
+        const f32_v has_bias_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach))
             : (f32_v)0.0f;
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT(T_v, f32_v, y_choice + y_sum));
+        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT(T_v, f32_v, has_bias_choice + y_sum));
     }
 }
 

@@ -84,7 +84,7 @@ class Dense4bitOp(Op):
         "zero_points: u8[O, ceildiv(K, 2)]?, bias: T[O]?) -> (y: T[*A, O])", ("y",), Parameter("x", "tensor", "T"),
         Parameter("w", "tensor", "u8"), Parameter("scales", "tensor", "S"), optional("zero_points", "tensor", "None", type="u8"),
         optional("bias", "tensor", "None", type="T"), types={"T": ("f16", "bf16", "f32"), "S": ("f16", "bf16", "f32")},
-        digests={"_dense_4bit.cl": "306dd400", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
+        digests={"_dense_4bit.cl": "e7eb1ddd", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, scales: Any, zero_points: Any = None, bias: Any = None,

@@ -86,13 +86,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                     const truth cosines_inside_2 = IS(ix, i32) || (side_inside && (0 <= sines_place && sines_place < g->M));
                     const T_wide_v re = READ_WHEN(T_wide_t, data.cosines, across(&g->cosines_at_2, p, cosines_index * g->M + first_2
                         + my_runs), live, g->cosines_reach, cosines_inside_2);
-                    const truth cosines_inside_3 = IS(ix, i32) || (g->zero_below_Rows != 0 && (0 <= root && root < g->M));
+                    const truth cosines_inside_root = IS(ix, i32) || (g->zero_below_Rows != 0 && (0 <= root && root < g->M));
                     const T_wide_v cosine = READ_WHEN(T_wide_t, data.cosines, across(&g->cosines_at_3, p, root), live, g->cosines_reach,
-                        cosines_inside_3);
+                        cosines_inside_root);
                     const T_wide_v im = READ_WHEN(T_wide_t, data.sines, across(&g->sines_at, p, cosines_index * g->M + first_2 + my_runs),
                         live, g->sines_reach, cosines_inside_2);
                     const T_wide_v sine = READ_WHEN(T_wide_t, data.sines, across(&g->sines_at_2, p, root), live, g->sines_reach,
-                        cosines_inside_3);
+                        cosines_inside_root);
                     const T_wide_v x = MULTIPLY_ADD(T_wide_v, re, cosine, -ROUNDED_PRODUCT(T_wide_v, im, sine));
                     const T_wide_v sines_read = READ_WHEN(T_wide_t, data.sines, across(&g->sines_at, p, cosines_index * g->M + first_2),
                         live, g->sines_reach, cosines_inside);
@@ -238,57 +238,57 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                     const truth p_pair_inside = IS(ix, i32) || (p_pair_index_inside && (0 <= first_2 && first_2 < g->M));
                     const T_wide_v x0 = p_pair_inside ? p_pair[own + p_pair_index * g->M_times_two + first_2 * 2] : (T_wide_v)0.0f;
                     const ix q_pair_place = first_2 + q_pair_product_2;
-                    const truth p_pair_inside_2 = IS(ix, i32) || (p_pair_index_inside && (0 <= q_pair_place && q_pair_place < g->M));
-                    const T_wide_v re = p_pair_inside_2 ? p_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 4]
+                    const truth p_pair_inside_runs = IS(ix, i32) || (p_pair_index_inside && (0 <= q_pair_place && q_pair_place < g->M));
+                    const T_wide_v re = p_pair_inside_runs ? p_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 4]
                         : (T_wide_v)0.0f;
                     const ix sines_product_2 = 2 * root;
                     const truth cosines_inside = IS(ix, i32) || (g->zero_below_Rows != 0 && (0 <= sines_product_2 && sines_product_2
                         < g->M));
                     const T_wide_t cosine = cosines_inside ? data.cosines[affine_at(&g->cosines_at, p) + root * 2] : (T_wide_t)0.0f;
-                    const T_wide_v im = p_pair_inside_2 ? q_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 4 + 1]
+                    const T_wide_v im = p_pair_inside_runs ? q_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 4 + 1]
                         : (T_wide_v)0.0f;
                     const T_wide_t sine = cosines_inside ? data.sines[affine_at(&g->sines_at, p) + root * 2] : (T_wide_t)0.0f;
                     const T_wide_v x2 = MULTIPLY_ADD(T_wide_v, re, (T_wide_v)cosine, -ROUNDED_PRODUCT(T_wide_v, im, (T_wide_v)sine));
                     const T_wide_v p_pair_sum = x0 + x2;
                     const ix q_pair_place_2 = first_2 + my_runs;
-                    const truth p_pair_inside_3 = IS(ix, i32) || (p_pair_index_inside && (0 <= q_pair_place_2 && q_pair_place_2 < g->M));
-                    const T_wide_v re_2 = p_pair_inside_3 ? p_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 2]
+                    const truth p_pair_inside_2 = IS(ix, i32) || (p_pair_index_inside && (0 <= q_pair_place_2 && q_pair_place_2 < g->M));
+                    const T_wide_v re_2 = p_pair_inside_2 ? p_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 2]
                         : (T_wide_v)0.0f;
                     const truth cosines_inside_2 = IS(ix, i32) || (g->zero_below_Rows != 0 && (0 <= root && root < g->M));
                     const T_wide_t cosine_2 = cosines_inside_2 ? data.cosines[affine_at(&g->cosines_at, p) + root] : (T_wide_t)0.0f;
-                    const T_wide_v im_2 = p_pair_inside_3 ? q_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 2 + 1]
+                    const T_wide_v im_2 = p_pair_inside_2 ? q_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 2 + 1]
                         : (T_wide_v)0.0f;
                     const T_wide_t sine_2 = cosines_inside_2 ? data.sines[affine_at(&g->sines_at, p) + root] : (T_wide_t)0.0f;
                     const T_wide_v x1 = MULTIPLY_ADD(T_wide_v, re_2, (T_wide_v)cosine_2, -ROUNDED_PRODUCT(T_wide_v, im_2,
                         (T_wide_v)sine_2));
                     const ix q_pair_place_3 = first_2 + q_pair_product;
-                    const truth p_pair_inside_4 = IS(ix, i32) || (p_pair_index_inside && (0 <= q_pair_place_3 && q_pair_place_3 < g->M));
-                    const T_wide_v re_3 = p_pair_inside_4 ? p_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 6]
+                    const truth p_pair_inside_3 = IS(ix, i32) || (p_pair_index_inside && (0 <= q_pair_place_3 && q_pair_place_3 < g->M));
+                    const T_wide_v re_3 = p_pair_inside_3 ? p_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 6]
                         : (T_wide_v)0.0f;
                     const truth cosines_inside_3 = IS(ix, i32) || (g->zero_below_Rows != 0 && (0 <= sines_product && sines_product < g->M));
                     const T_wide_t cosine_3 = cosines_inside_3 ? data.cosines[affine_at(&g->cosines_at, p) + root * 3] : (T_wide_t)0.0f;
-                    const T_wide_v im_3 = p_pair_inside_4 ? q_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 6 + 1]
+                    const T_wide_v im_3 = p_pair_inside_3 ? q_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 6 + 1]
                         : (T_wide_v)0.0f;
                     const T_wide_t sine_3 = cosines_inside_3 ? data.sines[affine_at(&g->sines_at, p) + root * 3] : (T_wide_t)0.0f;
                     const T_wide_v x3 = MULTIPLY_ADD(T_wide_v, re_3, (T_wide_v)cosine_3, -ROUNDED_PRODUCT(T_wide_v, im_3,
                         (T_wide_v)sine_3));
-                    const T_wide_v p_pair_sum_2 = x1 + x3;
+                    const T_wide_v x1_sum = x1 + x3;
                     const T_wide_v y0 = p_pair_inside ? q_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + 1] : (T_wide_v)0.0f;
                     const T_wide_v y2 = MULTIPLY_ADD(T_wide_v, re, (T_wide_v)sine, ROUNDED_PRODUCT(T_wide_v, im, (T_wide_v)cosine));
                     const T_wide_v q_pair_sum = y0 + y2;
                     const T_wide_v y1 = MULTIPLY_ADD(T_wide_v, re_2, (T_wide_v)sine_2, ROUNDED_PRODUCT(T_wide_v, im_2, (T_wide_v)cosine_2));
                     const T_wide_v y3 = MULTIPLY_ADD(T_wide_v, re_3, (T_wide_v)sine_3, ROUNDED_PRODUCT(T_wide_v, im_3, (T_wide_v)cosine_3));
-                    const T_wide_v q_pair_sum_2 = y1 + y3;
+                    const T_wide_v y1_sum = y1 + y3;
                     const T_wide_v p_pair_difference = x0 - x2;
                     const T_wide_v x_turn = OPT_inverse ? y3 - y1 : y1 - y3;
                     const T_wide_v q_pair_difference = y0 - y2;
                     const T_wide_v y_turn = OPT_inverse ? x1 - x3 : x3 - x1;
-                    p_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->M_times_two] = p_pair_sum + p_pair_sum_2;
-                    q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->M_times_two + 1] = q_pair_sum + q_pair_sum_2;
+                    p_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->M_times_two] = p_pair_sum + x1_sum;
+                    q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->M_times_two + 1] = q_pair_sum + y1_sum;
                     p_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at] = p_pair_difference + x_turn;
                     q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at + 1] = q_pair_difference + y_turn;
-                    p_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at_2] = p_pair_sum - p_pair_sum_2;
-                    q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at_2 + 1] = q_pair_sum - q_pair_sum_2;
+                    p_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at_2] = p_pair_sum - x1_sum;
+                    q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at_2 + 1] = q_pair_sum - y1_sum;
                     p_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at_3] = p_pair_difference - x_turn;
                     q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at_3 + 1] = q_pair_difference - y_turn;
                 }
@@ -359,13 +359,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                     T_wide_v x = (T_wide_v)0.0f;
                     T_wide_v y = (T_wide_v)0.0f;
                     for (ix j = 0; j < joined_4; j++) {
-                        ix p_pair_index_2 = q_pair_min;
+                        ix p_pair_index_at = q_pair_min;
                         if (!q_pair_test) {
                             const ix at = MIN(ix, MAX(ix, at_place + j * my_runs, 0), g->M_minus_one);
-                            p_pair_index_2 = at;
+                            p_pair_index_at = at;
                         }
-                        const truth p_pair_inside = IS(ix, i32) || (p_pair_index_inside && (0 <= p_pair_index_2 && p_pair_index_2 < g->M));
-                        const T_wide_v re = p_pair_inside ? p_pair[own + p_pair_index * g->M_times_two + p_pair_index_2 * 2]
+                        const truth p_pair_inside = IS(ix, i32) || (p_pair_index_inside && (0 <= p_pair_index_at && p_pair_index_at
+                            < g->M));
+                        const T_wide_v re = p_pair_inside ? p_pair[own + p_pair_index * g->M_times_two + p_pair_index_at * 2]
                             : (T_wide_v)0.0f;
                         ix cosines_index = n;
                         if (0 >= row) {
@@ -376,13 +377,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                             }
                         }
                         const T_wide_t cosine = data.cosines[affine_at(&g->cosines_at, p) + row * g->M + cosines_index];
-                        const T_wide_v im = p_pair_inside ? q_pair[own + p_pair_index * g->M_times_two + p_pair_index_2 * 2 + 1]
+                        const T_wide_v im = p_pair_inside ? q_pair[own + p_pair_index * g->M_times_two + p_pair_index_at * 2 + 1]
                             : (T_wide_v)0.0f;
                         const T_wide_t sine = data.sines[affine_at(&g->sines_at, p) + row * g->M + cosines_index];
-                        const T_wide_v re_2 = MULTIPLY_ADD(T_wide_v, re, (T_wide_v)cosine, -ROUNDED_PRODUCT(T_wide_v, im, (T_wide_v)sine));
-                        const T_wide_v im_2 = MULTIPLY_ADD(T_wide_v, re, (T_wide_v)sine, ROUNDED_PRODUCT(T_wide_v, im, (T_wide_v)cosine));
-                        x += re_2;
-                        y += im_2;
+                        const T_wide_v re_cosines = MULTIPLY_ADD(T_wide_v, re, (T_wide_v)cosine, -ROUNDED_PRODUCT(T_wide_v, im,
+                            (T_wide_v)sine));
+                        const T_wide_v im_p_pair = MULTIPLY_ADD(T_wide_v, re, (T_wide_v)sine, ROUNDED_PRODUCT(T_wide_v, im,
+                            (T_wide_v)cosine));
+                        x += re_cosines;
+                        y += im_p_pair;
                     }
                     p_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->M_times_two] = x;
                     q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->M_times_two + 1] = y;
@@ -525,24 +528,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
             const T_wide_v sine_3 = READ(T_wide_t, data.sines, across(&g->sines_at, here, root * g->sines_per_root_3), live,
                 g->sines_reach);
             const T_wide_v x3 = MULTIPLY_ADD(T_wide_v, re_3, cosine_3, -ROUNDED_PRODUCT(T_wide_v, im_3, sine_3));
-            const T_wide_v p_pair_sum_2 = x1 + x3;
+            const T_wide_v x1_sum = x1 + x3;
             const T_wide_v y0 = READ_WHEN(T_wide_t, data.q_pair, across(&g->q_pair_at_5, here, first * g->q_pair_per_first), live,
                 g->q_pair_reach, p_pair_inside);
             const T_wide_v y2 = MULTIPLY_ADD(T_wide_v, re, sine, ROUNDED_PRODUCT(T_wide_v, im, cosine));
             const T_wide_v q_pair_sum = y0 + y2;
             const T_wide_v y1 = MULTIPLY_ADD(T_wide_v, re_2, sine_2, ROUNDED_PRODUCT(T_wide_v, im_2, cosine_2));
             const T_wide_v y3 = MULTIPLY_ADD(T_wide_v, re_3, sine_3, ROUNDED_PRODUCT(T_wide_v, im_3, cosine_3));
-            const T_wide_v q_pair_sum_2 = y1 + y3;
+            const T_wide_v y1_sum = y1 + y3;
             const T_wide_v p_pair_difference = x0 - x2;
             const T_wide_v x_turn = OPT_inverse ? y3 - y1 : y1 - y3;
             const T_wide_v q_pair_difference = y0 - y2;
             const T_wide_v y_turn = OPT_inverse ? x1 - x3 : x3 - x1;
-            WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at, here, 0), live, p_pair_sum + p_pair_sum_2);
-            WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_4, here, 0), live, q_pair_sum + q_pair_sum_2);
+            WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at, here, 0), live, p_pair_sum + x1_sum);
+            WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_4, here, 0), live, q_pair_sum + y1_sum);
             WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at_6, here, 0), live, p_pair_difference + x_turn);
             WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_6, here, 0), live, q_pair_difference + y_turn);
-            WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at_7, here, 0), live, p_pair_sum - p_pair_sum_2);
-            WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_7, here, 0), live, q_pair_sum - q_pair_sum_2);
+            WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at_7, here, 0), live, p_pair_sum - x1_sum);
+            WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_7, here, 0), live, q_pair_sum - y1_sum);
             WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at_8, here, 0), live, p_pair_difference - x_turn);
             WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_8, here, 0), live, q_pair_difference - y_turn);
         }
@@ -604,24 +607,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         const T_wide_v sine_3 = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root_3, g->sines_reach,
             live_lanes(live));
         const T_wide_v x3 = MULTIPLY_ADD(T_wide_v, re_3, cosine_3, -ROUNDED_PRODUCT(T_wide_v, im_3, sine_3));
-        const T_wide_v p_pair_sum_2 = x1 + x3;
+        const T_wide_v x1_sum = x1 + x3;
         const T_wide_v y0 = GATHER(T_wide_t, data.q_pair, at_lanes(&g->q_pair_at_5, here) + first * g->q_pair_per_first, g->q_pair_reach,
             p_pair_inside & live_lanes(live));
         const T_wide_v y2 = MULTIPLY_ADD(T_wide_v, re, sine, ROUNDED_PRODUCT(T_wide_v, im, cosine));
         const T_wide_v q_pair_sum = y0 + y2;
         const T_wide_v y1 = MULTIPLY_ADD(T_wide_v, re_2, sine_2, ROUNDED_PRODUCT(T_wide_v, im_2, cosine_2));
         const T_wide_v y3 = MULTIPLY_ADD(T_wide_v, re_3, sine_3, ROUNDED_PRODUCT(T_wide_v, im_3, cosine_3));
-        const T_wide_v q_pair_sum_2 = y1 + y3;
+        const T_wide_v y1_sum = y1 + y3;
         const T_wide_v p_pair_difference = x0 - x2;
         const T_wide_v x_turn = OPT_inverse ? y3 - y1 : y1 - y3;
         const T_wide_v q_pair_difference = y0 - y2;
         const T_wide_v y_turn = OPT_inverse ? x1 - x3 : x3 - x1;
-        WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at, here, 0), live, p_pair_sum + p_pair_sum_2);
-        WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_4, here, 0), live, q_pair_sum + q_pair_sum_2);
+        WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at, here, 0), live, p_pair_sum + x1_sum);
+        WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_4, here, 0), live, q_pair_sum + y1_sum);
         WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at_6, here, 0), live, p_pair_difference + x_turn);
         WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_6, here, 0), live, q_pair_difference + y_turn);
-        WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at_7, here, 0), live, p_pair_sum - p_pair_sum_2);
-        WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_7, here, 0), live, q_pair_sum - q_pair_sum_2);
+        WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at_7, here, 0), live, p_pair_sum - x1_sum);
+        WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_7, here, 0), live, q_pair_sum - y1_sum);
         WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at_8, here, 0), live, p_pair_difference - x_turn);
         WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_8, here, 0), live, q_pair_difference - y_turn);
     }
@@ -723,10 +726,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                     g->q_pair_reach, p_pair_inside);
                 const T_wide_v sine = READ(T_wide_t, data.sines, across(&g->sines_at, here, root * g->sines_per_root), live,
                     g->sines_reach);
-                const T_wide_v re_2 = MULTIPLY_ADD(T_wide_v, re, cosine, -ROUNDED_PRODUCT(T_wide_v, im, sine));
-                const T_wide_v im_2 = MULTIPLY_ADD(T_wide_v, re, sine, ROUNDED_PRODUCT(T_wide_v, im, cosine));
-                x += re_2;
-                y += im_2;
+                const T_wide_v re_cosines = MULTIPLY_ADD(T_wide_v, re, cosine, -ROUNDED_PRODUCT(T_wide_v, im, sine));
+                const T_wide_v im_p_pair = MULTIPLY_ADD(T_wide_v, re, sine, ROUNDED_PRODUCT(T_wide_v, im, cosine));
+                x += re_cosines;
+                y += im_p_pair;
             }
             WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at, here, 0), live, x);
             WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_2, here, 0), live, y);
@@ -775,10 +778,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                 g->q_pair_reach, p_pair_inside & live_lanes(live));
             const T_wide_v sine = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, g->sines_reach,
                 live_lanes(live));
-            const T_wide_v re_2 = MULTIPLY_ADD(T_wide_v, re, cosine, -ROUNDED_PRODUCT(T_wide_v, im, sine));
-            const T_wide_v im_2 = MULTIPLY_ADD(T_wide_v, re, sine, ROUNDED_PRODUCT(T_wide_v, im, cosine));
-            x += re_2;
-            y += im_2;
+            const T_wide_v re_cosines = MULTIPLY_ADD(T_wide_v, re, cosine, -ROUNDED_PRODUCT(T_wide_v, im, sine));
+            const T_wide_v im_p_pair = MULTIPLY_ADD(T_wide_v, re, sine, ROUNDED_PRODUCT(T_wide_v, im, cosine));
+            x += re_cosines;
+            y += im_p_pair;
         }
         WRITE(T_wide_t, data.p_pair, across(&g->p_pair_at, here, 0), live, x);
         WRITE(T_wide_t, data.q_pair, across(&g->q_pair_at_2, here, 0), live, y);

@@ -74,13 +74,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
             const truth_v x_choice_inside = MASK(0 <= x_choice) & MASK(x_choice < g->P);
             for (ix j = team.member; j < g->FW; j += TEAM) {
                 READ_SQUARE(f32, x_square, data.x, across(&g->x_at, p, j * g->x_per_j), j, g->x_per_j, g->x_reach);
-                const ix_v x_choice_2 = OPT_layout == is_NCHW ? i : (ix_v)j;
-                const ix_v x_choice_3 = OPT_layout == is_NCHW ? (ix_v)j : c;
-                const truth_v x_inside = x_choice_inside & (MASK(0 <= x_choice_2) & MASK(x_choice_2 < g->Q)) & (MASK(0 <= x_choice_3)
-                    & MASK(x_choice_3 < g->R));
+                const ix_v j_choice = OPT_layout == is_NCHW ? i : (ix_v)j;
+                const ix_v x_choice_2 = OPT_layout == is_NCHW ? (ix_v)j : c;
+                const truth_v x_inside = x_choice_inside & (MASK(0 <= j_choice) & MASK(j_choice < g->Q)) & (MASK(0 <= x_choice_2)
+                    & MASK(x_choice_2 < g->R));
                 const f32_v x_read = TILE ? x_square[in_square(j, g->x_per_j)] : READ_IF(f32, data.x, across(&g->x_at, p, j * g->x_per_j),
                     live, g->x_reach, x_inside);
-                const f32_v rows_re_pair_choice = MASK(x_choice < g->P) & MASK(x_choice_2 < g->Q) & MASK(x_choice_3 < g->R) ? x_read
+                const f32_v rows_re_pair_choice = MASK(x_choice < g->P) & MASK(j_choice < g->Q) & MASK(x_choice_2 < g->R) ? x_read
                     : (f32_v)0.0f;
                 WRITE(f32, data.rows_re_pair, across(&g->rows_re_pair_at_2, p, j * g->N_times_C), live, rows_re_pair_choice);
                 WRITE(f32, data.rows_im_pair, across(&g->rows_im_pair_at, p, j * g->N_times_C), live, (f32_v)0.0f);
@@ -98,9 +98,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                     ? 5 : t < g->at_size_2 ? 7 : 4;
                 ix at_prod = 1;
                 for (ix earlier = 0; earlier < t + 1; earlier++) {
-                    const ix at_choice_2 = earlier < g->Across_0 ? 2 : earlier < g->Across_0_plus_Across_1 ? 3 : earlier
+                    const ix earlier_choice = earlier < g->Across_0 ? 2 : earlier < g->Across_0_plus_Across_1 ? 3 : earlier
                         < g->Across_0_plus_Across_1_plus_Across_2 ? 5 : earlier < g->at_size_2 ? 7 : 4;
-                    at_prod *= at_choice_2;
+                    at_prod *= earlier_choice;
                 }
                 const ix at_quotient = FLOORDIV(ix, g->FW, at_prod);
                 const ix at_quotient_2 = FLOORDIV(ix, g->FW, at_choice);
@@ -125,10 +125,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                         const f32_v im = READ_WHEN(f32, data.rows_im_pair, across(&g->rows_im_pair_at, p, rows_re_pair_index
                             * g->rows_im_pair_size_2 + at * g->N_times_C), live, g->rows_im_pair_reach, rows_re_pair_inside);
                         const f32 sine = data.sines[affine_at(&g->sines_at, p) + root];
-                        const f32_v re_2 = multiply_add_f32_v(re, (f32_v)cosine, -rounded_product_f32_v(im, (f32_v)sine));
-                        const f32_v im_2 = multiply_add_f32_v(re, (f32_v)sine, rounded_product_f32_v(im, (f32_v)cosine));
-                        x += re_2;
-                        y += im_2;
+                        const f32_v re_cosines = multiply_add_f32_v(re, (f32_v)cosine, -rounded_product_f32_v(im, (f32_v)sine));
+                        const f32_v im_rows_re_pair = multiply_add_f32_v(re, (f32_v)sine, rounded_product_f32_v(im, (f32_v)cosine));
+                        x += re_cosines;
+                        y += im_rows_re_pair;
                     }
                     WRITE(f32, data.rows_re_pair, across(&g->rows_re_pair_at, p, rows_re_pair_index * g->rows_im_pair_size + j
                         * g->N_times_C), live, x);
@@ -162,18 +162,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix x_choice = OPT_layout == is_NCHW ? c : i;
     const truth x_choice_inside = interior || x_choice < g->P;
     const ix j = affine_at(&g->j_at, p);
-    const ix x_choice_2 = OPT_layout == is_NCHW ? i : j;
-    const truth x_choice_inside_2 = interior || x_choice_2 < g->Q;
-    const ix x_choice_3 = OPT_layout == is_NCHW ? j : c;
-    const truth x_choice_inside_3 = interior || x_choice_3 < g->R;
+    const ix j_choice = OPT_layout == is_NCHW ? i : j;
+    const truth j_choice_inside = interior || j_choice < g->Q;
+    const ix x_choice_2 = OPT_layout == is_NCHW ? j : c;
+    const truth x_choice_inside_j = interior || x_choice_2 < g->R;
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, plane);
-            const truth x_inside = (interior || 0 <= x_choice) && x_choice_inside && ((interior || 0 <= x_choice_2) && x_choice_inside_2)
-                && ((interior || 0 <= x_choice_3) && x_choice_inside_3);
+            const truth x_inside = (interior || 0 <= x_choice) && x_choice_inside && ((interior || 0 <= j_choice) && j_choice_inside)
+                && ((interior || 0 <= x_choice_2) && x_choice_inside_j);
             const f32_v x_read = READ_WHEN(f32, data.x, across(&g->x_at, here, 0), live, g->x_reach, x_inside);
-            WRITE(f32, data.rows_re_pair, across(&g->rows_re_pair_at, here, 0), live, x_choice_inside && x_choice_inside_2
-                && x_choice_inside_3 ? x_read : (f32_v)0.0f);
+            WRITE(f32, data.rows_re_pair, across(&g->rows_re_pair_at, here, 0), live, x_choice_inside && j_choice_inside
+                && x_choice_inside_j ? x_read : (f32_v)0.0f);
             WRITE(f32, data.rows_im_pair, across(&g->rows_im_pair_at, here, 0), live, (f32_v)0.0f);
         }
     }
@@ -194,16 +194,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v x_choice = OPT_layout == is_NCHW ? c : i;
     const truth_v x_choice_inside = EVERY(interior) | MASK(x_choice < g->P);
     const ix_v j = at_lanes(&g->j_at, p);
-    const ix_v x_choice_2 = OPT_layout == is_NCHW ? i : j;
-    const truth_v x_choice_inside_2 = EVERY(interior) | MASK(x_choice_2 < g->Q);
-    const ix_v x_choice_3 = OPT_layout == is_NCHW ? j : c;
-    const truth_v x_choice_inside_3 = EVERY(interior) | MASK(x_choice_3 < g->R);
+    const ix_v j_choice = OPT_layout == is_NCHW ? i : j;
+    const truth_v j_choice_inside = EVERY(interior) | MASK(j_choice < g->Q);
+    const ix_v x_choice_2 = OPT_layout == is_NCHW ? j : c;
+    const truth_v x_choice_inside_j = EVERY(interior) | MASK(x_choice_2 < g->R);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_choice)) & x_choice_inside & ((EVERY(interior) | MASK(0 <= x_choice_2))
-            & x_choice_inside_2) & ((EVERY(interior) | MASK(0 <= x_choice_3)) & x_choice_inside_3);
+        const truth_v x_inside = (EVERY(interior) | MASK(0 <= x_choice)) & x_choice_inside & ((EVERY(interior) | MASK(0 <= j_choice))
+            & j_choice_inside) & ((EVERY(interior) | MASK(0 <= x_choice_2)) & x_choice_inside_j);
         const f32_v x_read = READ_IF(f32, data.x, across(&g->x_at, here, 0), live, g->x_reach, x_inside);
-        WRITE(f32, data.rows_re_pair, across(&g->rows_re_pair_at, here, 0), live, x_choice_inside & x_choice_inside_2 & x_choice_inside_3
+        WRITE(f32, data.rows_re_pair, across(&g->rows_re_pair_at, here, 0), live, x_choice_inside & j_choice_inside & x_choice_inside_j
             ? x_read : (f32_v)0.0f);
         WRITE(f32, data.rows_im_pair, across(&g->rows_im_pair_at, here, 0), live, (f32_v)0.0f);
     }
@@ -262,10 +262,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                 const f32_v im = READ_WHEN(f32, data.rows_im_pair, across(&g->rows_im_pair_at, here, at * g->rows_im_pair_per_at), live,
                     g->rows_im_pair_reach, rows_re_pair_inside);
                 const f32_v sine = READ(f32, data.sines, across(&g->sines_at, here, root * g->sines_per_root), live, g->sines_reach);
-                const f32_v re_2 = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
-                const f32_v im_2 = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
-                x += re_2;
-                y += im_2;
+                const f32_v re_cosines = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
+                const f32_v im_rows_re_pair = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
+                x += re_cosines;
+                y += im_rows_re_pair;
             }
             WRITE(f32, data.rows_re_pair, across(&g->rows_re_pair_at, here, 0), live, x);
             WRITE(f32, data.rows_im_pair, across(&g->rows_im_pair_at_2, here, 0), live, y);
@@ -311,10 +311,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                 g->rows_im_pair_reach, rows_re_pair_inside & live_lanes(live));
             const f32_v sine = GATHER(f32, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, g->sines_reach,
                 live_lanes(live));
-            const f32_v re_2 = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
-            const f32_v im_2 = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
-            x += re_2;
-            y += im_2;
+            const f32_v re_cosines = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
+            const f32_v im_rows_re_pair = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
+            x += re_cosines;
+            y += im_rows_re_pair;
         }
         WRITE(f32, data.rows_re_pair, across(&g->rows_re_pair_at, here, 0), live, x);
         WRITE(f32, data.rows_im_pair, across(&g->rows_im_pair_at_2, here, 0), live, y);
@@ -391,9 +391,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                     : t_2 < g->at_size_2 ? 7 : 4;
                 ix at_prod = 1;
                 for (ix earlier = 0; earlier < t_2 + 1; earlier++) {
-                    const ix at_choice_2 = earlier < g->Down_0 ? 2 : earlier < g->Down_0_plus_Down_1 ? 3 : earlier
+                    const ix earlier_choice = earlier < g->Down_0 ? 2 : earlier < g->Down_0_plus_Down_1 ? 3 : earlier
                         < g->Down_0_plus_Down_1_plus_Down_2 ? 5 : earlier < g->at_size_2 ? 7 : 4;
-                    at_prod *= at_choice_2;
+                    at_prod *= earlier_choice;
                 }
                 const ix at_quotient = FLOORDIV(ix, g->FH, at_prod);
                 const ix at_quotient_2 = FLOORDIV(ix, g->FH, at_choice);
@@ -418,10 +418,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                         const f32_v im = READ_WHEN(f32, data.x_im_pair, across(&g->x_im_pair_at, p, x_re_pair_index * g->x_im_pair_size_2
                             + at * g->Half_times_N_times_C), live, g->x_im_pair_reach, x_re_pair_inside);
                         const f32 sine = data.sines[affine_at(&g->sines_at, p) + root];
-                        const f32_v re_2 = multiply_add_f32_v(re, (f32_v)cosine, -rounded_product_f32_v(im, (f32_v)sine));
-                        const f32_v im_2 = multiply_add_f32_v(re, (f32_v)sine, rounded_product_f32_v(im, (f32_v)cosine));
-                        x += re_2;
-                        y += im_2;
+                        const f32_v re_cosines = multiply_add_f32_v(re, (f32_v)cosine, -rounded_product_f32_v(im, (f32_v)sine));
+                        const f32_v im_x_re_pair = multiply_add_f32_v(re, (f32_v)sine, rounded_product_f32_v(im, (f32_v)cosine));
+                        x += re_cosines;
+                        y += im_x_re_pair;
                     }
                     WRITE(f32, data.x_re_pair, across(&g->x_re_pair_at, p, x_re_pair_index * g->x_im_pair_size + i
                         * g->Half_times_N_times_C), live, x);
@@ -532,10 +532,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                 const f32_v im = READ_WHEN(f32, data.x_im_pair, across(&g->x_im_pair_at, here, at * g->x_im_pair_per_at), live,
                     g->x_im_pair_reach, x_re_pair_inside);
                 const f32_v sine = READ(f32, data.sines, across(&g->sines_at, here, root * g->sines_per_root), live, g->sines_reach);
-                const f32_v re_2 = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
-                const f32_v im_2 = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
-                x += re_2;
-                y += im_2;
+                const f32_v re_cosines = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
+                const f32_v im_x_re_pair = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
+                x += re_cosines;
+                y += im_x_re_pair;
             }
             WRITE(f32, data.x_re_pair, across(&g->x_re_pair_at, here, 0), live, x);
             WRITE(f32, data.x_im_pair, across(&g->x_im_pair_at_2, here, 0), live, y);
@@ -579,10 +579,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                 x_re_pair_inside & live_lanes(live));
             const f32_v sine = GATHER(f32, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, g->sines_reach,
                 live_lanes(live));
-            const f32_v re_2 = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
-            const f32_v im_2 = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
-            x += re_2;
-            y += im_2;
+            const f32_v re_cosines = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
+            const f32_v im_x_re_pair = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
+            x += re_cosines;
+            y += im_x_re_pair;
         }
         WRITE(f32, data.x_re_pair, across(&g->x_re_pair_at, here, 0), live, x);
         WRITE(f32, data.x_im_pair, across(&g->x_im_pair_at_2, here, 0), live, y);
@@ -1157,9 +1157,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                     : t_3 < g->at_size_2 ? 7 : 4;
                 ix at_prod = 1;
                 for (ix earlier = 0; earlier < t_3 + 1; earlier++) {
-                    const ix at_choice_2 = earlier < g->Down_0 ? 2 : earlier < g->Down_0_plus_Down_1 ? 3 : earlier
+                    const ix earlier_choice = earlier < g->Down_0 ? 2 : earlier < g->Down_0_plus_Down_1 ? 3 : earlier
                         < g->Down_0_plus_Down_1_plus_Down_2 ? 5 : earlier < g->at_size_2 ? 7 : 4;
-                    at_prod *= at_choice_2;
+                    at_prod *= earlier_choice;
                 }
                 const ix at_quotient = FLOORDIV(ix, g->FH, at_prod);
                 const ix at_quotient_2 = FLOORDIV(ix, g->FH, at_choice);
@@ -1184,10 +1184,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                         const f32_v im = READ_WHEN(f32, data.y_im_pair, across(&g->y_im_pair_at, p, y_re_pair_index * g->y_im_pair_size_2
                             + at * g->Half_times_N_times_O), live, g->y_im_pair_reach, y_re_pair_inside);
                         const f32 sine = data.sines[affine_at(&g->sines_at, p) + root];
-                        const f32_v re_2 = multiply_add_f32_v(re, (f32_v)cosine, -rounded_product_f32_v(im, (f32_v)sine));
-                        const f32_v im_2 = multiply_add_f32_v(re, (f32_v)sine, rounded_product_f32_v(im, (f32_v)cosine));
-                        x += re_2;
-                        y += im_2;
+                        const f32_v re_cosines = multiply_add_f32_v(re, (f32_v)cosine, -rounded_product_f32_v(im, (f32_v)sine));
+                        const f32_v im_y_re_pair = multiply_add_f32_v(re, (f32_v)sine, rounded_product_f32_v(im, (f32_v)cosine));
+                        x += re_cosines;
+                        y += im_y_re_pair;
                     }
                     WRITE(f32, data.y_re_pair, across(&g->y_re_pair_at, p, y_re_pair_index * g->y_im_pair_size + i
                         * g->Half_times_N_times_O), live, x);
@@ -1322,10 +1322,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                 const f32_v im = READ_WHEN(f32, data.y_im_pair, across(&g->y_im_pair_at, here, at * g->y_im_pair_per_at), live,
                     g->y_im_pair_reach, y_re_pair_inside);
                 const f32_v sine = READ(f32, data.sines, across(&g->sines_at, here, root * g->sines_per_root), live, g->sines_reach);
-                const f32_v re_2 = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
-                const f32_v im_2 = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
-                x += re_2;
-                y += im_2;
+                const f32_v re_cosines = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
+                const f32_v im_y_re_pair = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
+                x += re_cosines;
+                y += im_y_re_pair;
             }
             WRITE(f32, data.y_re_pair, across(&g->y_re_pair_at, here, 0), live, x);
             WRITE(f32, data.y_im_pair, across(&g->y_im_pair_at_2, here, 0), live, y);
@@ -1369,10 +1369,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                 y_re_pair_inside & live_lanes(live));
             const f32_v sine = GATHER(f32, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, g->sines_reach,
                 live_lanes(live));
-            const f32_v re_2 = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
-            const f32_v im_2 = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
-            x += re_2;
-            y += im_2;
+            const f32_v re_cosines = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
+            const f32_v im_y_re_pair = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
+            x += re_cosines;
+            y += im_y_re_pair;
         }
         WRITE(f32, data.y_re_pair, across(&g->y_re_pair_at, here, 0), live, x);
         WRITE(f32, data.y_im_pair, across(&g->y_im_pair_at_2, here, 0), live, y);
@@ -1461,9 +1461,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                     : t_4 < g->Across_0_plus_Across_1_plus_Across_2 ? 5 : t_4 < g->at_size_2 ? 7 : 4;
                 ix at_prod = 1;
                 for (ix earlier = 0; earlier < t_4 + 1; earlier++) {
-                    const ix at_choice_2 = earlier < g->Across_0 ? 2 : earlier < g->Across_0_plus_Across_1 ? 3 : earlier
+                    const ix earlier_choice = earlier < g->Across_0 ? 2 : earlier < g->Across_0_plus_Across_1 ? 3 : earlier
                         < g->Across_0_plus_Across_1_plus_Across_2 ? 5 : earlier < g->at_size_2 ? 7 : 4;
-                    at_prod *= at_choice_2;
+                    at_prod *= earlier_choice;
                 }
                 const ix at_quotient = FLOORDIV(ix, g->FW, at_prod);
                 const ix at_quotient_2 = FLOORDIV(ix, g->FW, at_choice);
@@ -1487,10 +1487,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                         const f32 cosine = data.cosines[affine_at(&g->cosines_at, p) + root];
                         const f32_v im = whole_re_pair_inside ? whole_im_pair[own + whole_re_pair_index * g->FW + at] : (f32_v)0.0f;
                         const f32 sine = data.sines[affine_at(&g->sines_at, p) + root];
-                        const f32_v re_2 = multiply_add_f32_v(re, (f32_v)cosine, -rounded_product_f32_v(im, (f32_v)sine));
-                        const f32_v im_2 = multiply_add_f32_v(re, (f32_v)sine, rounded_product_f32_v(im, (f32_v)cosine));
-                        x += re_2;
-                        y += im_2;
+                        const f32_v re_cosines = multiply_add_f32_v(re, (f32_v)cosine, -rounded_product_f32_v(im, (f32_v)sine));
+                        const f32_v im_sines = multiply_add_f32_v(re, (f32_v)sine, rounded_product_f32_v(im, (f32_v)cosine));
+                        x += re_cosines;
+                        y += im_sines;
                     }
                     WRITE(f32, data.whole_re_pair, across(&g->whole_re_pair_at, p, whole_re_pair_index * g->whole_re_pair_size + j
                         * g->N_times_O), live, x);
@@ -1646,10 +1646,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                 const f32_v im = READ_WHEN(f32, data.whole_im_pair, across(&g->whole_im_pair_at, here, at * g->whole_im_pair_per_at), live,
                     g->whole_im_pair_reach, whole_re_pair_inside);
                 const f32_v sine = READ(f32, data.sines, across(&g->sines_at, here, root * g->sines_per_root), live, g->sines_reach);
-                const f32_v re_2 = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
-                const f32_v im_2 = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
-                x += re_2;
-                y += im_2;
+                const f32_v re_cosines = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
+                const f32_v im_sines = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
+                x += re_cosines;
+                y += im_sines;
             }
             WRITE(f32, data.whole_re_pair, across(&g->whole_re_pair_at, here, 0), live, x);
             WRITE(f32, data.whole_im_pair, across(&g->whole_im_pair_at_2, here, 0), live, y);
@@ -1695,10 +1695,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                 g->whole_im_pair_reach, whole_re_pair_inside & live_lanes(live));
             const f32_v sine = GATHER(f32, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, g->sines_reach,
                 live_lanes(live));
-            const f32_v re_2 = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
-            const f32_v im_2 = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
-            x += re_2;
-            y += im_2;
+            const f32_v re_cosines = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
+            const f32_v im_sines = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
+            x += re_cosines;
+            y += im_sines;
         }
         WRITE(f32, data.whole_re_pair, across(&g->whole_re_pair_at, here, 0), live, x);
         WRITE(f32, data.whole_im_pair, across(&g->whole_im_pair_at_2, here, 0), live, y);

@@ -156,13 +156,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const ix_v deltas_index_2 = g->width_is_zero != 0 ? (ix_v)0 : pixel - deltas_index * g->width;
     const ix_v deltas_choice_2 = OPT_layout == is_NCHW ? deltas_index : deltas_index_2;
     const truth_v deltas_choice_inside = MASK(0 <= deltas_choice_2) & MASK(deltas_choice_2 < g->Q);
-    const truth_v deltas_choice_inside_2 = MASK(0 <= deltas_choice) & MASK(deltas_choice < g->deltas_size) & deltas_choice_inside;
+    const truth_v deltas_choice_inside_a = MASK(0 <= deltas_choice) & MASK(deltas_choice < g->deltas_size) & deltas_choice_inside;
     const ix_v deltas_choice_3 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place;
-    const truth_v centre_choice_test = deltas_choice_inside_2 & MASK(deltas_choice_3 < g->deltas_size_2);
+    const truth_v centre_choice_test = deltas_choice_inside_a & MASK(deltas_choice_3 < g->deltas_size_2);
     T_wide_v centre_choice = (T_wide_v)0.0f;
     if (any_lane(centre_choice_test)) {
         const T_v deltas_read = GATHER(T_t, data.deltas, at_lanes(&g->deltas_at, p) + a * g->deltas_per_a + deltas_index
-            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_2
+            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_a
             & (MASK(0 <= deltas_choice_3) & MASK(deltas_choice_3 < g->deltas_size_2)) & live_lanes(live));
         const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
         centre_choice = SELECT(T_wide_v, centre_choice_test, deltas_value, centre_choice);
@@ -178,25 +178,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const ix_v across_quotient = quotient_lanes(pixel, g->by_W);
     const T_wide_v down = CAST(T_wide_v, across_quotient) / g->spatial_scale;
     const C_T_float_v centre_converted = CAST(C_T_float_v, down);
-    const truth_v centre_choice_test_2 = MASK(a < g->centre_size);
-    C_wide_v centre_choice_2 = (C_wide_v)0.0f;
-    if (any_lane(centre_choice_test_2)) {
+    const truth_v anchors_choice_test = MASK(a < g->centre_size);
+    C_wide_v anchors_choice = (C_wide_v)0.0f;
+    if (any_lane(anchors_choice_test)) {
         const C_wide_v anchors_value = DEQUANTIZE(C_v, GATHER(C_t, data.anchors, at_lanes(&g->anchors_at_2, p) + a * g->anchors_per_a,
             g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
-        centre_choice_2 = SELECT(C_wide_v, centre_choice_test_2, anchors_value, centre_choice_2);
+        anchors_choice = SELECT(C_wide_v, anchors_choice_test, anchors_value, anchors_choice);
     }
-    const C_T_float_v centre_sum = CAST(C_T_float_v, centre_choice_2) + centre_converted;
+    const C_T_float_v centre_sum = CAST(C_T_float_v, anchors_choice) + centre_converted;
     const C_T_float_v length = CAST(C_T_float_v, length_choice) + centre_converted - centre_sum + (C_T_float_t)1.0f;
     const C_T_float_v centre = MULTIPLY_ADD(C_T_float_v, CAST(C_T_float_v, (T_wide_t)0.5f + centre_choice), length, centre_sum);
     const ix_v deltas_place_2 = deltas_product + 3;
     const ix_v deltas_choice_4 = OPT_layout == is_NCHW ? deltas_place_2 : deltas_index;
-    const truth_v deltas_choice_inside_3 = MASK(0 <= deltas_choice_4) & MASK(deltas_choice_4 < g->deltas_size) & deltas_choice_inside;
+    const truth_v deltas_choice_inside_2 = MASK(0 <= deltas_choice_4) & MASK(deltas_choice_4 < g->deltas_size) & deltas_choice_inside;
     const ix_v deltas_choice_5 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_2;
-    const truth_v reach_choice_test = deltas_choice_inside_3 & MASK(deltas_choice_5 < g->deltas_size_2);
+    const truth_v reach_choice_test = deltas_choice_inside_2 & MASK(deltas_choice_5 < g->deltas_size_2);
     T_wide_v reach_choice = (T_wide_v)0.0f;
     if (any_lane(reach_choice_test)) {
         const T_v deltas_read = GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_2, p) + a * g->deltas_per_a + deltas_index
-            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_3
+            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_2
             & (MASK(0 <= deltas_choice_5) & MASK(deltas_choice_5 < g->deltas_size_2)) & live_lanes(live));
         const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
         reach_choice = SELECT(T_wide_v, reach_choice_test, deltas_value, reach_choice);
@@ -212,16 +212,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     }
     if (any_lane(!boxes_choice_test)) {
         const ix_v deltas_choice_6 = OPT_layout == is_NCHW ? deltas_product : deltas_index;
-        const truth_v deltas_choice_inside_4 = MASK(0 <= deltas_choice_6) & MASK(deltas_choice_6 < g->deltas_size) & deltas_choice_inside;
+        const truth_v deltas_choice_inside_3 = MASK(0 <= deltas_choice_6) & MASK(deltas_choice_6 < g->deltas_size) & deltas_choice_inside;
         const ix_v deltas_choice_7 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_product;
-        const truth_v centre_choice_test_3 = deltas_choice_inside_4 & MASK(deltas_choice_7 < g->deltas_size_2);
-        T_wide_v centre_choice_3 = (T_wide_v)0.0f;
-        if (any_lane(centre_choice_test_3)) {
+        const truth_v centre_choice_test_2 = deltas_choice_inside_3 & MASK(deltas_choice_7 < g->deltas_size_2);
+        T_wide_v centre_choice_2 = (T_wide_v)0.0f;
+        if (any_lane(centre_choice_test_2)) {
             const T_v deltas_read = GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_3, p) + a * g->deltas_per_a + deltas_index
-                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_4
+                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_3
                 & (MASK(0 <= deltas_choice_7) & MASK(deltas_choice_7 < g->deltas_size_2)) & live_lanes(live));
             const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
-            centre_choice_3 = SELECT(T_wide_v, centre_choice_test_3, deltas_value, centre_choice_3);
+            centre_choice_2 = SELECT(T_wide_v, centre_choice_test_2, deltas_value, centre_choice_2);
         }
         const truth_v length_choice_test_2 = MASK(a < g->centre_size);
         C_wide_v length_choice_2 = (C_wide_v)0.0f;
@@ -231,37 +231,38 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
             length_choice_2 = SELECT(C_wide_v, length_choice_test_2, anchors_value, length_choice_2);
         }
         const T_wide_v my_across = CAST(T_wide_v, g->W_is_zero != 0 ? (ix_v)0 : pixel - across_quotient * g->W) / g->spatial_scale;
-        const C_T_float_v centre_converted_2 = CAST(C_T_float_v, my_across);
-        const truth_v centre_choice_test_4 = MASK(a < g->centre_size);
-        C_wide_v centre_choice_4 = (C_wide_v)0.0f;
-        if (any_lane(centre_choice_test_4)) {
+        const C_T_float_v across_converted = CAST(C_T_float_v, my_across);
+        const truth_v centre_choice_test_3 = MASK(a < g->centre_size);
+        C_wide_v centre_choice_3 = (C_wide_v)0.0f;
+        if (any_lane(centre_choice_test_3)) {
             const C_wide_v anchors_value = DEQUANTIZE(C_v, GATHER(C_t, data.anchors, at_lanes(&g->anchors_at_4, p) + a * g->anchors_per_a,
                 g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
-            centre_choice_4 = SELECT(C_wide_v, centre_choice_test_4, anchors_value, centre_choice_4);
+            centre_choice_3 = SELECT(C_wide_v, centre_choice_test_3, anchors_value, centre_choice_3);
         }
-        const C_T_float_v centre_sum_2 = CAST(C_T_float_v, centre_choice_4) + centre_converted_2;
-        const C_T_float_v length_2 = CAST(C_T_float_v, length_choice_2) + centre_converted_2 - centre_sum_2 + (C_T_float_t)1.0f;
-        const C_T_float_v centre_2 = MULTIPLY_ADD(C_T_float_v, CAST(C_T_float_v, (T_wide_t)0.5f + centre_choice_3), length_2, centre_sum_2);
+        const C_T_float_v across_sum = CAST(C_T_float_v, centre_choice_3) + across_converted;
+        const C_T_float_v length_across = CAST(C_T_float_v, length_choice_2) + across_converted - across_sum + (C_T_float_t)1.0f;
+        const C_T_float_v centre_across = MULTIPLY_ADD(C_T_float_v, CAST(C_T_float_v, (T_wide_t)0.5f + centre_choice_2), length_across,
+            across_sum);
         const ix_v deltas_place_3 = deltas_product + 2;
         const ix_v deltas_choice_8 = OPT_layout == is_NCHW ? deltas_place_3 : deltas_index;
-        const truth_v deltas_choice_inside_5 = MASK(0 <= deltas_choice_8) & MASK(deltas_choice_8 < g->deltas_size) & deltas_choice_inside;
+        const truth_v deltas_choice_inside_4 = MASK(0 <= deltas_choice_8) & MASK(deltas_choice_8 < g->deltas_size) & deltas_choice_inside;
         const ix_v deltas_choice_9 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_3;
-        const truth_v reach_choice_test_2 = deltas_choice_inside_5 & MASK(deltas_choice_9 < g->deltas_size_2);
+        const truth_v reach_choice_test_2 = deltas_choice_inside_4 & MASK(deltas_choice_9 < g->deltas_size_2);
         T_wide_v reach_choice_2 = (T_wide_v)0.0f;
         if (any_lane(reach_choice_test_2)) {
             const T_v deltas_read = GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_4, p) + a * g->deltas_per_a + deltas_index
-                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_5
+                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_4
                 & (MASK(0 <= deltas_choice_9) & MASK(deltas_choice_9 < g->deltas_size_2)) & live_lanes(live));
             const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
             reach_choice_2 = SELECT(T_wide_v, reach_choice_test_2, deltas_value, reach_choice_2);
         }
-        const C_T_float_v reach_2 = ROUNDED_PRODUCT(C_T_float_v, (C_T_float_t)0.5f * length_2,
+        const C_T_float_v reach_across = ROUNDED_PRODUCT(C_T_float_v, (C_T_float_t)0.5f * length_across,
             CAST(C_T_float_v, EXP(T_wide_v, MIN(T_wide_v, reach_choice_2, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f))))));
-        const C_T_float_v x1 = MIN(C_T_float_v, MAX(C_T_float_v, centre_2 + reach_2 - (C_T_float_t)convert_truth_i32(OPT_correct_coords),
-            (C_T_float_v)0.0f), (C_T_float_v)(g->image_size_1_minus_one_as_float));
+        const C_T_float_v x1 = MIN(C_T_float_v, MAX(C_T_float_v, centre_across + reach_across - (C_T_float_t)convert_truth_i32(
+            OPT_correct_coords), (C_T_float_v)0.0f), (C_T_float_v)(g->image_size_1_minus_one_as_float));
         const C_T_float_v y0 = MIN(C_T_float_v, MAX(C_T_float_v, centre - reach, (C_T_float_v)0.0f),
             (C_T_float_v)(g->image_size_0_minus_one_as_float));
-        const C_T_float_v x0 = MIN(C_T_float_v, MAX(C_T_float_v, centre_2 - reach_2, (C_T_float_v)0.0f),
+        const C_T_float_v x0 = MIN(C_T_float_v, MAX(C_T_float_v, centre_across - reach_across, (C_T_float_v)0.0f),
             (C_T_float_v)(g->image_size_1_minus_one_as_float));
         boxes_choice = SELECT(T_wide_v, boxes_choice_test, boxes_choice, SELECT(T_wide_v, MASK(p2 == 2), CAST(T_wide_v, x1),
             SELECT(T_wide_v, MASK(p2 == 1), CAST(T_wide_v, y0), CAST(T_wide_v, x0))));
@@ -315,7 +316,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const ix_v deltas_index_2 = g->width_is_zero != 0 ? (ix_v)0 : pixel - deltas_index * g->width;
     const ix_v deltas_choice_2 = OPT_layout == is_NCHW ? deltas_index : deltas_index_2;
     const truth_v deltas_choice_inside = MASK(0 <= deltas_choice_2) & MASK(deltas_choice_2 < g->Q);
-    const truth_v deltas_choice_inside_2 = MASK(0 <= deltas_choice) & MASK(deltas_choice < g->deltas_size) & deltas_choice_inside;
+    const truth_v deltas_choice_inside_a = MASK(0 <= deltas_choice) & MASK(deltas_choice < g->deltas_size) & deltas_choice_inside;
     const ix_v deltas_choice_3 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_product;
     const truth_v anchors_inside = MASK(0 <= a) & MASK(a < g->centre_size);
     const ix_v down_quotient = quotient_lanes(pixel, g->by_W);
@@ -323,25 +324,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const C_T_float_v centre_converted = CAST(C_T_float_v, my_across);
     const ix_v deltas_place = deltas_product + 2;
     const ix_v deltas_choice_4 = OPT_layout == is_NCHW ? deltas_place : deltas_index;
-    const truth_v deltas_choice_inside_3 = MASK(0 <= deltas_choice_4) & MASK(deltas_choice_4 < g->deltas_size) & deltas_choice_inside;
+    const truth_v deltas_choice_inside_2 = MASK(0 <= deltas_choice_4) & MASK(deltas_choice_4 < g->deltas_size) & deltas_choice_inside;
     const ix_v deltas_choice_5 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place;
     const ix_v deltas_place_2 = deltas_product + 1;
     const ix_v deltas_choice_6 = OPT_layout == is_NCHW ? deltas_place_2 : deltas_index;
-    const truth_v deltas_choice_inside_4 = MASK(0 <= deltas_choice_6) & MASK(deltas_choice_6 < g->deltas_size) & deltas_choice_inside;
+    const truth_v deltas_choice_inside_3 = MASK(0 <= deltas_choice_6) & MASK(deltas_choice_6 < g->deltas_size) & deltas_choice_inside;
     const ix_v deltas_choice_7 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_2;
     const T_wide_v down = CAST(T_wide_v, down_quotient) / g->spatial_scale;
-    const C_T_float_v centre_converted_2 = CAST(C_T_float_v, down);
+    const C_T_float_v down_converted = CAST(C_T_float_v, down);
     const ix_v deltas_place_3 = deltas_product + 3;
     const ix_v deltas_choice_8 = OPT_layout == is_NCHW ? deltas_place_3 : deltas_index;
-    const truth_v deltas_choice_inside_5 = MASK(0 <= deltas_choice_8) & MASK(deltas_choice_8 < g->deltas_size) & deltas_choice_inside;
+    const truth_v deltas_choice_inside_4 = MASK(0 <= deltas_choice_8) & MASK(deltas_choice_8 < g->deltas_size) & deltas_choice_inside;
     const ix_v deltas_choice_9 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_3;
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        const truth_v centre_choice_test = deltas_choice_inside_2 & MASK(deltas_choice_3 < g->deltas_size_2);
+        const truth_v centre_choice_test = deltas_choice_inside_a & MASK(deltas_choice_3 < g->deltas_size_2);
         T_wide_v centre_choice = (T_wide_v)0.0f;
         if (any_lane(centre_choice_test)) {
             const T_v deltas_read = GATHER(T_t, data.deltas, at_lanes(&g->deltas_at, here) + a * g->deltas_per_a + deltas_index
-                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_2
+                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_a
                 & (MASK(0 <= deltas_choice_3) & MASK(deltas_choice_3 < g->deltas_size_2)) & live_lanes(live));
             const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
             centre_choice = SELECT(T_wide_v, centre_choice_test, deltas_value, centre_choice);
@@ -353,21 +354,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                 g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
             length_choice = SELECT(C_wide_v, length_choice_test, anchors_value, length_choice);
         }
-        const truth_v centre_choice_test_2 = MASK(a < g->centre_size);
-        C_wide_v centre_choice_2 = (C_wide_v)0.0f;
-        if (any_lane(centre_choice_test_2)) {
+        const truth_v anchors_choice_test = MASK(a < g->centre_size);
+        C_wide_v anchors_choice = (C_wide_v)0.0f;
+        if (any_lane(anchors_choice_test)) {
             const C_wide_v anchors_value = DEQUANTIZE(C_v, GATHER(C_t, data.anchors, at_lanes(&g->anchors_at_2, here) + a
                 * g->anchors_per_a, g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
-            centre_choice_2 = SELECT(C_wide_v, centre_choice_test_2, anchors_value, centre_choice_2);
+            anchors_choice = SELECT(C_wide_v, anchors_choice_test, anchors_value, anchors_choice);
         }
-        const C_T_float_v centre_sum = CAST(C_T_float_v, centre_choice_2) + centre_converted;
+        const C_T_float_v centre_sum = CAST(C_T_float_v, anchors_choice) + centre_converted;
         const C_T_float_v length = CAST(C_T_float_v, length_choice) + centre_converted - centre_sum + (C_T_float_t)1.0f;
         const C_T_float_v centre = MULTIPLY_ADD(C_T_float_v, CAST(C_T_float_v, (T_wide_t)0.5f + centre_choice), length, centre_sum);
-        const truth_v reach_choice_test = deltas_choice_inside_3 & MASK(deltas_choice_5 < g->deltas_size_2);
+        const truth_v reach_choice_test = deltas_choice_inside_2 & MASK(deltas_choice_5 < g->deltas_size_2);
         T_wide_v reach_choice = (T_wide_v)0.0f;
         if (any_lane(reach_choice_test)) {
             const T_v deltas_read = GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_2, here) + a * g->deltas_per_a + deltas_index
-                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_3
+                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_2
                 & (MASK(0 <= deltas_choice_5) & MASK(deltas_choice_5 < g->deltas_size_2)) & live_lanes(live));
             const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
             reach_choice = SELECT(T_wide_v, reach_choice_test, deltas_value, reach_choice);
@@ -378,14 +379,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
             (C_T_float_v)0.0f), (C_T_float_v)(g->image_size_1_minus_one_as_float));
         const C_T_float_v x0 = MIN(C_T_float_v, MAX(C_T_float_v, centre - reach, (C_T_float_v)0.0f),
             (C_T_float_v)(g->image_size_1_minus_one_as_float));
-        const truth_v centre_choice_test_3 = deltas_choice_inside_4 & MASK(deltas_choice_7 < g->deltas_size_2);
-        T_wide_v centre_choice_3 = (T_wide_v)0.0f;
-        if (any_lane(centre_choice_test_3)) {
+        const truth_v centre_choice_test_2 = deltas_choice_inside_3 & MASK(deltas_choice_7 < g->deltas_size_2);
+        T_wide_v centre_choice_2 = (T_wide_v)0.0f;
+        if (any_lane(centre_choice_test_2)) {
             const T_v deltas_read = GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_3, here) + a * g->deltas_per_a + deltas_index
-                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_4
+                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_3
                 & (MASK(0 <= deltas_choice_7) & MASK(deltas_choice_7 < g->deltas_size_2)) & live_lanes(live));
             const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
-            centre_choice_3 = SELECT(T_wide_v, centre_choice_test_3, deltas_value, centre_choice_3);
+            centre_choice_2 = SELECT(T_wide_v, centre_choice_test_2, deltas_value, centre_choice_2);
         }
         const truth_v length_choice_test_2 = MASK(a < g->centre_size);
         C_wide_v length_choice_2 = (C_wide_v)0.0f;
@@ -394,30 +395,31 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                 * g->anchors_per_a, g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
             length_choice_2 = SELECT(C_wide_v, length_choice_test_2, anchors_value, length_choice_2);
         }
-        const truth_v centre_choice_test_4 = MASK(a < g->centre_size);
-        C_wide_v centre_choice_4 = (C_wide_v)0.0f;
-        if (any_lane(centre_choice_test_4)) {
+        const truth_v centre_choice_test_3 = MASK(a < g->centre_size);
+        C_wide_v centre_choice_3 = (C_wide_v)0.0f;
+        if (any_lane(centre_choice_test_3)) {
             const C_wide_v anchors_value = DEQUANTIZE(C_v, GATHER(C_t, data.anchors, at_lanes(&g->anchors_at_4, here) + a
                 * g->anchors_per_a, g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
-            centre_choice_4 = SELECT(C_wide_v, centre_choice_test_4, anchors_value, centre_choice_4);
+            centre_choice_3 = SELECT(C_wide_v, centre_choice_test_3, anchors_value, centre_choice_3);
         }
-        const C_T_float_v centre_sum_2 = CAST(C_T_float_v, centre_choice_4) + centre_converted_2;
-        const C_T_float_v length_2 = CAST(C_T_float_v, length_choice_2) + centre_converted_2 - centre_sum_2 + (C_T_float_t)1.0f;
-        const C_T_float_v centre_2 = MULTIPLY_ADD(C_T_float_v, CAST(C_T_float_v, (T_wide_t)0.5f + centre_choice_3), length_2, centre_sum_2);
-        const truth_v reach_choice_test_2 = deltas_choice_inside_5 & MASK(deltas_choice_9 < g->deltas_size_2);
+        const C_T_float_v down_sum = CAST(C_T_float_v, centre_choice_3) + down_converted;
+        const C_T_float_v length_down = CAST(C_T_float_v, length_choice_2) + down_converted - down_sum + (C_T_float_t)1.0f;
+        const C_T_float_v centre_down = MULTIPLY_ADD(C_T_float_v, CAST(C_T_float_v, (T_wide_t)0.5f + centre_choice_2), length_down,
+            down_sum);
+        const truth_v reach_choice_test_2 = deltas_choice_inside_4 & MASK(deltas_choice_9 < g->deltas_size_2);
         T_wide_v reach_choice_2 = (T_wide_v)0.0f;
         if (any_lane(reach_choice_test_2)) {
             const T_v deltas_read = GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_4, here) + a * g->deltas_per_a + deltas_index
-                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_5
+                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_4
                 & (MASK(0 <= deltas_choice_9) & MASK(deltas_choice_9 < g->deltas_size_2)) & live_lanes(live));
             const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
             reach_choice_2 = SELECT(T_wide_v, reach_choice_test_2, deltas_value, reach_choice_2);
         }
-        const C_T_float_v reach_2 = ROUNDED_PRODUCT(C_T_float_v, (C_T_float_t)0.5f * length_2,
+        const C_T_float_v reach_down = ROUNDED_PRODUCT(C_T_float_v, (C_T_float_t)0.5f * length_down,
             CAST(C_T_float_v, EXP(T_wide_v, MIN(T_wide_v, reach_choice_2, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f))))));
-        const C_T_float_v y1 = MIN(C_T_float_v, MAX(C_T_float_v, centre_2 + reach_2 - (C_T_float_t)convert_truth_i32(OPT_correct_coords),
-            (C_T_float_v)0.0f), (C_T_float_v)(g->image_size_0_minus_one_as_float));
-        const C_T_float_v y0 = MIN(C_T_float_v, MAX(C_T_float_v, centre_2 - reach_2, (C_T_float_v)0.0f),
+        const C_T_float_v y1 = MIN(C_T_float_v, MAX(C_T_float_v, centre_down + reach_down - (C_T_float_t)convert_truth_i32(
+            OPT_correct_coords), (C_T_float_v)0.0f), (C_T_float_v)(g->image_size_0_minus_one_as_float));
+        const C_T_float_v y0 = MIN(C_T_float_v, MAX(C_T_float_v, centre_down - reach_down, (C_T_float_v)0.0f),
             (C_T_float_v)(g->image_size_0_minus_one_as_float));
         const T_wide_v top_k_values_value = DEQUANTIZE(T_v, READ(T_t, data.top_k_values, across(&g->top_k_values_at, here, 0), live,
             g->top_k_values_reach), g->scores_scale, g->scores_zero_point);
@@ -497,21 +499,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const i64_v top_k_indices_2_read = READ_IF(i64, data.top_k_indices_2, across(&g->top_k_indices_2_at, here, 0), live,
             g->top_k_indices_2_reach, top_k_indices_2_inside);
         const i32_v box = CAST(i32_v, SELECT(i64_v, top_k_indices_2_inside, top_k_indices_2_read, (i64_v)(-1L)));
-        const truth_v boxes_index_inside = MASK(0 <= CAST(ix_v, box)) & MASK(CAST(ix_v, box) < g->K);
+        const truth_v boxes_index_box_inside = MASK(0 <= CAST(ix_v, box)) & MASK(CAST(ix_v, box) < g->K);
         T_wide_v p2 = (T_wide_v)0.0f;
-        if (any_lane(boxes_index_inside)) {
+        if (any_lane(boxes_index_box_inside)) {
             const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, at_lanes(&g->boxes_at, here) + CAST(ix_v, box) * g->boxes_per_step
-                + boxes_index * g->boxes_per_step_2, g->boxes_reach, boxes_index_inside & (MASK(0 <= boxes_index) & MASK(boxes_index < 4))
-                & live_lanes(live));
-            p2 = SELECT(T_wide_v, boxes_index_inside, boxes_read + CAST(T_wide_v, FLOORDIV(ix_v, boxes_index, (ix_v)2)), p2);
+                + boxes_index * g->boxes_per_step_2, g->boxes_reach, boxes_index_box_inside & (MASK(0 <= boxes_index)
+                & MASK(boxes_index < 4)) & live_lanes(live));
+            p2 = SELECT(T_wide_v, boxes_index_box_inside, boxes_read + CAST(T_wide_v, FLOORDIV(ix_v, boxes_index, (ix_v)2)), p2);
         }
         T_wide_v q = (T_wide_v)0.0f;
-        if (any_lane(boxes_index_inside)) {
+        if (any_lane(boxes_index_box_inside)) {
             const ix_v q_place = boxes_index + 2;
             const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, at_lanes(&g->boxes_at_2, here) + CAST(ix_v, box) * g->boxes_per_step
-                + boxes_index * g->boxes_per_step_2, g->boxes_reach, boxes_index_inside & (MASK(0 <= q_place) & MASK(q_place < 4))
+                + boxes_index * g->boxes_per_step_2, g->boxes_reach, boxes_index_box_inside & (MASK(0 <= q_place) & MASK(q_place < 4))
                 & live_lanes(live));
-            q = SELECT(T_wide_v, boxes_index_inside, boxes_read + CAST(T_wide_v, FLOORDIV(ix_v, q_place, (ix_v)2)), q);
+            q = SELECT(T_wide_v, boxes_index_box_inside, boxes_read + CAST(T_wide_v, FLOORDIV(ix_v, q_place, (ix_v)2)), q);
         }
         WRITE(T_wide_t, data.nms_corners, across(&g->nms_corners_at, here, 0), live, SELECT(T_wide_v, MASK(d < 2), MIN(T_wide_v, p2, q),
             MAX(T_wide_v, p2, q)));
@@ -539,18 +541,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const i64 box_choice = n < g->K ? (n < g->K ? data.top_k_indices_2[affine_at(&g->top_k_indices_2_at, p)] : 0L) : -1L;
     const i32 box = (i32)box_choice;
     const truth boxes_index_inside = 0 <= (ix)box && (ix)box < g->K;
-    const ix boxes_index = MOD(ix, d, 2);
+    const ix boxes_index_d = MOD(ix, d, 2);
     T_wide_t p2 = (T_wide_t)0.0f;
     if (boxes_index_inside) {
-        const T_wide_t boxes_read = boxes_index_inside && (0 <= boxes_index && boxes_index < 4) ? data.boxes[affine_at(&g->boxes_at, p)
-            + (ix)box * g->boxes_per_step + boxes_index * g->boxes_per_step_2] : (T_wide_t)0.0f;
-        p2 = boxes_read + (T_wide_t)FLOORDIV(ix, boxes_index, 2);
+        const T_wide_t boxes_read = boxes_index_inside && (0 <= boxes_index_d && boxes_index_d < 4) ? data.boxes[affine_at(&g->boxes_at, p)
+            + (ix)box * g->boxes_per_step + boxes_index_d * g->boxes_per_step_2] : (T_wide_t)0.0f;
+        p2 = boxes_read + (T_wide_t)FLOORDIV(ix, boxes_index_d, 2);
     }
     T_wide_t q = (T_wide_t)0.0f;
     if (boxes_index_inside) {
-        const ix q_place = boxes_index + 2;
+        const ix q_place = boxes_index_d + 2;
         const T_wide_t boxes_read = boxes_index_inside && (0 <= q_place && q_place < 4) ? data.boxes[affine_at(&g->boxes_at_2, p) + (ix)box
-            * g->boxes_per_step + boxes_index * g->boxes_per_step_2] : (T_wide_t)0.0f;
+            * g->boxes_per_step + boxes_index_d * g->boxes_per_step_2] : (T_wide_t)0.0f;
         q = boxes_read + (T_wide_t)FLOORDIV(ix, q_place, 2);
     }
     data.nms_corners[affine_at(&g->nms_corners_at, p)] = d < 2 ? MIN(T_wide_t, p2, q) : MAX(T_wide_t, p2, q);
@@ -589,47 +591,48 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
     const T_wide_t shrinking = IS(T_wide_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
     u64_v nms_rivals_sum = (u64_v)0uL;
     UNROLL_8 for (ix e = 0; e < 64; e++) {
-        const T_wide_v nms_corners_read_5 = READ(T_wide_t, data.nms_corners, across(&g->nms_corners_at_5, p, e * g->nms_corners_per_e),
+        const T_wide_v nms_corners_read_e = READ(T_wide_t, data.nms_corners, across(&g->nms_corners_at_5, p, e * g->nms_corners_per_e),
             live, g->nms_corners_reach);
-        const T_wide_v nms_corners_read_6 = READ(T_wide_t, data.nms_corners, across(&g->nms_corners_at_6, p, e * g->nms_corners_per_e),
+        const T_wide_v nms_corners_read_5 = READ(T_wide_t, data.nms_corners, across(&g->nms_corners_at_6, p, e * g->nms_corners_per_e),
             live, g->nms_corners_reach);
-        const T_wide_v gained_union_difference_3 = nms_corners_read_5 - nms_corners_read_6;
-        const T_wide_v nms_corners_read_7 = READ(T_wide_t, data.nms_corners, across(&g->nms_corners_at_7, p, e * g->nms_corners_per_e),
+        const T_wide_v e_difference = nms_corners_read_e - nms_corners_read_5;
+        const T_wide_v nms_corners_read_6 = READ(T_wide_t, data.nms_corners, across(&g->nms_corners_at_7, p, e * g->nms_corners_per_e),
             live, g->nms_corners_reach);
-        const T_wide_v nms_corners_read_8 = READ(T_wide_t, data.nms_corners, across(&g->nms_corners_at_8, p, e * g->nms_corners_per_e),
+        const T_wide_v nms_corners_read_7 = READ(T_wide_t, data.nms_corners, across(&g->nms_corners_at_8, p, e * g->nms_corners_per_e),
             live, g->nms_corners_reach);
-        const T_wide_v gained_union_difference_4 = nms_corners_read_7 - nms_corners_read_8;
-        const T_wide_v common_min = MIN(T_wide_v, nms_corners_read, nms_corners_read_5);
-        const T_wide_v common_max = MAX(T_wide_v, nms_corners_read_2, nms_corners_read_6);
+        const T_wide_v gained_union_difference_3 = nms_corners_read_6 - nms_corners_read_7;
+        const T_wide_v common_min = MIN(T_wide_v, nms_corners_read, nms_corners_read_e);
+        const T_wide_v common_max = MAX(T_wide_v, nms_corners_read_2, nms_corners_read_5);
         const T_wide_v common_difference = common_min - common_max;
-        const T_wide_v common_min_2 = MIN(T_wide_v, nms_corners_read_3, nms_corners_read_7);
-        const T_wide_v common_max_2 = MAX(T_wide_v, nms_corners_read_4, nms_corners_read_8);
+        const T_wide_v common_min_2 = MIN(T_wide_v, nms_corners_read_3, nms_corners_read_6);
+        const T_wide_v common_max_2 = MAX(T_wide_v, nms_corners_read_4, nms_corners_read_7);
         const T_wide_v common_difference_2 = common_min_2 - common_max_2;
         const T_wide_v common = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, common_difference * (T_wide_t)1.0f, (T_wide_v)0.0f),
             MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
-        const T_wide_v my_union = union_value + ROUNDED_PRODUCT(T_wide_v, gained_union_difference_3 * (T_wide_t)1.0f,
-            gained_union_difference_4 * (T_wide_t)1.0f) - common;
+        const T_wide_v my_union = union_value + ROUNDED_PRODUCT(T_wide_v, e_difference * (T_wide_t)1.0f, gained_union_difference_3
+            * (T_wide_t)1.0f) - common;
         const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
-        const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
-            common_difference * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
-            common_max, gained_union_choice))), (T_wide_v)0.0f), MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
-            common_difference_2 * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
-            common_max_2, gained_union_choice))), (T_wide_v)0.0f));
+        const T_wide_v common_growing = ROUNDED_PRODUCT(T_wide_v,
+            MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), common_difference * gained_union_choice,
+            MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max, gained_union_choice))),
+            (T_wide_v)0.0f), MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), common_difference_2
+            * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max_2,
+            gained_union_choice))), (T_wide_v)0.0f));
         const T_wide_v gained_union_value = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
             gained_union_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_corners_read, gained_union_choice)
             - ROUNDED_PRODUCT(T_wide_v, nms_corners_read_2, gained_union_choice)),
             SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_2 * gained_union_choice,
             ROUNDED_PRODUCT(T_wide_v, nms_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, nms_corners_read_4,
             gained_union_choice)));
-        const T_wide_v gained_union_value_2 = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
-            gained_union_difference_3 * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_corners_read_5, gained_union_choice)
-            - ROUNDED_PRODUCT(T_wide_v, nms_corners_read_6, gained_union_choice)),
-            SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_4 * gained_union_choice,
-            ROUNDED_PRODUCT(T_wide_v, nms_corners_read_7, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, nms_corners_read_8,
+        const T_wide_v e_value = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+            e_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_corners_read_e, gained_union_choice)
+            - ROUNDED_PRODUCT(T_wide_v, nms_corners_read_5, gained_union_choice)),
+            SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_3 * gained_union_choice,
+            ROUNDED_PRODUCT(T_wide_v, nms_corners_read_6, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, nms_corners_read_7,
             gained_union_choice)));
-        const T_wide_v gained_union = gained_union_value + gained_union_value_2 - common_2;
+        const T_wide_v gained_union = gained_union_value + e_value - common_growing;
         const truth_v nms_rivals_test = MASK(g->threshold < SELECT(T_wide_v, MASK(my_union < tiny_sum)
-            | MASK(my_union == (T_wide_t)INFINITY) | ISNAN(T_wide_v, my_union), common_2 / gained_union, common / my_union));
+            | MASK(my_union == (T_wide_t)INFINITY) | ISNAN(T_wide_v, my_union), common_growing / gained_union, common / my_union));
         nms_rivals_sum = add_u64_v(nms_rivals_sum, SELECT(u64_v, nms_rivals_test, (u64_v)(shl_u64(1uL, (u64)e)), (u64_v)0uL));
     }
     write_u64(data.nms_rivals, across(&g->nms_rivals_at, p, 0), live, nms_rivals_sum);
@@ -713,12 +716,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             g->nms_kept_corners_per_s, 0), live, g->nms_kept_corners_reach);
         const T_wide_v nms_kept_corners_read_2 = READ(T_wide_t, data.nms_kept_corners, along_row(&g->nms_kept_corners_at_2, p, s,
             g->nms_kept_corners_per_s, 0), live, g->nms_kept_corners_reach);
-        const T_wide_v gained_union_difference_3 = nms_kept_corners_read - nms_kept_corners_read_2;
+        const T_wide_v s_difference = nms_kept_corners_read - nms_kept_corners_read_2;
         const T_wide_v nms_kept_corners_read_3 = READ(T_wide_t, data.nms_kept_corners, along_row(&g->nms_kept_corners_at_3, p, s,
             g->nms_kept_corners_per_s, 0), live, g->nms_kept_corners_reach);
         const T_wide_v nms_kept_corners_read_4 = READ(T_wide_t, data.nms_kept_corners, along_row(&g->nms_kept_corners_at_4, p, s,
             g->nms_kept_corners_per_s, 0), live, g->nms_kept_corners_reach);
-        const T_wide_v gained_union_difference_4 = nms_kept_corners_read_3 - nms_kept_corners_read_4;
+        const T_wide_v gained_union_difference_3 = nms_kept_corners_read_3 - nms_kept_corners_read_4;
         const T_wide_v common_min = MIN(T_wide_v, (T_wide_v)nms_corners_read, nms_kept_corners_read);
         const T_wide_v common_max = MAX(T_wide_v, (T_wide_v)nms_corners_read_2, nms_kept_corners_read_2);
         const T_wide_v common_difference = common_min - common_max;
@@ -727,29 +730,30 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         const T_wide_v common_difference_2 = common_min_2 - common_max_2;
         const T_wide_v common = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, common_difference * (T_wide_t)1.0f, (T_wide_v)0.0f),
             MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
-        const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, gained_union_difference_3 * (T_wide_t)1.0f, gained_union_difference_4
-            * (T_wide_t)1.0f, (T_wide_v)union_value) - common;
+        const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, s_difference * (T_wide_t)1.0f, gained_union_difference_3 * (T_wide_t)1.0f,
+            (T_wide_v)union_value) - common;
         const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
-        const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
-            common_difference * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
-            common_max, gained_union_choice))), (T_wide_v)0.0f), MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
-            common_difference_2 * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
-            common_max_2, gained_union_choice))), (T_wide_v)0.0f));
+        const T_wide_v common_growing = ROUNDED_PRODUCT(T_wide_v,
+            MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), common_difference * gained_union_choice,
+            MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max, gained_union_choice))),
+            (T_wide_v)0.0f), MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), common_difference_2
+            * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max_2,
+            gained_union_choice))), (T_wide_v)0.0f));
         const T_wide_v gained_union_value = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
             gained_union_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, (T_wide_v)nms_corners_read, gained_union_choice)
             - ROUNDED_PRODUCT(T_wide_v, (T_wide_v)nms_corners_read_2, gained_union_choice)),
             SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_2 * gained_union_choice,
             ROUNDED_PRODUCT(T_wide_v, (T_wide_v)nms_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v,
             (T_wide_v)nms_corners_read_4, gained_union_choice)));
-        const T_wide_v gained_union_value_2 = MULTIPLY_ADD(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
-            gained_union_difference_3 * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read, gained_union_choice)
+        const T_wide_v s_value = MULTIPLY_ADD(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+            s_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read, gained_union_choice)
             - ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read_2, gained_union_choice)),
-            SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_4 * gained_union_choice,
+            SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_3 * gained_union_choice,
             ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read_4,
             gained_union_choice)), gained_union_value);
-        const T_wide_v gained_union = gained_union_value_2 - common_2;
+        const T_wide_v gained_union = s_value - common_growing;
         const truth_v beaten_test = MASK(g->threshold < SELECT(T_wide_v, MASK(my_union < tiny_sum) | MASK(my_union == (T_wide_t)INFINITY)
-            | ISNAN(T_wide_v, my_union), common_2 / gained_union, common / my_union));
+            | ISNAN(T_wide_v, my_union), common_growing / gained_union, common / my_union));
         TAKE_MAX(i32, beaten_max_so_far, (beaten_test ? (i32_v)1 : (i32_v)0), live, due);
     });
     i32 beaten_max;
@@ -795,12 +799,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             s * g->nms_kept_corners_per_s), live, g->nms_kept_corners_reach);
         const T_wide_v nms_kept_corners_read_2 = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_2, p,
             s * g->nms_kept_corners_per_s), live, g->nms_kept_corners_reach);
-        const T_wide_v gained_union_difference_3 = nms_kept_corners_read - nms_kept_corners_read_2;
+        const T_wide_v s_difference = nms_kept_corners_read - nms_kept_corners_read_2;
         const T_wide_v nms_kept_corners_read_3 = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_3, p,
             s * g->nms_kept_corners_per_s), live, g->nms_kept_corners_reach);
         const T_wide_v nms_kept_corners_read_4 = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_4, p,
             s * g->nms_kept_corners_per_s), live, g->nms_kept_corners_reach);
-        const T_wide_v gained_union_difference_4 = nms_kept_corners_read_3 - nms_kept_corners_read_4;
+        const T_wide_v gained_union_difference_3 = nms_kept_corners_read_3 - nms_kept_corners_read_4;
         const T_wide_v common_min = MIN(T_wide_v, nms_corners_read, nms_kept_corners_read);
         const T_wide_v common_max = MAX(T_wide_v, nms_corners_read_2, nms_kept_corners_read_2);
         const T_wide_v common_difference = common_min - common_max;
@@ -809,29 +813,30 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const T_wide_v common_difference_2 = common_min_2 - common_max_2;
         const T_wide_v common = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, common_difference * (T_wide_t)1.0f, (T_wide_v)0.0f),
             MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
-        const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, gained_union_difference_3 * (T_wide_t)1.0f, gained_union_difference_4
-            * (T_wide_t)1.0f, union_value) - common;
+        const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, s_difference * (T_wide_t)1.0f, gained_union_difference_3 * (T_wide_t)1.0f,
+            union_value) - common;
         const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
-        const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
-            common_difference * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
-            common_max, gained_union_choice))), (T_wide_v)0.0f), MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
-            common_difference_2 * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
-            common_max_2, gained_union_choice))), (T_wide_v)0.0f));
+        const T_wide_v common_growing = ROUNDED_PRODUCT(T_wide_v,
+            MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), common_difference * gained_union_choice,
+            MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max, gained_union_choice))),
+            (T_wide_v)0.0f), MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), common_difference_2
+            * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max_2,
+            gained_union_choice))), (T_wide_v)0.0f));
         const T_wide_v gained_union_value = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
             gained_union_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_corners_read, gained_union_choice)
             - ROUNDED_PRODUCT(T_wide_v, nms_corners_read_2, gained_union_choice)),
             SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_2 * gained_union_choice,
             ROUNDED_PRODUCT(T_wide_v, nms_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, nms_corners_read_4,
             gained_union_choice)));
-        const T_wide_v gained_union_value_2 = MULTIPLY_ADD(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
-            gained_union_difference_3 * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read, gained_union_choice)
+        const T_wide_v s_value = MULTIPLY_ADD(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+            s_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read, gained_union_choice)
             - ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read_2, gained_union_choice)),
-            SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_4 * gained_union_choice,
+            SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_3 * gained_union_choice,
             ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read_4,
             gained_union_choice)), gained_union_value);
-        const T_wide_v gained_union = gained_union_value_2 - common_2;
+        const T_wide_v gained_union = s_value - common_growing;
         const truth_v beaten_test = MASK(g->threshold < SELECT(T_wide_v, MASK(my_union < tiny_sum) | MASK(my_union == (T_wide_t)INFINITY)
-            | ISNAN(T_wide_v, my_union), common_2 / gained_union, common / my_union));
+            | ISNAN(T_wide_v, my_union), common_growing / gained_union, common / my_union));
         if (due) beaten_max = max_i32_v(beaten_max, beaten_test ? (i32_v)1 : (i32_v)0);
     });
     COMBINE_COLUMNS_MAX(i32, team, live, 0, 0, beaten_max);
@@ -889,12 +894,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         const T_wide_t nms_kept_corners_read = data.nms_kept_corners[affine_at(&g->nms_kept_corners_at, p) + s * g->nms_kept_corners_per_s];
         const T_wide_t nms_kept_corners_read_2 = data.nms_kept_corners[affine_at(&g->nms_kept_corners_at_2, p) + s
             * g->nms_kept_corners_per_s];
-        const T_wide_t gained_union_difference_3 = nms_kept_corners_read - nms_kept_corners_read_2;
+        const T_wide_t s_difference = nms_kept_corners_read - nms_kept_corners_read_2;
         const T_wide_t nms_kept_corners_read_3 = data.nms_kept_corners[affine_at(&g->nms_kept_corners_at_3, p) + s
             * g->nms_kept_corners_per_s];
         const T_wide_t nms_kept_corners_read_4 = data.nms_kept_corners[affine_at(&g->nms_kept_corners_at_4, p) + s
             * g->nms_kept_corners_per_s];
-        const T_wide_t gained_union_difference_4 = nms_kept_corners_read_3 - nms_kept_corners_read_4;
+        const T_wide_t gained_union_difference_3 = nms_kept_corners_read_3 - nms_kept_corners_read_4;
         const T_wide_t common_min = MIN(T_wide_t, nms_corners_read, nms_kept_corners_read);
         const T_wide_t common_max = MAX(T_wide_t, nms_corners_read_2, nms_kept_corners_read_2);
         const T_wide_t common_difference = common_min - common_max;
@@ -903,28 +908,28 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         const T_wide_t common_difference_2 = common_min_2 - common_max_2;
         const T_wide_t common = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, common_difference * (T_wide_t)1.0f, (T_wide_t)0.0f),
             MAX(T_wide_t, common_difference_2 * (T_wide_t)1.0f, (T_wide_t)0.0f));
-        const T_wide_t my_union = MULTIPLY_ADD(T_wide_t, gained_union_difference_3 * (T_wide_t)1.0f, gained_union_difference_4
-            * (T_wide_t)1.0f, union_value) - common;
+        const T_wide_t my_union = MULTIPLY_ADD(T_wide_t, s_difference * (T_wide_t)1.0f, gained_union_difference_3 * (T_wide_t)1.0f,
+            union_value) - common;
         T_wide_t beaten_choice;
         if (my_union < tiny_sum || my_union == (T_wide_t)INFINITY || ISNAN(T_wide_t, my_union)) {
             const T_wide_t gained_union_choice = my_union < (T_wide_t)1.0f ? growing : shrinking;
-            const T_wide_t common_2 = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? common_difference
-                * gained_union_choice : MULTIPLY_ADD(T_wide_t, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_t, common_max,
-                gained_union_choice)), (T_wide_t)0.0f), MAX(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? common_difference_2
-                * gained_union_choice : MULTIPLY_ADD(T_wide_t, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_t, common_max_2,
-                gained_union_choice)), (T_wide_t)0.0f));
+            const T_wide_t common_growing = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, (T_wide_t)1.0f <= gained_union_choice
+                ? common_difference * gained_union_choice : MULTIPLY_ADD(T_wide_t, common_min, gained_union_choice,
+                -ROUNDED_PRODUCT(T_wide_t, common_max, gained_union_choice)), (T_wide_t)0.0f),
+                MAX(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? common_difference_2 * gained_union_choice : MULTIPLY_ADD(T_wide_t,
+                common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_t, common_max_2, gained_union_choice)), (T_wide_t)0.0f));
             const T_wide_t gained_union_value = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? gained_union_difference
                 * gained_union_choice : ROUNDED_PRODUCT(T_wide_t, nms_corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t,
                 nms_corners_read_2, gained_union_choice), (T_wide_t)1.0f <= gained_union_choice ? gained_union_difference_2
                 * gained_union_choice : ROUNDED_PRODUCT(T_wide_t, nms_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t,
                 nms_corners_read_4, gained_union_choice));
-            const T_wide_t gained_union_value_2 = MULTIPLY_ADD(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? gained_union_difference_3
-                * gained_union_choice : ROUNDED_PRODUCT(T_wide_t, nms_kept_corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t,
-                nms_kept_corners_read_2, gained_union_choice), (T_wide_t)1.0f <= gained_union_choice ? gained_union_difference_4
-                * gained_union_choice : ROUNDED_PRODUCT(T_wide_t, nms_kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t,
+            const T_wide_t s_value = MULTIPLY_ADD(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? s_difference * gained_union_choice
+                : ROUNDED_PRODUCT(T_wide_t, nms_kept_corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t, nms_kept_corners_read_2,
+                gained_union_choice), (T_wide_t)1.0f <= gained_union_choice ? gained_union_difference_3 * gained_union_choice
+                : ROUNDED_PRODUCT(T_wide_t, nms_kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t,
                 nms_kept_corners_read_4, gained_union_choice), gained_union_value);
-            const T_wide_t gained_union = gained_union_value_2 - common_2;
-            beaten_choice = common_2 / gained_union;
+            const T_wide_t gained_union = s_value - common_growing;
+            beaten_choice = common_growing / gained_union;
         } else {
             beaten_choice = common / my_union;
         }
@@ -1005,57 +1010,57 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         const truth_v fills = (nms_kept_read < 0) & MASK(s < SATURATE(ix_v, i32_v, nms_totals_read));
         const T_wide_v nms_kept_corners_read = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at, here, 0), live,
             g->nms_kept_corners_reach);
-        T_wide_v nms_kept_corners_choice = nms_kept_corners_read;
+        T_wide_v fills_choice = nms_kept_corners_read;
         if (any_lane(fills)) {
-            T_wide_v nms_kept_corners_choice_2 = (T_wide_v)0.0f;
+            T_wide_v nms_kept_corners_choice = (T_wide_v)0.0f;
             if (any_lane(nms_corners_inside)) {
                 const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, at_lanes(&g->nms_corners_at, here) + nms_corners_index
                     * g->nms_corners_per_step, g->nms_corners_reach, nms_corners_inside & live_lanes(live));
+                nms_kept_corners_choice = SELECT(T_wide_v, nms_corners_inside, nms_corners_read, nms_kept_corners_choice);
+            }
+            fills_choice = SELECT(T_wide_v, fills, nms_kept_corners_choice, fills_choice);
+        }
+        const T_wide_v nms_kept_corners_read_2 = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_2, here, 0), live,
+            g->nms_kept_corners_reach);
+        T_wide_v s_choice = nms_kept_corners_read_2;
+        if (any_lane(fills)) {
+            T_wide_v nms_kept_corners_choice = (T_wide_v)0.0f;
+            if (any_lane(nms_corners_inside)) {
+                const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, at_lanes(&g->nms_corners_at_2, here)
+                    + nms_corners_index * g->nms_corners_per_step, g->nms_corners_reach, nms_corners_inside & live_lanes(live));
+                nms_kept_corners_choice = SELECT(T_wide_v, nms_corners_inside, nms_corners_read, nms_kept_corners_choice);
+            }
+            s_choice = SELECT(T_wide_v, fills, nms_kept_corners_choice, s_choice);
+        }
+        const T_wide_v nms_kept_corners_read_3 = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_3, here, 0), live,
+            g->nms_kept_corners_reach);
+        T_wide_v nms_kept_corners_choice = nms_kept_corners_read_3;
+        if (any_lane(fills)) {
+            T_wide_v nms_kept_corners_choice_2 = (T_wide_v)0.0f;
+            if (any_lane(nms_corners_inside)) {
+                const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, at_lanes(&g->nms_corners_at_3, here)
+                    + nms_corners_index * g->nms_corners_per_step, g->nms_corners_reach, nms_corners_inside & live_lanes(live));
                 nms_kept_corners_choice_2 = SELECT(T_wide_v, nms_corners_inside, nms_corners_read, nms_kept_corners_choice_2);
             }
             nms_kept_corners_choice = SELECT(T_wide_v, fills, nms_kept_corners_choice_2, nms_kept_corners_choice);
         }
-        const T_wide_v nms_kept_corners_read_2 = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_2, here, 0), live,
+        const T_wide_v nms_kept_corners_read_4 = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_4, here, 0), live,
             g->nms_kept_corners_reach);
-        T_wide_v nms_kept_corners_choice_2 = nms_kept_corners_read_2;
+        T_wide_v nms_kept_corners_choice_2 = nms_kept_corners_read_4;
         if (any_lane(fills)) {
             T_wide_v nms_kept_corners_choice_3 = (T_wide_v)0.0f;
             if (any_lane(nms_corners_inside)) {
-                const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, at_lanes(&g->nms_corners_at_2, here)
+                const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, at_lanes(&g->nms_corners_at_4, here)
                     + nms_corners_index * g->nms_corners_per_step, g->nms_corners_reach, nms_corners_inside & live_lanes(live));
                 nms_kept_corners_choice_3 = SELECT(T_wide_v, nms_corners_inside, nms_corners_read, nms_kept_corners_choice_3);
             }
             nms_kept_corners_choice_2 = SELECT(T_wide_v, fills, nms_kept_corners_choice_3, nms_kept_corners_choice_2);
         }
-        const T_wide_v nms_kept_corners_read_3 = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_3, here, 0), live,
-            g->nms_kept_corners_reach);
-        T_wide_v nms_kept_corners_choice_3 = nms_kept_corners_read_3;
-        if (any_lane(fills)) {
-            T_wide_v nms_kept_corners_choice_4 = (T_wide_v)0.0f;
-            if (any_lane(nms_corners_inside)) {
-                const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, at_lanes(&g->nms_corners_at_3, here)
-                    + nms_corners_index * g->nms_corners_per_step, g->nms_corners_reach, nms_corners_inside & live_lanes(live));
-                nms_kept_corners_choice_4 = SELECT(T_wide_v, nms_corners_inside, nms_corners_read, nms_kept_corners_choice_4);
-            }
-            nms_kept_corners_choice_3 = SELECT(T_wide_v, fills, nms_kept_corners_choice_4, nms_kept_corners_choice_3);
-        }
-        const T_wide_v nms_kept_corners_read_4 = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_4, here, 0), live,
-            g->nms_kept_corners_reach);
-        T_wide_v nms_kept_corners_choice_4 = nms_kept_corners_read_4;
-        if (any_lane(fills)) {
-            T_wide_v nms_kept_corners_choice_5 = (T_wide_v)0.0f;
-            if (any_lane(nms_corners_inside)) {
-                const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, at_lanes(&g->nms_corners_at_4, here)
-                    + nms_corners_index * g->nms_corners_per_step, g->nms_corners_reach, nms_corners_inside & live_lanes(live));
-                nms_kept_corners_choice_5 = SELECT(T_wide_v, nms_corners_inside, nms_corners_read, nms_kept_corners_choice_5);
-            }
-            nms_kept_corners_choice_4 = SELECT(T_wide_v, fills, nms_kept_corners_choice_5, nms_kept_corners_choice_4);
-        }
         WRITE(i32, data.nms_kept, across(&g->nms_kept_at, here, 0), live, CAST(i32_v, SELECT(i64_v, fills, n, CAST(i64_v, nms_kept_read))));
-        WRITE(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at, here, 0), live, nms_kept_corners_choice);
-        WRITE(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_2, here, 0), live, nms_kept_corners_choice_2);
-        WRITE(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_3, here, 0), live, nms_kept_corners_choice_3);
-        WRITE(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_4, here, 0), live, nms_kept_corners_choice_4);
+        WRITE(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at, here, 0), live, fills_choice);
+        WRITE(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_2, here, 0), live, s_choice);
+        WRITE(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_3, here, 0), live, nms_kept_corners_choice);
+        WRITE(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_4, here, 0), live, nms_kept_corners_choice_2);
     }
 }
 

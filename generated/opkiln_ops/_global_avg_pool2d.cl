@@ -132,7 +132,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE_ROW_SUM(T_sum_3_t, team, 1, 1, shares);
     if (runs(team, 2) && leads(team)) {
         const T_mixed_t total_2 = CONVERT(T_mixed_t, T_sum_2_t, total);
-        T_mixed_2_t y_choice;
+        T_mixed_2_t up_choice;
         if (IS_INTEGER(T_t)) {
             const T_integer_t base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_integer_t, T_sum_3_t, shares) : (T_integer_t)0;
             const T_mixed_t rest = SUB(T_mixed_t, total_2, CONVERT(T_mixed_t, T_integer_t,
@@ -143,14 +143,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
                 g->H_times_W_as_number));
             const truth up = lacking < up_remainder || (up_remainder == lacking && (CONVERT(T_integer_2_t, T_mixed_t, y_sum)
                 & (T_integer_2_t)1) == (T_integer_2_t)1);
-            y_choice = CONVERT(T_mixed_2_t, T_mixed_t, up ? ADD(T_mixed_t, y_sum, (T_mixed_t)1) : y_sum);
+            up_choice = CONVERT(T_mixed_2_t, T_mixed_t, up ? ADD(T_mixed_t, y_sum, (T_mixed_t)1) : y_sum);
         } else {
-            T_float_t y_choice_2;
+            T_float_t y_choice;
             if (IS_QUANTIZED(T_t)) {
-                y_choice_2 = (T_float_t)(round_f32((f32)total * (g->x_scale / g->y_scale) / g->H_times_W_as_float) * g->y_scale);
+                y_choice = (T_float_t)(round_f32((f32)total * (g->x_scale / g->y_scale) / g->H_times_W_as_float) * g->y_scale);
             } else {
                 const truth y_test = has_run(team, 2) && (!IS(T_t, f16) && !((T_float_t)ABS(T_mixed_t, total_2) < (T_float_t)INFINITY));
-                y_choice_2 = (T_float_t)total / g->H_times_W_as_float_2;
+                y_choice = (T_float_t)total / g->H_times_W_as_float_2;
                 if (seldom(y_test)) {
                     T_sum_3_t shares_sum = (T_sum_3_t)0, shares_sum_levels[3] = {(T_sum_3_t)0};
                     NO_UNROLL for (ix uv = 0; uv < g->H_times_W; uv++) {
@@ -162,20 +162,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
                     }
                     ADD_LEVELS(T_sum_3_t, shares_sum, shares_sum_levels, g->H_times_W);
                     const T_float_t y_ratio = (T_float_t)shares_sum / g->H_times_W_as_float_2;
-                    y_choice_2 = y_ratio;
+                    y_choice = y_ratio;
                     if (!ISINF(T_float_t, y_ratio)) {
                         const T_wide_t shrinking_2 = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
                             : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f);
                         const T_wide_t largest_finite = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
                             REAL(T_float_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f);
-                        y_choice_2 = MIN(T_float_t, MAX(T_float_t, y_ratio / (T_float_t)shrinking_2, (T_float_t)NEG(T_wide_t,
+                        y_choice = MIN(T_float_t, MAX(T_float_t, y_ratio / (T_float_t)shrinking_2, (T_float_t)NEG(T_wide_t,
                             largest_finite)), (T_float_t)largest_finite);
                     }
                 }
             }
-            y_choice = CONVERT(T_mixed_2_t, T_float_t, y_choice_2);
+            up_choice = CONVERT(T_mixed_2_t, T_float_t, y_choice);
         }
-        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_mixed_2_t, y_choice, g->y_scale, g->y_zero_point);
+        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_mixed_2_t, up_choice, g->y_scale, g->y_zero_point);
     }
 }
 
@@ -233,7 +233,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     if (IS_INTEGER(T_t) && (IS(T_t, i64) || IS(T_t, u64))) COMBINE_COLUMNS_SUM(T_sum_3_t, team, live, 1, 1, shares);
     if (runs(team, 2) && leads(team)) {
         const T_mixed_v total_2 = CONVERT(T_mixed_v, T_sum_2_v, total);
-        T_mixed_2_v y_choice;
+        T_mixed_2_v up_choice;
         if (IS_INTEGER(T_t)) {
             const T_integer_v base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_integer_v, T_sum_3_v, shares) : (T_integer_v)0;
             const T_mixed_v rest = SUB(T_mixed_v, total_2, CONVERT(T_mixed_v, T_integer_v,
@@ -244,16 +244,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
                 (T_mixed_v)(g->H_times_W_as_number)));
             const truth_v up = MASK(lacking < up_remainder) | (MASK(up_remainder == lacking)
                 & MASK((CONVERT(T_integer_2_v, T_mixed_v, y_sum) & (T_integer_2_t)1) == (T_integer_2_t)1));
-            y_choice = CONVERT(T_mixed_2_v, T_mixed_v, SELECT(T_mixed_v, up, ADD(T_mixed_v, y_sum, (T_mixed_v)1), y_sum));
+            up_choice = CONVERT(T_mixed_2_v, T_mixed_v, SELECT(T_mixed_v, up, ADD(T_mixed_v, y_sum, (T_mixed_v)1), y_sum));
         } else {
-            T_float_v y_choice_2;
+            T_float_v y_choice;
             if (IS_QUANTIZED(T_t)) {
-                y_choice_2 = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / g->H_times_W_as_float)
+                y_choice = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / g->H_times_W_as_float)
                     * g->y_scale);
             } else {
                 const truth_v y_test = EVERY(has_run(team, 2)) & (EVERY(!IS(T_t, f16)) & !MASK(CAST(T_float_v, ABS(T_mixed_v, total_2))
                     < (T_float_t)INFINITY));
-                y_choice_2 = CAST(T_float_v, total) / g->H_times_W_as_float_2;
+                y_choice = CAST(T_float_v, total) / g->H_times_W_as_float_2;
                 if (seldom(any_lane(y_test))) {
                     T_sum_3_v shares_sum = (T_sum_3_v)0, shares_sum_levels[3] = {(T_sum_3_v)0};
                     NO_UNROLL for (ix uv = 0; uv < g->H_times_W; uv++) {
@@ -269,14 +269,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
                         : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f);
                     const T_wide_t largest_finite = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 1.7976931348623157e+308))
                         : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f);
-                    y_choice_2 = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio,
+                    y_choice = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio,
                         MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)shrinking_2,
-                        (T_float_v)((T_float_t)NEG(T_wide_t, largest_finite))), (T_float_v)((T_float_t)largest_finite))), y_choice_2);
+                        (T_float_v)((T_float_t)NEG(T_wide_t, largest_finite))), (T_float_v)((T_float_t)largest_finite))), y_choice);
                 }
             }
-            y_choice = CONVERT(T_mixed_2_v, T_float_v, y_choice_2);
+            up_choice = CONVERT(T_mixed_2_v, T_float_v, y_choice);
         }
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_mixed_2_v, y_choice, g->y_scale, g->y_zero_point));
+        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_mixed_2_v, up_choice, g->y_scale, g->y_zero_point));
     }
 }
 
@@ -337,7 +337,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_mixed_t total_2 = CONVERT(T_mixed_t, T_sum_2_t, total);
     const T_sum_t shrinking = IS(T_t, f64) ? CONVERT(T_sum_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
         : CONVERT(T_sum_t, T_wide_t, CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f));
-    T_mixed_2_t y_choice;
+    T_mixed_2_t rest_choice;
     if (IS_INTEGER(T_t)) {
         T_integer_t base = (T_integer_t)0;
         if (IS(T_t, i64) || IS(T_t, u64)) {
@@ -363,15 +363,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             base = CONVERT(T_integer_t, T_sum_3_t, shares);
         }
         const T_mixed_t rest = SUB(T_mixed_t, total_2, CONVERT(T_mixed_t, T_integer_t, MUL(T_integer_t, base, g->H_times_W_as_integer)));
-        y_choice = CONVERT(T_mixed_2_t, T_mixed_t, fn_rounded(g->H_times_W_as_number, MOD(T_mixed_t, rest, g->H_times_W_as_number),
+        rest_choice = CONVERT(T_mixed_2_t, T_mixed_t, fn_rounded(g->H_times_W_as_number, MOD(T_mixed_t, rest, g->H_times_W_as_number),
             ADD(T_mixed_t, CONVERT(T_mixed_t, T_integer_t, base), FLOORDIV(T_mixed_t, rest, g->H_times_W_as_number))));
     } else {
-        T_float_t y_choice_2;
+        T_float_t y_choice;
         if (IS_QUANTIZED(T_t)) {
-            y_choice_2 = (T_float_t)(round_f32((f32)total * (g->x_scale / g->y_scale) / g->H_times_W_as_float) * g->y_scale);
+            y_choice = (T_float_t)(round_f32((f32)total * (g->x_scale / g->y_scale) / g->H_times_W_as_float) * g->y_scale);
         } else {
             const truth y_test = !IS(T_t, f16) && !((T_float_t)ABS(T_mixed_t, total_2) < (T_float_t)INFINITY);
-            y_choice_2 = (T_float_t)total / g->H_times_W_as_float_2;
+            y_choice = (T_float_t)total / g->H_times_W_as_float_2;
             if (seldom(y_test)) {
                 T_sum_3_t shares_sum = (T_sum_3_t)0, shares_sum_levels[3] = {(T_sum_3_t)0};
                 NO_UNROLL for (ix uv = 0; uv < g->H_times_W; uv++) {
@@ -393,20 +393,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
                 }
                 ADD_LEVELS(T_sum_3_t, shares_sum, shares_sum_levels, g->H_times_W);
                 const T_float_t y_ratio = (T_float_t)shares_sum / g->H_times_W_as_float_2;
-                y_choice_2 = y_ratio;
+                y_choice = y_ratio;
                 if (!ISINF(T_float_t, y_ratio)) {
                     const T_wide_t shrinking_2 = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
                         : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f);
                     const T_wide_t largest_finite = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 1.7976931348623157e+308))
                         : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f);
-                    y_choice_2 = MIN(T_float_t, MAX(T_float_t, y_ratio / (T_float_t)shrinking_2, (T_float_t)NEG(T_wide_t, largest_finite)),
+                    y_choice = MIN(T_float_t, MAX(T_float_t, y_ratio / (T_float_t)shrinking_2, (T_float_t)NEG(T_wide_t, largest_finite)),
                         (T_float_t)largest_finite);
                 }
             }
         }
-        y_choice = CONVERT(T_mixed_2_t, T_float_t, y_choice_2);
+        rest_choice = CONVERT(T_mixed_2_t, T_float_t, y_choice);
     }
-    data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_mixed_2_t, y_choice, g->y_scale, g->y_zero_point);
+    data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_mixed_2_t, rest_choice, g->y_scale, g->y_zero_point);
 }
 
 #include "frames/general.cl"

@@ -47,9 +47,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         T_wide_v m_sum = (T_wide_v)0.0f;
         T_wide_v m_sum_levels[3] = {(T_wide_v)0};
         for (ix m = 0; m < g->M; m++) {
-            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at_2, p, s, g->x_per_s, m * g->x_per_m), live,
+            const T_wide_v x_value_m = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at_2, p, s, g->x_per_s, m * g->x_per_m), live,
                 g->x_reach));
-            m_sum += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)variance_converted) - variance_value,
+            m_sum += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_m, (T_wide_v)variance_converted) - variance_value,
                 (T_wide_v)1.0f);
             CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
         }
@@ -65,18 +65,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     // Pass 2: variance_sum.
     RUNNING(T_wide_t) variance_sum_so_far = (RUNNING(T_wide_t))0.0f, variance_sum_levels[3] = {(RUNNING(T_wide_t))0};
     if (runs(team, 1)) EACH_VECTOR(team, g->size_of_S, skew, s, live, slot, due, count, {
-        T_wide_v m_sum = (T_wide_v)0.0f;
-        T_wide_v m_sum_levels[3] = {(T_wide_v)0};
+        T_wide_v m_sum_centre = (T_wide_v)0.0f;
+        T_wide_v m_sum_centre_levels[3] = {(T_wide_v)0};
         for (ix m = 0; m < g->M; m++) {
-            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at_2, p, s, g->x_per_s, m * g->x_per_m), live,
+            const T_wide_v x_value_s = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at_2, p, s, g->x_per_s, m * g->x_per_m), live,
                 g->x_reach));
-            const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2,
+            const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_s,
                 (T_wide_v)variance_converted) - variance_value, (T_wide_v)1.0f) - centre;
-            m_sum += variance_difference * variance_difference;
-            CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
+            m_sum_centre += variance_difference * variance_difference;
+            CARRY(T_wide_v, m_sum_centre, m_sum_centre_levels, (m + 1));
         }
-        ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
-        TAKE_SUM(T_wide_t, variance_sum_so_far, m_sum, live, due);
+        ADD_LEVELS(T_wide_v, m_sum_centre, m_sum_centre_levels, g->M);
+        TAKE_SUM(T_wide_t, variance_sum_so_far, m_sum_centre, live, due);
         CARRY(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, count);
     });
     ADD_LEVELS(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, most_count(g->size_of_S, VEC));
@@ -85,13 +85,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     COMBINE_ROW_SUM(T_wide_t, team, 1, 1, variance_sum);
     if (runs(team, 2) && leads(team)) {
         const T_mixed_t unit = MUL(T_mixed_t, variance_choice, (T_mixed_t)1);
-        const T_wide_t variance_converted_2 = (T_wide_t)unit;
+        const T_wide_t unit_converted = (T_wide_t)unit;
         const T_wide_t variance = variance_sum / g->M_times_size_of_S_as_float;
-        const T_wide_t variance_2 = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted_2, variance_converted_2, variance);
-        const truth factors_test = has_run(team, 2) && (!IS(T_t, f16) && (variance_2 < tiny_sum || variance_2 == (T_wide_t)INFINITY
-            || ISNAN(T_wide_t, variance_2)));
+        const T_wide_t variance_unit = MULTIPLY_ADD(T_wide_t, g->eps * unit_converted, unit_converted, variance);
+        const truth factors_test = has_run(team, 2) && (!IS(T_t, f16) && (variance_unit < tiny_sum || variance_unit == (T_wide_t)INFINITY
+            || ISNAN(T_wide_t, variance_unit)));
         T_wide_t gain;
-        if (variance_2 < (T_wide_t)1.0f) {
+        if (variance_unit < (T_wide_t)1.0f) {
             const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
             gain = growing;
         } else {
@@ -100,46 +100,47 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         }
         T_wide_t centre_choice = (T_wide_t)0.0f;
         if (seldom(factors_test)) {
-            T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
+            T_wide_t gain_sum = (T_wide_t)0.0f, gain_sum_levels[3] = {(T_wide_t)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
-                T_wide_t m_sum = (T_wide_t)0.0f, m_sum_levels[3] = {(T_wide_t)0};
+                T_wide_t m_sum_gain = (T_wide_t)0.0f, m_sum_gain_levels[3] = {(T_wide_t)0};
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
                     const T_wide_t x_value_2 = WIDEN(T_t, data.x[affine_at(&g->x_at_2, p) + m * g->x_per_m + s * g->x_per_s]);
-                    m_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, variance_converted) - variance_value, gain);
-                    CARRY(T_wide_t, m_sum, m_sum_levels, (m + 1));
+                    m_sum_gain += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, variance_converted) - variance_value,
+                        gain);
+                    CARRY(T_wide_t, m_sum_gain, m_sum_gain_levels, (m + 1));
                 }
-                ADD_LEVELS(T_wide_t, m_sum, m_sum_levels, g->M);
-                centre_sum_2 += m_sum;
-                CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (s + 1));
+                ADD_LEVELS(T_wide_t, m_sum_gain, m_sum_gain_levels, g->M);
+                gain_sum += m_sum_gain;
+                CARRY(T_wide_t, gain_sum, gain_sum_levels, (s + 1));
             }
-            ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->size_of_S);
-            centre_choice = centre_sum_2;
+            ADD_LEVELS(T_wide_t, gain_sum, gain_sum_levels, g->size_of_S);
+            centre_choice = gain_sum;
         }
-        const T_wide_t centre_2 = centre_choice / g->M_times_size_of_S_as_float;
-        T_wide_t factors_choice = variance_2;
+        const T_wide_t centre_gain = centre_choice / g->M_times_size_of_S_as_float;
+        T_wide_t factors_choice = variance_unit;
         if (seldom(factors_test)) {
-            const T_wide_t unit_2 = variance_converted * gain;
-            T_wide_t variance_sum_2 = (T_wide_t)0.0f, variance_sum_levels_2[3] = {(T_wide_t)0};
+            const T_wide_t unit_gain = variance_converted * gain;
+            T_wide_t growing_sum = (T_wide_t)0.0f, growing_sum_levels[3] = {(T_wide_t)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
-                T_wide_t m_sum = (T_wide_t)0.0f, m_sum_levels[3] = {(T_wide_t)0};
+                T_wide_t m_sum_growing = (T_wide_t)0.0f, m_sum_growing_levels[3] = {(T_wide_t)0};
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
                     const T_wide_t x_value_2 = WIDEN(T_t, data.x[affine_at(&g->x_at_2, p) + m * g->x_per_m + s * g->x_per_s]);
-                    const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, variance_converted)
-                        - variance_value, gain) - centre_2;
-                    m_sum += variance_difference * variance_difference;
-                    CARRY(T_wide_t, m_sum, m_sum_levels, (m + 1));
+                    const T_wide_t gain_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, variance_converted)
+                        - variance_value, gain) - centre_gain;
+                    m_sum_growing += gain_difference * gain_difference;
+                    CARRY(T_wide_t, m_sum_growing, m_sum_growing_levels, (m + 1));
                 }
-                ADD_LEVELS(T_wide_t, m_sum, m_sum_levels, g->M);
-                variance_sum_2 += m_sum;
-                CARRY(T_wide_t, variance_sum_2, variance_sum_levels_2, (s + 1));
+                ADD_LEVELS(T_wide_t, m_sum_growing, m_sum_growing_levels, g->M);
+                growing_sum += m_sum_growing;
+                CARRY(T_wide_t, growing_sum, growing_sum_levels, (s + 1));
             }
-            ADD_LEVELS(T_wide_t, variance_sum_2, variance_sum_levels_2, g->size_of_S);
-            const T_wide_t variance_3 = variance_sum_2 / g->M_times_size_of_S_as_float;
-            const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * unit_2, unit_2, variance_3);
+            ADD_LEVELS(T_wide_t, growing_sum, growing_sum_levels, g->size_of_S);
+            const T_wide_t variance_2 = growing_sum / g->M_times_size_of_S_as_float;
+            const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * unit_gain, unit_gain, variance_2);
             factors_choice = new_variance;
         }
         data.gains[affine_at(&g->gains_at, p)] = (T_wide_t)(factors_test ? CONVERT(T_mixed_t, T_wide_t, gain) : (T_mixed_t)1);
-        data.centres[affine_at(&g->centres_at, p)] = factors_test ? centre_2 : centre;
+        data.centres[affine_at(&g->centres_at, p)] = factors_test ? centre_gain : centre;
         data.factors[affine_at(&g->factors_at, p)] = RSQRT(T_wide_t, factors_choice);
     }
 }
@@ -180,9 +181,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         T_wide_v m_sum = (T_wide_v)0.0f;
         T_wide_v m_sum_levels[3] = {(T_wide_v)0};
         for (ix m = 0; m < g->M; m++) {
-            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
+            const T_wide_v x_value_m = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
                 g->x_reach));
-            m_sum += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted) - variance_value, (T_wide_v)1.0f);
+            m_sum += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_m, variance_converted) - variance_value, (T_wide_v)1.0f);
             CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
         }
         ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
@@ -195,77 +196,78 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     // Pass 2: variance_sum.
     T_wide_v variance_sum = (T_wide_v)0.0f, variance_sum_levels[3] = {(T_wide_v)0};
     if (runs(team, 1)) EACH_STEP(team, g->size_of_S, s, slot, due, count, {
-        T_wide_v m_sum = (T_wide_v)0.0f;
-        T_wide_v m_sum_levels[3] = {(T_wide_v)0};
+        T_wide_v m_sum_centre = (T_wide_v)0.0f;
+        T_wide_v m_sum_centre_levels[3] = {(T_wide_v)0};
         for (ix m = 0; m < g->M; m++) {
-            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
+            const T_wide_v x_value_s = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
                 g->x_reach));
-            const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted)
+            const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_s, variance_converted)
                 - variance_value, (T_wide_v)1.0f) - centre;
-            m_sum += variance_difference * variance_difference;
-            CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
+            m_sum_centre += variance_difference * variance_difference;
+            CARRY(T_wide_v, m_sum_centre, m_sum_centre_levels, (m + 1));
         }
-        ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
-        variance_sum += due ? m_sum : (T_wide_v)0.0f;
+        ADD_LEVELS(T_wide_v, m_sum_centre, m_sum_centre_levels, g->M);
+        variance_sum += due ? m_sum_centre : (T_wide_v)0.0f;
         CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
     });
     ADD_LEVELS(T_wide_v, variance_sum, variance_sum_levels, most_count(g->size_of_S, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 1, 1, variance_sum);
     if (runs(team, 2) && leads(team)) {
         const T_mixed_v unit = MUL(T_mixed_v, variance_choice, (T_mixed_v)1);
-        const T_wide_v variance_converted_2 = CAST(T_wide_v, unit);
+        const T_wide_v unit_converted = CAST(T_wide_v, unit);
         const T_wide_v variance = variance_sum / g->M_times_size_of_S_as_float;
-        const T_wide_v variance_2 = MULTIPLY_ADD(T_wide_v, g->eps * variance_converted_2, variance_converted_2, variance);
-        const truth_v factors_test = EVERY(has_run(team, 2)) & (EVERY(!IS(T_t, f16)) & (MASK(variance_2 < tiny_sum)
-            | MASK(variance_2 == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance_2)));
+        const T_wide_v variance_unit = MULTIPLY_ADD(T_wide_v, g->eps * unit_converted, unit_converted, variance);
+        const truth_v factors_test = EVERY(has_run(team, 2)) & (EVERY(!IS(T_t, f16)) & (MASK(variance_unit < tiny_sum)
+            | MASK(variance_unit == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance_unit)));
         const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
         const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
-        const T_wide_v gain = SELECT(T_wide_v, MASK(variance_2 < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
+        const T_wide_v gain = SELECT(T_wide_v, MASK(variance_unit < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
         T_wide_v centre_choice = (T_wide_v)0.0f;
         if (seldom(any_lane(factors_test))) {
-            T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
+            T_wide_v gain_sum = (T_wide_v)0.0f, gain_sum_levels[3] = {(T_wide_v)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
-                T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
+                T_wide_v m_sum_gain = (T_wide_v)0.0f, m_sum_gain_levels[3] = {(T_wide_v)0};
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
                     const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
                         g->x_reach));
-                    m_sum += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted) - variance_value, gain);
-                    CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
+                    m_sum_gain += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted) - variance_value,
+                        gain);
+                    CARRY(T_wide_v, m_sum_gain, m_sum_gain_levels, (m + 1));
                 }
-                ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
-                centre_sum_2 += m_sum;
-                CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, (s + 1));
+                ADD_LEVELS(T_wide_v, m_sum_gain, m_sum_gain_levels, g->M);
+                gain_sum += m_sum_gain;
+                CARRY(T_wide_v, gain_sum, gain_sum_levels, (s + 1));
             }
-            ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->size_of_S);
-            centre_choice = SELECT(T_wide_v, factors_test, centre_sum_2, centre_choice);
+            ADD_LEVELS(T_wide_v, gain_sum, gain_sum_levels, g->size_of_S);
+            centre_choice = SELECT(T_wide_v, factors_test, gain_sum, centre_choice);
         }
-        const T_wide_v centre_2 = centre_choice / g->M_times_size_of_S_as_float;
-        T_wide_v factors_choice = variance_2;
+        const T_wide_v centre_gain = centre_choice / g->M_times_size_of_S_as_float;
+        T_wide_v factors_choice = variance_unit;
         if (seldom(any_lane(factors_test))) {
-            const T_wide_v unit_2 = variance_converted * gain;
-            T_wide_v variance_sum_2 = (T_wide_v)0.0f, variance_sum_levels_2[3] = {(T_wide_v)0};
+            const T_wide_v unit_gain = variance_converted * gain;
+            T_wide_v growing_sum = (T_wide_v)0.0f, growing_sum_levels[3] = {(T_wide_v)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
-                T_wide_v m_sum = (T_wide_v)0.0f, m_sum_levels[3] = {(T_wide_v)0};
+                T_wide_v m_sum_growing = (T_wide_v)0.0f, m_sum_growing_levels[3] = {(T_wide_v)0};
                 NO_UNROLL for (ix m = 0; m < g->M; m++) {
                     const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at_2, p, m * g->x_per_m + s * g->x_per_s), live,
                         g->x_reach));
-                    const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted)
-                        - variance_value, gain) - centre_2;
-                    m_sum += variance_difference * variance_difference;
-                    CARRY(T_wide_v, m_sum, m_sum_levels, (m + 1));
+                    const T_wide_v gain_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, variance_converted)
+                        - variance_value, gain) - centre_gain;
+                    m_sum_growing += gain_difference * gain_difference;
+                    CARRY(T_wide_v, m_sum_growing, m_sum_growing_levels, (m + 1));
                 }
-                ADD_LEVELS(T_wide_v, m_sum, m_sum_levels, g->M);
-                variance_sum_2 += m_sum;
-                CARRY(T_wide_v, variance_sum_2, variance_sum_levels_2, (s + 1));
+                ADD_LEVELS(T_wide_v, m_sum_growing, m_sum_growing_levels, g->M);
+                growing_sum += m_sum_growing;
+                CARRY(T_wide_v, growing_sum, growing_sum_levels, (s + 1));
             }
-            ADD_LEVELS(T_wide_v, variance_sum_2, variance_sum_levels_2, g->size_of_S);
-            const T_wide_v variance_3 = variance_sum_2 / g->M_times_size_of_S_as_float;
-            const T_wide_v new_variance = MULTIPLY_ADD(T_wide_v, g->eps * unit_2, unit_2, variance_3);
+            ADD_LEVELS(T_wide_v, growing_sum, growing_sum_levels, g->size_of_S);
+            const T_wide_v variance_2 = growing_sum / g->M_times_size_of_S_as_float;
+            const T_wide_v new_variance = MULTIPLY_ADD(T_wide_v, g->eps * unit_gain, unit_gain, variance_2);
             factors_choice = SELECT(T_wide_v, factors_test, new_variance, factors_choice);
         }
         WRITE(T_wide_t, data.gains, across(&g->gains_at, p, 0), live,
             CAST(T_wide_v, SELECT(T_mixed_v, factors_test, CONVERT(T_mixed_v, T_wide_v, gain), (T_mixed_v)1)));
-        WRITE(T_wide_t, data.centres, across(&g->centres_at, p, 0), live, SELECT(T_wide_v, factors_test, centre_2, centre));
+        WRITE(T_wide_t, data.centres, across(&g->centres_at, p, 0), live, SELECT(T_wide_v, factors_test, centre_gain, centre));
         WRITE(T_wide_t, data.factors, across(&g->factors_at, p, 0), live, RSQRT(T_wide_v, factors_choice));
     }
 }
@@ -321,8 +323,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             ix x_index = 0;
             for (ix axis = 0; axis < g->rank_of_S; axis++)
                 x_index += MOD(ix, FLOORDIV(ix, s, of_axis(&g->table, axis)), of_axis(&g->S, axis)) * of_axis(&g->table_2, axis);
-            const T_wide_t x_value = WIDEN(T_t, x_inside ? data.x[affine_at(&g->x_at_2, p) + m * g->x_per_m + x_index] : (T_t)0);
-            s_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, variance_converted_2) - variance_value, (T_wide_t)1.0f);
+            const T_wide_t x_value_m = WIDEN(T_t, x_inside ? data.x[affine_at(&g->x_at_2, p) + m * g->x_per_m + x_index] : (T_t)0);
+            s_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_m, variance_converted_2) - variance_value, (T_wide_t)1.0f);
             CARRY(T_wide_t, s_sum, s_sum_levels, (s + 1));
         }
         ADD_LEVELS(T_wide_t, s_sum, s_sum_levels, g->size_of_S);
@@ -335,27 +337,28 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     for (ix m = 0; m < g->M; m++) {
         const ix x_place = x_product + m;
         const truth x_inside = IS(ix, i32) || (0 <= x_place && x_place < g->C && g->zero_below_size_of_S != 0);
-        T_wide_t s_sum = (T_wide_t)0.0f, s_sum_levels[3] = {(T_wide_t)0};
+        T_wide_t s_sum_centre = (T_wide_t)0.0f, s_sum_centre_levels[3] = {(T_wide_t)0};
         for (ix s = 0; s < g->size_of_S; s++) {
             ix x_index = 0;
             for (ix axis = 0; axis < g->rank_of_S; axis++)
                 x_index += MOD(ix, FLOORDIV(ix, s, of_axis(&g->table, axis)), of_axis(&g->S, axis)) * of_axis(&g->table_2, axis);
-            const T_wide_t x_value = WIDEN(T_t, x_inside ? data.x[affine_at(&g->x_at_2, p) + m * g->x_per_m + x_index] : (T_t)0);
-            const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, variance_converted_2)
+            const T_wide_t x_value_axis = WIDEN(T_t, x_inside ? data.x[affine_at(&g->x_at_2, p) + m * g->x_per_m + x_index] : (T_t)0);
+            const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_axis, variance_converted_2)
                 - variance_value, (T_wide_t)1.0f) - centre;
-            s_sum += variance_difference * variance_difference;
-            CARRY(T_wide_t, s_sum, s_sum_levels, (s + 1));
+            s_sum_centre += variance_difference * variance_difference;
+            CARRY(T_wide_t, s_sum_centre, s_sum_centre_levels, (s + 1));
         }
-        ADD_LEVELS(T_wide_t, s_sum, s_sum_levels, g->size_of_S);
-        variance_sum += s_sum;
+        ADD_LEVELS(T_wide_t, s_sum_centre, s_sum_centre_levels, g->size_of_S);
+        variance_sum += s_sum_centre;
         CARRY(T_wide_t, variance_sum, variance_sum_levels, (m + 1));
     }
     ADD_LEVELS(T_wide_t, variance_sum, variance_sum_levels, g->M);
     const T_wide_t variance = variance_sum / g->M_times_size_of_S_as_float;
-    const T_wide_t variance_2 = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted, variance_converted, variance);
-    const truth factors_test = !IS(T_t, f16) && (variance_2 < tiny_sum || variance_2 == (T_wide_t)INFINITY || ISNAN(T_wide_t, variance_2));
+    const T_wide_t variance_unit = MULTIPLY_ADD(T_wide_t, g->eps * variance_converted, variance_converted, variance);
+    const truth factors_test = !IS(T_t, f16) && (variance_unit < tiny_sum || variance_unit == (T_wide_t)INFINITY || ISNAN(T_wide_t,
+        variance_unit));
     T_wide_t gain;
-    if (variance_2 < (T_wide_t)1.0f) {
+    if (variance_unit < (T_wide_t)1.0f) {
         const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
         gain = growing;
     } else {
@@ -364,56 +367,56 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     }
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(factors_test)) {
-        T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
+        T_wide_t gain_sum = (T_wide_t)0.0f, gain_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix m = 0; m < g->M; m++) {
             const ix x_place = x_product + m;
             const truth x_inside = IS(ix, i32) || (0 <= x_place && x_place < g->C && g->zero_below_size_of_S != 0);
-            T_wide_t s_sum = (T_wide_t)0.0f, s_sum_levels[3] = {(T_wide_t)0};
+            T_wide_t s_sum_gain = (T_wide_t)0.0f, s_sum_gain_levels[3] = {(T_wide_t)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
                 ix x_index = 0;
                 NO_UNROLL for (ix axis = 0; axis < g->rank_of_S; axis++)
                     x_index += MOD(ix, FLOORDIV(ix, s, of_axis(&g->table, axis)), of_axis(&g->S, axis)) * of_axis(&g->table_2, axis);
-                const T_wide_t x_value = WIDEN(T_t, x_inside ? data.x[affine_at(&g->x_at_2, p) + m * g->x_per_m + x_index] : (T_t)0);
-                s_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, variance_converted_2) - variance_value, gain);
-                CARRY(T_wide_t, s_sum, s_sum_levels, (s + 1));
+                const T_wide_t x_value_s = WIDEN(T_t, x_inside ? data.x[affine_at(&g->x_at_2, p) + m * g->x_per_m + x_index] : (T_t)0);
+                s_sum_gain += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_s, variance_converted_2) - variance_value, gain);
+                CARRY(T_wide_t, s_sum_gain, s_sum_gain_levels, (s + 1));
             }
-            ADD_LEVELS(T_wide_t, s_sum, s_sum_levels, g->size_of_S);
-            centre_sum_2 += s_sum;
-            CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (m + 1));
+            ADD_LEVELS(T_wide_t, s_sum_gain, s_sum_gain_levels, g->size_of_S);
+            gain_sum += s_sum_gain;
+            CARRY(T_wide_t, gain_sum, gain_sum_levels, (m + 1));
         }
-        ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->M);
-        centre_choice = centre_sum_2;
+        ADD_LEVELS(T_wide_t, gain_sum, gain_sum_levels, g->M);
+        centre_choice = gain_sum;
     }
-    const T_wide_t centre_2 = centre_choice / g->M_times_size_of_S_as_float;
-    T_wide_t factors_choice = variance_2;
+    const T_wide_t centre_gain = centre_choice / g->M_times_size_of_S_as_float;
+    T_wide_t factors_choice = variance_unit;
     if (seldom(factors_test)) {
-        const T_wide_t unit_2 = variance_converted_2 * gain;
-        T_wide_t variance_sum_2 = (T_wide_t)0.0f, variance_sum_levels_2[3] = {(T_wide_t)0};
+        const T_wide_t unit_gain = variance_converted_2 * gain;
+        T_wide_t growing_sum = (T_wide_t)0.0f, growing_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix m = 0; m < g->M; m++) {
             const ix x_place = x_product + m;
             const truth x_inside = IS(ix, i32) || (0 <= x_place && x_place < g->C && g->zero_below_size_of_S != 0);
-            T_wide_t s_sum = (T_wide_t)0.0f, s_sum_levels[3] = {(T_wide_t)0};
+            T_wide_t s_sum_growing = (T_wide_t)0.0f, s_sum_growing_levels[3] = {(T_wide_t)0};
             NO_UNROLL for (ix s = 0; s < g->size_of_S; s++) {
                 ix x_index = 0;
                 NO_UNROLL for (ix axis = 0; axis < g->rank_of_S; axis++)
                     x_index += MOD(ix, FLOORDIV(ix, s, of_axis(&g->table, axis)), of_axis(&g->S, axis)) * of_axis(&g->table_2, axis);
                 const T_wide_t x_value = WIDEN(T_t, x_inside ? data.x[affine_at(&g->x_at_2, p) + m * g->x_per_m + x_index] : (T_t)0);
-                const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, variance_converted_2)
-                    - variance_value, gain) - centre_2;
-                s_sum += variance_difference * variance_difference;
-                CARRY(T_wide_t, s_sum, s_sum_levels, (s + 1));
+                const T_wide_t gain_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, variance_converted_2)
+                    - variance_value, gain) - centre_gain;
+                s_sum_growing += gain_difference * gain_difference;
+                CARRY(T_wide_t, s_sum_growing, s_sum_growing_levels, (s + 1));
             }
-            ADD_LEVELS(T_wide_t, s_sum, s_sum_levels, g->size_of_S);
-            variance_sum_2 += s_sum;
-            CARRY(T_wide_t, variance_sum_2, variance_sum_levels_2, (m + 1));
+            ADD_LEVELS(T_wide_t, s_sum_growing, s_sum_growing_levels, g->size_of_S);
+            growing_sum += s_sum_growing;
+            CARRY(T_wide_t, growing_sum, growing_sum_levels, (m + 1));
         }
-        ADD_LEVELS(T_wide_t, variance_sum_2, variance_sum_levels_2, g->M);
-        const T_wide_t variance_3 = variance_sum_2 / g->M_times_size_of_S_as_float;
-        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * unit_2, unit_2, variance_3);
+        ADD_LEVELS(T_wide_t, growing_sum, growing_sum_levels, g->M);
+        const T_wide_t variance_2 = growing_sum / g->M_times_size_of_S_as_float;
+        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * unit_gain, unit_gain, variance_2);
         factors_choice = new_variance;
     }
     data.gains[affine_at(&g->gains_at, p)] = (T_wide_t)(factors_test ? CONVERT(T_mixed_t, T_wide_t, gain) : (T_mixed_t)1);
-    data.centres[affine_at(&g->centres_at, p)] = factors_test ? centre_2 : centre;
+    data.centres[affine_at(&g->centres_at, p)] = factors_test ? centre_gain : centre;
     data.factors[affine_at(&g->factors_at, p)] = RSQRT(T_wide_t, factors_choice);
 }
 
@@ -460,9 +463,9 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth int
         normal_converted), gains_read, -centres_read) * factors_read;
     const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, across(&g->weight_at, p, 0), live, g->weight_reach))
         : (T_wide_v)1.0f;
-    const T_wide_v y_choice_2 = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach))
+    const T_wide_v has_bias_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach))
         : (T_wide_v)0.0f;
-    return CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal, y_choice, y_choice_2));
+    return CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal, y_choice, has_bias_choice));
 }
 
 #define Result T_t
@@ -486,9 +489,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const Point here = moved(p, vector * VEC, 0, plane);
             const T_wide_v x_value = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, here, 0), live, g->x_reach));
             const ix x_product = g2 * g->M;
-            const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at_2, here, g2 * g->x_per_g), live, g->x_reach,
+            const T_wide_v x_value_g = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at_2, here, g2 * g->x_per_g), live, g->x_reach,
                 0 <= x_product && x_product < g->C && g->origin_in_bounds != 0));
-            const T_wide_v origin = g->origin_in_bounds != 0 ? x_value_2 : (T_wide_v)0.0f;
+            const T_wide_v origin = g->origin_in_bounds != 0 ? x_value_g : (T_wide_v)0.0f;
             const T_wide_v normal_converted = CAST(T_wide_v, SELECT(T_mixed_v, EVERY(!IS(T_t, f16)) & MASK((T_wide_t)1.0f / tiny_sum
                 < ABS(T_wide_v, origin)), (T_mixed_v)(CONVERT(T_mixed_t, T_wide_t, (T_wide_t)0.5f)), (T_mixed_v)1));
             const T_wide_v gains_read = READ(T_wide_t, data.gains, across(&g->gains_at, here, g2 * g->gains_per_g), live, g->gains_reach);
@@ -500,10 +503,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 origin, normal_converted), gains_read, -centres_read) * factors_read;
             const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, across(&g->weight_at, here, 0), live,
                 g->weight_reach)) : (T_wide_v)1.0f;
-            const T_wide_v y_choice_2 = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach))
-                : (T_wide_v)0.0f;
+            const T_wide_v has_bias_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, here, 0), live,
+                g->bias_reach)) : (T_wide_v)0.0f;
             WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal, y_choice,
-                y_choice_2)));
+                has_bias_choice)));
         }
     }
 }
@@ -543,9 +546,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             origin, normal_converted), gains_read, -centres_read) * factors_read;
         const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, across(&g->weight_at, here, 0), live, g->weight_reach))
             : (T_wide_v)1.0f;
-        const T_wide_v y_choice_2 = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach))
+        const T_wide_v has_bias_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, here, 0), live, g->bias_reach))
             : (T_wide_v)0.0f;
-        WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal, y_choice, y_choice_2)));
+        WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal, y_choice,
+            has_bias_choice)));
     }
 }
 

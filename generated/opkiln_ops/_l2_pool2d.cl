@@ -34,8 +34,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     const ix first = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, top, (ix)OPT_dilation_0), 0);
     const ix rows = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end - top), (ix)OPT_dilation_0), (ix)OPT_kernel_0) - first, 1);
-    const ix first_2 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, left, (ix)OPT_dilation_1), 0);
-    const ix columns = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end_2 - left), (ix)OPT_dilation_1), (ix)OPT_kernel_1) - first_2, 1);
+    const ix first_dilation_1 = OPT_count_pad ? 0 : MAX(ix, -FLOORDIV(ix, left, (ix)OPT_dilation_1), 0);
+    const ix columns = MAX(ix, MIN(ix, -FLOORDIV(ix, -(g->end_2 - left), (ix)OPT_dilation_1), (ix)OPT_kernel_1) - first_dilation_1, 1);
     const T_wide_t y_converted = (T_wide_t)(rows * columns);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
@@ -46,8 +46,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 const truth total_place_inside = (interior || 0 <= total_place) && (interior || total_place < g->H);
                 T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
                 UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                    const ix total_place_2 = left + v * (ix)OPT_dilation_1;
-                    const truth x_inside = total_place_inside && ((interior || 0 <= total_place_2) && (interior || total_place_2 < g->W));
+                    const ix left_place = left + v * (ix)OPT_dilation_1;
+                    const truth x_inside = total_place_inside && ((interior || 0 <= left_place) && (interior || left_place < g->W));
                     const T_wide_v x_value = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step),
                         live, g->x_reach, x_inside));
                     const T_wide_v total_product = (x_inside ? x_value : (T_wide_v)0.0f) * (T_wide_t)1.0f;
@@ -69,20 +69,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
                     const ix gained_place = top + u * (ix)OPT_dilation_0;
                     const truth gained_place_inside = (interior || 0 <= gained_place) && (interior || gained_place < g->H);
-                    T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
+                    T_wide_v v_sum_gain = (T_wide_v)0.0f, v_sum_gain_levels[3] = {(T_wide_v)0};
                     NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                        const ix gained_place_2 = left + v * (ix)OPT_dilation_1;
-                        const truth x_inside = gained_place_inside && ((interior || 0 <= gained_place_2) && (interior || gained_place_2
-                            < g->W));
+                        const ix v_place = left + v * (ix)OPT_dilation_1;
+                        const truth x_inside = gained_place_inside && ((interior || 0 <= v_place) && (interior || v_place < g->W));
                         const T_wide_v x_value = WIDEN(T_v,
                             READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
                             x_inside));
                         const T_wide_v gained_product = (x_inside ? x_value : (T_wide_v)0.0f) * gain;
-                        v_sum += gained_product * gained_product;
-                        CARRY(T_wide_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
+                        v_sum_gain += gained_product * gained_product;
+                        CARRY(T_wide_v, v_sum_gain, v_sum_gain_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                     }
-                    ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
-                    gained_sum += v_sum;
+                    ADD_LEVELS(T_wide_v, v_sum_gain, v_sum_gain_levels, (ix)OPT_kernel_1);
+                    gained_sum += v_sum_gain;
                     CARRY(T_wide_v, gained_sum, gained_sum_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
                 }
                 ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
@@ -114,9 +113,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v first = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, top, (ix_v)((ix)OPT_dilation_0)), (ix_v)0);
     const ix_v rows = MAX(ix_v, MIN(ix_v, -FLOORDIV(ix_v, -(g->end - top), (ix_v)((ix)OPT_dilation_0)), (ix_v)((ix)OPT_kernel_0)) - first,
         (ix_v)1);
-    const ix_v first_2 = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, left, (ix_v)((ix)OPT_dilation_1)), (ix_v)0);
+    const ix_v first_dilation_1 = OPT_count_pad ? (ix_v)0 : MAX(ix_v, -FLOORDIV(ix_v, left, (ix_v)((ix)OPT_dilation_1)), (ix_v)0);
     const ix_v columns = MAX(ix_v, MIN(ix_v, -FLOORDIV(ix_v, -(g->end_2 - left), (ix_v)((ix)OPT_dilation_1)), (ix_v)((ix)OPT_kernel_1))
-        - first_2, (ix_v)1);
+        - first_dilation_1, (ix_v)1);
     const T_wide_v y_converted = CAST(T_wide_v, rows * columns);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
@@ -126,9 +125,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const truth_v total_place_inside = (EVERY(interior) | MASK(0 <= total_place)) & (EVERY(interior) | MASK(total_place < g->H));
             T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
             UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                const ix_v total_place_2 = left + v * (ix)OPT_dilation_1;
-                const truth_v x_inside = total_place_inside & ((EVERY(interior) | MASK(0 <= total_place_2))
-                    & (EVERY(interior) | MASK(total_place_2 < g->W)));
+                const ix_v left_place = left + v * (ix)OPT_dilation_1;
+                const truth_v x_inside = total_place_inside & ((EVERY(interior) | MASK(0 <= left_place))
+                    & (EVERY(interior) | MASK(left_place < g->W)));
                 const T_wide_v x_value = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live,
                     g->x_reach, x_inside));
                 const T_wide_v total_product = SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f) * (T_wide_t)1.0f;
@@ -151,19 +150,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 const ix_v gained_place = top + u * (ix)OPT_dilation_0;
                 const truth_v gained_place_inside = (EVERY(interior) | MASK(0 <= gained_place))
                     & (EVERY(interior) | MASK(gained_place < g->H));
-                T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
+                T_wide_v v_sum_gain = (T_wide_v)0.0f, v_sum_gain_levels[3] = {(T_wide_v)0};
                 NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                    const ix_v gained_place_2 = left + v * (ix)OPT_dilation_1;
-                    const truth_v x_inside = gained_place_inside & ((EVERY(interior) | MASK(0 <= gained_place_2))
-                        & (EVERY(interior) | MASK(gained_place_2 < g->W)));
+                    const ix_v v_place = left + v * (ix)OPT_dilation_1;
+                    const truth_v x_inside = gained_place_inside & ((EVERY(interior) | MASK(0 <= v_place))
+                        & (EVERY(interior) | MASK(v_place < g->W)));
                     const T_wide_v x_value = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step),
                         live, g->x_reach, x_inside));
                     const T_wide_v gained_product = SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f) * gain;
-                    v_sum += gained_product * gained_product;
-                    CARRY(T_wide_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
+                    v_sum_gain += gained_product * gained_product;
+                    CARRY(T_wide_v, v_sum_gain, v_sum_gain_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                 }
-                ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
-                gained_sum += v_sum;
+                ADD_LEVELS(T_wide_v, v_sum_gain, v_sum_gain_levels, (ix)OPT_kernel_1);
+                gained_sum += v_sum_gain;
                 CARRY(T_wide_v, gained_sum, gained_sum_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
             }
             ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);

@@ -45,8 +45,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
         FETCH_NEXT_ROW(T_t, data.weight, &g->weight_at, p, n);
         FETCH_NEXT_ROW(T_t, data.bias, &g->bias_at, p, n);
-        const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
-        const T_wide_v normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted) - new_variance_value;
+        const T_wide_v x_value_n = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
+        const T_wide_v normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_n, (T_wide_v)new_variance_converted) - new_variance_value;
         if (HELD) normal_difference_held[slot] = normal_difference;
         const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)1.0f);
         if (HELD) variance_value_held[slot] = variance_value;
@@ -65,8 +65,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         if (HELD) {
             variance_value = variance_value_held[slot];
         } else {
-            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
-            variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted)
+            const T_wide_v x_value_n = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
+            variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_n, (T_wide_v)new_variance_converted)
                 - new_variance_value, (T_wide_v)1.0f);
         }
         const T_wide_v variance_difference = variance_value - centre;
@@ -92,57 +92,55 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         }
         gain = CONVERT(T_mixed_t, T_wide_t, gain_choice);
     }
-    const T_wide_t new_variance_converted_2 = (T_wide_t)gain;
+    const T_wide_t gain_converted = (T_wide_t)gain;
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(variance_test)) {
-        T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
+        T_wide_t gain_sum = (T_wide_t)0.0f, gain_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix n = 0; n < g->N; n++) {
             const T_wide_t x_value_2 = WIDEN(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n]);
-            centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, new_variance_converted) - new_variance_value,
-                new_variance_converted_2);
-            CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (n + 1));
+            gain_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, new_variance_converted) - new_variance_value,
+                gain_converted);
+            CARRY(T_wide_t, gain_sum, gain_sum_levels, (n + 1));
         }
-        ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->N);
-        centre_choice = centre_sum_2;
+        ADD_LEVELS(T_wide_t, gain_sum, gain_sum_levels, g->N);
+        centre_choice = gain_sum;
     }
-    const T_wide_t centre_2 = centre_choice / g->my_N_as_float;
-    const T_wide_t centre_3 = variance_test ? centre_2 : centre;
-    T_wide_t variance_2 = variance;
+    const T_wide_t centre_gain = centre_choice / g->my_N_as_float;
+    const T_wide_t centre_variance = variance_test ? centre_gain : centre;
+    T_wide_t variance_gain = variance;
     if (seldom(variance_test)) {
-        const T_mixed_t unit_2 = MUL(T_mixed_t, unit_choice, gain);
-        const T_wide_t new_variance_converted_3 = (T_wide_t)unit_2;
+        const T_mixed_t unit_gain = MUL(T_mixed_t, unit_choice, gain);
+        const T_wide_t unit_converted = (T_wide_t)unit_gain;
         T_wide_t new_variance_sum = (T_wide_t)0.0f, new_variance_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix n = 0; n < g->N; n++) {
             const T_wide_t x_value_2 = WIDEN(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n]);
             const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, new_variance_converted)
-                - new_variance_value, new_variance_converted_2) - centre_2;
+                - new_variance_value, gain_converted) - centre_gain;
             new_variance_sum += new_variance_difference * new_variance_difference;
             CARRY(T_wide_t, new_variance_sum, new_variance_sum_levels, (n + 1));
         }
         ADD_LEVELS(T_wide_t, new_variance_sum, new_variance_sum_levels, g->N);
-        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * new_variance_converted_3, new_variance_converted_3, new_variance_sum
-            / g->my_N_as_float);
-        variance_2 = new_variance;
+        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * unit_converted, unit_converted, new_variance_sum / g->my_N_as_float);
+        variance_gain = new_variance;
     }
-    const T_wide_t normal_rsqrt = RSQRT(T_wide_t, variance_2);
+    const T_wide_t normal_rsqrt = RSQRT(T_wide_t, variance_gain);
     // The results.
     if (runs(team, 2)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
         T_wide_v normal_difference;
         if (HELD) {
             normal_difference = normal_difference_held[slot];
         } else {
-            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
-            normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted) - new_variance_value;
+            const T_wide_v x_value_n = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
+            normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_n, (T_wide_v)new_variance_converted) - new_variance_value;
         }
-        const T_wide_v normal = (ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)new_variance_converted_2) - centre_3)
-            * normal_rsqrt;
+        const T_wide_v normal = (ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)gain_converted) - centre_variance) * normal_rsqrt;
         const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, along_row(&g->weight_at, p, n, g->weight_per_n, 0),
             live, g->weight_reach)) : (T_wide_v)1.0f;
-        const T_wide_v y_choice_2 = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, along_row(&g->bias_at, p, n, g->bias_per_n, 0), live,
-            g->bias_reach)) : (T_wide_v)0.0f;
+        const T_wide_v has_bias_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, along_row(&g->bias_at, p, n, g->bias_per_n, 0),
+            live, g->bias_reach)) : (T_wide_v)0.0f;
         if (due)
             WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live,
-                CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal, y_choice, y_choice_2)));
+                CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal, y_choice, has_bias_choice)));
     });
 }
 
@@ -187,8 +185,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     // Pass 1: centre_sum.
     T_wide_v centre_sum = (T_wide_v)0.0f, centre_sum_levels[3] = {(T_wide_v)0};
     if (runs(team, 0)) EACH_STEP(team, g->N, n, slot, due, count, {
-        const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
-        const T_wide_v normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value;
+        const T_wide_v x_value_n = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+        const T_wide_v normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_n, new_variance_converted) - new_variance_value;
         if (HELD) normal_difference_held[slot] = normal_difference;
         const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)1.0f);
         if (HELD) variance_value_held[slot] = variance_value;
@@ -205,8 +203,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         if (HELD) {
             variance_value = variance_value_held[slot];
         } else {
-            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
-            variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value,
+            const T_wide_v x_value_n = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+            variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_n, new_variance_converted) - new_variance_value,
                 (T_wide_v)1.0f);
         }
         const T_wide_v variance_difference = variance_value - centre;
@@ -225,56 +223,55 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         gain = SELECT(T_mixed_v, variance_test, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, MASK(variance < (T_wide_t)1.0f),
             (T_wide_v)growing, (T_wide_v)shrinking)), gain);
     }
-    const T_wide_v new_variance_converted_2 = CAST(T_wide_v, gain);
+    const T_wide_v gain_converted = CAST(T_wide_v, gain);
     T_wide_v centre_choice = (T_wide_v)0.0f;
     if (seldom(any_lane(variance_test))) {
-        T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
+        T_wide_v gain_sum = (T_wide_v)0.0f, gain_sum_levels[3] = {(T_wide_v)0};
         NO_UNROLL for (ix n = 0; n < g->N; n++) {
             const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
-            centre_sum_2 += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value,
-                new_variance_converted_2);
-            CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, (n + 1));
+            gain_sum += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value,
+                gain_converted);
+            CARRY(T_wide_v, gain_sum, gain_sum_levels, (n + 1));
         }
-        ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->N);
-        centre_choice = SELECT(T_wide_v, variance_test, centre_sum_2, centre_choice);
+        ADD_LEVELS(T_wide_v, gain_sum, gain_sum_levels, g->N);
+        centre_choice = SELECT(T_wide_v, variance_test, gain_sum, centre_choice);
     }
-    const T_wide_v centre_2 = centre_choice / g->my_N_as_float;
-    const T_wide_v centre_3 = SELECT(T_wide_v, variance_test, centre_2, centre);
-    T_wide_v variance_2 = variance;
+    const T_wide_v centre_gain = centre_choice / g->my_N_as_float;
+    const T_wide_v centre_variance = SELECT(T_wide_v, variance_test, centre_gain, centre);
+    T_wide_v variance_gain = variance;
     if (seldom(any_lane(variance_test))) {
-        const T_mixed_v unit_2 = MUL(T_mixed_v, unit_choice, gain);
-        const T_wide_v new_variance_converted_3 = CAST(T_wide_v, unit_2);
+        const T_mixed_v unit_gain = MUL(T_mixed_v, unit_choice, gain);
+        const T_wide_v unit_converted = CAST(T_wide_v, unit_gain);
         T_wide_v new_variance_sum = (T_wide_v)0.0f, new_variance_sum_levels[3] = {(T_wide_v)0};
         NO_UNROLL for (ix n = 0; n < g->N; n++) {
             const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
             const T_wide_v new_variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted)
-                - new_variance_value, new_variance_converted_2) - centre_2;
+                - new_variance_value, gain_converted) - centre_gain;
             new_variance_sum += new_variance_difference * new_variance_difference;
             CARRY(T_wide_v, new_variance_sum, new_variance_sum_levels, (n + 1));
         }
         ADD_LEVELS(T_wide_v, new_variance_sum, new_variance_sum_levels, g->N);
-        const T_wide_v new_variance = MULTIPLY_ADD(T_wide_v, g->eps * new_variance_converted_3, new_variance_converted_3, new_variance_sum
-            / g->my_N_as_float);
-        variance_2 = SELECT(T_wide_v, variance_test, new_variance, variance_2);
+        const T_wide_v new_variance = MULTIPLY_ADD(T_wide_v, g->eps * unit_converted, unit_converted, new_variance_sum / g->my_N_as_float);
+        variance_gain = SELECT(T_wide_v, variance_test, new_variance, variance_gain);
     }
-    const T_wide_v normal_rsqrt = RSQRT(T_wide_v, variance_2);
+    const T_wide_v normal_rsqrt = RSQRT(T_wide_v, variance_gain);
     // The results.
     if (runs(team, 2)) EACH_STEP(team, g->N, n, slot, due, count, {
         T_wide_v normal_difference;
         if (HELD) {
             normal_difference = normal_difference_held[slot];
         } else {
-            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
-            normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value;
+            const T_wide_v x_value_n = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
+            normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_n, new_variance_converted) - new_variance_value;
         }
-        const T_wide_v normal = (ROUNDED_PRODUCT(T_wide_v, normal_difference, new_variance_converted_2) - centre_3) * normal_rsqrt;
+        const T_wide_v normal = (ROUNDED_PRODUCT(T_wide_v, normal_difference, gain_converted) - centre_variance) * normal_rsqrt;
         const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, across(&g->weight_at, p, n * g->weight_per_n), live,
             g->weight_reach)) : (T_wide_v)1.0f;
-        const T_wide_v y_choice_2 = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, n * g->bias_per_n), live,
+        const T_wide_v has_bias_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, n * g->bias_per_n), live,
             g->bias_reach)) : (T_wide_v)0.0f;
         if (due)
             WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, normal, y_choice,
-                y_choice_2)));
+                has_bias_choice)));
     });
 }
 
@@ -316,8 +313,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t variance_converted = (T_wide_t)unit;
     T_wide_t centre_sum = (T_wide_t)0.0f, centre_sum_levels[3] = {(T_wide_t)0};
     for (ix k = 0; k < g->N; k++) {
-        const T_wide_t x_value = WIDEN(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n]);
-        centre_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
+        const T_wide_t x_value_k = WIDEN(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n]);
+        centre_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_k, new_variance_converted) - new_variance_value,
             (T_wide_t)1.0f);
         CARRY(T_wide_t, centre_sum, centre_sum_levels, (k + 1));
     }
@@ -346,47 +343,47 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         }
         gain = CONVERT(T_mixed_t, T_wide_t, gain_choice);
     }
-    const T_wide_t new_variance_converted_2 = (T_wide_t)gain;
+    const T_wide_t gain_converted = (T_wide_t)gain;
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(variance_test)) {
-        T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
+        T_wide_t gain_sum = (T_wide_t)0.0f, gain_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix k = 0; k < g->N; k++) {
             const T_wide_t x_value = WIDEN(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n]);
-            centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
-                new_variance_converted_2);
-            CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (k + 1));
+            gain_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
+                gain_converted);
+            CARRY(T_wide_t, gain_sum, gain_sum_levels, (k + 1));
         }
-        ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->N);
-        centre_choice = centre_sum_2;
+        ADD_LEVELS(T_wide_t, gain_sum, gain_sum_levels, g->N);
+        centre_choice = gain_sum;
     }
-    const T_wide_t centre_2 = centre_choice / g->my_N_as_float;
-    const T_wide_t centre_3 = variance_test ? centre_2 : centre;
-    T_wide_t variance_2 = variance;
+    const T_wide_t centre_gain = centre_choice / g->my_N_as_float;
+    const T_wide_t centre_variance = variance_test ? centre_gain : centre;
+    T_wide_t variance_gain = variance;
     if (seldom(variance_test)) {
-        const T_mixed_t unit_2 = MUL(T_mixed_t, unit_choice, gain);
-        const T_wide_t new_variance_converted_3 = (T_wide_t)unit_2;
+        const T_mixed_t unit_gain = MUL(T_mixed_t, unit_choice, gain);
+        const T_wide_t unit_converted = (T_wide_t)unit_gain;
         T_wide_t new_variance_sum = (T_wide_t)0.0f, new_variance_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix k = 0; k < g->N; k++) {
             const T_wide_t x_value = WIDEN(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n]);
             const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted)
-                - new_variance_value, new_variance_converted_2) - centre_2;
+                - new_variance_value, gain_converted) - centre_gain;
             new_variance_sum += new_variance_difference * new_variance_difference;
             CARRY(T_wide_t, new_variance_sum, new_variance_sum_levels, (k + 1));
         }
         ADD_LEVELS(T_wide_t, new_variance_sum, new_variance_sum_levels, g->N);
-        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * new_variance_converted_3, new_variance_converted_3, new_variance_sum
-            / g->my_N_as_float);
-        variance_2 = new_variance;
+        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * unit_converted, unit_converted, new_variance_sum / g->my_N_as_float);
+        variance_gain = new_variance;
     }
-    const T_wide_t normal_rsqrt = RSQRT(T_wide_t, variance_2);
+    const T_wide_t normal_rsqrt = RSQRT(T_wide_t, variance_gain);
     for (ix n = 0; n < g->bias_size; n++) {
-        const T_wide_t x_value = WIDEN(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n]);
-        const T_wide_t normal = (ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
-            new_variance_converted_2) - centre_3) * normal_rsqrt;
+        const T_wide_t x_value_n = WIDEN(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n]);
+        const T_wide_t normal = (ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_n, new_variance_converted)
+            - new_variance_value, gain_converted) - centre_variance) * normal_rsqrt;
         const T_wide_t y_choice = OPT_has_weight ? WIDEN(T_t, data.weight[affine_at(&g->weight_at, p) + n * g->weight_per_n])
             : (T_wide_t)1.0f;
-        const T_wide_t y_choice_2 = OPT_has_bias ? WIDEN(T_t, data.bias[affine_at(&g->bias_at, p) + n * g->bias_per_n]) : (T_wide_t)0.0f;
-        data.y[affine_at(&g->y_at, p) + n * g->y_per_n] = CONVERT(T_t, T_wide_t, MULTIPLY_ADD(T_wide_t, normal, y_choice, y_choice_2));
+        const T_wide_t has_bias_choice = OPT_has_bias ? WIDEN(T_t, data.bias[affine_at(&g->bias_at, p) + n * g->bias_per_n])
+            : (T_wide_t)0.0f;
+        data.y[affine_at(&g->y_at, p) + n * g->y_per_n] = CONVERT(T_t, T_wide_t, MULTIPLY_ADD(T_wide_t, normal, y_choice, has_bias_choice));
     }
 }
 

@@ -38,8 +38,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     // Pass 1: centre_sum.
     RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f, centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
     if (runs(team, 0)) EACH_VECTOR(team, g->N, skew, k, live, slot, due, count, {
-        const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach));
-        const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted)
+        const T_wide_v x_value_k = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach));
+        const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_k, (T_wide_v)new_variance_converted)
             - new_variance_value, (T_wide_v)1.0f);
         if (HELD) variance_value_held[slot] = variance_value;
         TAKE_SUM(T_wide_t, centre_sum_so_far, variance_value, live, due);
@@ -57,8 +57,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         if (HELD) {
             variance_value = variance_value_held[slot];
         } else {
-            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach));
-            variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted)
+            const T_wide_v x_value_k = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, k, g->x_per_k, 0), live, g->x_reach));
+            variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_k, (T_wide_v)new_variance_converted)
                 - new_variance_value, (T_wide_v)1.0f);
         }
         const T_wide_v variance_difference = variance_value - centre;
@@ -87,51 +87,51 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             }
             gain = CONVERT(T_mixed_t, T_wide_t, gain_choice);
         }
-        const T_mixed_t unit_2 = MUL(T_mixed_t, unit_choice, gain);
-        const T_wide_t inv_std_converted = (T_wide_t)unit_2;
-        const T_wide_t new_variance_converted_2 = (T_wide_t)gain;
+        const T_mixed_t unit_gain = MUL(T_mixed_t, unit_choice, gain);
+        const T_wide_t inv_std_converted = (T_wide_t)unit_gain;
+        const T_wide_t gain_converted = (T_wide_t)gain;
         T_wide_t centre_choice = (T_wide_t)0.0f;
         if (seldom(variance_test)) {
-            T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
+            T_wide_t gain_sum = (T_wide_t)0.0f, gain_sum_levels[3] = {(T_wide_t)0};
             NO_UNROLL for (ix k = 0; k < g->N; k++) {
                 const T_wide_t x_value_2 = WIDEN(T_t, data.x[affine_at(&g->x_at, p) + k * g->x_per_k]);
-                centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, new_variance_converted) - new_variance_value,
-                    new_variance_converted_2);
-                CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (k + 1));
+                gain_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, new_variance_converted) - new_variance_value,
+                    gain_converted);
+                CARRY(T_wide_t, gain_sum, gain_sum_levels, (k + 1));
             }
-            ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->N);
-            centre_choice = centre_sum_2;
+            ADD_LEVELS(T_wide_t, gain_sum, gain_sum_levels, g->N);
+            centre_choice = gain_sum;
         }
-        const T_wide_t centre_2 = centre_choice / g->my_N_as_float;
-        const T_wide_t centre_3 = variance_test ? centre_2 : centre;
-        T_wide_t average_choice;
-        if (unit_2 < (T_mixed_t)1) {
-            const T_wide_t average_value = MULTIPLY_ADD(T_wide_t, origin, inv_std_converted, centre_3);
-            average_choice = average_value;
+        const T_wide_t centre_gain = centre_choice / g->my_N_as_float;
+        const T_wide_t centre_variance = variance_test ? centre_gain : centre;
+        T_wide_t growing_choice;
+        if (unit_gain < (T_mixed_t)1) {
+            const T_wide_t average_value = MULTIPLY_ADD(T_wide_t, origin, inv_std_converted, centre_variance);
+            growing_choice = average_value;
             if (!ISINF(T_wide_t, average_value)) {
                 const T_wide_t largest_finite = IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f;
-                average_choice = MIN(T_wide_t, MAX(T_wide_t, average_value / inv_std_converted, -largest_finite), largest_finite);
+                growing_choice = MIN(T_wide_t, MAX(T_wide_t, average_value / inv_std_converted, -largest_finite), largest_finite);
             }
         } else {
-            average_choice = origin + centre_3 / inv_std_converted;
+            growing_choice = origin + centre_variance / inv_std_converted;
         }
-        T_wide_t variance_2 = variance;
+        T_wide_t variance_gain = variance;
         if (seldom(variance_test)) {
             T_wide_t new_variance_sum = (T_wide_t)0.0f, new_variance_sum_levels[3] = {(T_wide_t)0};
             NO_UNROLL for (ix k = 0; k < g->N; k++) {
                 const T_wide_t x_value_2 = WIDEN(T_t, data.x[affine_at(&g->x_at, p) + k * g->x_per_k]);
                 const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2,
-                    new_variance_converted) - new_variance_value, new_variance_converted_2) - centre_2;
+                    new_variance_converted) - new_variance_value, gain_converted) - centre_gain;
                 new_variance_sum += new_variance_difference * new_variance_difference;
                 CARRY(T_wide_t, new_variance_sum, new_variance_sum_levels, (k + 1));
             }
             ADD_LEVELS(T_wide_t, new_variance_sum, new_variance_sum_levels, g->N);
             const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * inv_std_converted, inv_std_converted, new_variance_sum
                 / g->my_N_as_float);
-            variance_2 = new_variance;
+            variance_gain = new_variance;
         }
-        data.average[affine_at(&g->average_at, p)] = CONVERT(T_t, T_wide_t, average_choice);
-        data.inv_std[affine_at(&g->inv_std_at, p)] = CONVERT(T_t, T_wide_t, RSQRT(T_wide_t, variance_2) * inv_std_converted);
+        data.average[affine_at(&g->average_at, p)] = CONVERT(T_t, T_wide_t, growing_choice);
+        data.inv_std[affine_at(&g->inv_std_at, p)] = CONVERT(T_t, T_wide_t, RSQRT(T_wide_t, variance_gain) * inv_std_converted);
     }
 }
 
@@ -166,8 +166,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     // Pass 1: centre_sum.
     T_wide_v centre_sum = (T_wide_v)0.0f, centre_sum_levels[3] = {(T_wide_v)0};
     if (runs(team, 0)) EACH_STEP(team, g->N, k, slot, due, count, {
-        const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
-        const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted)
+        const T_wide_v x_value_k = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
+        const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_k, new_variance_converted)
             - new_variance_value, (T_wide_v)1.0f);
         if (HELD) variance_value_held[slot] = variance_value;
         centre_sum += due ? variance_value : (T_wide_v)0.0f;
@@ -183,8 +183,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         if (HELD) {
             variance_value = variance_value_held[slot];
         } else {
-            const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
-            variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value,
+            const T_wide_v x_value_k = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
+            variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_k, new_variance_converted) - new_variance_value,
                 (T_wide_v)1.0f);
         }
         const T_wide_v variance_difference = variance_value - centre;
@@ -206,45 +206,45 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             gain = SELECT(T_mixed_v, variance_test, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, MASK(variance < (T_wide_t)1.0f),
                 (T_wide_v)growing, (T_wide_v)shrinking)), gain);
         }
-        const T_mixed_v unit_2 = MUL(T_mixed_v, unit_choice, gain);
-        const T_wide_v inv_std_converted = CAST(T_wide_v, unit_2);
-        const T_wide_v new_variance_converted_2 = CAST(T_wide_v, gain);
+        const T_mixed_v unit_gain = MUL(T_mixed_v, unit_choice, gain);
+        const T_wide_v inv_std_converted = CAST(T_wide_v, unit_gain);
+        const T_wide_v gain_converted = CAST(T_wide_v, gain);
         T_wide_v centre_choice = (T_wide_v)0.0f;
         if (seldom(any_lane(variance_test))) {
-            T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
+            T_wide_v gain_sum = (T_wide_v)0.0f, gain_sum_levels[3] = {(T_wide_v)0};
             NO_UNROLL for (ix k = 0; k < g->N; k++) {
                 const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
-                centre_sum_2 += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value,
-                    new_variance_converted_2);
-                CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, (k + 1));
+                gain_sum += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value,
+                    gain_converted);
+                CARRY(T_wide_v, gain_sum, gain_sum_levels, (k + 1));
             }
-            ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->N);
-            centre_choice = SELECT(T_wide_v, variance_test, centre_sum_2, centre_choice);
+            ADD_LEVELS(T_wide_v, gain_sum, gain_sum_levels, g->N);
+            centre_choice = SELECT(T_wide_v, variance_test, gain_sum, centre_choice);
         }
-        const T_wide_v centre_2 = centre_choice / g->my_N_as_float;
-        const T_wide_v centre_3 = SELECT(T_wide_v, variance_test, centre_2, centre);
-        const T_wide_v average_value = MULTIPLY_ADD(T_wide_v, origin, inv_std_converted, centre_3);
+        const T_wide_v centre_gain = centre_choice / g->my_N_as_float;
+        const T_wide_v centre_variance = SELECT(T_wide_v, variance_test, centre_gain, centre);
+        const T_wide_v average_value = MULTIPLY_ADD(T_wide_v, origin, inv_std_converted, centre_variance);
         const T_wide_t largest_finite = IS(T_t, f64) ? REAL(T_wide_t, 1.7976931348623157e+308) : (T_wide_t)3.4028235e+38f;
-        const T_wide_v average_choice = SELECT(T_wide_v, MASK(unit_2 < (T_mixed_t)1), SELECT(T_wide_v, ISINF(T_wide_v, average_value),
+        const T_wide_v average_choice = SELECT(T_wide_v, MASK(unit_gain < (T_mixed_t)1), SELECT(T_wide_v, ISINF(T_wide_v, average_value),
             average_value, MIN(T_wide_v, MAX(T_wide_v, average_value / inv_std_converted, (T_wide_v)(-largest_finite)),
-            (T_wide_v)largest_finite)), origin + centre_3 / inv_std_converted);
-        T_wide_v variance_2 = variance;
+            (T_wide_v)largest_finite)), origin + centre_variance / inv_std_converted);
+        T_wide_v variance_gain = variance;
         if (seldom(any_lane(variance_test))) {
             T_wide_v new_variance_sum = (T_wide_v)0.0f, new_variance_sum_levels[3] = {(T_wide_v)0};
             NO_UNROLL for (ix k = 0; k < g->N; k++) {
                 const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, k * g->x_per_k), live, g->x_reach));
                 const T_wide_v new_variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2,
-                    new_variance_converted) - new_variance_value, new_variance_converted_2) - centre_2;
+                    new_variance_converted) - new_variance_value, gain_converted) - centre_gain;
                 new_variance_sum += new_variance_difference * new_variance_difference;
                 CARRY(T_wide_v, new_variance_sum, new_variance_sum_levels, (k + 1));
             }
             ADD_LEVELS(T_wide_v, new_variance_sum, new_variance_sum_levels, g->N);
             const T_wide_v new_variance = MULTIPLY_ADD(T_wide_v, g->eps * inv_std_converted, inv_std_converted, new_variance_sum
                 / g->my_N_as_float);
-            variance_2 = SELECT(T_wide_v, variance_test, new_variance, variance_2);
+            variance_gain = SELECT(T_wide_v, variance_test, new_variance, variance_gain);
         }
         WRITE(T_t, data.average, across(&g->average_at, p, 0), live, CONVERT(T_v, T_wide_v, average_choice));
-        WRITE(T_t, data.inv_std, across(&g->inv_std_at, p, 0), live, CONVERT(T_v, T_wide_v, RSQRT(T_wide_v, variance_2)
+        WRITE(T_t, data.inv_std, across(&g->inv_std_at, p, 0), live, CONVERT(T_v, T_wide_v, RSQRT(T_wide_v, variance_gain)
             * inv_std_converted));
     }
 }

@@ -95,7 +95,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     FINISH_SUM(T_wide_t, total, total_so_far);
     if (!IS_FLOAT(T_t)) COMBINE_ROW_SUM(T_wide_t, team, 2, 3, total);
     const T_wide_t offset = IS_FLOAT(T_t) ? LOG1P(T_wide_t, others + (ties - (T_wide_t)1.0f)) : LOG(T_wide_t, total);
-    const T_wide_t y_negated_2 = -offset;
+    const T_wide_t offset_negated = -offset;
     // The results.
     if (runs(team, 3)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
         T_wide_v x_value;
@@ -108,7 +108,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         if (due)
             WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live, CONVERT_SCALED(T_v, T_wide_v,
                 MULTIPLY_ADD(T_wide_v, (T_wide_v)y_choice, MULTIPLY_ADD(T_wide_v, x_value, (T_wide_v)y_converted, (T_wide_v)y_negated),
-                (T_wide_v)y_negated_2), g->y_scale, g->y_zero_point));
+                (T_wide_v)offset_negated), g->y_scale, g->y_zero_point));
     });
 }
 
@@ -197,7 +197,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     ADD_LEVELS(T_wide_v, total, total_levels, most_count(g->N, 1));
     if (!IS_FLOAT(T_t)) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 2, 3, total);
     const T_wide_v offset = IS_FLOAT(T_t) ? LOG1P(T_wide_v, others + (ties - (T_wide_t)1.0f)) : LOG(T_wide_v, total);
-    const T_wide_v y_negated_2 = -offset;
+    const T_wide_v offset_negated = -offset;
     // The results.
     if (runs(team, 3)) EACH_STEP(team, g->N, n, slot, due, count, {
         T_wide_v x_value;
@@ -209,7 +209,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         }
         if (due)
             WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT_SCALED(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, y_choice,
-                MULTIPLY_ADD(T_wide_v, x_value, y_converted, y_negated), y_negated_2), g->y_scale, g->y_zero_point));
+                MULTIPLY_ADD(T_wide_v, x_value, y_converted, y_negated), offset_negated), g->y_scale, g->y_zero_point));
     });
 }
 
@@ -281,11 +281,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         ADD_LEVELS(T_wide_t, total, total_levels, g->N);
         offset = LOG(T_wide_t, total);
     }
-    const T_wide_t y_negated_2 = -offset;
+    const T_wide_t offset_negated = -offset;
     for (ix n = 0; n < g->x_size; n++) {
-        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at_2, p) + n * g->x_per_k], g->x_scale, g->x_zero_point);
+        const T_wide_t x_value_n = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at_2, p) + n * g->x_per_k], g->x_scale, g->x_zero_point);
         data.y[affine_at(&g->y_at, p) + n * g->y_per_n] = CONVERT_SCALED(T_t, T_wide_t, MULTIPLY_ADD(T_wide_t, y_choice,
-            MULTIPLY_ADD(T_wide_t, x_value, y_converted, y_negated), y_negated_2), g->y_scale, g->y_zero_point);
+            MULTIPLY_ADD(T_wide_t, x_value_n, y_converted, y_negated), offset_negated), g->y_scale, g->y_zero_point);
     }
 }
 

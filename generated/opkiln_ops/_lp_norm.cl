@@ -107,17 +107,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     if ((ix)OPT_p > 2) COMBINE_ROW_SUM(T_wide_t, team, 2, 2, units_sum);
     const T_wide_t units = (ix)OPT_p == 1 ? units_sum : (ix)OPT_p == 2 ? SQRT(T_wide_t, units_sum) : POW(T_wide_t, units_sum,
         (T_wide_t)1.0f / (T_wide_t)(ix)OPT_p);
-    const T_wide_t reciprocal_max_2 = MAX(T_wide_t, units, g->eps / unit);
+    const T_wide_t units_max = MAX(T_wide_t, units, g->eps / unit);
     // A divisor near the end of the range is scaled, so that its reciprocal is normal.
-    const T_wide_t magnitude_2 = ABS(T_wide_t, reciprocal_max_2);
-    const T_wide_t scale_2 = (T_wide_t)0x1p100f < magnitude_2 ? (T_wide_t)0x1p-64f : magnitude_2 < (T_wide_t)0x1p-100f ? (T_wide_t)0x1p64f
-        : (T_wide_t)1.0f;
-    const T_wide_t reciprocal_2 = (T_wide_t)1.0f / (reciprocal_max_2 * scale_2);
+    const T_wide_t magnitude_units = ABS(T_wide_t, units_max);
+    const T_wide_t scale_units = (T_wide_t)0x1p100f < magnitude_units ? (T_wide_t)0x1p-64f : magnitude_units < (T_wide_t)0x1p-100f
+        ? (T_wide_t)0x1p64f : (T_wide_t)1.0f;
+    const T_wide_t reciprocal_units = (T_wide_t)1.0f / (units_max * scale_units);
     // The results.
     if (runs(team, 3)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
         const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
         const T_wide_v y_choice = (ix)OPT_p <= 2 ? ROUNDED_PRODUCT(T_wide_v, own * reciprocal_converted * scale, (T_wide_v)reciprocal)
-            : ROUNDED_PRODUCT(T_wide_v, own / unit * scale_2, (T_wide_v)reciprocal_2);
+            : ROUNDED_PRODUCT(T_wide_v, own / unit * scale_units, (T_wide_v)reciprocal_units);
         if (due) WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live, CONVERT(T_v, T_wide_v, y_choice));
     });
 }
@@ -218,18 +218,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     if ((ix)OPT_p > 2) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 2, 2, units_sum);
     const T_wide_v units = (ix)OPT_p == 1 ? units_sum : (ix)OPT_p == 2 ? SQRT(T_wide_v, units_sum) : POW(T_wide_v, units_sum,
         (T_wide_v)((T_wide_t)1.0f / (T_wide_t)(ix)OPT_p));
-    const T_wide_v reciprocal_max_2 = MAX(T_wide_v, units, g->eps / unit);
+    const T_wide_v units_max = MAX(T_wide_v, units, g->eps / unit);
     // A divisor near the end of the range is scaled, so that its reciprocal is normal.
-    const T_wide_v magnitude_2 = ABS(T_wide_v, reciprocal_max_2);
-    const T_wide_v scale_2 = SELECT(T_wide_v, MASK((T_wide_t)0x1p100f < magnitude_2), (T_wide_v)0x1p-64f,
-        SELECT(T_wide_v, MASK(magnitude_2 < (T_wide_t)0x1p-100f), (T_wide_v)0x1p64f, (T_wide_v)1.0f));
-    const T_wide_v reciprocal_2 = (T_wide_t)1.0f / (reciprocal_max_2 * scale_2);
+    const T_wide_v magnitude_units = ABS(T_wide_v, units_max);
+    const T_wide_v scale_units = SELECT(T_wide_v, MASK((T_wide_t)0x1p100f < magnitude_units), (T_wide_v)0x1p-64f,
+        SELECT(T_wide_v, MASK(magnitude_units < (T_wide_t)0x1p-100f), (T_wide_v)0x1p64f, (T_wide_v)1.0f));
+    const T_wide_v reciprocal_units = (T_wide_t)1.0f / (units_max * scale_units);
     // The results.
     if (runs(team, 3)) EACH_STEP(team, g->N, n, slot, due, count, {
         const T_wide_v own = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
         if (due)
             WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT(T_v, T_wide_v, (ix)OPT_p <= 2 ? ROUNDED_PRODUCT(T_wide_v,
-                own * reciprocal_converted * scale, reciprocal) : ROUNDED_PRODUCT(T_wide_v, own / unit * scale_2, reciprocal_2)));
+                own * reciprocal_converted * scale, reciprocal) : ROUNDED_PRODUCT(T_wide_v, own / unit * scale_units, reciprocal_units)));
     });
 }
 
@@ -320,11 +320,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     ADD_LEVELS(T_wide_t, units_sum, units_sum_levels, g->N);
     const T_wide_t units = (ix)OPT_p == 1 ? units_sum : (ix)OPT_p == 2 ? SQRT(T_wide_t, units_sum) : POW(T_wide_t, units_sum,
         (T_wide_t)1.0f / (T_wide_t)(ix)OPT_p);
-    const T_wide_t y_max_2 = MAX(T_wide_t, units, g->eps / unit);
+    const T_wide_t units_max = MAX(T_wide_t, units, g->eps / unit);
     for (ix n = 0; n < g->x_size; n++) {
         const T_wide_t own = WIDEN(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n]);
         data.y[affine_at(&g->y_at, p) + n * g->y_per_n] = CONVERT(T_t, T_wide_t, (ix)OPT_p <= 2 ? own * y_converted / y_max : own / unit
-            / y_max_2);
+            / units_max);
     }
 }
 

@@ -40,8 +40,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 const truth total_place_inside = (interior || 0 <= total_place) && (interior || total_place < g->H);
                 T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
                 UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                    const ix total_place_2 = left + v * (ix)OPT_dilation_1;
-                    const truth x_inside = total_place_inside && ((interior || 0 <= total_place_2) && (interior || total_place_2 < g->W));
+                    const ix left_place = left + v * (ix)OPT_dilation_1;
+                    const truth x_inside = total_place_inside && ((interior || 0 <= left_place) && (interior || left_place < g->W));
                     const T_wide_v x_value = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step),
                         live, g->x_reach, x_inside));
                     const T_wide_v total_product = (x_inside ? x_value : (T_wide_v)0.0f) * (T_wide_t)1.0f;
@@ -55,7 +55,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 CARRY(T_wide_v, total, total_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
             }
             ADD_LEVELS(T_wide_v, total, total_levels, (ix)OPT_kernel_0);
-            T_wide_v y_choice = total;
+            T_wide_v units_choice = total;
             if ((ix)OPT_p != 1) {
                 if (2 < (ix)OPT_p) {
                     T_wide_v unit_max = (T_wide_v)(LOWEST(T_wide_t));
@@ -64,9 +64,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                         const truth unit_place_inside = (interior || 0 <= unit_place) && (interior || unit_place < g->H);
                         T_wide_v v_max = (T_wide_v)(LOWEST(T_wide_t));
                         UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                            const ix unit_place_2 = left + v * (ix)OPT_dilation_1;
-                            const truth x_inside = unit_place_inside && ((interior || 0 <= unit_place_2) && (interior || unit_place_2
-                                < g->W));
+                            const ix v_place = left + v * (ix)OPT_dilation_1;
+                            const truth x_inside = unit_place_inside && ((interior || 0 <= v_place) && (interior || v_place < g->W));
                             const T_wide_v x_value = WIDEN(T_v,
                                 READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
                                 x_inside));
@@ -80,31 +79,31 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
                         const ix units_place = top + u * (ix)OPT_dilation_0;
                         const truth units_place_inside = (interior || 0 <= units_place) && (interior || units_place < g->H);
-                        T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
+                        T_wide_v v_sum_unit = (T_wide_v)0.0f, v_sum_unit_levels[3] = {(T_wide_v)0};
                         UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                            const ix units_place_2 = left + v * (ix)OPT_dilation_1;
-                            const truth x_inside = units_place_inside && ((interior || 0 <= units_place_2) && (interior || units_place_2
-                                < g->W));
+                            const ix dilation_1_place = left + v * (ix)OPT_dilation_1;
+                            const truth x_inside = units_place_inside && ((interior || 0 <= dilation_1_place)
+                                && (interior || dilation_1_place < g->W));
                             const T_wide_v x_value = WIDEN(T_v,
                                 READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
                                 x_inside));
                             const T_wide_v units_ratio = (x_inside ? x_value : (T_wide_v)0.0f) / unit;
                             const T_wide_v units_abs = ABS(T_wide_v, units_ratio);
-                            v_sum += (ix)OPT_p == 1 ? units_abs : (ix)OPT_p == 2 ? units_ratio * units_ratio : POW(T_wide_v, units_abs,
+                            v_sum_unit += (ix)OPT_p == 1 ? units_abs : (ix)OPT_p == 2 ? units_ratio * units_ratio : POW(T_wide_v, units_abs,
                                 (T_wide_v)((T_wide_t)(ix)OPT_p));
-                            CARRY(T_wide_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
+                            CARRY(T_wide_v, v_sum_unit, v_sum_unit_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                         }
-                        ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
-                        units += v_sum;
+                        ADD_LEVELS(T_wide_v, v_sum_unit, v_sum_unit_levels, (ix)OPT_kernel_1);
+                        units += v_sum_unit;
                         CARRY(T_wide_v, units, units_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
                     }
                     ADD_LEVELS(T_wide_v, units, units_levels, (ix)OPT_kernel_0);
-                    y_choice = ((ix)OPT_p == 1 ? units : (ix)OPT_p == 2 ? SQRT(T_wide_v, units) : POW(T_wide_v, units,
+                    units_choice = ((ix)OPT_p == 1 ? units : (ix)OPT_p == 2 ? SQRT(T_wide_v, units) : POW(T_wide_v, units,
                         (T_wide_v)((T_wide_t)1.0f / (T_wide_t)(ix)OPT_p))) * unit;
                 } else {
                     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
                     const truth_v y_test = EVERY(!IS(T_t, f16)) & (MASK(total < tiny_sum) | MASK(total == (T_wide_t)INFINITY));
-                    y_choice = SQRT(T_wide_v, total);
+                    units_choice = SQRT(T_wide_v, total);
                     if (seldom(any_lane(y_test))) {
                         const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
                         const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
@@ -113,29 +112,28 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                         NO_UNROLL for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
                             const ix gained_place = top + u * (ix)OPT_dilation_0;
                             const truth gained_place_inside = (interior || 0 <= gained_place) && (interior || gained_place < g->H);
-                            T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
+                            T_wide_v v_sum_gain = (T_wide_v)0.0f, v_sum_gain_levels[3] = {(T_wide_v)0};
                             NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                                const ix gained_place_2 = left + v * (ix)OPT_dilation_1;
-                                const truth x_inside = gained_place_inside && ((interior || 0 <= gained_place_2)
-                                    && (interior || gained_place_2 < g->W));
+                                const ix j_place = left + v * (ix)OPT_dilation_1;
+                                const truth x_inside = gained_place_inside && ((interior || 0 <= j_place) && (interior || j_place < g->W));
                                 const T_wide_v x_value = WIDEN(T_v,
                                     READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
                                     x_inside));
                                 const T_wide_v gained_product = (x_inside ? x_value : (T_wide_v)0.0f) * gain;
-                                v_sum += gained_product * gained_product;
-                                CARRY(T_wide_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
+                                v_sum_gain += gained_product * gained_product;
+                                CARRY(T_wide_v, v_sum_gain, v_sum_gain_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                             }
-                            ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
-                            gained_sum += v_sum;
+                            ADD_LEVELS(T_wide_v, v_sum_gain, v_sum_gain_levels, (ix)OPT_kernel_1);
+                            gained_sum += v_sum_gain;
                             CARRY(T_wide_v, gained_sum, gained_sum_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
                         }
                         ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
                         const T_wide_v gained = SQRT(T_wide_v, gained_sum);
-                        y_choice = SELECT(T_wide_v, y_test, gained / gain, y_choice);
+                        units_choice = SELECT(T_wide_v, y_test, gained / gain, units_choice);
                     }
                 }
             }
-            WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT(T_v, T_wide_v, y_choice));
+            WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT(T_v, T_wide_v, units_choice));
         }
     }
 }
@@ -162,9 +160,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const truth_v total_place_inside = (EVERY(interior) | MASK(0 <= total_place)) & (EVERY(interior) | MASK(total_place < g->H));
             T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
             UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                const ix_v total_place_2 = left + v * (ix)OPT_dilation_1;
-                const truth_v x_inside = total_place_inside & ((EVERY(interior) | MASK(0 <= total_place_2))
-                    & (EVERY(interior) | MASK(total_place_2 < g->W)));
+                const ix_v left_place = left + v * (ix)OPT_dilation_1;
+                const truth_v x_inside = total_place_inside & ((EVERY(interior) | MASK(0 <= left_place))
+                    & (EVERY(interior) | MASK(left_place < g->W)));
                 const T_wide_v x_value = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live,
                     g->x_reach, x_inside));
                 const T_wide_v total_product = SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f) * (T_wide_t)1.0f;
@@ -178,7 +176,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             CARRY(T_wide_v, total, total_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
         }
         ADD_LEVELS(T_wide_v, total, total_levels, (ix)OPT_kernel_0);
-        T_wide_v y_choice = total;
+        T_wide_v units_choice = total;
         if ((ix)OPT_p != 1) {
             if (2 < (ix)OPT_p) {
                 T_wide_v unit_max = (T_wide_v)(LOWEST(T_wide_t));
@@ -188,9 +186,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                         & (EVERY(interior) | MASK(unit_place < g->H));
                     T_wide_v v_max = (T_wide_v)(LOWEST(T_wide_t));
                     UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                        const ix_v unit_place_2 = left + v * (ix)OPT_dilation_1;
-                        const truth_v x_inside = unit_place_inside & ((EVERY(interior) | MASK(0 <= unit_place_2))
-                            & (EVERY(interior) | MASK(unit_place_2 < g->W)));
+                        const ix_v v_place = left + v * (ix)OPT_dilation_1;
+                        const truth_v x_inside = unit_place_inside & ((EVERY(interior) | MASK(0 <= v_place))
+                            & (EVERY(interior) | MASK(v_place < g->W)));
                         const T_wide_v x_value = WIDEN(T_v,
                             READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside));
                         v_max = MAX(T_wide_v, v_max, ABS(T_wide_v, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f)));
@@ -204,30 +202,30 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     const ix_v units_place = top + u * (ix)OPT_dilation_0;
                     const truth_v units_place_inside = (EVERY(interior) | MASK(0 <= units_place))
                         & (EVERY(interior) | MASK(units_place < g->H));
-                    T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
+                    T_wide_v v_sum_unit = (T_wide_v)0.0f, v_sum_unit_levels[3] = {(T_wide_v)0};
                     UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                        const ix_v units_place_2 = left + v * (ix)OPT_dilation_1;
-                        const truth_v x_inside = units_place_inside & ((EVERY(interior) | MASK(0 <= units_place_2))
-                            & (EVERY(interior) | MASK(units_place_2 < g->W)));
+                        const ix_v dilation_1_place = left + v * (ix)OPT_dilation_1;
+                        const truth_v x_inside = units_place_inside & ((EVERY(interior) | MASK(0 <= dilation_1_place))
+                            & (EVERY(interior) | MASK(dilation_1_place < g->W)));
                         const T_wide_v x_value = WIDEN(T_v,
                             READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside));
                         const T_wide_v units_ratio = SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f) / unit;
                         const T_wide_v units_abs = ABS(T_wide_v, units_ratio);
-                        v_sum += (ix)OPT_p == 1 ? units_abs : (ix)OPT_p == 2 ? units_ratio * units_ratio : POW(T_wide_v, units_abs,
+                        v_sum_unit += (ix)OPT_p == 1 ? units_abs : (ix)OPT_p == 2 ? units_ratio * units_ratio : POW(T_wide_v, units_abs,
                             (T_wide_v)((T_wide_t)(ix)OPT_p));
-                        CARRY(T_wide_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
+                        CARRY(T_wide_v, v_sum_unit, v_sum_unit_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                     }
-                    ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
-                    units += v_sum;
+                    ADD_LEVELS(T_wide_v, v_sum_unit, v_sum_unit_levels, (ix)OPT_kernel_1);
+                    units += v_sum_unit;
                     CARRY(T_wide_v, units, units_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
                 }
                 ADD_LEVELS(T_wide_v, units, units_levels, (ix)OPT_kernel_0);
-                y_choice = ((ix)OPT_p == 1 ? units : (ix)OPT_p == 2 ? SQRT(T_wide_v, units) : POW(T_wide_v, units,
+                units_choice = ((ix)OPT_p == 1 ? units : (ix)OPT_p == 2 ? SQRT(T_wide_v, units) : POW(T_wide_v, units,
                     (T_wide_v)((T_wide_t)1.0f / (T_wide_t)(ix)OPT_p))) * unit;
             } else {
                 const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
                 const truth_v y_test = EVERY(!IS(T_t, f16)) & (MASK(total < tiny_sum) | MASK(total == (T_wide_t)INFINITY));
-                y_choice = SQRT(T_wide_v, total);
+                units_choice = SQRT(T_wide_v, total);
                 if (seldom(any_lane(y_test))) {
                     const T_wide_t growing = IS(T_t, f64) ? REAL(T_wide_t, 1.552518092300709e+231) : (T_wide_t)0x1p96f;
                     const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
@@ -237,29 +235,29 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                         const ix_v gained_place = top + u * (ix)OPT_dilation_0;
                         const truth_v gained_place_inside = (EVERY(interior) | MASK(0 <= gained_place))
                             & (EVERY(interior) | MASK(gained_place < g->H));
-                        T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
+                        T_wide_v v_sum_gain = (T_wide_v)0.0f, v_sum_gain_levels[3] = {(T_wide_v)0};
                         NO_UNROLL for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                            const ix_v gained_place_2 = left + v * (ix)OPT_dilation_1;
-                            const truth_v x_inside = gained_place_inside & ((EVERY(interior) | MASK(0 <= gained_place_2))
-                                & (EVERY(interior) | MASK(gained_place_2 < g->W)));
+                            const ix_v j_place = left + v * (ix)OPT_dilation_1;
+                            const truth_v x_inside = gained_place_inside & ((EVERY(interior) | MASK(0 <= j_place))
+                                & (EVERY(interior) | MASK(j_place < g->W)));
                             const T_wide_v x_value = WIDEN(T_v,
                                 READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
                                 x_inside));
                             const T_wide_v gained_product = SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f) * gain;
-                            v_sum += gained_product * gained_product;
-                            CARRY(T_wide_v, v_sum, v_sum_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
+                            v_sum_gain += gained_product * gained_product;
+                            CARRY(T_wide_v, v_sum_gain, v_sum_gain_levels, ((ix)OPT_kernel_1 < LEVEL_SIZE ? 0 : v + 1));
                         }
-                        ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, (ix)OPT_kernel_1);
-                        gained_sum += v_sum;
+                        ADD_LEVELS(T_wide_v, v_sum_gain, v_sum_gain_levels, (ix)OPT_kernel_1);
+                        gained_sum += v_sum_gain;
                         CARRY(T_wide_v, gained_sum, gained_sum_levels, ((ix)OPT_kernel_0 < LEVEL_SIZE ? 0 : u + 1));
                     }
                     ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, (ix)OPT_kernel_0);
                     const T_wide_v gained = SQRT(T_wide_v, gained_sum);
-                    y_choice = SELECT(T_wide_v, y_test, gained / gain, y_choice);
+                    units_choice = SELECT(T_wide_v, y_test, gained / gain, units_choice);
                 }
             }
         }
-        WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT(T_v, T_wide_v, y_choice));
+        WRITE(T_t, data.y, across(&g->y_at, here, 0), live, CONVERT(T_v, T_wide_v, units_choice));
     }
 }
 

@@ -26,16 +26,17 @@ typedef struct { __global const T_t *x; __global T_t *y; } Buffers;
 // Writes y for `live` points from p on, which share their subscripts.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening, ix vectors) {
     const ix window = OPT_layout == is_NHWC ? (OPT_region == is_square ? (ix)OPT_size : 1) : OPT_region == is_channels ? (ix)OPT_size : 1;
-    const ix window_2 = OPT_layout == is_NHWC ? (OPT_region == is_channels ? 1 : (ix)OPT_size) : OPT_region == is_square ? (ix)OPT_size : 1;
-    const ix window_3 = OPT_layout == is_NHWC ? (OPT_region == is_channels ? (ix)OPT_size : 1) : OPT_region == is_channels ? 1
+    const ix window_columns = OPT_layout == is_NHWC ? (OPT_region == is_channels ? 1 : (ix)OPT_size) : OPT_region == is_square
+        ? (ix)OPT_size : 1;
+    const ix window_2 = OPT_layout == is_NHWC ? (OPT_region == is_channels ? (ix)OPT_size : 1) : OPT_region == is_channels ? 1
         : (ix)OPT_size;
-    const T_wide_t c = OPT_scaled ? g->alpha / (T_wide_t)(window * window_2 * window_3) : g->alpha;
+    const T_wide_t c = OPT_scaled ? g->alpha / (T_wide_t)(window * window_columns * window_2) : g->alpha;
     const ix p2 = affine_at(&g->p_at, p);
     const ix gained_place = p2 - FLOORDIV(ix, window - 1, 2);
     const ix q = affine_at(&g->q_at, p);
-    const ix gained_place_2 = q - FLOORDIV(ix, window_2 - 1, 2);
+    const ix q_place = q - FLOORDIV(ix, window_columns - 1, 2);
     const ix r = affine_at(&g->r_at, p);
-    const ix gained_place_3 = r - FLOORDIV(ix, window_3 - 1, 2);
+    const ix r_place = r - FLOORDIV(ix, window_2 - 1, 2);
     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
@@ -45,26 +46,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 const ix squares_place = gained_place + t;
                 const truth squares_place_inside = (interior || 0 <= squares_place) && (interior || squares_place < g->P);
                 T_wide_v u_sum = (T_wide_v)0.0f, u_sum_levels[3] = {(T_wide_v)0};
-                UNROLL_8 for (ix u = 0; u < window_2; u++) {
-                    const ix squares_place_2 = gained_place_2 + u;
-                    const truth squares_place_inside_2 = squares_place_inside && ((interior || 0 <= squares_place_2)
-                        && (interior || squares_place_2 < g->Q));
+                UNROLL_8 for (ix u = 0; u < window_columns; u++) {
+                    const ix u_place = q_place + u;
+                    const truth u_place_inside = squares_place_inside && ((interior || 0 <= u_place) && (interior || u_place < g->Q));
                     T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
-                    UNROLL_8 for (ix v = 0; v < window_3; v++) {
-                        const ix squares_place_3 = gained_place_3 + v;
-                        const truth x_inside = squares_place_inside_2 && ((interior || 0 <= squares_place_3) && (interior || squares_place_3
-                            < g->R));
+                    UNROLL_8 for (ix v = 0; v < window_2; v++) {
+                        const ix v_place = r_place + v;
+                        const truth x_inside = u_place_inside && ((interior || 0 <= v_place) && (interior || v_place < g->R));
                         const T_wide_v x_value = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u
                             * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside));
                         const T_wide_v squares_product = (x_inside ? x_value : (T_wide_v)0.0f) * (T_wide_t)1.0f;
                         v_sum += squares_product * squares_product;
-                        CARRY(T_wide_v, v_sum, v_sum_levels, (window_3 < LEVEL_SIZE ? 0 : v + 1));
+                        CARRY(T_wide_v, v_sum, v_sum_levels, (window_2 < LEVEL_SIZE ? 0 : v + 1));
                     }
-                    ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, window_3);
+                    ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, window_2);
                     u_sum += v_sum;
-                    CARRY(T_wide_v, u_sum, u_sum_levels, (window_2 < LEVEL_SIZE ? 0 : u + 1));
+                    CARRY(T_wide_v, u_sum, u_sum_levels, (window_columns < LEVEL_SIZE ? 0 : u + 1));
                 }
-                ADD_LEVELS(T_wide_v, u_sum, u_sum_levels, window_2);
+                ADD_LEVELS(T_wide_v, u_sum, u_sum_levels, window_columns);
                 squares += u_sum;
                 CARRY(T_wide_v, squares, squares_levels, (window < LEVEL_SIZE ? 0 : t + 1));
             }
@@ -83,30 +82,30 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     SELECT(T_wide_v, MASK(base < (T_wide_t)INFINITY), (T_wide_v)1.0f, (T_wide_v)shrinking));
                 T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
                 NO_UNROLL for (ix t = 0; t < window; t++) {
-                    const ix gained_place_4 = gained_place + t;
-                    const truth gained_place_inside = (interior || 0 <= gained_place_4) && (interior || gained_place_4 < g->P);
-                    T_wide_v u_sum = (T_wide_v)0.0f, u_sum_levels[3] = {(T_wide_v)0};
-                    NO_UNROLL for (ix u = 0; u < window_2; u++) {
-                        const ix gained_place_5 = gained_place_2 + u;
-                        const truth gained_place_inside_2 = gained_place_inside && ((interior || 0 <= gained_place_5)
-                            && (interior || gained_place_5 < g->Q));
-                        T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
-                        NO_UNROLL for (ix v = 0; v < window_3; v++) {
-                            const ix gained_place_6 = gained_place_3 + v;
-                            const truth x_inside = gained_place_inside_2 && ((interior || 0 <= gained_place_6)
-                                && (interior || gained_place_6 < g->R));
+                    const ix t_place = gained_place + t;
+                    const truth t_place_inside = (interior || 0 <= t_place) && (interior || t_place < g->P);
+                    T_wide_v u_sum_gain = (T_wide_v)0.0f, u_sum_gain_levels[3] = {(T_wide_v)0};
+                    NO_UNROLL for (ix u = 0; u < window_columns; u++) {
+                        const ix columns_place = q_place + u;
+                        const truth columns_place_inside = t_place_inside && ((interior || 0 <= columns_place) && (interior || columns_place
+                            < g->Q));
+                        T_wide_v v_sum_gain = (T_wide_v)0.0f, v_sum_gain_levels[3] = {(T_wide_v)0};
+                        NO_UNROLL for (ix v = 0; v < window_2; v++) {
+                            const ix gained_place_2 = r_place + v;
+                            const truth x_inside = columns_place_inside && ((interior || 0 <= gained_place_2) && (interior || gained_place_2
+                                < g->R));
                             const T_wide_v x_value_2 = WIDEN(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u
                                 * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside));
                             const T_wide_v gained_product = (x_inside ? x_value_2 : (T_wide_v)0.0f) * gain;
-                            v_sum += gained_product * gained_product;
-                            CARRY(T_wide_v, v_sum, v_sum_levels, (window_3 < LEVEL_SIZE ? 0 : v + 1));
+                            v_sum_gain += gained_product * gained_product;
+                            CARRY(T_wide_v, v_sum_gain, v_sum_gain_levels, (window_2 < LEVEL_SIZE ? 0 : v + 1));
                         }
-                        ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, window_3);
-                        u_sum += v_sum;
-                        CARRY(T_wide_v, u_sum, u_sum_levels, (window_2 < LEVEL_SIZE ? 0 : u + 1));
+                        ADD_LEVELS(T_wide_v, v_sum_gain, v_sum_gain_levels, window_2);
+                        u_sum_gain += v_sum_gain;
+                        CARRY(T_wide_v, u_sum_gain, u_sum_gain_levels, (window_columns < LEVEL_SIZE ? 0 : u + 1));
                     }
-                    ADD_LEVELS(T_wide_v, u_sum, u_sum_levels, window_2);
-                    gained_sum += u_sum;
+                    ADD_LEVELS(T_wide_v, u_sum_gain, u_sum_gain_levels, window_columns);
+                    gained_sum += u_sum_gain;
                     CARRY(T_wide_v, gained_sum, gained_sum_levels, (window < LEVEL_SIZE ? 0 : t + 1));
                 }
                 ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, window);
@@ -131,16 +130,17 @@ KERNEL(lrn_stencil)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
 // Writes y for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth interior, ix coarsening) {
     const ix window = OPT_layout == is_NHWC ? (OPT_region == is_square ? (ix)OPT_size : 1) : OPT_region == is_channels ? (ix)OPT_size : 1;
-    const ix window_2 = OPT_layout == is_NHWC ? (OPT_region == is_channels ? 1 : (ix)OPT_size) : OPT_region == is_square ? (ix)OPT_size : 1;
-    const ix window_3 = OPT_layout == is_NHWC ? (OPT_region == is_channels ? (ix)OPT_size : 1) : OPT_region == is_channels ? 1
+    const ix window_columns = OPT_layout == is_NHWC ? (OPT_region == is_channels ? 1 : (ix)OPT_size) : OPT_region == is_square
+        ? (ix)OPT_size : 1;
+    const ix window_2 = OPT_layout == is_NHWC ? (OPT_region == is_channels ? (ix)OPT_size : 1) : OPT_region == is_channels ? 1
         : (ix)OPT_size;
-    const T_wide_t c = OPT_scaled ? g->alpha / (T_wide_t)(window * window_2 * window_3) : g->alpha;
+    const T_wide_t c = OPT_scaled ? g->alpha / (T_wide_t)(window * window_columns * window_2) : g->alpha;
     const ix_v p2 = at_lanes(&g->p_at, p);
     const ix_v gained_place = p2 - FLOORDIV(ix, window - 1, 2);
     const ix_v q = at_lanes(&g->q_at, p);
-    const ix_v gained_place_2 = q - FLOORDIV(ix, window_2 - 1, 2);
+    const ix_v q_place = q - FLOORDIV(ix, window_columns - 1, 2);
     const ix_v r = at_lanes(&g->r_at, p);
-    const ix_v gained_place_3 = r - FLOORDIV(ix, window_3 - 1, 2);
+    const ix_v r_place = r - FLOORDIV(ix, window_2 - 1, 2);
     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
@@ -150,26 +150,26 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const truth_v squares_place_inside = (EVERY(interior) | MASK(0 <= squares_place))
                 & (EVERY(interior) | MASK(squares_place < g->P));
             T_wide_v u_sum = (T_wide_v)0.0f, u_sum_levels[3] = {(T_wide_v)0};
-            UNROLL_8 for (ix u = 0; u < window_2; u++) {
-                const ix_v squares_place_2 = gained_place_2 + u;
-                const truth_v squares_place_inside_2 = squares_place_inside & ((EVERY(interior) | MASK(0 <= squares_place_2))
-                    & (EVERY(interior) | MASK(squares_place_2 < g->Q)));
+            UNROLL_8 for (ix u = 0; u < window_columns; u++) {
+                const ix_v u_place = q_place + u;
+                const truth_v u_place_inside = squares_place_inside & ((EVERY(interior) | MASK(0 <= u_place))
+                    & (EVERY(interior) | MASK(u_place < g->Q)));
                 T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
-                UNROLL_8 for (ix v = 0; v < window_3; v++) {
-                    const ix_v squares_place_3 = gained_place_3 + v;
-                    const truth_v x_inside = squares_place_inside_2 & ((EVERY(interior) | MASK(0 <= squares_place_3))
-                        & (EVERY(interior) | MASK(squares_place_3 < g->R)));
+                UNROLL_8 for (ix v = 0; v < window_2; v++) {
+                    const ix_v v_place = r_place + v;
+                    const truth_v x_inside = u_place_inside & ((EVERY(interior) | MASK(0 <= v_place))
+                        & (EVERY(interior) | MASK(v_place < g->R)));
                     const T_wide_v x_value = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u * g->x_per_u + v
                         * g->x_per_v_step), live, g->x_reach, x_inside));
                     const T_wide_v squares_product = SELECT(T_wide_v, x_inside, x_value, (T_wide_v)0.0f) * (T_wide_t)1.0f;
                     v_sum += squares_product * squares_product;
-                    CARRY(T_wide_v, v_sum, v_sum_levels, (window_3 < LEVEL_SIZE ? 0 : v + 1));
+                    CARRY(T_wide_v, v_sum, v_sum_levels, (window_2 < LEVEL_SIZE ? 0 : v + 1));
                 }
-                ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, window_3);
+                ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, window_2);
                 u_sum += v_sum;
-                CARRY(T_wide_v, u_sum, u_sum_levels, (window_2 < LEVEL_SIZE ? 0 : u + 1));
+                CARRY(T_wide_v, u_sum, u_sum_levels, (window_columns < LEVEL_SIZE ? 0 : u + 1));
             }
-            ADD_LEVELS(T_wide_v, u_sum, u_sum_levels, window_2);
+            ADD_LEVELS(T_wide_v, u_sum, u_sum_levels, window_columns);
             squares += u_sum;
             CARRY(T_wide_v, squares, squares_levels, (window < LEVEL_SIZE ? 0 : t + 1));
         }
@@ -188,31 +188,30 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 SELECT(T_wide_v, MASK(base < (T_wide_t)INFINITY), (T_wide_v)1.0f, (T_wide_v)shrinking));
             T_wide_v gained_sum = (T_wide_v)0.0f, gained_sum_levels[3] = {(T_wide_v)0};
             NO_UNROLL for (ix t = 0; t < window; t++) {
-                const ix_v gained_place_4 = gained_place + t;
-                const truth_v gained_place_inside = (EVERY(interior) | MASK(0 <= gained_place_4))
-                    & (EVERY(interior) | MASK(gained_place_4 < g->P));
-                T_wide_v u_sum = (T_wide_v)0.0f, u_sum_levels[3] = {(T_wide_v)0};
-                NO_UNROLL for (ix u = 0; u < window_2; u++) {
-                    const ix_v gained_place_5 = gained_place_2 + u;
-                    const truth_v gained_place_inside_2 = gained_place_inside & ((EVERY(interior) | MASK(0 <= gained_place_5))
-                        & (EVERY(interior) | MASK(gained_place_5 < g->Q)));
-                    T_wide_v v_sum = (T_wide_v)0.0f, v_sum_levels[3] = {(T_wide_v)0};
-                    NO_UNROLL for (ix v = 0; v < window_3; v++) {
-                        const ix_v gained_place_6 = gained_place_3 + v;
-                        const truth_v x_inside = gained_place_inside_2 & ((EVERY(interior) | MASK(0 <= gained_place_6))
-                            & (EVERY(interior) | MASK(gained_place_6 < g->R)));
+                const ix_v t_place = gained_place + t;
+                const truth_v t_place_inside = (EVERY(interior) | MASK(0 <= t_place)) & (EVERY(interior) | MASK(t_place < g->P));
+                T_wide_v u_sum_gain = (T_wide_v)0.0f, u_sum_gain_levels[3] = {(T_wide_v)0};
+                NO_UNROLL for (ix u = 0; u < window_columns; u++) {
+                    const ix_v columns_place = q_place + u;
+                    const truth_v columns_place_inside = t_place_inside & ((EVERY(interior) | MASK(0 <= columns_place))
+                        & (EVERY(interior) | MASK(columns_place < g->Q)));
+                    T_wide_v v_sum_gain = (T_wide_v)0.0f, v_sum_gain_levels[3] = {(T_wide_v)0};
+                    NO_UNROLL for (ix v = 0; v < window_2; v++) {
+                        const ix_v gained_place_2 = r_place + v;
+                        const truth_v x_inside = columns_place_inside & ((EVERY(interior) | MASK(0 <= gained_place_2))
+                            & (EVERY(interior) | MASK(gained_place_2 < g->R)));
                         const T_wide_v x_value_2 = WIDEN(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u
                             * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside));
                         const T_wide_v gained_product = SELECT(T_wide_v, x_inside, x_value_2, (T_wide_v)0.0f) * gain;
-                        v_sum += gained_product * gained_product;
-                        CARRY(T_wide_v, v_sum, v_sum_levels, (window_3 < LEVEL_SIZE ? 0 : v + 1));
+                        v_sum_gain += gained_product * gained_product;
+                        CARRY(T_wide_v, v_sum_gain, v_sum_gain_levels, (window_2 < LEVEL_SIZE ? 0 : v + 1));
                     }
-                    ADD_LEVELS(T_wide_v, v_sum, v_sum_levels, window_3);
-                    u_sum += v_sum;
-                    CARRY(T_wide_v, u_sum, u_sum_levels, (window_2 < LEVEL_SIZE ? 0 : u + 1));
+                    ADD_LEVELS(T_wide_v, v_sum_gain, v_sum_gain_levels, window_2);
+                    u_sum_gain += v_sum_gain;
+                    CARRY(T_wide_v, u_sum_gain, u_sum_gain_levels, (window_columns < LEVEL_SIZE ? 0 : u + 1));
                 }
-                ADD_LEVELS(T_wide_v, u_sum, u_sum_levels, window_2);
-                gained_sum += u_sum;
+                ADD_LEVELS(T_wide_v, u_sum_gain, u_sum_gain_levels, window_columns);
+                gained_sum += u_sum_gain;
                 CARRY(T_wide_v, gained_sum, gained_sum_levels, (window < LEVEL_SIZE ? 0 : t + 1));
             }
             ADD_LEVELS(T_wide_v, gained_sum, gained_sum_levels, window);

@@ -76,7 +76,7 @@ class LrnOp(Op):
         optional("beta", "scalar", "0.75", type="f64"), optional("kappa", "scalar", "1.0", type="f64"),
         optional("region", "choice", '"channels"', choices=("channels", "row", "square")), optional("scaled", "bool", "True"),
         optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), types={"T": FLOAT},
-        digests={"_lrn.cl": "8a3445f6", "specs/normalisation.op": "da9d4a74", "specs/activation.op": "edc30976",
+        digests={"_lrn.cl": "d94736f4", "specs/normalisation.op": "da9d4a74", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a", "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, size: int, alpha: float = 0.0001, beta: float = 0.75, kappa: float = 1.0,

@@ -58,9 +58,9 @@ INLINE void right_copy(const Geometry *g, Buffers data, Listed w_at, __local u32
 
 // Writes fed, given the sums for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v sum) {
-    const T_wide_v fed_choice = OPT_has_norm ? (T_wide_v)0.0f : OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, 0),
-        live, g->bias_reach)) : (T_wide_v)0.0f;
-    WRITE(T_wide_t, data.fed, across(&g->fed_at, p, 0), live, sum + fed_choice);
+    const T_wide_v has_norm_choice = OPT_has_norm ? (T_wide_v)0.0f : OPT_has_bias
+        ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach)) : (T_wide_v)0.0f;
+    WRITE(T_wide_t, data.fed, across(&g->fed_at, p, 0), live, sum + has_norm_choice);
 }
 
 #define Factor T_wide_t
@@ -110,9 +110,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     FINISH_SUM(T_wide_t, fed_sum, fed_sum_so_far);
     COMBINE_ROW_SUM(T_wide_t, team, 0, 0, fed_sum);
     if (runs(team, 1) && leads(team)) {
-        const T_wide_t fed_choice = OPT_has_norm ? (T_wide_t)0.0f : OPT_has_bias ? WIDEN(T_t, data.bias[affine_at(&g->bias_at, p)])
+        const T_wide_t has_norm_choice = OPT_has_norm ? (T_wide_t)0.0f : OPT_has_bias ? WIDEN(T_t, data.bias[affine_at(&g->bias_at, p)])
             : (T_wide_t)0.0f;
-        data.fed[affine_at(&g->fed_at, p)] = fed_sum + fed_choice;
+        data.fed[affine_at(&g->fed_at, p)] = fed_sum + has_norm_choice;
     }
 }
 
@@ -147,9 +147,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     ADD_LEVELS(T_wide_v, fed_sum, fed_sum_levels, most_count(g->I, 1));
     COMBINE_COLUMNS_SUM(T_wide_t, team, live, 0, 0, fed_sum);
     if (runs(team, 1) && leads(team)) {
-        const T_wide_v fed_choice = OPT_has_norm ? (T_wide_v)0.0f : OPT_has_bias
+        const T_wide_v has_norm_choice = OPT_has_norm ? (T_wide_v)0.0f : OPT_has_bias
             ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach)) : (T_wide_v)0.0f;
-        WRITE(T_wide_t, data.fed, across(&g->fed_at, p, 0), live, fed_sum + fed_choice);
+        WRITE(T_wide_t, data.fed, across(&g->fed_at, p, 0), live, fed_sum + has_norm_choice);
     }
 }
 
@@ -412,22 +412,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         looked = ROUNDED_PRODUCT(T_wide_v, peephole_value, next_cell);
     }
     const T_wide_v output = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -(summed_read_2 + looked))) * TANH(T_wide_v, next_cell);
-    i32_v fault_choice = 0;
+    i32_v has_peephole_choice = 0;
     if (!interior) {
-        const i32_v fault_choice_2 = cell_inside ? (i32_v)0 : (i32_v)2;
-        const i32_v fault_choice_3 = fault_test_3 ? (i32_v)0 : (i32_v)3;
-        i32_v fault_choice_4 = 0;
+        const i32_v fault_choice = cell_inside ? (i32_v)0 : (i32_v)2;
+        const i32_v fault_choice_2 = fault_test_3 ? (i32_v)0 : (i32_v)3;
+        i32_v coupled_choice = 0;
         if (!OPT_coupled) {
-            const i32_v fault_choice_5 = summed_inside ? (i32_v)0 : (i32_v)3;
-            fault_choice_4 = OPT_has_peephole ? max_i32_v(max_i32_v(fault_test_4 ? (i32_v)0 : (i32_v)1, fault_choice_2), fault_choice_5)
-                : fault_choice_5;
+            const i32_v fault_choice_3 = summed_inside ? (i32_v)0 : (i32_v)3;
+            coupled_choice = OPT_has_peephole ? max_i32_v(max_i32_v(fault_test_4 ? (i32_v)0 : (i32_v)1, fault_choice), fault_choice_3)
+                : fault_choice_3;
         }
-        const i32_v fault_max = max_i32_v(max_i32_v(fault_test ? max_i32_v(max_i32_v(fault_test_2 ? (i32_v)0 : (i32_v)1, fault_choice_2),
-            fault_choice_3) : fault_choice_3, cell_inside ? (i32_v)0 : (i32_v)4), fault_choice_4);
-        fault_choice = max_i32_v(max_i32_v(max_i32_v(fault_max, fault_test_5 ? (i32_v)0 : (i32_v)5), fault_test_6 ? (i32_v)0 : (i32_v)6),
-            OPT_has_peephole ? (fault_test_7 ? (i32_v)0 : (i32_v)7) : (i32_v)0);
+        const i32_v fault_max = max_i32_v(max_i32_v(fault_test ? max_i32_v(max_i32_v(fault_test_2 ? (i32_v)0 : (i32_v)1, fault_choice),
+            fault_choice_2) : fault_choice_2, cell_inside ? (i32_v)0 : (i32_v)4), coupled_choice);
+        has_peephole_choice = max_i32_v(max_i32_v(max_i32_v(fault_max, fault_test_5 ? (i32_v)0 : (i32_v)5), fault_test_6 ? (i32_v)0
+            : (i32_v)6), OPT_has_peephole ? (fault_test_7 ? (i32_v)0 : (i32_v)7) : (i32_v)0);
     }
-    report_lanes(data.status, data.token, fault_choice, live);
+    report_lanes(data.status, data.token, has_peephole_choice, live);
     WRITE(T_wide_t, data.cell, across(&g->cell_at, p, 0), live, next_cell);
     WRITE(T_wide_t, data.state, across(&g->state_at, p, 0), live, output);
     WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT(T_v, T_wide_v, output));
@@ -497,12 +497,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const i32 fault_choice_2 = fault_place < g->G ? 0 : 3;
     const i32 fault_max = max_i32(fault_test ? max_i32(max_i32(fault_place < g->fault_size ? 0 : 1, fault_choice), fault_choice_2)
         : fault_choice_2, j < g->H ? 0 : 4);
-    i32 fault_choice_3 = 0;
+    i32 coupled_choice = 0;
     if (!OPT_coupled) {
-        const i32 fault_choice_4 = j < g->G ? 0 : 3;
-        fault_choice_3 = OPT_has_peephole ? max_i32(max_i32(j < g->fault_size ? 0 : 1, fault_choice), fault_choice_4) : fault_choice_4;
+        const i32 fault_choice_3 = j < g->G ? 0 : 3;
+        coupled_choice = OPT_has_peephole ? max_i32(max_i32(j < g->fault_size ? 0 : 1, fault_choice), fault_choice_3) : fault_choice_3;
     }
-    const i32 fault_max_2 = max_i32(max_i32(max_i32(max_i32(fault_max, fault_choice_3), fault_place_2 < g->G ? 0 : 5), fault_place_3 < g->G
+    const i32 fault_max_2 = max_i32(max_i32(max_i32(max_i32(fault_max, coupled_choice), fault_place_2 < g->G ? 0 : 5), fault_place_3 < g->G
         ? 0 : 6), OPT_has_peephole ? (fault_place_2 < g->fault_size ? 0 : 7) : 0);
     report(data.status, data.token, fault_max_2);
     data.cell[affine_at(&g->cell_at, p)] = next_cell;
@@ -533,7 +533,7 @@ typedef struct { __global const T_t *peephole; __global const T_wide_t *cell, *s
 #if BUILD_lstm_6_short_rows || BUILD_lstm_6_row
 // Writes fresh at the point p, with vectors along its long loops.
 INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
-    T_wide_v variance_value_held[HELD_LENGTH], variance_value_held_2[HELD_LENGTH], variance_value_held_3[HELD_LENGTH];
+    T_wide_v own_value_held[HELD_LENGTH], summed_value_held[HELD_LENGTH], has_peephole_value_held[HELD_LENGTH];
     const ix skew = skew_of(&g->fresh_at, p);
     const truth own_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
     const T_wide_t variance_value = ROUNDED_PRODUCT(T_wide_t, g->eps * (T_wide_t)1.0f, (T_wide_t)1.0f);
@@ -546,21 +546,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     RUNNING(T_wide_t) centre_sum_so_far_2 = (RUNNING(T_wide_t))0.0f, centre_sum_levels_2[3] = {(RUNNING(T_wide_t))0};
     if (OPT_has_norm && runs(team, 0)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
         const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
-        T_wide_v own_2 = own;
+        T_wide_v own_has_peephole = own;
         if (own_test) {
             const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0),
                 live, g->peephole_reach));
             const T_wide_v cell_read = READ(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
-            own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+            own_has_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
         }
-        const T_wide_v variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
-        if (GPU && HELD) variance_value_held[slot] = variance_value_2;
-        const T_wide_v own_3 = READ(T_wide_t, data.summed, along_row(&g->summed_at_3, p, j, g->summed_per_j, 0), live, g->summed_reach);
-        const T_wide_v variance_value_3 = ROUNDED_PRODUCT(T_wide_v, own_3, (T_wide_v)1.0f);
-        if (GPU && HELD) variance_value_held_2[slot] = variance_value_3;
-        TAKE_SUM(T_wide_t, centre_sum_so_far, variance_value_2, live, due);
+        const T_wide_v own_value = ROUNDED_PRODUCT(T_wide_v, own_has_peephole, (T_wide_v)1.0f);
+        if (GPU && HELD) own_value_held[slot] = own_value;
+        const T_wide_v own_2 = READ(T_wide_t, data.summed, along_row(&g->summed_at_3, p, j, g->summed_per_j, 0), live, g->summed_reach);
+        const T_wide_v summed_value = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+        if (GPU && HELD) summed_value_held[slot] = summed_value;
+        TAKE_SUM(T_wide_t, centre_sum_so_far, own_value, live, due);
         CARRY(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, count);
-        TAKE_SUM(T_wide_t, centre_sum_so_far_2, variance_value_3, live, due);
+        TAKE_SUM(T_wide_t, centre_sum_so_far_2, summed_value, live, due);
         CARRY(RUNNING(T_wide_t), centre_sum_so_far_2, centre_sum_levels_2, count);
     });
     ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, most_count(g->H, VEC));
@@ -575,16 +575,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     RUNNING(T_wide_t) centre_sum_so_far_3 = (RUNNING(T_wide_t))0.0f, centre_sum_levels_3[3] = {(RUNNING(T_wide_t))0};
     if (!OPT_coupled && OPT_has_norm && runs(team, 1)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
         const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at_2, p, j, g->summed_per_j, 0), live, g->summed_reach);
-        T_wide_v own_2 = own;
+        T_wide_v own_cell = own;
         if (OPT_has_peephole) {
             const T_wide_v cell_read = READ(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
             const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at_2, p, j, g->peephole_per_j, 0),
                 live, g->peephole_reach));
-            own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+            own_cell = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
         }
-        const T_wide_v variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
-        if (GPU && HELD) variance_value_held_3[slot] = variance_value_2;
-        TAKE_SUM(T_wide_t, centre_sum_so_far_3, variance_value_2, live, due);
+        const T_wide_v has_peephole_value = ROUNDED_PRODUCT(T_wide_v, own_cell, (T_wide_v)1.0f);
+        if (GPU && HELD) has_peephole_value_held[slot] = has_peephole_value;
+        TAKE_SUM(T_wide_t, centre_sum_so_far_3, has_peephole_value, live, due);
         CARRY(RUNNING(T_wide_t), centre_sum_so_far_3, centre_sum_levels_3, count);
     });
     ADD_LEVELS(RUNNING(T_wide_t), centre_sum_so_far_3, centre_sum_levels_3, most_count(g->H, VEC));
@@ -610,29 +610,29 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         FETCH_NEXT_ROW(T_wide_t, data.summed, &g->summed_at_3, p, j);
         FETCH_NEXT_ROW(T_t, data.norm, &g->norm_at_3, p, j);
         FETCH_NEXT_ROW(T_t, data.bias, &g->bias_at_3, p, j);
-        T_wide_v variance_value_2;
+        T_wide_v own_value;
         if (GPU && HELD) {
-            variance_value_2 = variance_value_held[slot];
+            own_value = own_value_held[slot];
         } else {
             const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
-            T_wide_v own_2 = own;
+            T_wide_v own_has_peephole = own;
             if (own_test) {
                 const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0),
                     live, g->peephole_reach));
                 const T_wide_v cell_read = READ(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
-                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+                own_has_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
             }
-            variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+            own_value = ROUNDED_PRODUCT(T_wide_v, own_has_peephole, (T_wide_v)1.0f);
         }
-        const T_wide_v variance_difference = variance_value_2 - centre;
-        T_wide_v variance_value_3;
+        const T_wide_v variance_difference = own_value - centre;
+        T_wide_v summed_value;
         if (GPU && HELD) {
-            variance_value_3 = variance_value_held_2[slot];
+            summed_value = summed_value_held[slot];
         } else {
             const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at_3, p, j, g->summed_per_j, 0), live, g->summed_reach);
-            variance_value_3 = ROUNDED_PRODUCT(T_wide_v, own, (T_wide_v)1.0f);
+            summed_value = ROUNDED_PRODUCT(T_wide_v, own, (T_wide_v)1.0f);
         }
-        const T_wide_v variance_difference_2 = variance_value_3 - centre_3;
+        const T_wide_v variance_difference_2 = summed_value - centre_3;
         TAKE_SUM(T_wide_t, variance_sum_so_far, (variance_difference * variance_difference), live, due);
         CARRY(RUNNING(T_wide_t), variance_sum_so_far, variance_sum_levels, count);
         TAKE_SUM(T_wide_t, variance_sum_so_far_2, (variance_difference_2 * variance_difference_2), live, due);
@@ -649,21 +649,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     // Pass 4: variance_sum.
     RUNNING(T_wide_t) variance_sum_so_far_3 = (RUNNING(T_wide_t))0.0f, variance_sum_levels_3[3] = {(RUNNING(T_wide_t))0};
     if (!OPT_coupled && OPT_has_norm && runs(team, 3)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
-        T_wide_v variance_value_2;
+        T_wide_v has_peephole_value;
         if (GPU && HELD) {
-            variance_value_2 = variance_value_held_3[slot];
+            has_peephole_value = has_peephole_value_held[slot];
         } else {
             const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at_2, p, j, g->summed_per_j, 0), live, g->summed_reach);
-            T_wide_v own_2 = own;
+            T_wide_v own_cell = own;
             if (OPT_has_peephole) {
                 const T_wide_v cell_read = READ(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
                 const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at_2, p, j, g->peephole_per_j,
                     0), live, g->peephole_reach));
-                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+                own_cell = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
             }
-            variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+            has_peephole_value = ROUNDED_PRODUCT(T_wide_v, own_cell, (T_wide_v)1.0f);
         }
-        const T_wide_v variance_difference = variance_value_2 - centre_2;
+        const T_wide_v variance_difference = has_peephole_value - centre_2;
         TAKE_SUM(T_wide_t, variance_sum_so_far_3, (variance_difference * variance_difference), live, due);
         CARRY(RUNNING(T_wide_t), variance_sum_so_far_3, variance_sum_levels_3, count);
     });
@@ -679,139 +679,139 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const T_wide_t new_variance_converted = (T_wide_t)gain;
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(standard_test)) {
-        T_wide_t centre_sum_4 = (T_wide_t)0.0f, centre_sum_levels_4[3] = {(T_wide_t)0};
+        T_wide_t gain_sum = (T_wide_t)0.0f, gain_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_t own = data.summed[affine_at(&g->summed_at, p) + j * g->summed_per_j];
-            T_wide_t own_2 = own;
+            T_wide_t own_f = own;
             if (own_test) {
                 const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j]);
                 const T_wide_t cell_read = data.cell[affine_at(&g->cell_at, p) + j * g->cell_per_j];
-                own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
+                own_f = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
             }
-            centre_sum_4 += ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted);
-            CARRY(T_wide_t, centre_sum_4, centre_sum_levels_4, (j + 1));
+            gain_sum += ROUNDED_PRODUCT(T_wide_t, own_f, new_variance_converted);
+            CARRY(T_wide_t, gain_sum, gain_sum_levels, (j + 1));
         }
-        ADD_LEVELS(T_wide_t, centre_sum_4, centre_sum_levels_4, g->H);
-        centre_choice = centre_sum_4;
+        ADD_LEVELS(T_wide_t, gain_sum, gain_sum_levels, g->H);
+        centre_choice = gain_sum;
     }
-    const T_wide_t centre_4 = centre_choice / g->my_H_as_float;
-    const T_wide_t standard_choice = standard_test ? centre_4 : centre;
-    T_wide_t standard_choice_2 = variance_2;
+    const T_wide_t centre_gain = centre_choice / g->my_H_as_float;
+    const T_wide_t standard_choice = standard_test ? centre_gain : centre;
+    T_wide_t new_variance_choice = variance_2;
     if (seldom(standard_test)) {
         T_wide_t variance_sum_4 = (T_wide_t)0.0f, variance_sum_levels_4[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_t own = data.summed[affine_at(&g->summed_at, p) + j * g->summed_per_j];
-            T_wide_t own_2 = own;
+            T_wide_t own_f = own;
             if (own_test) {
                 const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j]);
                 const T_wide_t cell_read = data.cell[affine_at(&g->cell_at, p) + j * g->cell_per_j];
-                own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
+                own_f = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
             }
-            const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted) - centre_4;
-            variance_sum_4 += variance_difference * variance_difference;
+            const T_wide_t gain_difference = ROUNDED_PRODUCT(T_wide_t, own_f, new_variance_converted) - centre_gain;
+            variance_sum_4 += gain_difference * gain_difference;
             CARRY(T_wide_t, variance_sum_4, variance_sum_levels_4, (j + 1));
         }
         ADD_LEVELS(T_wide_t, variance_sum_4, variance_sum_levels_4, g->H);
         const T_wide_t variance_3 = variance_sum_4 / g->my_H_as_float;
         const T_wide_t new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_t, g->eps * new_variance_converted, new_variance_converted);
-        standard_choice_2 = new_variance;
+        new_variance_choice = new_variance;
     }
-    const T_wide_t standard_rsqrt = RSQRT(T_wide_t, standard_choice_2);
-    const T_wide_t variance_3 = variance_sum_3 / g->my_H_as_float;
-    const T_wide_t variance_4 = variance_3 + variance_value;
-    const truth standard_test_2 = has_run(team, 4) && (!IS(T_t, f16) && (variance_4 < tiny_sum || variance_4 == (T_wide_t)INFINITY
-        || ISNAN(T_wide_t, variance_4)));
-    const T_mixed_t gain_2 = standard_test_2 ? CONVERT(T_mixed_t, T_wide_t, variance_4 < (T_wide_t)1.0f ? growing : shrinking)
+    const T_wide_t standard_rsqrt = RSQRT(T_wide_t, new_variance_choice);
+    const T_wide_t variance_has_peephole = variance_sum_3 / g->my_H_as_float;
+    const T_wide_t variance_3 = variance_has_peephole + variance_value;
+    const truth standard_test_2 = has_run(team, 4) && (!IS(T_t, f16) && (variance_3 < tiny_sum || variance_3 == (T_wide_t)INFINITY
+        || ISNAN(T_wide_t, variance_3)));
+    const T_mixed_t gain_2 = standard_test_2 ? CONVERT(T_mixed_t, T_wide_t, variance_3 < (T_wide_t)1.0f ? growing : shrinking)
         : (T_mixed_t)1;
     const T_wide_t new_variance_converted_2 = (T_wide_t)gain_2;
     T_wide_t centre_choice_2 = (T_wide_t)0.0f;
     if (seldom(standard_test_2)) {
-        T_wide_t centre_sum_4 = (T_wide_t)0.0f, centre_sum_levels_4[3] = {(T_wide_t)0};
+        T_wide_t growing_sum = (T_wide_t)0.0f, growing_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_t own = data.summed[affine_at(&g->summed_at_2, p) + j * g->summed_per_j];
-            T_wide_t own_2 = own;
+            T_wide_t own_peephole = own;
             if (OPT_has_peephole) {
                 const T_wide_t cell_read = data.cell[affine_at(&g->cell_at, p) + j * g->cell_per_j];
                 const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at_2, p) + j * g->peephole_per_j]);
-                own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
+                own_peephole = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
             }
-            centre_sum_4 += ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted_2);
-            CARRY(T_wide_t, centre_sum_4, centre_sum_levels_4, (j + 1));
+            growing_sum += ROUNDED_PRODUCT(T_wide_t, own_peephole, new_variance_converted_2);
+            CARRY(T_wide_t, growing_sum, growing_sum_levels, (j + 1));
         }
-        ADD_LEVELS(T_wide_t, centre_sum_4, centre_sum_levels_4, g->H);
-        centre_choice_2 = centre_sum_4;
+        ADD_LEVELS(T_wide_t, growing_sum, growing_sum_levels, g->H);
+        centre_choice_2 = growing_sum;
     }
-    const T_wide_t centre_5 = centre_choice_2 / g->my_H_as_float;
-    const T_wide_t standard_choice_3 = standard_test_2 ? centre_5 : centre_2;
-    T_wide_t standard_choice_4 = variance_4;
+    const T_wide_t centre_variance = centre_choice_2 / g->my_H_as_float;
+    const T_wide_t standard_choice_2 = standard_test_2 ? centre_variance : centre_2;
+    T_wide_t standard_choice_3 = variance_3;
     if (seldom(standard_test_2)) {
         T_wide_t variance_sum_4 = (T_wide_t)0.0f, variance_sum_levels_4[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_t own = data.summed[affine_at(&g->summed_at_2, p) + j * g->summed_per_j];
-            T_wide_t own_2 = own;
+            T_wide_t own_peephole = own;
             if (OPT_has_peephole) {
                 const T_wide_t cell_read = data.cell[affine_at(&g->cell_at, p) + j * g->cell_per_j];
                 const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at_2, p) + j * g->peephole_per_j]);
-                own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
+                own_peephole = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
             }
-            const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted_2) - centre_5;
-            variance_sum_4 += variance_difference * variance_difference;
+            const T_wide_t growing_difference = ROUNDED_PRODUCT(T_wide_t, own_peephole, new_variance_converted_2) - centre_variance;
+            variance_sum_4 += growing_difference * growing_difference;
             CARRY(T_wide_t, variance_sum_4, variance_sum_levels_4, (j + 1));
         }
         ADD_LEVELS(T_wide_t, variance_sum_4, variance_sum_levels_4, g->H);
-        const T_wide_t variance_5 = variance_sum_4 / g->my_H_as_float;
-        const T_wide_t new_variance = variance_5 + ROUNDED_PRODUCT(T_wide_t, g->eps * new_variance_converted_2, new_variance_converted_2);
-        standard_choice_4 = new_variance;
+        const T_wide_t variance_4 = variance_sum_4 / g->my_H_as_float;
+        const T_wide_t new_variance = variance_4 + ROUNDED_PRODUCT(T_wide_t, g->eps * new_variance_converted_2, new_variance_converted_2);
+        standard_choice_3 = new_variance;
     }
-    const T_wide_t standard_rsqrt_2 = RSQRT(T_wide_t, standard_choice_4);
-    const T_wide_t variance_5 = variance_sum_2 / g->my_H_as_float;
-    const T_wide_t variance_6 = variance_5 + variance_value;
-    const truth standard_test_3 = has_run(team, 4) && (!IS(T_t, f16) && (variance_6 < tiny_sum || variance_6 == (T_wide_t)INFINITY
-        || ISNAN(T_wide_t, variance_6)));
-    const T_mixed_t gain_3 = standard_test_3 ? CONVERT(T_mixed_t, T_wide_t, variance_6 < (T_wide_t)1.0f ? growing : shrinking)
+    const T_wide_t standard_rsqrt_2 = RSQRT(T_wide_t, standard_choice_3);
+    const T_wide_t variance_4 = variance_sum_2 / g->my_H_as_float;
+    const T_wide_t variance_5 = variance_4 + variance_value;
+    const truth standard_test_3 = has_run(team, 4) && (!IS(T_t, f16) && (variance_5 < tiny_sum || variance_5 == (T_wide_t)INFINITY
+        || ISNAN(T_wide_t, variance_5)));
+    const T_mixed_t gain_3 = standard_test_3 ? CONVERT(T_mixed_t, T_wide_t, variance_5 < (T_wide_t)1.0f ? growing : shrinking)
         : (T_mixed_t)1;
     const T_wide_t new_variance_converted_3 = (T_wide_t)gain_3;
     T_wide_t centre_choice_3 = (T_wide_t)0.0f;
     if (seldom(standard_test_3)) {
-        T_wide_t centre_sum_4 = (T_wide_t)0.0f, centre_sum_levels_4[3] = {(T_wide_t)0};
+        T_wide_t shrinking_sum = (T_wide_t)0.0f, shrinking_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_t own = data.summed[affine_at(&g->summed_at_3, p) + j * g->summed_per_j];
-            centre_sum_4 += ROUNDED_PRODUCT(T_wide_t, own, new_variance_converted_3);
-            CARRY(T_wide_t, centre_sum_4, centre_sum_levels_4, (j + 1));
+            shrinking_sum += ROUNDED_PRODUCT(T_wide_t, own, new_variance_converted_3);
+            CARRY(T_wide_t, shrinking_sum, shrinking_sum_levels, (j + 1));
         }
-        ADD_LEVELS(T_wide_t, centre_sum_4, centre_sum_levels_4, g->H);
-        centre_choice_3 = centre_sum_4;
+        ADD_LEVELS(T_wide_t, shrinking_sum, shrinking_sum_levels, g->H);
+        centre_choice_3 = shrinking_sum;
     }
-    const T_wide_t centre_6 = centre_choice_3 / g->my_H_as_float;
-    const T_wide_t standard_choice_5 = standard_test_3 ? centre_6 : centre_3;
-    T_wide_t standard_choice_6 = variance_6;
+    const T_wide_t centre_4 = centre_choice_3 / g->my_H_as_float;
+    const T_wide_t standard_choice_4 = standard_test_3 ? centre_4 : centre_3;
+    T_wide_t standard_choice_5 = variance_5;
     if (seldom(standard_test_3)) {
         T_wide_t variance_sum_4 = (T_wide_t)0.0f, variance_sum_levels_4[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_t own = data.summed[affine_at(&g->summed_at_3, p) + j * g->summed_per_j];
-            const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own, new_variance_converted_3) - centre_6;
-            variance_sum_4 += variance_difference * variance_difference;
+            const T_wide_t shrinking_difference = ROUNDED_PRODUCT(T_wide_t, own, new_variance_converted_3) - centre_4;
+            variance_sum_4 += shrinking_difference * shrinking_difference;
             CARRY(T_wide_t, variance_sum_4, variance_sum_levels_4, (j + 1));
         }
         ADD_LEVELS(T_wide_t, variance_sum_4, variance_sum_levels_4, g->H);
-        const T_wide_t variance_7 = variance_sum_4 / g->my_H_as_float;
-        const T_wide_t new_variance = variance_7 + ROUNDED_PRODUCT(T_wide_t, g->eps * new_variance_converted_3, new_variance_converted_3);
-        standard_choice_6 = new_variance;
+        const T_wide_t variance_6 = variance_sum_4 / g->my_H_as_float;
+        const T_wide_t new_variance = variance_6 + ROUNDED_PRODUCT(T_wide_t, g->eps * new_variance_converted_3, new_variance_converted_3);
+        standard_choice_5 = new_variance;
     }
-    const T_wide_t standard_rsqrt_3 = RSQRT(T_wide_t, standard_choice_6);
+    const T_wide_t standard_rsqrt_3 = RSQRT(T_wide_t, standard_choice_5);
     // The results.
     if (runs(team, 4)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
         const T_wide_v cell_read = READ(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
         const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
-        T_wide_v own_2 = own;
+        T_wide_v own_has_peephole = own;
         if (own_test) {
             const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0),
                 live, g->peephole_reach));
-            own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+            own_has_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
         }
-        T_wide_v forget = own_2;
+        T_wide_v forget = own_has_peephole;
         if (OPT_has_norm) {
-            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)new_variance_converted) - standard_choice)
+            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_has_peephole, (T_wide_v)new_variance_converted) - standard_choice)
                 * standard_rsqrt;
             const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, along_row(&g->norm_at, p, j, g->norm_per_j, 0), live,
                 g->norm_reach));
@@ -824,16 +824,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         if (OPT_coupled) {
             admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -admitted_negated));
         } else {
-            const T_wide_v own_3 = READ(T_wide_t, data.summed, along_row(&g->summed_at_2, p, j, g->summed_per_j, 0), live, g->summed_reach);
-            T_wide_v own_4 = own_3;
+            const T_wide_v own_2 = READ(T_wide_t, data.summed, along_row(&g->summed_at_2, p, j, g->summed_per_j, 0), live, g->summed_reach);
+            T_wide_v own_cell = own_2;
             if (OPT_has_peephole) {
                 const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at_2, p, j, g->peephole_per_j,
                     0), live, g->peephole_reach));
-                own_4 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own_3);
+                own_cell = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own_2);
             }
-            T_wide_v input = own_4;
+            T_wide_v input = own_cell;
             if (OPT_has_norm) {
-                const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_4, (T_wide_v)new_variance_converted_2) - standard_choice_3)
+                const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_cell, (T_wide_v)new_variance_converted_2) - standard_choice_2)
                     * standard_rsqrt_2;
                 const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, along_row(&g->norm_at_2, p, j, g->norm_per_j, 0), live,
                     g->norm_reach));
@@ -843,10 +843,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             }
             admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -input));
         }
-        const T_wide_v own_3 = READ(T_wide_t, data.summed, along_row(&g->summed_at_3, p, j, g->summed_per_j, 0), live, g->summed_reach);
-        T_wide_v candidate = own_3;
+        const T_wide_v own_2 = READ(T_wide_t, data.summed, along_row(&g->summed_at_3, p, j, g->summed_per_j, 0), live, g->summed_reach);
+        T_wide_v candidate = own_2;
         if (OPT_has_norm) {
-            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_3, (T_wide_v)new_variance_converted_3) - standard_choice_5)
+            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)new_variance_converted_3) - standard_choice_4)
                 * standard_rsqrt_3;
             const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, along_row(&g->norm_at_3, p, j, g->norm_per_j, 0), live,
                 g->norm_reach));
@@ -885,7 +885,7 @@ KERNEL(lstm_6_row)(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) ce
 #if BUILD_lstm_6_column || BUILD_lstm_6_general
 // Writes fresh for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team team) {
-    T_wide_v variance_value_held[HELD_LENGTH], variance_value_held_2[HELD_LENGTH], variance_value_held_3[HELD_LENGTH];
+    T_wide_v own_value_held[HELD_LENGTH], summed_value_held[HELD_LENGTH], has_peephole_value_held[HELD_LENGTH];
     const truth own_test = OPT_has_peephole && 0 <= (OPT_coupled ? 3 : 4) - 3;
     const T_wide_t variance_value = ROUNDED_PRODUCT(T_wide_t, g->eps * (T_wide_t)1.0f, (T_wide_t)1.0f);
     const T_wide_t tiny_sum = IS(T_t, f64) ? REAL(T_wide_t, 1e-290) : REAL(T_wide_t, 1e-30);
@@ -897,21 +897,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
     if (OPT_has_norm && runs(team, 0)) EACH_STEP(team, g->H, j, slot, due, count, {
         const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-        T_wide_v own_2 = own;
+        T_wide_v own_has_peephole = own;
         if (own_test) {
             const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
                 g->peephole_reach));
             const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-            own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+            own_has_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
         }
-        const T_wide_v variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
-        if (HELD) variance_value_held[slot] = variance_value_2;
-        const T_wide_v own_3 = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
-        const T_wide_v variance_value_3 = ROUNDED_PRODUCT(T_wide_v, own_3, (T_wide_v)1.0f);
-        if (HELD) variance_value_held_2[slot] = variance_value_3;
-        centre_sum += due ? variance_value_2 : (T_wide_v)0.0f;
+        const T_wide_v own_value = ROUNDED_PRODUCT(T_wide_v, own_has_peephole, (T_wide_v)1.0f);
+        if (HELD) own_value_held[slot] = own_value;
+        const T_wide_v own_2 = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
+        const T_wide_v summed_value = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+        if (HELD) summed_value_held[slot] = summed_value;
+        centre_sum += due ? own_value : (T_wide_v)0.0f;
         CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
-        centre_sum_2 += due ? variance_value_3 : (T_wide_v)0.0f;
+        centre_sum_2 += due ? summed_value : (T_wide_v)0.0f;
         CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, count);
     });
     ADD_LEVELS(T_wide_v, centre_sum, centre_sum_levels, most_count(g->H, 1));
@@ -922,16 +922,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     T_wide_v centre_sum_3 = (T_wide_v)0.0f, centre_sum_levels_3[3] = {(T_wide_v)0};
     if (!OPT_coupled && OPT_has_norm && runs(team, 1)) EACH_STEP(team, g->H, j, slot, due, count, {
         const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
-        T_wide_v own_2 = own;
+        T_wide_v own_cell = own;
         if (OPT_has_peephole) {
             const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
             const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j), live,
                 g->peephole_reach));
-            own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+            own_cell = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
         }
-        const T_wide_v variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
-        if (HELD) variance_value_held_3[slot] = variance_value_2;
-        centre_sum_3 += due ? variance_value_2 : (T_wide_v)0.0f;
+        const T_wide_v has_peephole_value = ROUNDED_PRODUCT(T_wide_v, own_cell, (T_wide_v)1.0f);
+        if (HELD) has_peephole_value_held[slot] = has_peephole_value;
+        centre_sum_3 += due ? has_peephole_value : (T_wide_v)0.0f;
         CARRY(T_wide_v, centre_sum_3, centre_sum_levels_3, count);
     });
     ADD_LEVELS(T_wide_v, centre_sum_3, centre_sum_levels_3, most_count(g->H, 1));
@@ -943,29 +943,29 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     T_wide_v variance_sum = (T_wide_v)0.0f, variance_sum_levels[3] = {(T_wide_v)0};
     T_wide_v variance_sum_2 = (T_wide_v)0.0f, variance_sum_levels_2[3] = {(T_wide_v)0};
     if (OPT_has_norm && runs(team, 2)) EACH_STEP(team, g->H, j, slot, due, count, {
-        T_wide_v variance_value_2;
+        T_wide_v own_value;
         if (HELD) {
-            variance_value_2 = variance_value_held[slot];
+            own_value = own_value_held[slot];
         } else {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-            T_wide_v own_2 = own;
+            T_wide_v own_has_peephole = own;
             if (own_test) {
                 const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
                     g->peephole_reach));
                 const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+                own_has_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
             }
-            variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+            own_value = ROUNDED_PRODUCT(T_wide_v, own_has_peephole, (T_wide_v)1.0f);
         }
-        const T_wide_v variance_difference = variance_value_2 - centre;
-        T_wide_v variance_value_3;
+        const T_wide_v variance_difference = own_value - centre;
+        T_wide_v summed_value;
         if (HELD) {
-            variance_value_3 = variance_value_held_2[slot];
+            summed_value = summed_value_held[slot];
         } else {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
-            variance_value_3 = ROUNDED_PRODUCT(T_wide_v, own, (T_wide_v)1.0f);
+            summed_value = ROUNDED_PRODUCT(T_wide_v, own, (T_wide_v)1.0f);
         }
-        const T_wide_v variance_difference_2 = variance_value_3 - centre_3;
+        const T_wide_v variance_difference_2 = summed_value - centre_3;
         variance_sum += due ? variance_difference * variance_difference : (T_wide_v)0.0f;
         CARRY(T_wide_v, variance_sum, variance_sum_levels, count);
         variance_sum_2 += due ? variance_difference_2 * variance_difference_2 : (T_wide_v)0.0f;
@@ -978,21 +978,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     // Pass 4: variance_sum.
     T_wide_v variance_sum_3 = (T_wide_v)0.0f, variance_sum_levels_3[3] = {(T_wide_v)0};
     if (!OPT_coupled && OPT_has_norm && runs(team, 3)) EACH_STEP(team, g->H, j, slot, due, count, {
-        T_wide_v variance_value_2;
+        T_wide_v has_peephole_value;
         if (HELD) {
-            variance_value_2 = variance_value_held_3[slot];
+            has_peephole_value = has_peephole_value_held[slot];
         } else {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
-            T_wide_v own_2 = own;
+            T_wide_v own_cell = own;
             if (OPT_has_peephole) {
                 const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
                 const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j),
                     live, g->peephole_reach));
-                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+                own_cell = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
             }
-            variance_value_2 = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+            has_peephole_value = ROUNDED_PRODUCT(T_wide_v, own_cell, (T_wide_v)1.0f);
         }
-        const T_wide_v variance_difference = variance_value_2 - centre_2;
+        const T_wide_v variance_difference = has_peephole_value - centre_2;
         variance_sum_3 += due ? variance_difference * variance_difference : (T_wide_v)0.0f;
         CARRY(T_wide_v, variance_sum_3, variance_sum_levels_3, count);
     });
@@ -1007,143 +1007,144 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     const T_wide_v new_variance_converted = CAST(T_wide_v, gain);
     T_wide_v centre_choice = (T_wide_v)0.0f;
     if (seldom(any_lane(standard_test))) {
-        T_wide_v centre_sum_4 = (T_wide_v)0.0f, centre_sum_levels_4[3] = {(T_wide_v)0};
+        T_wide_v gain_sum = (T_wide_v)0.0f, gain_sum_levels[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-            T_wide_v own_2 = own;
+            T_wide_v own_f = own;
             if (own_test) {
                 const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
                     g->peephole_reach));
                 const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+                own_f = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
             }
-            centre_sum_4 += ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted);
-            CARRY(T_wide_v, centre_sum_4, centre_sum_levels_4, (j + 1));
+            gain_sum += ROUNDED_PRODUCT(T_wide_v, own_f, new_variance_converted);
+            CARRY(T_wide_v, gain_sum, gain_sum_levels, (j + 1));
         }
-        ADD_LEVELS(T_wide_v, centre_sum_4, centre_sum_levels_4, g->H);
-        centre_choice = SELECT(T_wide_v, standard_test, centre_sum_4, centre_choice);
+        ADD_LEVELS(T_wide_v, gain_sum, gain_sum_levels, g->H);
+        centre_choice = SELECT(T_wide_v, standard_test, gain_sum, centre_choice);
     }
-    const T_wide_v centre_4 = centre_choice / g->my_H_as_float;
-    const T_wide_v standard_choice = SELECT(T_wide_v, standard_test, centre_4, centre);
-    T_wide_v standard_choice_2 = variance_2;
+    const T_wide_v centre_gain = centre_choice / g->my_H_as_float;
+    const T_wide_v standard_choice = SELECT(T_wide_v, standard_test, centre_gain, centre);
+    T_wide_v new_variance_choice = variance_2;
     if (seldom(any_lane(standard_test))) {
         T_wide_v variance_sum_4 = (T_wide_v)0.0f, variance_sum_levels_4[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-            T_wide_v own_2 = own;
+            T_wide_v own_f = own;
             if (own_test) {
                 const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
                     g->peephole_reach));
                 const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+                own_f = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
             }
-            const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted) - centre_4;
-            variance_sum_4 += variance_difference * variance_difference;
+            const T_wide_v gain_difference = ROUNDED_PRODUCT(T_wide_v, own_f, new_variance_converted) - centre_gain;
+            variance_sum_4 += gain_difference * gain_difference;
             CARRY(T_wide_v, variance_sum_4, variance_sum_levels_4, (j + 1));
         }
         ADD_LEVELS(T_wide_v, variance_sum_4, variance_sum_levels_4, g->H);
         const T_wide_v variance_3 = variance_sum_4 / g->my_H_as_float;
         const T_wide_v new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_v, g->eps * new_variance_converted, new_variance_converted);
-        standard_choice_2 = SELECT(T_wide_v, standard_test, new_variance, standard_choice_2);
+        new_variance_choice = SELECT(T_wide_v, standard_test, new_variance, new_variance_choice);
     }
-    const T_wide_v standard_rsqrt = RSQRT(T_wide_v, standard_choice_2);
-    const T_wide_v variance_3 = variance_sum_3 / g->my_H_as_float;
-    const T_wide_v variance_4 = variance_3 + variance_value;
-    const truth_v standard_test_2 = EVERY(has_run(team, 4)) & (EVERY(!IS(T_t, f16)) & (MASK(variance_4 < tiny_sum)
-        | MASK(variance_4 == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance_4)));
+    const T_wide_v standard_rsqrt = RSQRT(T_wide_v, new_variance_choice);
+    const T_wide_v variance_has_peephole = variance_sum_3 / g->my_H_as_float;
+    const T_wide_v variance_3 = variance_has_peephole + variance_value;
+    const truth_v standard_test_2 = EVERY(has_run(team, 4)) & (EVERY(!IS(T_t, f16)) & (MASK(variance_3 < tiny_sum)
+        | MASK(variance_3 == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance_3)));
     const T_mixed_v gain_2 = SELECT(T_mixed_v, standard_test_2, CONVERT(T_mixed_v, T_wide_v,
-        SELECT(T_wide_v, MASK(variance_4 < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking)), (T_mixed_v)1);
+        SELECT(T_wide_v, MASK(variance_3 < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking)), (T_mixed_v)1);
     const T_wide_v new_variance_converted_2 = CAST(T_wide_v, gain_2);
     T_wide_v centre_choice_2 = (T_wide_v)0.0f;
     if (seldom(any_lane(standard_test_2))) {
-        T_wide_v centre_sum_4 = (T_wide_v)0.0f, centre_sum_levels_4[3] = {(T_wide_v)0};
+        T_wide_v growing_sum = (T_wide_v)0.0f, growing_sum_levels[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
-            T_wide_v own_2 = own;
+            T_wide_v own_peephole = own;
             if (OPT_has_peephole) {
                 const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
                 const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j),
                     live, g->peephole_reach));
-                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+                own_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
             }
-            centre_sum_4 += ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted_2);
-            CARRY(T_wide_v, centre_sum_4, centre_sum_levels_4, (j + 1));
+            growing_sum += ROUNDED_PRODUCT(T_wide_v, own_peephole, new_variance_converted_2);
+            CARRY(T_wide_v, growing_sum, growing_sum_levels, (j + 1));
         }
-        ADD_LEVELS(T_wide_v, centre_sum_4, centre_sum_levels_4, g->H);
-        centre_choice_2 = SELECT(T_wide_v, standard_test_2, centre_sum_4, centre_choice_2);
+        ADD_LEVELS(T_wide_v, growing_sum, growing_sum_levels, g->H);
+        centre_choice_2 = SELECT(T_wide_v, standard_test_2, growing_sum, centre_choice_2);
     }
-    const T_wide_v centre_5 = centre_choice_2 / g->my_H_as_float;
-    const T_wide_v standard_choice_3 = SELECT(T_wide_v, standard_test_2, centre_5, centre_2);
-    T_wide_v standard_choice_4 = variance_4;
+    const T_wide_v centre_variance = centre_choice_2 / g->my_H_as_float;
+    const T_wide_v standard_choice_2 = SELECT(T_wide_v, standard_test_2, centre_variance, centre_2);
+    T_wide_v standard_choice_3 = variance_3;
     if (seldom(any_lane(standard_test_2))) {
         T_wide_v variance_sum_4 = (T_wide_v)0.0f, variance_sum_levels_4[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
-            T_wide_v own_2 = own;
+            T_wide_v own_peephole = own;
             if (OPT_has_peephole) {
                 const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
                 const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j),
                     live, g->peephole_reach));
-                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+                own_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
             }
-            const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted_2) - centre_5;
-            variance_sum_4 += variance_difference * variance_difference;
+            const T_wide_v growing_difference = ROUNDED_PRODUCT(T_wide_v, own_peephole, new_variance_converted_2) - centre_variance;
+            variance_sum_4 += growing_difference * growing_difference;
             CARRY(T_wide_v, variance_sum_4, variance_sum_levels_4, (j + 1));
         }
         ADD_LEVELS(T_wide_v, variance_sum_4, variance_sum_levels_4, g->H);
-        const T_wide_v variance_5 = variance_sum_4 / g->my_H_as_float;
-        const T_wide_v new_variance = variance_5 + ROUNDED_PRODUCT(T_wide_v, g->eps * new_variance_converted_2, new_variance_converted_2);
-        standard_choice_4 = SELECT(T_wide_v, standard_test_2, new_variance, standard_choice_4);
+        const T_wide_v variance_4 = variance_sum_4 / g->my_H_as_float;
+        const T_wide_v new_variance = variance_4 + ROUNDED_PRODUCT(T_wide_v, g->eps * new_variance_converted_2, new_variance_converted_2);
+        standard_choice_3 = SELECT(T_wide_v, standard_test_2, new_variance, standard_choice_3);
     }
-    const T_wide_v standard_rsqrt_2 = RSQRT(T_wide_v, standard_choice_4);
-    const T_wide_v variance_5 = variance_sum_2 / g->my_H_as_float;
-    const T_wide_v variance_6 = variance_5 + variance_value;
-    const truth_v standard_test_3 = EVERY(has_run(team, 4)) & (EVERY(!IS(T_t, f16)) & (MASK(variance_6 < tiny_sum)
-        | MASK(variance_6 == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance_6)));
+    const T_wide_v standard_rsqrt_2 = RSQRT(T_wide_v, standard_choice_3);
+    const T_wide_v variance_4 = variance_sum_2 / g->my_H_as_float;
+    const T_wide_v variance_5 = variance_4 + variance_value;
+    const truth_v standard_test_3 = EVERY(has_run(team, 4)) & (EVERY(!IS(T_t, f16)) & (MASK(variance_5 < tiny_sum)
+        | MASK(variance_5 == (T_wide_t)INFINITY) | ISNAN(T_wide_v, variance_5)));
     const T_mixed_v gain_3 = SELECT(T_mixed_v, standard_test_3, CONVERT(T_mixed_v, T_wide_v,
-        SELECT(T_wide_v, MASK(variance_6 < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking)), (T_mixed_v)1);
+        SELECT(T_wide_v, MASK(variance_5 < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking)), (T_mixed_v)1);
     const T_wide_v new_variance_converted_3 = CAST(T_wide_v, gain_3);
     T_wide_v centre_choice_3 = (T_wide_v)0.0f;
     if (seldom(any_lane(standard_test_3))) {
-        T_wide_v centre_sum_4 = (T_wide_v)0.0f, centre_sum_levels_4[3] = {(T_wide_v)0};
+        T_wide_v shrinking_sum = (T_wide_v)0.0f, shrinking_sum_levels[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
-            centre_sum_4 += ROUNDED_PRODUCT(T_wide_v, own, new_variance_converted_3);
-            CARRY(T_wide_v, centre_sum_4, centre_sum_levels_4, (j + 1));
+            shrinking_sum += ROUNDED_PRODUCT(T_wide_v, own, new_variance_converted_3);
+            CARRY(T_wide_v, shrinking_sum, shrinking_sum_levels, (j + 1));
         }
-        ADD_LEVELS(T_wide_v, centre_sum_4, centre_sum_levels_4, g->H);
-        centre_choice_3 = SELECT(T_wide_v, standard_test_3, centre_sum_4, centre_choice_3);
+        ADD_LEVELS(T_wide_v, shrinking_sum, shrinking_sum_levels, g->H);
+        centre_choice_3 = SELECT(T_wide_v, standard_test_3, shrinking_sum, centre_choice_3);
     }
-    const T_wide_v centre_6 = centre_choice_3 / g->my_H_as_float;
-    const T_wide_v standard_choice_5 = SELECT(T_wide_v, standard_test_3, centre_6, centre_3);
-    T_wide_v standard_choice_6 = variance_6;
+    const T_wide_v centre_4 = centre_choice_3 / g->my_H_as_float;
+    const T_wide_v standard_choice_4 = SELECT(T_wide_v, standard_test_3, centre_4, centre_3);
+    T_wide_v standard_choice_5 = variance_5;
     if (seldom(any_lane(standard_test_3))) {
         T_wide_v variance_sum_4 = (T_wide_v)0.0f, variance_sum_levels_4[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
-            const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, own, new_variance_converted_3) - centre_6;
-            variance_sum_4 += variance_difference * variance_difference;
+            const T_wide_v shrinking_difference = ROUNDED_PRODUCT(T_wide_v, own, new_variance_converted_3) - centre_4;
+            variance_sum_4 += shrinking_difference * shrinking_difference;
             CARRY(T_wide_v, variance_sum_4, variance_sum_levels_4, (j + 1));
         }
         ADD_LEVELS(T_wide_v, variance_sum_4, variance_sum_levels_4, g->H);
-        const T_wide_v variance_7 = variance_sum_4 / g->my_H_as_float;
-        const T_wide_v new_variance = variance_7 + ROUNDED_PRODUCT(T_wide_v, g->eps * new_variance_converted_3, new_variance_converted_3);
-        standard_choice_6 = SELECT(T_wide_v, standard_test_3, new_variance, standard_choice_6);
+        const T_wide_v variance_6 = variance_sum_4 / g->my_H_as_float;
+        const T_wide_v new_variance = variance_6 + ROUNDED_PRODUCT(T_wide_v, g->eps * new_variance_converted_3, new_variance_converted_3);
+        standard_choice_5 = SELECT(T_wide_v, standard_test_3, new_variance, standard_choice_5);
     }
-    const T_wide_v standard_rsqrt_3 = RSQRT(T_wide_v, standard_choice_6);
+    const T_wide_v standard_rsqrt_3 = RSQRT(T_wide_v, standard_choice_5);
     // The results.
     if (runs(team, 4)) EACH_STEP(team, g->H, j, slot, due, count, {
         const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
         const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-        T_wide_v own_2 = own;
+        T_wide_v own_has_peephole = own;
         if (own_test) {
             const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
                 g->peephole_reach));
-            own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+            own_has_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
         }
-        T_wide_v forget = own_2;
+        T_wide_v forget = own_has_peephole;
         if (OPT_has_norm) {
-            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted) - standard_choice) * standard_rsqrt;
+            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_has_peephole, new_variance_converted) - standard_choice)
+                * standard_rsqrt;
             const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, across(&g->norm_at, p, j * g->norm_per_j), live, g->norm_reach));
             const T_wide_v forget_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, j * g->bias_per_j), live,
                 g->bias_reach)) : (T_wide_v)0.0f;
@@ -1154,16 +1155,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         if (OPT_coupled) {
             admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -admitted_negated));
         } else {
-            const T_wide_v own_3 = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
-            T_wide_v own_4 = own_3;
+            const T_wide_v own_2 = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
+            T_wide_v own_cell = own_2;
             if (OPT_has_peephole) {
                 const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j),
                     live, g->peephole_reach));
-                own_4 = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own_3);
+                own_cell = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own_2);
             }
-            T_wide_v input = own_4;
+            T_wide_v input = own_cell;
             if (OPT_has_norm) {
-                const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_4, new_variance_converted_2) - standard_choice_3)
+                const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_cell, new_variance_converted_2) - standard_choice_2)
                     * standard_rsqrt_2;
                 const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, across(&g->norm_at_2, p, j * g->norm_per_j), live,
                     g->norm_reach));
@@ -1173,10 +1174,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             }
             admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -input));
         }
-        const T_wide_v own_3 = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
-        T_wide_v candidate = own_3;
+        const T_wide_v own_2 = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
+        T_wide_v candidate = own_2;
         if (OPT_has_norm) {
-            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_3, new_variance_converted_3) - standard_choice_5) * standard_rsqrt_3;
+            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted_3) - standard_choice_4) * standard_rsqrt_3;
             const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, across(&g->norm_at_3, p, j * g->norm_per_j), live, g->norm_reach));
             const T_wide_v candidate_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at_3, p, j * g->bias_per_j),
                 live, g->bias_reach)) : (T_wide_v)0.0f;
@@ -1230,14 +1231,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f, centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
     if (OPT_has_norm && runs(team, 0)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
         const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
-        T_wide_v own_2 = own;
+        T_wide_v own_has_peephole = own;
         if (own_test) {
             const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0),
                 live, g->peephole_reach));
             const T_wide_v fresh_read = READ(T_wide_t, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live, g->fresh_reach);
-            own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
+            own_has_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
         }
-        const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+        const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, own_has_peephole, (T_wide_v)1.0f);
         if (GPU && HELD) variance_value_held[slot] = variance_value;
         TAKE_SUM(T_wide_t, centre_sum_so_far, variance_value, live, due);
         CARRY(RUNNING(T_wide_t), centre_sum_so_far, centre_sum_levels, count);
@@ -1260,15 +1261,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             variance_value = variance_value_held[slot];
         } else {
             const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
-            T_wide_v own_2 = own;
+            T_wide_v own_has_peephole = own;
             if (own_test) {
                 const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0),
                     live, g->peephole_reach));
                 const T_wide_v fresh_read = READ(T_wide_t, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live,
                     g->fresh_reach);
-                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
+                own_has_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
             }
-            variance_value = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+            variance_value = ROUNDED_PRODUCT(T_wide_v, own_has_peephole, (T_wide_v)1.0f);
         }
         const T_wide_v variance_difference = variance_value - centre;
         TAKE_SUM(T_wide_t, variance_sum_so_far, (variance_difference * variance_difference), live, due);
@@ -1297,57 +1298,57 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const T_wide_t new_variance_converted = (T_wide_t)gain;
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(standard_test)) {
-        T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
+        T_wide_t gain_sum = (T_wide_t)0.0f, gain_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_t own = data.summed[affine_at(&g->summed_at, p) + j * g->summed_per_j];
-            T_wide_t own_2 = own;
+            T_wide_t own_fresh = own;
             if (own_test) {
                 const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j]);
                 const T_wide_t fresh_read = data.fresh[affine_at(&g->fresh_at, p) + j * g->fresh_per_j];
-                own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, fresh_read, own);
+                own_fresh = MULTIPLY_ADD(T_wide_t, peephole_value, fresh_read, own);
             }
-            centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted);
-            CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (j + 1));
+            gain_sum += ROUNDED_PRODUCT(T_wide_t, own_fresh, new_variance_converted);
+            CARRY(T_wide_t, gain_sum, gain_sum_levels, (j + 1));
         }
-        ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->H);
-        centre_choice = centre_sum_2;
+        ADD_LEVELS(T_wide_t, gain_sum, gain_sum_levels, g->H);
+        centre_choice = gain_sum;
     }
-    const T_wide_t centre_2 = centre_choice / g->my_H_as_float;
-    const T_wide_t standard_choice = standard_test ? centre_2 : centre;
-    T_wide_t standard_choice_2 = variance_2;
+    const T_wide_t centre_gain = centre_choice / g->my_H_as_float;
+    const T_wide_t standard_choice = standard_test ? centre_gain : centre;
+    T_wide_t new_variance_choice = variance_2;
     if (seldom(standard_test)) {
         T_wide_t variance_sum_2 = (T_wide_t)0.0f, variance_sum_levels_2[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_t own = data.summed[affine_at(&g->summed_at, p) + j * g->summed_per_j];
-            T_wide_t own_2 = own;
+            T_wide_t own_fresh = own;
             if (own_test) {
                 const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j]);
                 const T_wide_t fresh_read = data.fresh[affine_at(&g->fresh_at, p) + j * g->fresh_per_j];
-                own_2 = MULTIPLY_ADD(T_wide_t, peephole_value, fresh_read, own);
+                own_fresh = MULTIPLY_ADD(T_wide_t, peephole_value, fresh_read, own);
             }
-            const T_wide_t variance_difference = ROUNDED_PRODUCT(T_wide_t, own_2, new_variance_converted) - centre_2;
-            variance_sum_2 += variance_difference * variance_difference;
+            const T_wide_t gain_difference = ROUNDED_PRODUCT(T_wide_t, own_fresh, new_variance_converted) - centre_gain;
+            variance_sum_2 += gain_difference * gain_difference;
             CARRY(T_wide_t, variance_sum_2, variance_sum_levels_2, (j + 1));
         }
         ADD_LEVELS(T_wide_t, variance_sum_2, variance_sum_levels_2, g->H);
         const T_wide_t variance_3 = variance_sum_2 / g->my_H_as_float;
         const T_wide_t new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_t, g->eps * new_variance_converted, new_variance_converted);
-        standard_choice_2 = new_variance;
+        new_variance_choice = new_variance;
     }
-    const T_wide_t standard_rsqrt = RSQRT(T_wide_t, standard_choice_2);
+    const T_wide_t standard_rsqrt = RSQRT(T_wide_t, new_variance_choice);
     // The results.
     if (runs(team, 2)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
         const T_wide_v fresh_read = READ(T_wide_t, data.fresh, along_row(&g->fresh_at, p, j, g->fresh_per_j, 0), live, g->fresh_reach);
         const T_wide_v own = READ(T_wide_t, data.summed, along_row(&g->summed_at, p, j, g->summed_per_j, 0), live, g->summed_reach);
-        T_wide_v own_2 = own;
+        T_wide_v own_has_peephole = own;
         if (own_test) {
             const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, along_row(&g->peephole_at, p, j, g->peephole_per_j, 0),
                 live, g->peephole_reach));
-            own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
+            own_has_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
         }
-        T_wide_v output = own_2;
+        T_wide_v output = own_has_peephole;
         if (OPT_has_norm) {
-            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)new_variance_converted) - standard_choice)
+            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_has_peephole, (T_wide_v)new_variance_converted) - standard_choice)
                 * standard_rsqrt;
             const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, along_row(&g->norm_at, p, j, g->norm_per_j, 0), live,
                 g->norm_reach));
@@ -1382,14 +1383,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     T_wide_v centre_sum = (T_wide_v)0.0f, centre_sum_levels[3] = {(T_wide_v)0};
     if (OPT_has_norm && runs(team, 0)) EACH_STEP(team, g->H, j, slot, due, count, {
         const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-        T_wide_v own_2 = own;
+        T_wide_v own_has_peephole = own;
         if (own_test) {
             const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
                 g->peephole_reach));
             const T_wide_v fresh_read = READ(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
-            own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
+            own_has_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
         }
-        const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+        const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, own_has_peephole, (T_wide_v)1.0f);
         if (HELD) variance_value_held[slot] = variance_value;
         centre_sum += due ? variance_value : (T_wide_v)0.0f;
         CARRY(T_wide_v, centre_sum, centre_sum_levels, count);
@@ -1405,14 +1406,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             variance_value = variance_value_held[slot];
         } else {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-            T_wide_v own_2 = own;
+            T_wide_v own_has_peephole = own;
             if (own_test) {
                 const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
                     g->peephole_reach));
                 const T_wide_v fresh_read = READ(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
-                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
+                own_has_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
             }
-            variance_value = ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)1.0f);
+            variance_value = ROUNDED_PRODUCT(T_wide_v, own_has_peephole, (T_wide_v)1.0f);
         }
         const T_wide_v variance_difference = variance_value - centre;
         variance_sum += due ? variance_difference * variance_difference : (T_wide_v)0.0f;
@@ -1434,59 +1435,60 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     const T_wide_v new_variance_converted = CAST(T_wide_v, gain);
     T_wide_v centre_choice = (T_wide_v)0.0f;
     if (seldom(any_lane(standard_test))) {
-        T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
+        T_wide_v gain_sum = (T_wide_v)0.0f, gain_sum_levels[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-            T_wide_v own_2 = own;
+            T_wide_v own_fresh = own;
             if (own_test) {
                 const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
                     g->peephole_reach));
                 const T_wide_v fresh_read = READ(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
-                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
+                own_fresh = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
             }
-            centre_sum_2 += ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted);
-            CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, (j + 1));
+            gain_sum += ROUNDED_PRODUCT(T_wide_v, own_fresh, new_variance_converted);
+            CARRY(T_wide_v, gain_sum, gain_sum_levels, (j + 1));
         }
-        ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->H);
-        centre_choice = SELECT(T_wide_v, standard_test, centre_sum_2, centre_choice);
+        ADD_LEVELS(T_wide_v, gain_sum, gain_sum_levels, g->H);
+        centre_choice = SELECT(T_wide_v, standard_test, gain_sum, centre_choice);
     }
-    const T_wide_v centre_2 = centre_choice / g->my_H_as_float;
-    const T_wide_v standard_choice = SELECT(T_wide_v, standard_test, centre_2, centre);
-    T_wide_v standard_choice_2 = variance_2;
+    const T_wide_v centre_gain = centre_choice / g->my_H_as_float;
+    const T_wide_v standard_choice = SELECT(T_wide_v, standard_test, centre_gain, centre);
+    T_wide_v new_variance_choice = variance_2;
     if (seldom(any_lane(standard_test))) {
         T_wide_v variance_sum_2 = (T_wide_v)0.0f, variance_sum_levels_2[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-            T_wide_v own_2 = own;
+            T_wide_v own_fresh = own;
             if (own_test) {
                 const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
                     g->peephole_reach));
                 const T_wide_v fresh_read = READ(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
-                own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
+                own_fresh = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
             }
-            const T_wide_v variance_difference = ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted) - centre_2;
-            variance_sum_2 += variance_difference * variance_difference;
+            const T_wide_v gain_difference = ROUNDED_PRODUCT(T_wide_v, own_fresh, new_variance_converted) - centre_gain;
+            variance_sum_2 += gain_difference * gain_difference;
             CARRY(T_wide_v, variance_sum_2, variance_sum_levels_2, (j + 1));
         }
         ADD_LEVELS(T_wide_v, variance_sum_2, variance_sum_levels_2, g->H);
         const T_wide_v variance_3 = variance_sum_2 / g->my_H_as_float;
         const T_wide_v new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_v, g->eps * new_variance_converted, new_variance_converted);
-        standard_choice_2 = SELECT(T_wide_v, standard_test, new_variance, standard_choice_2);
+        new_variance_choice = SELECT(T_wide_v, standard_test, new_variance, new_variance_choice);
     }
-    const T_wide_v standard_rsqrt = RSQRT(T_wide_v, standard_choice_2);
+    const T_wide_v standard_rsqrt = RSQRT(T_wide_v, new_variance_choice);
     // The results.
     if (runs(team, 2)) EACH_STEP(team, g->H, j, slot, due, count, {
         const T_wide_v fresh_read = READ(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
         const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
-        T_wide_v own_2 = own;
+        T_wide_v own_has_peephole = own;
         if (own_test) {
             const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
                 g->peephole_reach));
-            own_2 = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
+            own_has_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
         }
-        T_wide_v output = own_2;
+        T_wide_v output = own_has_peephole;
         if (OPT_has_norm) {
-            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted) - standard_choice) * standard_rsqrt;
+            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_has_peephole, new_variance_converted) - standard_choice)
+                * standard_rsqrt;
             const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, across(&g->norm_at, p, j * g->norm_per_j), live, g->norm_reach));
             const T_wide_v output_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, j * g->bias_per_j), live,
                 g->bias_reach)) : (T_wide_v)0.0f;

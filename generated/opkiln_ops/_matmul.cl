@@ -85,9 +85,9 @@ INLINE void right_copy(const Geometry *g, Buffers data, Listed b_at, __local u32
 // Writes y, given the sums for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v sum) {
     const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, CAST(f32_v, sum) * (g->a_scale * g->b_scale)) : CAST(T_wide_v, sum);
-    T_wide_v y_choice = value;
+    T_wide_v value_choice = value;
     if (OPT_has_w_scale) {
-        f32_v y_choice_2 = 1.0f;
+        f32_v y_choice = 1.0f;
         if (OPT_has_w_scale) {
             const ix_v j_ordinal = at_lanes(&g->j_ordinal_at, p);
             i32_v w_scale_min = 2147483647;
@@ -97,11 +97,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
                 w_scale_min = min_i32_v(w_scale_min, MASK(0 <= w_scale_remainder) & MASK(w_scale_remainder < of_axis(&g->table_2, axis))
                     ? (i32_v)1 : (i32_v)0);
             }
-            y_choice_2 = READ_IF(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, 0 < w_scale_min);
+            y_choice = READ_IF(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach, 0 < w_scale_min);
         }
-        y_choice = value * CAST(T_wide_v, y_choice_2);
+        value_choice = value * CAST(T_wide_v, y_choice);
     }
-    WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, y_choice, g->y_scale, g->y_zero_point));
+    WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, value_choice, g->y_scale, g->y_zero_point));
 }
 
 #define Factor T_sum_t
@@ -159,15 +159,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         }
         const T_v b_read = READ_IF(T_t, data.b, along_row(&g->b_at, p, k, g->b_per_k, 0), live, g->b_reach, EVERY(fault_test_2)
             & (EVERY(interior) | MASK(lanes_from(k) < g->B_element)) & EVERY(fault_test_3));
-        T_sum_2_v total_choice_2;
+        T_sum_2_v b_choice;
         if (IS_QUANTIZED(T_t)) {
-            const i32_v total_difference = sub_i32_v(CODE(T_v, b_read), (i32_v)(g->b_zero_point));
-            total_choice_2 = CONVERT(T_sum_2_v, i32_v, total_difference);
+            const i32_v b_difference = sub_i32_v(CODE(T_v, b_read), (i32_v)(g->b_zero_point));
+            b_choice = CONVERT(T_sum_2_v, i32_v, b_difference);
         } else {
             const T_wide_v b_value = DEQUANTIZE(T_v, b_read, g->b_scale, g->b_zero_point);
-            total_choice_2 = CONVERT(T_sum_2_v, T_wide_v, b_value);
+            b_choice = CONVERT(T_sum_2_v, T_wide_v, b_value);
         }
-        TAKE_SUM(T_sum_t, total_so_far, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice, total_choice_2)), live, due);
+        TAKE_SUM(T_sum_t, total_so_far, CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice, b_choice)), live, due);
         CARRY(RUNNING(T_sum_t), total_so_far, total_levels, count);
     });
     ADD_LEVELS(RUNNING(T_sum_t), total_so_far, total_levels, most_count(g->K, VEC));
@@ -176,11 +176,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     COMBINE_ROW_SUM(T_sum_t, team, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
         const T_wide_t value = IS_QUANTIZED(T_t) ? (T_wide_t)((f32)total * (g->a_scale * g->b_scale)) : (T_wide_t)total;
-        T_wide_t y_choice = value;
+        T_wide_t value_choice = value;
         if (OPT_has_w_scale) {
-            const f32 y_choice_2 = OPT_has_w_scale ? (interior || in_box(&g->box_5, p, 1) ? data.w_scale[affine_at(&g->w_scale_at, p)]
-                : 0.0f) : 1.0f;
-            y_choice = value * (T_wide_t)y_choice_2;
+            const f32 y_choice = OPT_has_w_scale ? (interior || in_box(&g->box_5, p, 1) ? data.w_scale[affine_at(&g->w_scale_at, p)] : 0.0f)
+                : 1.0f;
+            value_choice = value * (T_wide_t)y_choice;
         }
         i32 fault_choice = 0;
         if (!interior) {
@@ -193,7 +193,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             fault_choice = max_i32(fault_max, 0);
         }
         report(data.status, data.token, fault_choice);
-        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, y_choice, g->y_scale, g->y_zero_point);
+        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, value_choice, g->y_scale, g->y_zero_point);
     }
 }
 
@@ -236,26 +236,26 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         }
         const T_v b_read = READ_IF(T_t, data.b, across(&g->b_at, p, k * g->b_per_k), live, g->b_reach, fault_test_2
             & EVERY(interior || k < g->B_element) & fault_test_3);
-        T_sum_2_v total_choice_2;
+        T_sum_2_v b_choice;
         if (IS_QUANTIZED(T_t)) {
-            const i32_v total_difference = sub_i32_v(CODE(T_v, b_read), (i32_v)(g->b_zero_point));
-            total_choice_2 = CONVERT(T_sum_2_v, i32_v, total_difference);
+            const i32_v b_difference = sub_i32_v(CODE(T_v, b_read), (i32_v)(g->b_zero_point));
+            b_choice = CONVERT(T_sum_2_v, i32_v, b_difference);
         } else {
             const T_wide_v b_value = DEQUANTIZE(T_v, b_read, g->b_scale, g->b_zero_point);
-            total_choice_2 = CONVERT(T_sum_2_v, T_wide_v, b_value);
+            b_choice = CONVERT(T_sum_2_v, T_wide_v, b_value);
         }
-        total = ADD(T_sum_v, total, due ? CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice, total_choice_2)) : (T_sum_v)0);
+        total = ADD(T_sum_v, total, due ? CONVERT(T_sum_v, T_sum_2_v, MUL(T_sum_2_v, total_choice, b_choice)) : (T_sum_v)0);
         CARRY(T_sum_v, total, total_levels, count);
     });
     ADD_LEVELS(T_sum_v, total, total_levels, most_count(g->K, 1));
     COMBINE_COLUMNS_SUM(T_sum_t, team, live, 0, 0, total);
     if (runs(team, 1) && leads(team)) {
         const T_wide_v value = IS_QUANTIZED(T_t) ? CAST(T_wide_v, CAST(f32_v, total) * (g->a_scale * g->b_scale)) : CAST(T_wide_v, total);
-        T_wide_v y_choice = value;
+        T_wide_v value_choice = value;
         if (OPT_has_w_scale) {
-            const f32_v y_choice_2 = OPT_has_w_scale ? READ_IF(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach,
+            const f32_v y_choice = OPT_has_w_scale ? READ_IF(f32, data.w_scale, across(&g->w_scale_at, p, 0), live, g->w_scale_reach,
                 EVERY(interior) | lanes_in_box(&g->box_5, p)) : (f32_v)1.0f;
-            y_choice = value * CAST(T_wide_v, y_choice_2);
+            value_choice = value * CAST(T_wide_v, y_choice);
         }
         i32_v fault_choice = 0;
         if (!interior) {
@@ -268,7 +268,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             fault_choice = max_i32_v(fault_max, (i32_v)0);
         }
         report_lanes(data.status, data.token, fault_choice, live);
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, y_choice, g->y_scale, g->y_zero_point));
+        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_wide_v, value_choice, g->y_scale, g->y_zero_point));
     }
 }
 
@@ -312,24 +312,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         fault_min = min_i32(fault_min, 0 <= fault_product && fault_product < of_axis(&g->table_3, axis) ? 1 : 0);
     }
     const ix i_ordinal = affine_at(&g->i_ordinal_at, p);
-    i32 fault_min_2 = 2147483647;
+    i32 i_ordinal_min = 2147483647;
     for (ix axis = 0; axis < g->rank_of_Rows; axis++) {
         const ix fault_remainder = MOD(ix, FLOORDIV(ix, i_ordinal, of_axis(&g->table_4, axis)), of_axis(&g->Rows, axis));
-        fault_min_2 = min_i32(fault_min_2, 0 <= fault_remainder && fault_remainder < of_axis(&g->table_5, axis) ? 1 : 0);
+        i_ordinal_min = min_i32(i_ordinal_min, 0 <= fault_remainder && fault_remainder < of_axis(&g->table_5, axis) ? 1 : 0);
     }
-    const truth fault_test = 0 < fault_min && 0 < fault_min_2;
-    i32 fault_min_3 = 2147483647;
+    const truth fault_test = 0 < fault_min && 0 < i_ordinal_min;
+    i32 fault_min_2 = 2147483647;
     for (ix axis = 0; axis < g->fault_size_4; axis++) {
         const ix fault_place = axis + g->fault_size_5;
         const ix fault_product = MOD(ix, FLOORDIV(ix, p_ordinal, of_axis(&g->table, fault_place)), of_axis(&g->Batch, fault_place))
             * of_axis(&g->table_6, axis);
-        fault_min_3 = min_i32(fault_min_3, 0 <= fault_product && fault_product < of_axis(&g->table_7, axis) ? 1 : 0);
+        fault_min_2 = min_i32(fault_min_2, 0 <= fault_product && fault_product < of_axis(&g->table_7, axis) ? 1 : 0);
     }
     const ix j_ordinal = affine_at(&g->j_ordinal_at, p);
-    i32 fault_min_4 = 2147483647;
+    i32 j_ordinal_min = 2147483647;
     for (ix axis = 0; axis < g->rank_of_Columns; axis++) {
-        const ix fault_remainder = MOD(ix, FLOORDIV(ix, j_ordinal, of_axis(&g->table_8, axis)), of_axis(&g->Columns, axis));
-        fault_min_4 = min_i32(fault_min_4, 0 <= fault_remainder && fault_remainder < of_axis(&g->table_9, axis) ? 1 : 0);
+        const ix j_ordinal_remainder = MOD(ix, FLOORDIV(ix, j_ordinal, of_axis(&g->table_8, axis)), of_axis(&g->Columns, axis));
+        j_ordinal_min = min_i32(j_ordinal_min, 0 <= j_ordinal_remainder && j_ordinal_remainder < of_axis(&g->table_9, axis) ? 1 : 0);
     }
     T_sum_t total = (T_sum_t)0, total_levels[3] = {(T_sum_t)0};
     for (ix k = 0; k < g->K; k++) {
@@ -342,42 +342,42 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             const T_wide_t a_value = DEQUANTIZE(T_t, a_read, g->a_scale, g->a_zero_point);
             total_choice = CONVERT(T_sum_2_t, T_wide_t, a_value);
         }
-        const T_t b_read = 0 < fault_min_3 && k < g->B_element && 0 < fault_min_4 ? data.b[affine_at(&g->b_at, p) + k * g->b_per_k]
+        const T_t b_read = 0 < fault_min_2 && k < g->B_element && 0 < j_ordinal_min ? data.b[affine_at(&g->b_at, p) + k * g->b_per_k]
             : (T_t)0;
-        T_sum_2_t total_choice_2;
+        T_sum_2_t b_choice;
         if (IS_QUANTIZED(T_t)) {
-            const i32 total_difference = sub_i32(CODE(T_t, b_read), g->b_zero_point);
-            total_choice_2 = CONVERT(T_sum_2_t, i32, total_difference);
+            const i32 b_difference = sub_i32(CODE(T_t, b_read), g->b_zero_point);
+            b_choice = CONVERT(T_sum_2_t, i32, b_difference);
         } else {
             const T_wide_t b_value = DEQUANTIZE(T_t, b_read, g->b_scale, g->b_zero_point);
-            total_choice_2 = CONVERT(T_sum_2_t, T_wide_t, b_value);
+            b_choice = CONVERT(T_sum_2_t, T_wide_t, b_value);
         }
-        total = ADD(T_sum_t, total, CONVERT(T_sum_t, T_sum_2_t, MUL(T_sum_2_t, total_choice, total_choice_2)));
+        total = ADD(T_sum_t, total, CONVERT(T_sum_t, T_sum_2_t, MUL(T_sum_2_t, total_choice, b_choice)));
         CARRY(T_sum_t, total, total_levels, (k + 1));
     }
     ADD_LEVELS(T_sum_t, total, total_levels, g->K);
     const T_wide_t value = IS_QUANTIZED(T_t) ? (T_wide_t)((f32)total * (g->a_scale * g->b_scale)) : (T_wide_t)total;
-    T_wide_t y_choice = value;
+    T_wide_t value_choice = value;
     if (OPT_has_w_scale) {
-        f32 y_choice_2 = 1.0f;
+        f32 y_choice = 1.0f;
         if (OPT_has_w_scale) {
             i32 w_scale_min = 2147483647;
             for (ix axis = 0; axis < g->rank_of_Columns; axis++) {
                 const ix w_scale_remainder = MOD(ix, FLOORDIV(ix, j_ordinal, of_axis(&g->table_8, axis)), of_axis(&g->Columns, axis));
                 w_scale_min = min_i32(w_scale_min, 0 <= w_scale_remainder && w_scale_remainder < of_axis(&g->table_10, axis) ? 1 : 0);
             }
-            y_choice_2 = 0 < w_scale_min ? data.w_scale[affine_at(&g->w_scale_at, p)] : 0.0f;
+            y_choice = 0 < w_scale_min ? data.w_scale[affine_at(&g->w_scale_at, p)] : 0.0f;
         }
-        y_choice = value * (T_wide_t)y_choice_2;
+        value_choice = value * (T_wide_t)y_choice;
     }
     i32 fault_max = INT_MIN;
     for (ix k = 0; k < g->K; k++) {
-        const i32 fault_max_2 = max_i32(fault_test && k < g->fault_size_3 ? 0 : 1, 0 < fault_min_3 && k < g->B_element && 0 < fault_min_4
+        const i32 fault_max_2 = max_i32(fault_test && k < g->fault_size_3 ? 0 : 1, 0 < fault_min_2 && k < g->B_element && 0 < j_ordinal_min
             ? 0 : 2);
         fault_max = max_i32(fault_max, fault_max_2);
     }
     report(data.status, data.token, max_i32(fault_max, 0));
-    data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, y_choice, g->y_scale, g->y_zero_point);
+    data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_wide_t, value_choice, g->y_scale, g->y_zero_point);
 }
 
 #include "frames/general.cl"

@@ -271,7 +271,7 @@ class MatmulOp(Op):
     definition = define(plan, "contraction", "matmul<T: float | quantized>(a: T[*A, K], b: T[*B], w_scale: f32[*B[1:][-1:]]?) "
         "-> (y: T[*Batch, *Rows, *Columns])", ("y",), Parameter("a", "tensor", "T"), Parameter("b", "tensor", "T"),
         optional("w_scale", "tensor", "None", type="f32"), types={"T": FLOAT + QUANTIZED},
-        digests={"_matmul.cl": "e4e9e2e5", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
+        digests={"_matmul.cl": "1c3dcb21", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, w_scale: Any = None, **options: Unpack[RunOptions]) -> Any: ...

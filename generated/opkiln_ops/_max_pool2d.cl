@@ -56,9 +56,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     const truth max_code_place_inside = (interior || 0 <= max_code_place) && (interior || max_code_place < g->H);
                     i32_v v_max = INT_MIN;
                     UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                        const ix max_code_place_2 = left + v * (ix)OPT_dilation_1;
-                        const truth x_inside = max_code_place_inside && ((interior || 0 <= max_code_place_2)
-                            && (interior || max_code_place_2 < g->W));
+                        const ix left_place = left + v * (ix)OPT_dilation_1;
+                        const truth x_inside = max_code_place_inside && ((interior || 0 <= left_place) && (interior || left_place < g->W));
                         const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live,
                             g->x_reach, x_inside);
                         v_max = max_i32_v(v_max, x_inside ? CODE(T_v, x_read) : (i32_v)INT_MIN);
@@ -83,16 +82,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
                     const ix y_place = top + u * (ix)OPT_dilation_0;
                     const truth y_place_inside = (interior || 0 <= y_place) && (interior || y_place < g->H);
-                    T_wide_v v_max = (T_wide_v)(LOWEST(T_wide_t));
+                    T_wide_v v_max_least = (T_wide_v)(LOWEST(T_wide_t));
                     UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                        const ix y_place_2 = left + v * (ix)OPT_dilation_1;
-                        const truth x_inside = y_place_inside && ((interior || 0 <= y_place_2) && (interior || y_place_2 < g->W));
+                        const ix v_place = left + v * (ix)OPT_dilation_1;
+                        const truth x_inside = y_place_inside && ((interior || 0 <= v_place) && (interior || v_place < g->W));
                         const T_wide_v x_value = DEQUANTIZE(T_v,
                             READ_WHEN(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
                             x_inside), g->x_scale, g->x_zero_point);
-                        v_max = MAX(T_wide_v, v_max, x_inside ? x_value : (T_wide_v)least);
+                        v_max_least = MAX(T_wide_v, v_max_least, x_inside ? x_value : (T_wide_v)least);
                     }
-                    y_max = MAX(T_wide_v, y_max, v_max);
+                    y_max = MAX(T_wide_v, y_max, v_max_least);
                 }
                 y_choice = CONVERT_SCALED(T_v, T_wide_v, y_max, g->y_scale, g->y_zero_point);
             }
@@ -126,9 +125,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     & (EVERY(interior) | MASK(max_code_place < g->H));
                 i32_v v_max = INT_MIN;
                 UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                    const ix_v max_code_place_2 = left + v * (ix)OPT_dilation_1;
-                    const truth_v x_inside = max_code_place_inside & ((EVERY(interior) | MASK(0 <= max_code_place_2))
-                        & (EVERY(interior) | MASK(max_code_place_2 < g->W)));
+                    const ix_v left_place = left + v * (ix)OPT_dilation_1;
+                    const truth_v x_inside = max_code_place_inside & ((EVERY(interior) | MASK(0 <= left_place))
+                        & (EVERY(interior) | MASK(left_place < g->W)));
                     const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach,
                         x_inside);
                     v_max = max_i32_v(v_max, x_inside ? CODE(T_v, x_read) : (i32_v)INT_MIN);
@@ -153,17 +152,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_0; u++) {
                 const ix_v y_place = top + u * (ix)OPT_dilation_0;
                 const truth_v y_place_inside = (EVERY(interior) | MASK(0 <= y_place)) & (EVERY(interior) | MASK(y_place < g->H));
-                T_wide_v v_max = (T_wide_v)(LOWEST(T_wide_t));
+                T_wide_v v_max_least = (T_wide_v)(LOWEST(T_wide_t));
                 UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_1; v++) {
-                    const ix_v y_place_2 = left + v * (ix)OPT_dilation_1;
-                    const truth_v x_inside = y_place_inside & ((EVERY(interior) | MASK(0 <= y_place_2))
-                        & (EVERY(interior) | MASK(y_place_2 < g->W)));
+                    const ix_v v_place = left + v * (ix)OPT_dilation_1;
+                    const truth_v x_inside = y_place_inside & ((EVERY(interior) | MASK(0 <= v_place))
+                        & (EVERY(interior) | MASK(v_place < g->W)));
                     const T_wide_v x_value = DEQUANTIZE(T_v,
                         READ_IF(T_t, data.x, across(&g->x_at, here, u * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside),
                         g->x_scale, g->x_zero_point);
-                    v_max = MAX(T_wide_v, v_max, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)least));
+                    v_max_least = MAX(T_wide_v, v_max_least, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)least));
                 }
-                y_max = MAX(T_wide_v, y_max, v_max);
+                y_max = MAX(T_wide_v, y_max, v_max_least);
             }
             y_choice = CONVERT_SCALED(T_v, T_wide_v, y_max, g->y_scale, g->y_zero_point);
         }

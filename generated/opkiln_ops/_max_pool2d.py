@@ -78,7 +78,7 @@ class MaxPool2dOp(Op):
         Parameter("kernel", "ints", length=2), optional("stride", "ints", "kernel", length=2),
         optional("pad", "ints", "(0, 0, 0, 0)", length=4), optional("ceil_mode", "bool", "False"),
         optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), optional("dilation", "ints", "(1, 1)", length=2),
-        types={"T": NUMBER}, digests={"_max_pool2d.cl": "d29d1254", "specs/pooling.op": "5a062868", "specs/layouts.op": "5342de6a",
+        types={"T": NUMBER}, digests={"_max_pool2d.cl": "759b675a", "specs/pooling.op": "5a062868", "specs/layouts.op": "5342de6a",
             "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be", "specs/rounding.op": "e2ac52cb",
             "specs/windows.op": "ca6adb56"})
     if TYPE_CHECKING:

@@ -53,8 +53,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         const ix x_index = FLOORDIV(ix, uv, (ix)OPT_kernel_1);
         const ix x_index_2 = MOD(ix, uv, (ix)OPT_kernel_1);
         const ix across_place = top + x_index * (ix)OPT_dilation_0;
-        const ix across_place_2 = left + x_index_2 * (ix)OPT_dilation_1;
-        const truth x_inside = 0 <= across_place && across_place < g->H && (0 <= across_place_2 && across_place_2 < g->W);
+        const ix left_place = left + x_index_2 * (ix)OPT_dilation_1;
+        const truth x_inside = 0 <= across_place && across_place < g->H && (0 <= left_place && left_place < g->W);
         const T_wide_t x_value = DEQUANTIZE(T_t, x_inside ? data.x[affine_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2
             * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
         TAKE_ARGMAX(T_wide_t, across_argmax_best, across_argmax, x_value, uv, x_inside);
@@ -63,12 +63,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const ix row = top + down * (ix)OPT_dilation_0;
     const ix my_across = across_argmax < 0 ? -1 : MOD(ix, across_argmax, (ix)OPT_kernel_1);
     const ix column = left + my_across * (ix)OPT_dilation_1;
-    const truth x_inside = 0 <= row && row < g->H && (0 <= column && column < g->W);
-    const T_t x_read = x_inside ? data.x[affine_at(&g->x_at, p) + down * g->x_per_step + my_across * g->x_per_step_2] : (T_t)0;
+    const truth x_inside_row = 0 <= row && row < g->H && (0 <= column && column < g->W);
+    const T_t x_read = x_inside_row ? data.x[affine_at(&g->x_at, p) + down * g->x_per_step + my_across * g->x_per_step_2] : (T_t)0;
     T_t y_choice = x_read;
     if (OPT_rescales_1) {
-        const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
-        y_choice = CONVERT_SCALED(T_t, T_wide_t, x_value, g->y_scale, g->y_zero_point);
+        const T_wide_t x_value_down = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);
+        y_choice = CONVERT_SCALED(T_t, T_wide_t, x_value_down, g->y_scale, g->y_zero_point);
     }
     T_wide_t least;
     if (IS_INTEGER(T_t)) {
@@ -82,9 +82,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, plane);
-            WRITE(T_t, data.y, across(&g->y_at, here, 0), live,
-                (T_v)(0 <= down ? (x_inside ? y_choice : CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point))
-                : CONVERT_SCALED(T_t, T_wide_t, least, g->y_scale, g->y_zero_point)));
+            WRITE(T_t, data.y, across(&g->y_at, here, 0), live, (T_v)(0 <= down ? (x_inside_row ? y_choice : CONVERT_SCALED(T_t, T_wide_t,
+                (T_wide_t)0, g->y_scale, g->y_zero_point)) : CONVERT_SCALED(T_t, T_wide_t, least, g->y_scale, g->y_zero_point)));
             WRITE(i64, data.indices, across(&g->indices_at, here, 0), live, (i64_v)((i64)(0 <= down ? row * g->W + column : -1)));
         }
     }
@@ -110,9 +109,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         const ix x_index = FLOORDIV(ix, uv, (ix)OPT_kernel_1);
         const ix x_index_2 = MOD(ix, uv, (ix)OPT_kernel_1);
         const ix_v across_place = top + x_index * (ix)OPT_dilation_0;
-        const ix_v across_place_2 = left + x_index_2 * (ix)OPT_dilation_1;
-        const truth_v x_inside = MASK(0 <= across_place) & MASK(across_place < g->H) & (MASK(0 <= across_place_2)
-            & MASK(across_place_2 < g->W));
+        const ix_v left_place = left + x_index_2 * (ix)OPT_dilation_1;
+        const truth_v x_inside = MASK(0 <= across_place) & MASK(across_place < g->H) & (MASK(0 <= left_place) & MASK(left_place < g->W));
         const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, across(&g->x_at, p, x_index * g->x_per_step + x_index_2
             * g->x_per_step_2), live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
         TAKE_ARGMAX_LANES(T_wide_t, across_argmax_best, across_argmax, x_value, (ix_v)uv, x_inside);
@@ -133,19 +131,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     }
     T_v y_choice = (T_v)(CONVERT_SCALED(T_t, T_wide_t, least, g->y_scale, g->y_zero_point));
     if (any_lane(y_choice_test)) {
-        const truth_v x_inside = MASK(0 <= row) & MASK(row < g->H) & (MASK(0 <= column) & MASK(column < g->W));
-        T_v y_choice_2 = (T_v)(CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point));
-        if (any_lane(x_inside)) {
+        const truth_v x_inside_row = MASK(0 <= row) & MASK(row < g->H) & (MASK(0 <= column) & MASK(column < g->W));
+        T_v dilation_0_choice = (T_v)(CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point));
+        if (any_lane(x_inside_row)) {
             const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, p) + down * g->x_per_step + my_across * g->x_per_step_2, g->x_reach,
-                x_inside & live_lanes(live));
-            T_v y_choice_3 = x_read;
+                x_inside_row & live_lanes(live));
+            T_v y_choice_2 = x_read;
             if (OPT_rescales_1) {
-                const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                y_choice_3 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
+                const T_wide_v x_value_down = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
+                y_choice_2 = CONVERT_SCALED(T_v, T_wide_v, x_value_down, g->y_scale, g->y_zero_point);
             }
-            y_choice_2 = SELECT(T_v, x_inside, y_choice_3, y_choice_2);
+            dilation_0_choice = SELECT(T_v, x_inside_row, y_choice_2, dilation_0_choice);
         }
-        y_choice = SELECT(T_v, y_choice_test, y_choice_2, y_choice);
+        y_choice = SELECT(T_v, y_choice_test, dilation_0_choice, y_choice);
     }
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);

@@ -63,14 +63,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     const truth max_code_place_inside = (interior || 0 <= max_code_place) && (interior || max_code_place < g->D);
                     i32_v u_max = INT_MIN;
                     UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
-                        const ix max_code_place_2 = top + u * (ix)OPT_dilation_1;
-                        const truth max_code_place_inside_2 = max_code_place_inside && ((interior || 0 <= max_code_place_2)
-                            && (interior || max_code_place_2 < g->H));
+                        const ix top_place = top + u * (ix)OPT_dilation_1;
+                        const truth top_place_inside = max_code_place_inside && ((interior || 0 <= top_place)
+                            && (interior || top_place < g->H));
                         i32_v v_max = INT_MIN;
                         UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
-                            const ix max_code_place_3 = left + v * (ix)OPT_dilation_2;
-                            const truth x_inside = max_code_place_inside_2 && ((interior || 0 <= max_code_place_3)
-                                && (interior || max_code_place_3 < g->W));
+                            const ix left_place = left + v * (ix)OPT_dilation_2;
+                            const truth x_inside = top_place_inside && ((interior || 0 <= left_place) && (interior || left_place < g->W));
                             const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u * g->x_per_u + v
                                 * g->x_per_v_step), live, g->x_reach, x_inside);
                             v_max = max_i32_v(v_max, x_inside ? CODE(T_v, x_read) : (i32_v)INT_MIN);
@@ -97,21 +96,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 for (ix t = 0; t < (ix)OPT_kernel_0; t++) {
                     const ix y_place = front + t * (ix)OPT_dilation_0;
                     const truth y_place_inside = (interior || 0 <= y_place) && (interior || y_place < g->D);
-                    T_wide_v u_max = (T_wide_v)(LOWEST(T_wide_t));
+                    T_wide_v u_max_least = (T_wide_v)(LOWEST(T_wide_t));
                     UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
-                        const ix y_place_2 = top + u * (ix)OPT_dilation_1;
-                        const truth y_place_inside_2 = y_place_inside && ((interior || 0 <= y_place_2) && (interior || y_place_2 < g->H));
-                        T_wide_v v_max = (T_wide_v)(LOWEST(T_wide_t));
+                        const ix u_place = top + u * (ix)OPT_dilation_1;
+                        const truth u_place_inside = y_place_inside && ((interior || 0 <= u_place) && (interior || u_place < g->H));
+                        T_wide_v v_max_least = (T_wide_v)(LOWEST(T_wide_t));
                         UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
-                            const ix y_place_3 = left + v * (ix)OPT_dilation_2;
-                            const truth x_inside = y_place_inside_2 && ((interior || 0 <= y_place_3) && (interior || y_place_3 < g->W));
+                            const ix v_place = left + v * (ix)OPT_dilation_2;
+                            const truth x_inside = u_place_inside && ((interior || 0 <= v_place) && (interior || v_place < g->W));
                             const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u
                                 * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-                            v_max = MAX(T_wide_v, v_max, x_inside ? x_value : (T_wide_v)least);
+                            v_max_least = MAX(T_wide_v, v_max_least, x_inside ? x_value : (T_wide_v)least);
                         }
-                        u_max = MAX(T_wide_v, u_max, v_max);
+                        u_max_least = MAX(T_wide_v, u_max_least, v_max_least);
                     }
-                    y_max = MAX(T_wide_v, y_max, u_max);
+                    y_max = MAX(T_wide_v, y_max, u_max_least);
                 }
                 y_choice = CONVERT_SCALED(T_v, T_wide_v, y_max, g->y_scale, g->y_zero_point);
             }
@@ -147,14 +146,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     & (EVERY(interior) | MASK(max_code_place < g->D));
                 i32_v u_max = INT_MIN;
                 UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
-                    const ix_v max_code_place_2 = top + u * (ix)OPT_dilation_1;
-                    const truth_v max_code_place_inside_2 = max_code_place_inside & ((EVERY(interior) | MASK(0 <= max_code_place_2))
-                        & (EVERY(interior) | MASK(max_code_place_2 < g->H)));
+                    const ix_v top_place = top + u * (ix)OPT_dilation_1;
+                    const truth_v top_place_inside = max_code_place_inside & ((EVERY(interior) | MASK(0 <= top_place))
+                        & (EVERY(interior) | MASK(top_place < g->H)));
                     i32_v v_max = INT_MIN;
                     UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
-                        const ix_v max_code_place_3 = left + v * (ix)OPT_dilation_2;
-                        const truth_v x_inside = max_code_place_inside_2 & ((EVERY(interior) | MASK(0 <= max_code_place_3))
-                            & (EVERY(interior) | MASK(max_code_place_3 < g->W)));
+                        const ix_v left_place = left + v * (ix)OPT_dilation_2;
+                        const truth_v x_inside = top_place_inside & ((EVERY(interior) | MASK(0 <= left_place))
+                            & (EVERY(interior) | MASK(left_place < g->W)));
                         const T_v x_read = READ_IF(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u * g->x_per_u + v
                             * g->x_per_v_step), live, g->x_reach, x_inside);
                         v_max = max_i32_v(v_max, x_inside ? CODE(T_v, x_read) : (i32_v)INT_MIN);
@@ -181,23 +180,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             for (ix t = 0; t < (ix)OPT_kernel_0; t++) {
                 const ix_v y_place = front + t * (ix)OPT_dilation_0;
                 const truth_v y_place_inside = (EVERY(interior) | MASK(0 <= y_place)) & (EVERY(interior) | MASK(y_place < g->D));
-                T_wide_v u_max = (T_wide_v)(LOWEST(T_wide_t));
+                T_wide_v u_max_least = (T_wide_v)(LOWEST(T_wide_t));
                 UNROLL_8 for (ix u = 0; u < (ix)OPT_kernel_1; u++) {
-                    const ix_v y_place_2 = top + u * (ix)OPT_dilation_1;
-                    const truth_v y_place_inside_2 = y_place_inside & ((EVERY(interior) | MASK(0 <= y_place_2))
-                        & (EVERY(interior) | MASK(y_place_2 < g->H)));
-                    T_wide_v v_max = (T_wide_v)(LOWEST(T_wide_t));
+                    const ix_v u_place = top + u * (ix)OPT_dilation_1;
+                    const truth_v u_place_inside = y_place_inside & ((EVERY(interior) | MASK(0 <= u_place))
+                        & (EVERY(interior) | MASK(u_place < g->H)));
+                    T_wide_v v_max_least = (T_wide_v)(LOWEST(T_wide_t));
                     UNROLL_8 for (ix v = 0; v < (ix)OPT_kernel_2; v++) {
-                        const ix_v y_place_3 = left + v * (ix)OPT_dilation_2;
-                        const truth_v x_inside = y_place_inside_2 & ((EVERY(interior) | MASK(0 <= y_place_3))
-                            & (EVERY(interior) | MASK(y_place_3 < g->W)));
+                        const ix_v v_place = left + v * (ix)OPT_dilation_2;
+                        const truth_v x_inside = u_place_inside & ((EVERY(interior) | MASK(0 <= v_place))
+                            & (EVERY(interior) | MASK(v_place < g->W)));
                         const T_wide_v x_value = DEQUANTIZE(T_v, READ_IF(T_t, data.x, across(&g->x_at, here, t * g->x_per_t_step + u
                             * g->x_per_u + v * g->x_per_v_step), live, g->x_reach, x_inside), g->x_scale, g->x_zero_point);
-                        v_max = MAX(T_wide_v, v_max, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)least));
+                        v_max_least = MAX(T_wide_v, v_max_least, SELECT(T_wide_v, x_inside, x_value, (T_wide_v)least));
                     }
-                    u_max = MAX(T_wide_v, u_max, v_max);
+                    u_max_least = MAX(T_wide_v, u_max_least, v_max_least);
                 }
-                y_max = MAX(T_wide_v, y_max, u_max);
+                y_max = MAX(T_wide_v, y_max, u_max_least);
             }
             y_choice = CONVERT_SCALED(T_v, T_wide_v, y_max, g->y_scale, g->y_zero_point);
         }

@@ -95,7 +95,7 @@ class MaxPool3dOp(Op):
         Parameter("x", "tensor", "T"), Parameter("kernel", "ints", length=3), optional("stride", "ints", "kernel", length=3),
         optional("pad", "ints", "(0, 0, 0, 0, 0, 0)", length=6), optional("ceil_mode", "bool", "False"),
         optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), optional("dilation", "ints", "(1, 1, 1)", length=3),
-        types={"T": NUMBER}, digests={"_max_pool3d.cl": "a85ec6c8", "specs/pooling.op": "5a062868", "specs/layouts.op": "5342de6a",
+        types={"T": NUMBER}, digests={"_max_pool3d.cl": "a6e27681", "specs/pooling.op": "5a062868", "specs/layouts.op": "5342de6a",
             "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be", "specs/rounding.op": "e2ac52cb",
             "specs/windows.op": "ca6adb56"})
     if TYPE_CHECKING:

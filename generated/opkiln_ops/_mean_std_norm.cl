@@ -41,9 +41,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
     RUNNING(T_wide_t) centre_sum_so_far = (RUNNING(T_wide_t))0.0f, centre_sum_levels[3] = {(RUNNING(T_wide_t))0};
     if (runs(team, 0)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
         FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
-        const T_wide_v x_value_2 = DEQUANTIZE(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach),
+        const T_wide_v x_value_n = DEQUANTIZE(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach),
             g->x_scale, g->x_zero_point);
-        const T_wide_v y_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted) - new_variance_value;
+        const T_wide_v y_difference = ROUNDED_PRODUCT(T_wide_v, x_value_n, (T_wide_v)new_variance_converted) - new_variance_value;
         if (HELD) y_difference_held[slot] = y_difference;
         const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, y_difference, (T_wide_v)1.0f);
         if (HELD) variance_value_held[slot] = variance_value;
@@ -62,9 +62,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         if (HELD) {
             variance_value = variance_value_held[slot];
         } else {
-            const T_wide_v x_value_2 = DEQUANTIZE(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach),
+            const T_wide_v x_value_n = DEQUANTIZE(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach),
                 g->x_scale, g->x_zero_point);
-            variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted)
+            variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_n, (T_wide_v)new_variance_converted)
                 - new_variance_value, (T_wide_v)1.0f);
         }
         const T_wide_v variance_difference = variance_value - centre;
@@ -90,52 +90,51 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         }
         gain = CONVERT(T_mixed_t, T_wide_t, gain_choice);
     }
-    const T_wide_t new_variance_converted_2 = (T_wide_t)gain;
+    const T_wide_t gain_converted = (T_wide_t)gain;
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(variance_test)) {
-        T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
+        T_wide_t gain_sum = (T_wide_t)0.0f, gain_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix n = 0; n < g->N; n++) {
             const T_wide_t x_value_2 = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n], g->x_scale, g->x_zero_point);
-            centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, new_variance_converted) - new_variance_value,
-                new_variance_converted_2);
-            CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (n + 1));
+            gain_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, new_variance_converted) - new_variance_value,
+                gain_converted);
+            CARRY(T_wide_t, gain_sum, gain_sum_levels, (n + 1));
         }
-        ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->N);
-        centre_choice = centre_sum_2;
+        ADD_LEVELS(T_wide_t, gain_sum, gain_sum_levels, g->N);
+        centre_choice = gain_sum;
     }
-    const T_wide_t centre_2 = centre_choice / g->my_N_as_float;
-    const T_wide_t centre_3 = variance_test ? centre_2 : centre;
-    T_wide_t variance_2 = variance;
+    const T_wide_t centre_gain = centre_choice / g->my_N_as_float;
+    const T_wide_t centre_variance = variance_test ? centre_gain : centre;
+    T_wide_t variance_gain = variance;
     if (seldom(variance_test)) {
-        const T_mixed_t unit_2 = MUL(T_mixed_t, unit_choice, gain);
-        const T_wide_t new_variance_converted_3 = (T_wide_t)unit_2;
+        const T_mixed_t unit_gain = MUL(T_mixed_t, unit_choice, gain);
+        const T_wide_t unit_converted = (T_wide_t)unit_gain;
         T_wide_t new_variance_sum = (T_wide_t)0.0f, new_variance_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix n = 0; n < g->N; n++) {
             const T_wide_t x_value_2 = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n], g->x_scale, g->x_zero_point);
             const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, new_variance_converted)
-                - new_variance_value, new_variance_converted_2) - centre_2;
+                - new_variance_value, gain_converted) - centre_gain;
             new_variance_sum += new_variance_difference * new_variance_difference;
             CARRY(T_wide_t, new_variance_sum, new_variance_sum_levels, (n + 1));
         }
         ADD_LEVELS(T_wide_t, new_variance_sum, new_variance_sum_levels, g->N);
-        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * new_variance_converted_3, new_variance_converted_3, new_variance_sum
-            / g->my_N_as_float);
-        variance_2 = new_variance;
+        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * unit_converted, unit_converted, new_variance_sum / g->my_N_as_float);
+        variance_gain = new_variance;
     }
-    const T_wide_t y_rsqrt = RSQRT(T_wide_t, variance_2);
+    const T_wide_t y_rsqrt = RSQRT(T_wide_t, variance_gain);
     // The results.
     if (runs(team, 2)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
         T_wide_v y_difference;
         if (HELD) {
             y_difference = y_difference_held[slot];
         } else {
-            const T_wide_v x_value_2 = DEQUANTIZE(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach),
+            const T_wide_v x_value_n = DEQUANTIZE(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach),
                 g->x_scale, g->x_zero_point);
-            y_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, (T_wide_v)new_variance_converted) - new_variance_value;
+            y_difference = ROUNDED_PRODUCT(T_wide_v, x_value_n, (T_wide_v)new_variance_converted) - new_variance_value;
         }
         if (due)
             WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live, CONVERT_SCALED(T_v, T_wide_v,
-                (ROUNDED_PRODUCT(T_wide_v, y_difference, (T_wide_v)new_variance_converted_2) - centre_3) * y_rsqrt, g->y_scale,
+                (ROUNDED_PRODUCT(T_wide_v, y_difference, (T_wide_v)gain_converted) - centre_variance) * y_rsqrt, g->y_scale,
                 g->y_zero_point));
     });
 }
@@ -182,9 +181,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     // Pass 1: centre_sum.
     T_wide_v centre_sum = (T_wide_v)0.0f, centre_sum_levels[3] = {(T_wide_v)0};
     if (runs(team, 0)) EACH_STEP(team, g->N, n, slot, due, count, {
-        const T_wide_v x_value_2 = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach), g->x_scale,
+        const T_wide_v x_value_n = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach), g->x_scale,
             g->x_zero_point);
-        const T_wide_v y_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value;
+        const T_wide_v y_difference = ROUNDED_PRODUCT(T_wide_v, x_value_n, new_variance_converted) - new_variance_value;
         if (HELD) y_difference_held[slot] = y_difference;
         const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, y_difference, (T_wide_v)1.0f);
         if (HELD) variance_value_held[slot] = variance_value;
@@ -201,9 +200,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         if (HELD) {
             variance_value = variance_value_held[slot];
         } else {
-            const T_wide_v x_value_2 = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach), g->x_scale,
+            const T_wide_v x_value_n = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach), g->x_scale,
                 g->x_zero_point);
-            variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value,
+            variance_value = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_n, new_variance_converted) - new_variance_value,
                 (T_wide_v)1.0f);
         }
         const T_wide_v variance_difference = variance_value - centre;
@@ -222,54 +221,53 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         gain = SELECT(T_mixed_v, variance_test, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, MASK(variance < (T_wide_t)1.0f),
             (T_wide_v)growing, (T_wide_v)shrinking)), gain);
     }
-    const T_wide_v new_variance_converted_2 = CAST(T_wide_v, gain);
+    const T_wide_v gain_converted = CAST(T_wide_v, gain);
     T_wide_v centre_choice = (T_wide_v)0.0f;
     if (seldom(any_lane(variance_test))) {
-        T_wide_v centre_sum_2 = (T_wide_v)0.0f, centre_sum_levels_2[3] = {(T_wide_v)0};
+        T_wide_v gain_sum = (T_wide_v)0.0f, gain_sum_levels[3] = {(T_wide_v)0};
         NO_UNROLL for (ix n = 0; n < g->N; n++) {
             const T_wide_v x_value_2 = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach), g->x_scale,
                 g->x_zero_point);
-            centre_sum_2 += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value,
-                new_variance_converted_2);
-            CARRY(T_wide_v, centre_sum_2, centre_sum_levels_2, (n + 1));
+            gain_sum += ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value,
+                gain_converted);
+            CARRY(T_wide_v, gain_sum, gain_sum_levels, (n + 1));
         }
-        ADD_LEVELS(T_wide_v, centre_sum_2, centre_sum_levels_2, g->N);
-        centre_choice = SELECT(T_wide_v, variance_test, centre_sum_2, centre_choice);
+        ADD_LEVELS(T_wide_v, gain_sum, gain_sum_levels, g->N);
+        centre_choice = SELECT(T_wide_v, variance_test, gain_sum, centre_choice);
     }
-    const T_wide_v centre_2 = centre_choice / g->my_N_as_float;
-    const T_wide_v centre_3 = SELECT(T_wide_v, variance_test, centre_2, centre);
-    T_wide_v variance_2 = variance;
+    const T_wide_v centre_gain = centre_choice / g->my_N_as_float;
+    const T_wide_v centre_variance = SELECT(T_wide_v, variance_test, centre_gain, centre);
+    T_wide_v variance_gain = variance;
     if (seldom(any_lane(variance_test))) {
-        const T_mixed_v unit_2 = MUL(T_mixed_v, unit_choice, gain);
-        const T_wide_v new_variance_converted_3 = CAST(T_wide_v, unit_2);
+        const T_mixed_v unit_gain = MUL(T_mixed_v, unit_choice, gain);
+        const T_wide_v unit_converted = CAST(T_wide_v, unit_gain);
         T_wide_v new_variance_sum = (T_wide_v)0.0f, new_variance_sum_levels[3] = {(T_wide_v)0};
         NO_UNROLL for (ix n = 0; n < g->N; n++) {
             const T_wide_v x_value_2 = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach), g->x_scale,
                 g->x_zero_point);
             const T_wide_v new_variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted)
-                - new_variance_value, new_variance_converted_2) - centre_2;
+                - new_variance_value, gain_converted) - centre_gain;
             new_variance_sum += new_variance_difference * new_variance_difference;
             CARRY(T_wide_v, new_variance_sum, new_variance_sum_levels, (n + 1));
         }
         ADD_LEVELS(T_wide_v, new_variance_sum, new_variance_sum_levels, g->N);
-        const T_wide_v new_variance = MULTIPLY_ADD(T_wide_v, g->eps * new_variance_converted_3, new_variance_converted_3, new_variance_sum
-            / g->my_N_as_float);
-        variance_2 = SELECT(T_wide_v, variance_test, new_variance, variance_2);
+        const T_wide_v new_variance = MULTIPLY_ADD(T_wide_v, g->eps * unit_converted, unit_converted, new_variance_sum / g->my_N_as_float);
+        variance_gain = SELECT(T_wide_v, variance_test, new_variance, variance_gain);
     }
-    const T_wide_v y_rsqrt = RSQRT(T_wide_v, variance_2);
+    const T_wide_v y_rsqrt = RSQRT(T_wide_v, variance_gain);
     // The results.
     if (runs(team, 2)) EACH_STEP(team, g->N, n, slot, due, count, {
         T_wide_v y_difference;
         if (HELD) {
             y_difference = y_difference_held[slot];
         } else {
-            const T_wide_v x_value_2 = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach), g->x_scale,
+            const T_wide_v x_value_n = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach), g->x_scale,
                 g->x_zero_point);
-            y_difference = ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted) - new_variance_value;
+            y_difference = ROUNDED_PRODUCT(T_wide_v, x_value_n, new_variance_converted) - new_variance_value;
         }
         if (due)
             WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT_SCALED(T_v, T_wide_v,
-                (ROUNDED_PRODUCT(T_wide_v, y_difference, new_variance_converted_2) - centre_3) * y_rsqrt, g->y_scale, g->y_zero_point));
+                (ROUNDED_PRODUCT(T_wide_v, y_difference, gain_converted) - centre_variance) * y_rsqrt, g->y_scale, g->y_zero_point));
     });
 }
 
@@ -312,8 +310,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const T_wide_t variance_converted = (T_wide_t)unit;
     T_wide_t centre_sum = (T_wide_t)0.0f, centre_sum_levels[3] = {(T_wide_t)0};
     for (ix k = 0; k < g->N; k++) {
-        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n], g->x_scale, g->x_zero_point);
-        centre_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
+        const T_wide_t x_value_k = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n], g->x_scale, g->x_zero_point);
+        centre_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_k, new_variance_converted) - new_variance_value,
             (T_wide_t)1.0f);
         CARRY(T_wide_t, centre_sum, centre_sum_levels, (k + 1));
     }
@@ -342,44 +340,43 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         }
         gain = CONVERT(T_mixed_t, T_wide_t, gain_choice);
     }
-    const T_wide_t new_variance_converted_2 = (T_wide_t)gain;
+    const T_wide_t gain_converted = (T_wide_t)gain;
     T_wide_t centre_choice = (T_wide_t)0.0f;
     if (seldom(variance_test)) {
-        T_wide_t centre_sum_2 = (T_wide_t)0.0f, centre_sum_levels_2[3] = {(T_wide_t)0};
+        T_wide_t gain_sum = (T_wide_t)0.0f, gain_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix k = 0; k < g->N; k++) {
             const T_wide_t x_value = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n], g->x_scale, g->x_zero_point);
-            centre_sum_2 += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
-                new_variance_converted_2);
-            CARRY(T_wide_t, centre_sum_2, centre_sum_levels_2, (k + 1));
+            gain_sum += ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
+                gain_converted);
+            CARRY(T_wide_t, gain_sum, gain_sum_levels, (k + 1));
         }
-        ADD_LEVELS(T_wide_t, centre_sum_2, centre_sum_levels_2, g->N);
-        centre_choice = centre_sum_2;
+        ADD_LEVELS(T_wide_t, gain_sum, gain_sum_levels, g->N);
+        centre_choice = gain_sum;
     }
-    const T_wide_t centre_2 = centre_choice / g->my_N_as_float;
-    const T_wide_t centre_3 = variance_test ? centre_2 : centre;
-    T_wide_t variance_2 = variance;
+    const T_wide_t centre_gain = centre_choice / g->my_N_as_float;
+    const T_wide_t centre_variance = variance_test ? centre_gain : centre;
+    T_wide_t variance_gain = variance;
     if (seldom(variance_test)) {
-        const T_mixed_t unit_2 = MUL(T_mixed_t, unit_choice, gain);
-        const T_wide_t new_variance_converted_3 = (T_wide_t)unit_2;
+        const T_mixed_t unit_gain = MUL(T_mixed_t, unit_choice, gain);
+        const T_wide_t unit_converted = (T_wide_t)unit_gain;
         T_wide_t new_variance_sum = (T_wide_t)0.0f, new_variance_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix k = 0; k < g->N; k++) {
             const T_wide_t x_value = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n], g->x_scale, g->x_zero_point);
             const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted)
-                - new_variance_value, new_variance_converted_2) - centre_2;
+                - new_variance_value, gain_converted) - centre_gain;
             new_variance_sum += new_variance_difference * new_variance_difference;
             CARRY(T_wide_t, new_variance_sum, new_variance_sum_levels, (k + 1));
         }
         ADD_LEVELS(T_wide_t, new_variance_sum, new_variance_sum_levels, g->N);
-        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * new_variance_converted_3, new_variance_converted_3, new_variance_sum
-            / g->my_N_as_float);
-        variance_2 = new_variance;
+        const T_wide_t new_variance = MULTIPLY_ADD(T_wide_t, g->eps * unit_converted, unit_converted, new_variance_sum / g->my_N_as_float);
+        variance_gain = new_variance;
     }
-    const T_wide_t y_rsqrt = RSQRT(T_wide_t, variance_2);
+    const T_wide_t y_rsqrt = RSQRT(T_wide_t, variance_gain);
     for (ix n = 0; n < g->x_size; n++) {
-        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n], g->x_scale, g->x_zero_point);
+        const T_wide_t x_value_n = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n], g->x_scale, g->x_zero_point);
         data.y[affine_at(&g->y_at, p) + n * g->y_per_n] = CONVERT_SCALED(T_t, T_wide_t,
-            (ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted) - new_variance_value,
-            new_variance_converted_2) - centre_3) * y_rsqrt, g->y_scale, g->y_zero_point);
+            (ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_n, new_variance_converted) - new_variance_value, gain_converted)
+            - centre_variance) * y_rsqrt, g->y_scale, g->y_zero_point);
     }
 }
 

@@ -188,7 +188,7 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
     const T_integer_v y_choice = SELECT(T_integer_v, up, larger, whole);
     U_wide_v y_choice_2;
     if (IS_INTEGER(U_t)) {
-        U_mixed_v y_choice_3;
+        U_mixed_v clamped_choice;
         if (OPT_overflow == is_saturate) {
             const T_integer_3_v below = (IS(T_t, i8) || IS(T_t, i16) || IS(T_t, u8) || IS(T_t, u16)) ? NEG(T_integer_3_v,
                 CAST(T_integer_3_v, CAST(i32_v, y_choice))) : CAST(T_integer_3_v,
@@ -196,19 +196,19 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
             const U_wide_v clamped = SELECT(U_wide_v, negative & MASK((T_integer_t)0 < y_choice),
                 WIDEN(U_mixed_2_v, SATURATE(U_mixed_2_v, T_integer_3_v, below)), WIDEN(U_mixed_2_v, SATURATE(U_mixed_2_v, T_integer_v,
                 y_choice)));
-            y_choice_3 = CONVERT(U_mixed_v, U_wide_v, clamped);
+            clamped_choice = CONVERT(U_mixed_v, U_wide_v, clamped);
         } else {
             const U_mixed_v y_converted = CONVERT(U_mixed_v, T_integer_v, y_choice);
-            y_choice_3 = SELECT(U_mixed_v, negative, CONVERT(U_mixed_v, U_wide_v, SUB(U_wide_v, (U_wide_v)0,
+            clamped_choice = SELECT(U_mixed_v, negative, CONVERT(U_mixed_v, U_wide_v, SUB(U_wide_v, (U_wide_v)0,
                 WIDEN(U_mixed_v, y_converted))), y_converted);
         }
-        const U_wide_v y_converted = WIDEN(U_mixed_v, y_choice_3);
+        const U_wide_v clamped_converted = WIDEN(U_mixed_v, clamped_choice);
         if (OPT_activation == is_relu) {
-            y_choice_2 = MAX(U_wide_v, y_converted, (U_wide_v)0);
+            y_choice_2 = MAX(U_wide_v, clamped_converted, (U_wide_v)0);
         } else {
-            y_choice_2 = y_converted;
+            y_choice_2 = clamped_converted;
             if (OPT_activation == is_clip) {
-                const U_wide_v clipped = MIN(U_wide_v, MAX(U_wide_v, y_converted,
+                const U_wide_v clipped = MIN(U_wide_v, MAX(U_wide_v, clamped_converted,
                     (U_wide_v)(WIDEN(U_mixed_2_t, SATURATE(U_mixed_2_t, U_float_t, g->alpha)))),
                     (U_wide_v)(WIDEN(U_mixed_2_t, SATURATE(U_mixed_2_t, U_float_t, g->beta))));
                 y_choice_2 = clipped;
@@ -262,8 +262,8 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
             WIDEN(U_mixed_v, CONVERT(U_mixed_v, T_wide_v, b_value))));
     } else {
         const T_U_mixed_2_v large_converted = CONVERT(T_U_mixed_2_v, T_wide_v, a_value);
-        const T_U_mixed_2_v large_converted_2 = CONVERT(T_U_mixed_2_v, T_wide_v, b_value);
-        const T_U_mixed_2_v y_value = ROUNDED_PRODUCT(T_U_mixed_2_v, large_converted, large_converted_2);
+        const T_U_mixed_2_v b_converted = CONVERT(T_U_mixed_2_v, T_wide_v, b_value);
+        const T_U_mixed_2_v y_value = ROUNDED_PRODUCT(T_U_mixed_2_v, large_converted, b_converted);
         const T_U_float_v y_converted = CAST(T_U_float_v, y_value);
         T_U_float_v real_product = y_converted;
         if (g->scale_is_one == 0) {
@@ -275,9 +275,9 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
             real_product = ROUNDED_PRODUCT(T_U_float_v, y_converted, (T_U_float_v)(g->scale));
             if (seldom(any_lane(y_choice_test))) {
                 const T_U_mixed_2_v small = SELECT(T_U_mixed_2_v, MASK(ABS(T_U_mixed_2_v, large_converted) < ABS(T_U_mixed_2_v,
-                    large_converted_2)), large_converted, large_converted_2);
+                    b_converted)), large_converted, b_converted);
                 const T_U_mixed_2_v large = SELECT(T_U_mixed_2_v, MASK(ABS(T_U_mixed_2_v, large_converted) < ABS(T_U_mixed_2_v,
-                    large_converted_2)), large_converted_2, large_converted);
+                    b_converted)), b_converted, large_converted);
                 real_product = SELECT(T_U_float_v, y_choice_test, ROUNDED_PRODUCT(T_U_float_v, CAST(T_U_float_v, small) * g->scale,
                     CAST(T_U_float_v, large)), real_product);
             }

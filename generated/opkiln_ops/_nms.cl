@@ -80,21 +80,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const i64_v top_k_indices_read = READ_IF(i64, data.top_k_indices, across(&g->top_k_indices_at, here, 0), live,
             g->top_k_indices_reach, top_k_indices_inside);
         const i32_v box = CAST(i32_v, SELECT(i64_v, top_k_indices_inside, top_k_indices_read, (i64_v)(-1L)));
-        const truth_v boxes_index_inside = MASK(0 <= CAST(ix_v, box)) & MASK(CAST(ix_v, box) < g->N);
+        const truth_v boxes_index_box_inside = MASK(0 <= CAST(ix_v, box)) & MASK(CAST(ix_v, box) < g->N);
         T_wide_v p2 = (T_wide_v)0.0f;
-        if (any_lane(boxes_index_inside)) {
+        if (any_lane(boxes_index_box_inside)) {
             const T_wide_v boxes_value = WIDEN(T_v, GATHER(T_t, data.boxes, at_lanes(&g->boxes_at, here) + CAST(ix_v, box)
-                * g->boxes_per_step + boxes_index * g->boxes_per_step_2, g->boxes_reach, boxes_index_inside & (MASK(0 <= boxes_index)
+                * g->boxes_per_step + boxes_index * g->boxes_per_step_2, g->boxes_reach, boxes_index_box_inside & (MASK(0 <= boxes_index)
                 & MASK(boxes_index < 4)) & live_lanes(live)));
-            p2 = SELECT(T_wide_v, boxes_index_inside, boxes_value, p2);
+            p2 = SELECT(T_wide_v, boxes_index_box_inside, boxes_value, p2);
         }
         T_wide_v q = (T_wide_v)0.0f;
-        if (any_lane(boxes_index_inside)) {
+        if (any_lane(boxes_index_box_inside)) {
             const ix_v boxes_place = boxes_index + 2;
             const T_wide_v boxes_value = WIDEN(T_v, GATHER(T_t, data.boxes, at_lanes(&g->boxes_at_2, here) + CAST(ix_v, box)
-                * g->boxes_per_step + boxes_index * g->boxes_per_step_2, g->boxes_reach, boxes_index_inside & (MASK(0 <= boxes_place)
+                * g->boxes_per_step + boxes_index * g->boxes_per_step_2, g->boxes_reach, boxes_index_box_inside & (MASK(0 <= boxes_place)
                 & MASK(boxes_place < 4)) & live_lanes(live)));
-            q = SELECT(T_wide_v, boxes_index_inside, boxes_value, q);
+            q = SELECT(T_wide_v, boxes_index_box_inside, boxes_value, q);
         }
         WRITE(T_wide_t, data.corners, across(&g->corners_at, here, 0), live, SELECT(T_wide_v, MASK(d < 2), MIN(T_wide_v, p2, q),
             MAX(T_wide_v, p2, q)));
@@ -121,15 +121,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const i64 box_choice = n < g->K ? (n < g->K ? data.top_k_indices[affine_at(&g->top_k_indices_at, p)] : 0L) : -1L;
     const i32 box = (i32)box_choice;
     const truth boxes_index_inside = 0 <= (ix)box && (ix)box < g->N;
-    const ix boxes_index = MOD(ix, d, 2);
-    const T_wide_t p2 = boxes_index_inside ? WIDEN(T_t, boxes_index_inside && (0 <= boxes_index && boxes_index < 4)
-        ? data.boxes[affine_at(&g->boxes_at, p) + (ix)box * g->boxes_per_step + boxes_index * g->boxes_per_step_2] : (T_t)0)
+    const ix boxes_index_d = MOD(ix, d, 2);
+    const T_wide_t p2 = boxes_index_inside ? WIDEN(T_t, boxes_index_inside && (0 <= boxes_index_d && boxes_index_d < 4)
+        ? data.boxes[affine_at(&g->boxes_at, p) + (ix)box * g->boxes_per_step + boxes_index_d * g->boxes_per_step_2] : (T_t)0)
         : (T_wide_t)0.0f;
     T_wide_t q = (T_wide_t)0.0f;
     if (boxes_index_inside) {
-        const ix boxes_place = boxes_index + 2;
+        const ix boxes_place = boxes_index_d + 2;
         q = WIDEN(T_t, boxes_index_inside && (0 <= boxes_place && boxes_place < 4) ? data.boxes[affine_at(&g->boxes_at_2, p) + (ix)box
-            * g->boxes_per_step + boxes_index * g->boxes_per_step_2] : (T_t)0);
+            * g->boxes_per_step + boxes_index_d * g->boxes_per_step_2] : (T_t)0);
     }
     data.corners[affine_at(&g->corners_at, p)] = d < 2 ? MIN(T_wide_t, p2, q) : MAX(T_wide_t, p2, q);
 }
@@ -162,51 +162,51 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live) {
     const T_wide_t shrinking = IS(T_t, f64) ? REAL(T_wide_t, 6.441148769597133e-232) : (T_wide_t)0x1p-96f;
     u64_v rivals_sum = (u64_v)0uL;
     UNROLL_8 for (ix e = 0; e < 64; e++) {
-        const T_wide_v corners_read_5 = READ(T_wide_t, data.corners, across(&g->corners_at_5, p, e * g->corners_per_e), live,
+        const T_wide_v corners_read_e = READ(T_wide_t, data.corners, across(&g->corners_at_5, p, e * g->corners_per_e), live,
             g->corners_reach);
-        const T_wide_v corners_read_6 = READ(T_wide_t, data.corners, across(&g->corners_at_6, p, e * g->corners_per_e), live,
+        const T_wide_v corners_read_5 = READ(T_wide_t, data.corners, across(&g->corners_at_6, p, e * g->corners_per_e), live,
             g->corners_reach);
-        const T_wide_v gained_union_difference_3 = corners_read_5 - corners_read_6;
-        const T_wide_v corners_read_7 = READ(T_wide_t, data.corners, across(&g->corners_at_7, p, e * g->corners_per_e), live,
+        const T_wide_v e_difference = corners_read_e - corners_read_5;
+        const T_wide_v corners_read_6 = READ(T_wide_t, data.corners, across(&g->corners_at_7, p, e * g->corners_per_e), live,
             g->corners_reach);
-        const T_wide_v corners_read_8 = READ(T_wide_t, data.corners, across(&g->corners_at_8, p, e * g->corners_per_e), live,
+        const T_wide_v corners_read_7 = READ(T_wide_t, data.corners, across(&g->corners_at_8, p, e * g->corners_per_e), live,
             g->corners_reach);
-        const T_wide_v gained_union_difference_4 = corners_read_7 - corners_read_8;
-        const T_wide_v common_min = MIN(T_wide_v, corners_read, corners_read_5);
-        const T_wide_v common_max = MAX(T_wide_v, corners_read_2, corners_read_6);
+        const T_wide_v gained_union_difference_3 = corners_read_6 - corners_read_7;
+        const T_wide_v common_min = MIN(T_wide_v, corners_read, corners_read_e);
+        const T_wide_v common_max = MAX(T_wide_v, corners_read_2, corners_read_5);
         const T_wide_v common_difference = common_min - common_max;
-        const T_wide_v common_min_2 = MIN(T_wide_v, corners_read_3, corners_read_7);
-        const T_wide_v common_max_2 = MAX(T_wide_v, corners_read_4, corners_read_8);
+        const T_wide_v common_min_2 = MIN(T_wide_v, corners_read_3, corners_read_6);
+        const T_wide_v common_max_2 = MAX(T_wide_v, corners_read_4, corners_read_7);
         const T_wide_v common_difference_2 = common_min_2 - common_max_2;
         const T_wide_v common = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, common_difference * (T_wide_t)1.0f, (T_wide_v)0.0f),
             MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
-        const T_wide_v my_union = union_value + ROUNDED_PRODUCT(T_wide_v, gained_union_difference_3 * (T_wide_t)1.0f,
-            gained_union_difference_4 * (T_wide_t)1.0f) - common;
+        const T_wide_v my_union = union_value + ROUNDED_PRODUCT(T_wide_v, e_difference * (T_wide_t)1.0f, gained_union_difference_3
+            * (T_wide_t)1.0f) - common;
         const truth_v rivals_choice_test = EVERY(!IS(T_t, f16)) & (MASK(my_union < tiny_sum) | MASK(my_union == (T_wide_t)INFINITY)
             | ISNAN(T_wide_v, my_union));
         T_wide_v rivals_choice = common / my_union;
         if (seldom(any_lane(rivals_choice_test))) {
             const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
-            const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
-                common_difference * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
-                common_max, gained_union_choice))), (T_wide_v)0.0f),
-                MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), common_difference_2 * gained_union_choice,
-                MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max_2, gained_union_choice))),
-                (T_wide_v)0.0f));
+            const T_wide_v common_growing = ROUNDED_PRODUCT(T_wide_v,
+                MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), common_difference * gained_union_choice,
+                MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max, gained_union_choice))),
+                (T_wide_v)0.0f), MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), common_difference_2
+                * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max_2,
+                gained_union_choice))), (T_wide_v)0.0f));
             const T_wide_v gained_union_value = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
                 gained_union_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, corners_read, gained_union_choice)
                 - ROUNDED_PRODUCT(T_wide_v, corners_read_2, gained_union_choice)),
                 SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_2 * gained_union_choice,
                 ROUNDED_PRODUCT(T_wide_v, corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, corners_read_4,
                 gained_union_choice)));
-            const T_wide_v gained_union_value_2 = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
-                gained_union_difference_3 * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, corners_read_5, gained_union_choice)
-                - ROUNDED_PRODUCT(T_wide_v, corners_read_6, gained_union_choice)),
-                SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_4 * gained_union_choice,
-                ROUNDED_PRODUCT(T_wide_v, corners_read_7, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, corners_read_8,
+            const T_wide_v e_value = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+                e_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, corners_read_e, gained_union_choice)
+                - ROUNDED_PRODUCT(T_wide_v, corners_read_5, gained_union_choice)),
+                SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_3 * gained_union_choice,
+                ROUNDED_PRODUCT(T_wide_v, corners_read_6, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, corners_read_7,
                 gained_union_choice)));
-            const T_wide_v gained_union = gained_union_value + gained_union_value_2 - common_2;
-            rivals_choice = SELECT(T_wide_v, rivals_choice_test, common_2 / gained_union, rivals_choice);
+            const T_wide_v gained_union = gained_union_value + e_value - common_growing;
+            rivals_choice = SELECT(T_wide_v, rivals_choice_test, common_growing / gained_union, rivals_choice);
         }
         rivals_sum = add_u64_v(rivals_sum, SELECT(u64_v, MASK(g->threshold < rivals_choice), (u64_v)(shl_u64(1uL, (u64)e)), (u64_v)0uL));
     }
@@ -290,12 +290,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             live, g->kept_corners_reach);
         const T_wide_v kept_corners_read_2 = READ(T_wide_t, data.kept_corners, along_row(&g->kept_corners_at_2, p, s, g->kept_corners_per_s,
             0), live, g->kept_corners_reach);
-        const T_wide_v gained_union_difference_3 = kept_corners_read - kept_corners_read_2;
+        const T_wide_v kept_corners_difference = kept_corners_read - kept_corners_read_2;
         const T_wide_v kept_corners_read_3 = READ(T_wide_t, data.kept_corners, along_row(&g->kept_corners_at_3, p, s, g->kept_corners_per_s,
             0), live, g->kept_corners_reach);
         const T_wide_v kept_corners_read_4 = READ(T_wide_t, data.kept_corners, along_row(&g->kept_corners_at_4, p, s, g->kept_corners_per_s,
             0), live, g->kept_corners_reach);
-        const T_wide_v gained_union_difference_4 = kept_corners_read_3 - kept_corners_read_4;
+        const T_wide_v s_difference = kept_corners_read_3 - kept_corners_read_4;
         const T_wide_v common_min = MIN(T_wide_v, (T_wide_v)corners_read, kept_corners_read);
         const T_wide_v common_max = MAX(T_wide_v, (T_wide_v)corners_read_2, kept_corners_read_2);
         const T_wide_v common_difference = common_min - common_max;
@@ -304,33 +304,33 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         const T_wide_v common_difference_2 = common_min_2 - common_max_2;
         const T_wide_v common = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, common_difference * (T_wide_t)1.0f, (T_wide_v)0.0f),
             MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
-        const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, gained_union_difference_3 * (T_wide_t)1.0f, gained_union_difference_4
-            * (T_wide_t)1.0f, (T_wide_v)union_value) - common;
+        const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, kept_corners_difference * (T_wide_t)1.0f, s_difference * (T_wide_t)1.0f,
+            (T_wide_v)union_value) - common;
         const truth_v beaten_choice_test = EVERY(!IS(T_t, f16)) & (MASK(my_union < tiny_sum) | MASK(my_union == (T_wide_t)INFINITY)
             | ISNAN(T_wide_v, my_union));
         T_wide_v beaten_choice = common / my_union;
         if (seldom(any_lane(beaten_choice_test))) {
             const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
-            const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
-                common_difference * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
-                common_max, gained_union_choice))), (T_wide_v)0.0f),
-                MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), common_difference_2 * gained_union_choice,
-                MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max_2, gained_union_choice))),
-                (T_wide_v)0.0f));
+            const T_wide_v common_growing = ROUNDED_PRODUCT(T_wide_v,
+                MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), common_difference * gained_union_choice,
+                MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max, gained_union_choice))),
+                (T_wide_v)0.0f), MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), common_difference_2
+                * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max_2,
+                gained_union_choice))), (T_wide_v)0.0f));
             const T_wide_v gained_union_value = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
                 gained_union_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, (T_wide_v)corners_read, gained_union_choice)
                 - ROUNDED_PRODUCT(T_wide_v, (T_wide_v)corners_read_2, gained_union_choice)),
                 SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_2 * gained_union_choice,
                 ROUNDED_PRODUCT(T_wide_v, (T_wide_v)corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v,
                 (T_wide_v)corners_read_4, gained_union_choice)));
-            const T_wide_v gained_union_value_2 = MULTIPLY_ADD(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
-                gained_union_difference_3 * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, kept_corners_read, gained_union_choice)
+            const T_wide_v kept_corners_value = MULTIPLY_ADD(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+                kept_corners_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, kept_corners_read, gained_union_choice)
                 - ROUNDED_PRODUCT(T_wide_v, kept_corners_read_2, gained_union_choice)),
-                SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_4 * gained_union_choice,
-                ROUNDED_PRODUCT(T_wide_v, kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, kept_corners_read_4,
-                gained_union_choice)), gained_union_value);
-            const T_wide_v gained_union = gained_union_value_2 - common_2;
-            beaten_choice = SELECT(T_wide_v, beaten_choice_test, common_2 / gained_union, beaten_choice);
+                SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), s_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v,
+                kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, kept_corners_read_4, gained_union_choice)),
+                gained_union_value);
+            const T_wide_v gained_union = kept_corners_value - common_growing;
+            beaten_choice = SELECT(T_wide_v, beaten_choice_test, common_growing / gained_union, beaten_choice);
         }
         TAKE_MAX(i32, beaten_max_so_far, (MASK(g->threshold < beaten_choice) ? (i32_v)1 : (i32_v)0), live, due);
     });
@@ -377,12 +377,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             live, g->kept_corners_reach);
         const T_wide_v kept_corners_read_2 = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at_2, p, s * g->kept_corners_per_s),
             live, g->kept_corners_reach);
-        const T_wide_v gained_union_difference_3 = kept_corners_read - kept_corners_read_2;
+        const T_wide_v kept_corners_difference = kept_corners_read - kept_corners_read_2;
         const T_wide_v kept_corners_read_3 = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at_3, p, s * g->kept_corners_per_s),
             live, g->kept_corners_reach);
         const T_wide_v kept_corners_read_4 = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at_4, p, s * g->kept_corners_per_s),
             live, g->kept_corners_reach);
-        const T_wide_v gained_union_difference_4 = kept_corners_read_3 - kept_corners_read_4;
+        const T_wide_v s_difference = kept_corners_read_3 - kept_corners_read_4;
         const T_wide_v common_min = MIN(T_wide_v, corners_read, kept_corners_read);
         const T_wide_v common_max = MAX(T_wide_v, corners_read_2, kept_corners_read_2);
         const T_wide_v common_difference = common_min - common_max;
@@ -391,33 +391,33 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const T_wide_v common_difference_2 = common_min_2 - common_max_2;
         const T_wide_v common = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, common_difference * (T_wide_t)1.0f, (T_wide_v)0.0f),
             MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
-        const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, gained_union_difference_3 * (T_wide_t)1.0f, gained_union_difference_4
-            * (T_wide_t)1.0f, union_value) - common;
+        const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, kept_corners_difference * (T_wide_t)1.0f, s_difference * (T_wide_t)1.0f,
+            union_value) - common;
         const truth_v beaten_choice_test = EVERY(!IS(T_t, f16)) & (MASK(my_union < tiny_sum) | MASK(my_union == (T_wide_t)INFINITY)
             | ISNAN(T_wide_v, my_union));
         T_wide_v beaten_choice = common / my_union;
         if (seldom(any_lane(beaten_choice_test))) {
             const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
-            const T_wide_v common_2 = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
-                common_difference * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v,
-                common_max, gained_union_choice))), (T_wide_v)0.0f),
-                MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), common_difference_2 * gained_union_choice,
-                MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max_2, gained_union_choice))),
-                (T_wide_v)0.0f));
+            const T_wide_v common_growing = ROUNDED_PRODUCT(T_wide_v,
+                MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), common_difference * gained_union_choice,
+                MULTIPLY_ADD(T_wide_v, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max, gained_union_choice))),
+                (T_wide_v)0.0f), MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), common_difference_2
+                * gained_union_choice, MULTIPLY_ADD(T_wide_v, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_v, common_max_2,
+                gained_union_choice))), (T_wide_v)0.0f));
             const T_wide_v gained_union_value = ROUNDED_PRODUCT(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
                 gained_union_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, corners_read, gained_union_choice)
                 - ROUNDED_PRODUCT(T_wide_v, corners_read_2, gained_union_choice)),
                 SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_2 * gained_union_choice,
                 ROUNDED_PRODUCT(T_wide_v, corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, corners_read_4,
                 gained_union_choice)));
-            const T_wide_v gained_union_value_2 = MULTIPLY_ADD(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
-                gained_union_difference_3 * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, kept_corners_read, gained_union_choice)
+            const T_wide_v kept_corners_value = MULTIPLY_ADD(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
+                kept_corners_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, kept_corners_read, gained_union_choice)
                 - ROUNDED_PRODUCT(T_wide_v, kept_corners_read_2, gained_union_choice)),
-                SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_4 * gained_union_choice,
-                ROUNDED_PRODUCT(T_wide_v, kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, kept_corners_read_4,
-                gained_union_choice)), gained_union_value);
-            const T_wide_v gained_union = gained_union_value_2 - common_2;
-            beaten_choice = SELECT(T_wide_v, beaten_choice_test, common_2 / gained_union, beaten_choice);
+                SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), s_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v,
+                kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, kept_corners_read_4, gained_union_choice)),
+                gained_union_value);
+            const T_wide_v gained_union = kept_corners_value - common_growing;
+            beaten_choice = SELECT(T_wide_v, beaten_choice_test, common_growing / gained_union, beaten_choice);
         }
         if (due) beaten_max = max_i32_v(beaten_max, MASK(g->threshold < beaten_choice) ? (i32_v)1 : (i32_v)0);
     });
@@ -473,10 +473,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     for (ix s = 0; s < g->beaten_size; s++) {
         const T_wide_t kept_corners_read = data.kept_corners[affine_at(&g->kept_corners_at, p) + s * g->kept_corners_per_s];
         const T_wide_t kept_corners_read_2 = data.kept_corners[affine_at(&g->kept_corners_at_2, p) + s * g->kept_corners_per_s];
-        const T_wide_t gained_union_difference_3 = kept_corners_read - kept_corners_read_2;
+        const T_wide_t kept_corners_difference = kept_corners_read - kept_corners_read_2;
         const T_wide_t kept_corners_read_3 = data.kept_corners[affine_at(&g->kept_corners_at_3, p) + s * g->kept_corners_per_s];
         const T_wide_t kept_corners_read_4 = data.kept_corners[affine_at(&g->kept_corners_at_4, p) + s * g->kept_corners_per_s];
-        const T_wide_t gained_union_difference_4 = kept_corners_read_3 - kept_corners_read_4;
+        const T_wide_t s_difference = kept_corners_read_3 - kept_corners_read_4;
         const T_wide_t common_min = MIN(T_wide_t, corners_read, kept_corners_read);
         const T_wide_t common_max = MAX(T_wide_t, corners_read_2, kept_corners_read_2);
         const T_wide_t common_difference = common_min - common_max;
@@ -485,28 +485,28 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         const T_wide_t common_difference_2 = common_min_2 - common_max_2;
         const T_wide_t common = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, common_difference * (T_wide_t)1.0f, (T_wide_t)0.0f),
             MAX(T_wide_t, common_difference_2 * (T_wide_t)1.0f, (T_wide_t)0.0f));
-        const T_wide_t my_union = MULTIPLY_ADD(T_wide_t, gained_union_difference_3 * (T_wide_t)1.0f, gained_union_difference_4
-            * (T_wide_t)1.0f, union_value) - common;
+        const T_wide_t my_union = MULTIPLY_ADD(T_wide_t, kept_corners_difference * (T_wide_t)1.0f, s_difference * (T_wide_t)1.0f,
+            union_value) - common;
         T_wide_t beaten_choice = common / my_union;
         if (seldom(!IS(T_t, f16) && (my_union < tiny_sum || my_union == (T_wide_t)INFINITY || ISNAN(T_wide_t, my_union)))) {
             const T_wide_t gained_union_choice = my_union < (T_wide_t)1.0f ? growing : shrinking;
-            const T_wide_t common_2 = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? common_difference
-                * gained_union_choice : MULTIPLY_ADD(T_wide_t, common_min, gained_union_choice, -ROUNDED_PRODUCT(T_wide_t, common_max,
-                gained_union_choice)), (T_wide_t)0.0f), MAX(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? common_difference_2
-                * gained_union_choice : MULTIPLY_ADD(T_wide_t, common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_t, common_max_2,
-                gained_union_choice)), (T_wide_t)0.0f));
+            const T_wide_t common_growing = ROUNDED_PRODUCT(T_wide_t, MAX(T_wide_t, (T_wide_t)1.0f <= gained_union_choice
+                ? common_difference * gained_union_choice : MULTIPLY_ADD(T_wide_t, common_min, gained_union_choice,
+                -ROUNDED_PRODUCT(T_wide_t, common_max, gained_union_choice)), (T_wide_t)0.0f),
+                MAX(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? common_difference_2 * gained_union_choice : MULTIPLY_ADD(T_wide_t,
+                common_min_2, gained_union_choice, -ROUNDED_PRODUCT(T_wide_t, common_max_2, gained_union_choice)), (T_wide_t)0.0f));
             const T_wide_t gained_union_value = ROUNDED_PRODUCT(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? gained_union_difference
                 * gained_union_choice : ROUNDED_PRODUCT(T_wide_t, corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t,
                 corners_read_2, gained_union_choice), (T_wide_t)1.0f <= gained_union_choice ? gained_union_difference_2
                 * gained_union_choice : ROUNDED_PRODUCT(T_wide_t, corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t,
                 corners_read_4, gained_union_choice));
-            const T_wide_t gained_union_value_2 = MULTIPLY_ADD(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? gained_union_difference_3
+            const T_wide_t kept_corners_value = MULTIPLY_ADD(T_wide_t, (T_wide_t)1.0f <= gained_union_choice ? kept_corners_difference
                 * gained_union_choice : ROUNDED_PRODUCT(T_wide_t, kept_corners_read, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t,
-                kept_corners_read_2, gained_union_choice), (T_wide_t)1.0f <= gained_union_choice ? gained_union_difference_4
-                * gained_union_choice : ROUNDED_PRODUCT(T_wide_t, kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t,
-                kept_corners_read_4, gained_union_choice), gained_union_value);
-            const T_wide_t gained_union = gained_union_value_2 - common_2;
-            beaten_choice = common_2 / gained_union;
+                kept_corners_read_2, gained_union_choice), (T_wide_t)1.0f <= gained_union_choice ? s_difference * gained_union_choice
+                : ROUNDED_PRODUCT(T_wide_t, kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_t, kept_corners_read_4,
+                gained_union_choice), gained_union_value);
+            const T_wide_t gained_union = kept_corners_value - common_growing;
+            beaten_choice = common_growing / gained_union;
         }
         beaten_max = max_i32(beaten_max, g->threshold < beaten_choice ? 1 : 0);
     }
@@ -580,57 +580,57 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         const truth_v fills = (kept_read < 0) & MASK(s < SATURATE(ix_v, i32_v, totals_read));
         const T_wide_v kept_corners_read = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at, here, 0), live,
             g->kept_corners_reach);
-        T_wide_v kept_corners_choice = kept_corners_read;
+        T_wide_v fills_choice = kept_corners_read;
+        if (any_lane(fills)) {
+            T_wide_v kept_corners_choice = (T_wide_v)0.0f;
+            if (any_lane(corners_inside)) {
+                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at, here) + corners_index
+                    * g->corners_per_step, g->corners_reach, corners_inside & live_lanes(live));
+                kept_corners_choice = SELECT(T_wide_v, corners_inside, corners_read, kept_corners_choice);
+            }
+            fills_choice = SELECT(T_wide_v, fills, kept_corners_choice, fills_choice);
+        }
+        const T_wide_v kept_corners_read_2 = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at_2, here, 0), live,
+            g->kept_corners_reach);
+        T_wide_v s_choice = kept_corners_read_2;
+        if (any_lane(fills)) {
+            T_wide_v kept_corners_choice = (T_wide_v)0.0f;
+            if (any_lane(corners_inside)) {
+                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at_2, here) + corners_index
+                    * g->corners_per_step, g->corners_reach, corners_inside & live_lanes(live));
+                kept_corners_choice = SELECT(T_wide_v, corners_inside, corners_read, kept_corners_choice);
+            }
+            s_choice = SELECT(T_wide_v, fills, kept_corners_choice, s_choice);
+        }
+        const T_wide_v kept_corners_read_3 = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at_3, here, 0), live,
+            g->kept_corners_reach);
+        T_wide_v totals_choice = kept_corners_read_3;
+        if (any_lane(fills)) {
+            T_wide_v kept_corners_choice = (T_wide_v)0.0f;
+            if (any_lane(corners_inside)) {
+                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at_3, here) + corners_index
+                    * g->corners_per_step, g->corners_reach, corners_inside & live_lanes(live));
+                kept_corners_choice = SELECT(T_wide_v, corners_inside, corners_read, kept_corners_choice);
+            }
+            totals_choice = SELECT(T_wide_v, fills, kept_corners_choice, totals_choice);
+        }
+        const T_wide_v kept_corners_read_4 = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at_4, here, 0), live,
+            g->kept_corners_reach);
+        T_wide_v kept_corners_choice = kept_corners_read_4;
         if (any_lane(fills)) {
             T_wide_v kept_corners_choice_2 = (T_wide_v)0.0f;
             if (any_lane(corners_inside)) {
-                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at, here) + corners_index
+                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at_4, here) + corners_index
                     * g->corners_per_step, g->corners_reach, corners_inside & live_lanes(live));
                 kept_corners_choice_2 = SELECT(T_wide_v, corners_inside, corners_read, kept_corners_choice_2);
             }
             kept_corners_choice = SELECT(T_wide_v, fills, kept_corners_choice_2, kept_corners_choice);
         }
-        const T_wide_v kept_corners_read_2 = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at_2, here, 0), live,
-            g->kept_corners_reach);
-        T_wide_v kept_corners_choice_2 = kept_corners_read_2;
-        if (any_lane(fills)) {
-            T_wide_v kept_corners_choice_3 = (T_wide_v)0.0f;
-            if (any_lane(corners_inside)) {
-                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at_2, here) + corners_index
-                    * g->corners_per_step, g->corners_reach, corners_inside & live_lanes(live));
-                kept_corners_choice_3 = SELECT(T_wide_v, corners_inside, corners_read, kept_corners_choice_3);
-            }
-            kept_corners_choice_2 = SELECT(T_wide_v, fills, kept_corners_choice_3, kept_corners_choice_2);
-        }
-        const T_wide_v kept_corners_read_3 = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at_3, here, 0), live,
-            g->kept_corners_reach);
-        T_wide_v kept_corners_choice_3 = kept_corners_read_3;
-        if (any_lane(fills)) {
-            T_wide_v kept_corners_choice_4 = (T_wide_v)0.0f;
-            if (any_lane(corners_inside)) {
-                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at_3, here) + corners_index
-                    * g->corners_per_step, g->corners_reach, corners_inside & live_lanes(live));
-                kept_corners_choice_4 = SELECT(T_wide_v, corners_inside, corners_read, kept_corners_choice_4);
-            }
-            kept_corners_choice_3 = SELECT(T_wide_v, fills, kept_corners_choice_4, kept_corners_choice_3);
-        }
-        const T_wide_v kept_corners_read_4 = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at_4, here, 0), live,
-            g->kept_corners_reach);
-        T_wide_v kept_corners_choice_4 = kept_corners_read_4;
-        if (any_lane(fills)) {
-            T_wide_v kept_corners_choice_5 = (T_wide_v)0.0f;
-            if (any_lane(corners_inside)) {
-                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at_4, here) + corners_index
-                    * g->corners_per_step, g->corners_reach, corners_inside & live_lanes(live));
-                kept_corners_choice_5 = SELECT(T_wide_v, corners_inside, corners_read, kept_corners_choice_5);
-            }
-            kept_corners_choice_4 = SELECT(T_wide_v, fills, kept_corners_choice_5, kept_corners_choice_4);
-        }
         WRITE(i32, data.kept, across(&g->kept_at, here, 0), live, CAST(i32_v, SELECT(i64_v, fills, n, CAST(i64_v, kept_read))));
-        WRITE(T_wide_t, data.kept_corners, across(&g->kept_corners_at, here, 0), live, kept_corners_choice);
-        WRITE(T_wide_t, data.kept_corners, across(&g->kept_corners_at_2, here, 0), live, kept_corners_choice_2);
-        WRITE(T_wide_t, data.kept_corners, across(&g->kept_corners_at_3, here, 0), live, kept_corners_choice_3);
-        WRITE(T_wide_t, data.kept_corners, across(&g->kept_corners_at_4, here, 0), live, kept_corners_choice_4);
+        WRITE(T_wide_t, data.kept_corners, across(&g->kept_corners_at, here, 0), live, fills_choice);
+        WRITE(T_wide_t, data.kept_corners, across(&g->kept_corners_at_2, here, 0), live, s_choice);
+        WRITE(T_wide_t, data.kept_corners, across(&g->kept_corners_at_3, here, 0), live, totals_choice);
+        WRITE(T_wide_t, data.kept_corners, across(&g->kept_corners_at_4, here, 0), live, kept_corners_choice);
     }
 }
 

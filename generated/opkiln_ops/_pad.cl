@@ -45,20 +45,20 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth int
                     - of_axis(&g->before, axis);
                 const ix y_value = of_axis(&g->period, axis);
                 const ix_v y_remainder = MOD(ix_v, y_place, (ix_v)y_value);
-                const ix_v y_choice_3 = OPT_mode == is_reflect ? MIN(ix_v, y_remainder, y_value - y_remainder) : OPT_mode == is_symmetric
+                const ix_v axis_choice = OPT_mode == is_reflect ? MIN(ix_v, y_remainder, y_value - y_remainder) : OPT_mode == is_symmetric
                     ? MIN(ix_v, y_remainder, of_axis(&g->table_2, axis) - y_remainder) : OPT_mode == is_wrap ? y_remainder
                     : MAX(ix_v, MIN(ix_v, y_place, (ix_v)(of_axis(&g->table_3, axis))), (ix_v)(of_axis(&g->table_4, axis)));
-                y_min = min_i32_v(y_min, MASK(0 <= y_choice_3) & MASK(y_choice_3 < of_axis(&g->S, axis)) ? (i32_v)1 : (i32_v)0);
+                y_min = min_i32_v(y_min, MASK(0 <= axis_choice) & MASK(axis_choice < of_axis(&g->S, axis)) ? (i32_v)1 : (i32_v)0);
             }
             const truth_v y_choice_test = 0 < y_min;
             y_choice_2 = (T_v)y_converted;
             if (any_lane(y_choice_test)) {
                 ix_v x_index = (ix_v)0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                    const ix x_value = of_axis(&g->period, axis);
+                    const ix axis_value = of_axis(&g->period, axis);
                     const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(of_axis(&g->table, axis))),
-                        (ix_v)(of_axis(&g->P, axis))) - of_axis(&g->before, axis), (ix_v)x_value);
-                    x_index += MIN(ix_v, x_remainder, x_value - x_remainder) * of_axis(&g->table_5, axis);
+                        (ix_v)(of_axis(&g->P, axis))) - of_axis(&g->before, axis), (ix_v)axis_value);
+                    x_index += MIN(ix_v, x_remainder, axis_value - x_remainder) * of_axis(&g->table_5, axis);
                 }
                 ix_v x_index_2 = (ix_v)0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
@@ -66,26 +66,26 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth int
                         (ix_v)(of_axis(&g->P, axis))) - of_axis(&g->before, axis), (ix_v)(of_axis(&g->period, axis)));
                     x_index_2 += MIN(ix_v, x_remainder, of_axis(&g->table_2, axis) - x_remainder) * of_axis(&g->table_6, axis);
                 }
-                ix_v x_index_3 = (ix_v)0;
+                ix_v x_index_o_ordinal = (ix_v)0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(of_axis(&g->table, axis))),
                         (ix_v)(of_axis(&g->P, axis))) - of_axis(&g->before, axis), (ix_v)(of_axis(&g->period, axis)));
-                    x_index_3 += x_remainder * of_axis(&g->table_7, axis);
+                    x_index_o_ordinal += x_remainder * of_axis(&g->table_7, axis);
                 }
-                ix_v x_index_4 = (ix_v)0;
+                ix_v x_index_3 = (ix_v)0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix_v x_min = MIN(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(of_axis(&g->table, axis))),
                         (ix_v)(of_axis(&g->P, axis))) - of_axis(&g->before, axis), (ix_v)(of_axis(&g->table_3, axis)));
-                    x_index_4 += MAX(ix_v, x_min, (ix_v)(of_axis(&g->table_4, axis))) * of_axis(&g->table_8, axis);
+                    x_index_3 += MAX(ix_v, x_min, (ix_v)(of_axis(&g->table_4, axis))) * of_axis(&g->table_8, axis);
                 }
-                const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at_2, p) + x_index + x_index_2 + x_index_3 + x_index_4, g->x_reach,
-                    (0 < y_min) & live_lanes(live));
-                T_v y_choice_3 = x_read;
+                const T_v x_read_axis = GATHER(T_t, data.x, at_lanes(&g->x_at_2, p) + x_index + x_index_2 + x_index_o_ordinal + x_index_3,
+                    g->x_reach, (0 < y_min) & live_lanes(live));
+                T_v x_per_step_choice = x_read_axis;
                 if (OPT_rescales_1) {
-                    const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                    y_choice_3 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
+                    const T_wide_v x_value_axis = DEQUANTIZE(T_v, x_read_axis, g->x_scale, g->x_zero_point);
+                    x_per_step_choice = CONVERT_SCALED(T_v, T_wide_v, x_value_axis, g->y_scale, g->y_zero_point);
                 }
-                y_choice_2 = SELECT(T_v, y_choice_test, y_choice_3, y_choice_2);
+                y_choice_2 = SELECT(T_v, y_choice_test, x_per_step_choice, y_choice_2);
             }
         }
         y_choice = SELECT(T_v, x_inside, y_choice, y_choice_2);
@@ -126,19 +126,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     axis);
                 const ix y_value = of_axis(&g->period, axis);
                 const ix y_remainder = MOD(ix, y_place, y_value);
-                const ix y_choice_3 = OPT_mode == is_reflect ? MIN(ix, y_remainder, y_value - y_remainder) : OPT_mode == is_symmetric
+                const ix axis_choice = OPT_mode == is_reflect ? MIN(ix, y_remainder, y_value - y_remainder) : OPT_mode == is_symmetric
                     ? MIN(ix, y_remainder, of_axis(&g->table_2, axis) - y_remainder) : OPT_mode == is_wrap ? y_remainder
                     : MAX(ix, MIN(ix, y_place, of_axis(&g->table_3, axis)), of_axis(&g->table_4, axis));
-                y_min = min_i32(y_min, 0 <= y_choice_3 && y_choice_3 < of_axis(&g->S, axis) ? 1 : 0);
+                y_min = min_i32(y_min, 0 <= axis_choice && axis_choice < of_axis(&g->S, axis) ? 1 : 0);
             }
             y_choice_2 = (T_v)y_converted;
             if (0 < y_min) {
                 ix x_index = 0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                    const ix x_value = of_axis(&g->period, axis);
+                    const ix axis_value = of_axis(&g->period, axis);
                     const ix x_remainder = MOD(ix, MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->P, axis))
-                        - of_axis(&g->before, axis), x_value);
-                    x_index += MIN(ix, x_remainder, x_value - x_remainder) * of_axis(&g->table_5, axis);
+                        - of_axis(&g->before, axis), axis_value);
+                    x_index += MIN(ix, x_remainder, axis_value - x_remainder) * of_axis(&g->table_5, axis);
                 }
                 ix x_index_2 = 0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
@@ -146,24 +146,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                         - of_axis(&g->before, axis), of_axis(&g->period, axis));
                     x_index_2 += MIN(ix, x_remainder, of_axis(&g->table_2, axis) - x_remainder) * of_axis(&g->table_6, axis);
                 }
-                ix x_index_3 = 0;
+                ix x_index_o_ordinal = 0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix x_remainder = MOD(ix, MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->P, axis))
                         - of_axis(&g->before, axis), of_axis(&g->period, axis));
-                    x_index_3 += x_remainder * of_axis(&g->table_7, axis);
+                    x_index_o_ordinal += x_remainder * of_axis(&g->table_7, axis);
                 }
-                ix x_index_4 = 0;
+                ix x_index_3 = 0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix x_min = MIN(ix, MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->P, axis))
                         - of_axis(&g->before, axis), of_axis(&g->table_3, axis));
-                    x_index_4 += MAX(ix, x_min, of_axis(&g->table_4, axis)) * of_axis(&g->table_8, axis);
+                    x_index_3 += MAX(ix, x_min, of_axis(&g->table_4, axis)) * of_axis(&g->table_8, axis);
                 }
-                const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at_2, p, x_index + x_index_2 + x_index_3 + x_index_4), live,
-                    g->x_reach, 0 < y_min);
-                y_choice_2 = x_read;
+                const T_v x_read_axis = READ_WHEN(T_t, data.x, across(&g->x_at_2, p, x_index + x_index_2 + x_index_o_ordinal + x_index_3),
+                    live, g->x_reach, 0 < y_min);
+                y_choice_2 = x_read_axis;
                 if (OPT_rescales_1) {
-                    const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                    y_choice_2 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
+                    const T_wide_v x_value_axis = DEQUANTIZE(T_v, x_read_axis, g->x_scale, g->x_zero_point);
+                    y_choice_2 = CONVERT_SCALED(T_v, T_wide_v, x_value_axis, g->y_scale, g->y_zero_point);
                 }
             }
         }
@@ -203,20 +203,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                     - of_axis(&g->before, axis);
                 const ix y_value = of_axis(&g->period, axis);
                 const ix_v y_remainder = MOD(ix_v, y_place, (ix_v)y_value);
-                const ix_v y_choice_3 = OPT_mode == is_reflect ? MIN(ix_v, y_remainder, y_value - y_remainder) : OPT_mode == is_symmetric
+                const ix_v axis_choice = OPT_mode == is_reflect ? MIN(ix_v, y_remainder, y_value - y_remainder) : OPT_mode == is_symmetric
                     ? MIN(ix_v, y_remainder, of_axis(&g->table_2, axis) - y_remainder) : OPT_mode == is_wrap ? y_remainder
                     : MAX(ix_v, MIN(ix_v, y_place, (ix_v)(of_axis(&g->table_3, axis))), (ix_v)(of_axis(&g->table_4, axis)));
-                y_min = min_i32_v(y_min, MASK(0 <= y_choice_3) & MASK(y_choice_3 < of_axis(&g->S, axis)) ? (i32_v)1 : (i32_v)0);
+                y_min = min_i32_v(y_min, MASK(0 <= axis_choice) & MASK(axis_choice < of_axis(&g->S, axis)) ? (i32_v)1 : (i32_v)0);
             }
             const truth_v y_choice_test = 0 < y_min;
             y_choice_2 = (T_v)y_converted;
             if (any_lane(y_choice_test)) {
                 ix_v x_index = (ix_v)0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
-                    const ix x_value = of_axis(&g->period, axis);
+                    const ix axis_value = of_axis(&g->period, axis);
                     const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(of_axis(&g->table, axis))),
-                        (ix_v)(of_axis(&g->P, axis))) - of_axis(&g->before, axis), (ix_v)x_value);
-                    x_index += MIN(ix_v, x_remainder, x_value - x_remainder) * of_axis(&g->table_5, axis);
+                        (ix_v)(of_axis(&g->P, axis))) - of_axis(&g->before, axis), (ix_v)axis_value);
+                    x_index += MIN(ix_v, x_remainder, axis_value - x_remainder) * of_axis(&g->table_5, axis);
                 }
                 ix_v x_index_2 = (ix_v)0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
@@ -224,26 +224,26 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                         (ix_v)(of_axis(&g->P, axis))) - of_axis(&g->before, axis), (ix_v)(of_axis(&g->period, axis)));
                     x_index_2 += MIN(ix_v, x_remainder, of_axis(&g->table_2, axis) - x_remainder) * of_axis(&g->table_6, axis);
                 }
-                ix_v x_index_3 = (ix_v)0;
+                ix_v x_index_o_ordinal = (ix_v)0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix_v x_remainder = MOD(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(of_axis(&g->table, axis))),
                         (ix_v)(of_axis(&g->P, axis))) - of_axis(&g->before, axis), (ix_v)(of_axis(&g->period, axis)));
-                    x_index_3 += x_remainder * of_axis(&g->table_7, axis);
+                    x_index_o_ordinal += x_remainder * of_axis(&g->table_7, axis);
                 }
-                ix_v x_index_4 = (ix_v)0;
+                ix_v x_index_3 = (ix_v)0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix_v x_min = MIN(ix_v, MOD(ix_v, FLOORDIV(ix_v, o_ordinal, (ix_v)(of_axis(&g->table, axis))),
                         (ix_v)(of_axis(&g->P, axis))) - of_axis(&g->before, axis), (ix_v)(of_axis(&g->table_3, axis)));
-                    x_index_4 += MAX(ix_v, x_min, (ix_v)(of_axis(&g->table_4, axis))) * of_axis(&g->table_8, axis);
+                    x_index_3 += MAX(ix_v, x_min, (ix_v)(of_axis(&g->table_4, axis))) * of_axis(&g->table_8, axis);
                 }
-                const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at_2, p) + x_index + x_index_2 + x_index_3 + x_index_4, g->x_reach,
-                    (0 < y_min) & live_lanes(live));
-                T_v y_choice_3 = x_read;
+                const T_v x_read_axis = GATHER(T_t, data.x, at_lanes(&g->x_at_2, p) + x_index + x_index_2 + x_index_o_ordinal + x_index_3,
+                    g->x_reach, (0 < y_min) & live_lanes(live));
+                T_v x_per_step_choice = x_read_axis;
                 if (OPT_rescales_1) {
-                    const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                    y_choice_3 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
+                    const T_wide_v x_value_axis = DEQUANTIZE(T_v, x_read_axis, g->x_scale, g->x_zero_point);
+                    x_per_step_choice = CONVERT_SCALED(T_v, T_wide_v, x_value_axis, g->y_scale, g->y_zero_point);
                 }
-                y_choice_2 = SELECT(T_v, y_choice_test, y_choice_3, y_choice_2);
+                y_choice_2 = SELECT(T_v, y_choice_test, x_per_step_choice, y_choice_2);
             }
         }
         y_choice = SELECT(T_v, x_inside, y_choice, y_choice_2);
@@ -288,19 +288,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         const T_t y_converted = CONVERT_SCALED(T_t, T_wide_t, g->value, g->y_scale, g->y_zero_point);
         y_choice = y_converted;
         if (OPT_mode != is_constant) {
-            i32 y_min_2 = 2147483647;
+            i32 mode_min = 2147483647;
             for (ix axis = 0; axis < g->rank_of_P; axis++) {
                 const ix y_place = MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->P, axis)) - of_axis(&g->before,
                     axis);
                 const ix y_value = of_axis(&g->period, axis);
                 const ix y_remainder = MOD(ix, y_place, y_value);
-                const ix y_choice_2 = OPT_mode == is_reflect ? MIN(ix, y_remainder, y_value - y_remainder) : OPT_mode == is_symmetric
+                const ix o_ordinal_choice = OPT_mode == is_reflect ? MIN(ix, y_remainder, y_value - y_remainder) : OPT_mode == is_symmetric
                     ? MIN(ix, y_remainder, of_axis(&g->table_2, axis) - y_remainder) : OPT_mode == is_wrap ? y_remainder
                     : MAX(ix, MIN(ix, y_place, of_axis(&g->table_3, axis)), of_axis(&g->table_4, axis));
-                y_min_2 = min_i32(y_min_2, 0 <= y_choice_2 && y_choice_2 < of_axis(&g->S, axis) ? 1 : 0);
+                mode_min = min_i32(mode_min, 0 <= o_ordinal_choice && o_ordinal_choice < of_axis(&g->S, axis) ? 1 : 0);
             }
             y_choice = y_converted;
-            if (0 < y_min_2) {
+            if (0 < mode_min) {
                 ix x_index = 0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix x_value = of_axis(&g->period, axis);
@@ -314,19 +314,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
                         - of_axis(&g->before, axis), of_axis(&g->period, axis));
                     x_index_2 += MIN(ix, x_remainder, of_axis(&g->table_2, axis) - x_remainder) * of_axis(&g->table_6, axis);
                 }
-                ix x_index_3 = 0;
+                ix x_index_o_ordinal = 0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix x_remainder = MOD(ix, MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->P, axis))
                         - of_axis(&g->before, axis), of_axis(&g->period, axis));
-                    x_index_3 += x_remainder * of_axis(&g->table_7, axis);
+                    x_index_o_ordinal += x_remainder * of_axis(&g->table_7, axis);
                 }
-                ix x_index_4 = 0;
+                ix x_index_3 = 0;
                 for (ix axis = 0; axis < g->rank_of_P; axis++) {
                     const ix x_min = MIN(ix, MOD(ix, FLOORDIV(ix, o_ordinal, of_axis(&g->table, axis)), of_axis(&g->P, axis))
                         - of_axis(&g->before, axis), of_axis(&g->table_3, axis));
-                    x_index_4 += MAX(ix, x_min, of_axis(&g->table_4, axis)) * of_axis(&g->table_8, axis);
+                    x_index_3 += MAX(ix, x_min, of_axis(&g->table_4, axis)) * of_axis(&g->table_8, axis);
                 }
-                const T_t x_read = 0 < y_min_2 ? data.x[affine_at(&g->x_at_2, p) + x_index + x_index_2 + x_index_3 + x_index_4] : (T_t)0;
+                const T_t x_read = 0 < mode_min ? data.x[affine_at(&g->x_at_2, p) + x_index + x_index_2 + x_index_o_ordinal + x_index_3]
+                    : (T_t)0;
                 y_choice = x_read;
                 if (OPT_rescales_1) {
                     const T_wide_t x_value = DEQUANTIZE(T_t, x_read, g->x_scale, g->x_zero_point);

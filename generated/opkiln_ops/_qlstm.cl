@@ -96,9 +96,9 @@ INLINE void right_copy(const Geometry *g, Buffers data, Listed w_at, __local u32
 
 // Writes fed, given the sums for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, short_sum1_v sum) {
-    const i32_v total_choice = OPT_has_norm ? (i32_v)0 : OPT_has_bias ? READ(i32, data.bias, across(&g->bias_at, p, 0), live, g->bias_reach)
-        : (i32_v)0;
-    const i64_v total = add_i64_v(CAST(i64_v, sum), CAST(i64_v, total_choice));
+    const i32_v has_norm_choice = OPT_has_norm ? (i32_v)0 : OPT_has_bias ? READ(i32, data.bias, across(&g->bias_at, p, 0), live,
+        g->bias_reach) : (i32_v)0;
+    const i64_v total = add_i64_v(CAST(i64_v, sum), CAST(i64_v, has_norm_choice));
     i64_v rescaled_sum_choice;
     if (g->rescaled_sum_in_bounds != 0) {
         const i64_v high = shr_i64_v(total, (i64_v)31L);
@@ -164,8 +164,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     FINISH_SUM(short_sum1_t, total_sum, total_sum_so_far);
     COMBINE_ROW_SUM(short_sum1_t, team, 0, 0, total_sum);
     if (runs(team, 1) && leads(team)) {
-        const i32 total_choice = OPT_has_norm ? 0 : OPT_has_bias ? data.bias[affine_at(&g->bias_at, p)] : 0;
-        const i64 total = add_i64((i64)total_sum, (i64)total_choice);
+        const i32 has_norm_choice = OPT_has_norm ? 0 : OPT_has_bias ? data.bias[affine_at(&g->bias_at, p)] : 0;
+        const i64 total = add_i64((i64)total_sum, (i64)has_norm_choice);
         i64 rescaled_sum_choice;
         if (g->rescaled_sum_in_bounds != 0) {
             const i64 high = shr_i64(total, 31L);
@@ -211,9 +211,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     });
     COMBINE_COLUMNS_SUM(short_sum1_t, team, live, 0, 0, total_sum);
     if (runs(team, 1) && leads(team)) {
-        const i32_v total_choice = OPT_has_norm ? (i32_v)0 : OPT_has_bias ? READ(i32, data.bias, across(&g->bias_at, p, 0), live,
+        const i32_v has_norm_choice = OPT_has_norm ? (i32_v)0 : OPT_has_bias ? READ(i32, data.bias, across(&g->bias_at, p, 0), live,
             g->bias_reach) : (i32_v)0;
-        const i64_v total = add_i64_v(CAST(i64_v, total_sum), CAST(i64_v, total_choice));
+        const i64_v total = add_i64_v(CAST(i64_v, total_sum), CAST(i64_v, has_norm_choice));
         i64_v rescaled_sum_choice;
         if (g->rescaled_sum_in_bounds != 0) {
             const i64_v high = shr_i64_v(total, (i64_v)31L);
@@ -590,8 +590,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const i64 standard_sum = add_i64(sub_i64(mul_i64(squares, g->my_H_as_integer), mul_i64(total, total)), g->H_times_H_as_integer);
     i64 root = 0L;
     for (ix n = 0; n < 31; n++) {
-        const i64 standard_sum_2 = add_i64(root, (i64)SHL(ix, 1, 30 - n));
-        root = mul_i64(standard_sum_2, standard_sum_2) <= standard_sum ? standard_sum_2 : root;
+        const i64 n_sum = add_i64(root, (i64)SHL(ix, 1, 30 - n));
+        root = mul_i64(n_sum, n_sum) <= standard_sum ? n_sum : root;
     }
     const i64 total_2 = (i64)total_sum_3;
     const i64 squares_2 = (i64)squares_sum_3;
@@ -845,8 +845,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         (i64_v)(g->H_times_H_as_integer));
     i64_v root = (i64_v)0L;
     for (ix n = 0; n < 31; n++) {
-        const i64_v standard_sum_2 = add_i64_v(root, (i64_v)((i64)SHL(ix, 1, 30 - n)));
-        root = SELECT(i64_v, MASK(mul_i64_v(standard_sum_2, standard_sum_2) <= standard_sum), standard_sum_2, root);
+        const i64_v n_sum = add_i64_v(root, (i64_v)((i64)SHL(ix, 1, 30 - n)));
+        root = SELECT(i64_v, MASK(mul_i64_v(n_sum, n_sum) <= standard_sum), n_sum, root);
     }
     const i64_v total_2 = CAST(i64_v, total_sum_3);
     const i64_v squares_2 = CAST(i64_v, squares_sum_3);
@@ -1073,8 +1073,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const i64 standard_sum = add_i64(sub_i64(mul_i64(squares, g->my_H_as_integer), mul_i64(total, total)), g->H_times_H_as_integer);
     i64 root = 0L;
     for (ix n = 0; n < 31; n++) {
-        const i64 standard_sum_2 = add_i64(root, (i64)SHL(ix, 1, 30 - n));
-        root = mul_i64(standard_sum_2, standard_sum_2) <= standard_sum ? standard_sum_2 : root;
+        const i64 n_sum = add_i64(root, (i64)SHL(ix, 1, 30 - n));
+        root = mul_i64(n_sum, n_sum) <= standard_sum ? n_sum : root;
     }
     // The results.
     if (runs(team, 1)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
@@ -1193,8 +1193,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         (i64_v)(g->H_times_H_as_integer));
     i64_v root = (i64_v)0L;
     for (ix n = 0; n < 31; n++) {
-        const i64_v standard_sum_2 = add_i64_v(root, (i64_v)((i64)SHL(ix, 1, 30 - n)));
-        root = SELECT(i64_v, MASK(mul_i64_v(standard_sum_2, standard_sum_2) <= standard_sum), standard_sum_2, root);
+        const i64_v n_sum = add_i64_v(root, (i64_v)((i64)SHL(ix, 1, 30 - n)));
+        root = SELECT(i64_v, MASK(mul_i64_v(n_sum, n_sum) <= standard_sum), n_sum, root);
     }
     // The results.
     if (runs(team, 1)) EACH_STEP(team, g->H, j, slot, due, count, {
@@ -1318,21 +1318,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, short_su
     const i32_v states_choice = OPT_has_projection_bias ? READ(i32, data.projection_bias, across(&g->projection_bias_at, p, 0), live,
         g->projection_bias_reach) : (i32_v)0;
     const i64_v states_converted = add_i64_v(total, CAST(i64_v, states_choice));
-    i64_v states_choice_2;
+    i64_v upper_choice;
     if (g->states_in_bounds != 0) {
         const i64_v high = shr_i64_v(states_converted, (i64_v)31L);
         const i64_v low = states_converted & 2147483647L;
         const i64_v upper = add_i64_v(mul_i64_v(high, (i64_v)(g->multiplier_as_integer)),
             shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier_as_integer)), (i64_v)(g->upper_constant)), (i64_v)31L));
-        states_choice_2 = shr_i64_v(upper, (i64_v)(g->states_constant));
+        upper_choice = shr_i64_v(upper, (i64_v)(g->states_constant));
     } else {
-        states_choice_2 = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(states_converted)),
+        upper_choice = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(states_converted)),
             (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->states_constant_2)), (i64_v)(g->shift_as_integer));
     }
-    const i32_v states_converted_2 = saturate_i64_i32_v(add_i64_v(g->zero_below_projection_clip != 0
-        ? min_i64_v(max_i64_v(states_choice_2, (i64_v)(g->minus_steps_as_integer)), (i64_v)(g->steps_as_integer)) : states_choice_2,
+    const i32_v upper_converted = saturate_i64_i32_v(add_i64_v(g->zero_below_projection_clip != 0
+        ? min_i64_v(max_i64_v(upper_choice, (i64_v)(g->minus_steps_as_integer)), (i64_v)(g->steps_as_integer)) : upper_choice,
         (i64_v)((i64)g->h0_zero_point)));
-    WRITE(qi8, data.states, across(&g->states_at, p, 0), live, from_code_i32_qi8_v(states_converted_2));
+    WRITE(qi8, data.states, across(&g->states_at, p, 0), live, from_code_i32_qi8_v(upper_converted));
 }
 
 #define Factor short_sum5_t
@@ -1394,19 +1394,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         const i64 total = (i64)total_sum;
         const i32 states_choice = OPT_has_projection_bias ? data.projection_bias[affine_at(&g->projection_bias_at, p)] : 0;
         const i64 states_converted = add_i64(total, (i64)states_choice);
-        i64 states_choice_2;
+        i64 upper_choice;
         if (g->states_in_bounds != 0) {
             const i64 high = shr_i64(states_converted, 31L);
             const i64 low = states_converted & 2147483647L;
             const i64 upper = add_i64(mul_i64(high, g->multiplier_as_integer), shr_i64(add_i64(mul_i64(low, g->multiplier_as_integer),
                 g->upper_constant), 31L));
-            states_choice_2 = shr_i64(upper, g->states_constant);
+            upper_choice = shr_i64(upper, g->states_constant);
         } else {
-            states_choice_2 = shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(states_converted), g->multiplier_as_integer_2),
+            upper_choice = shr_i64(add_i64(mul_i64((i64)saturate_i64_i32(states_converted), g->multiplier_as_integer_2),
                 g->states_constant_2), g->shift_as_integer);
         }
         data.states[affine_at(&g->states_at, p)] = from_code_i32_qi8(saturate_i64_i32(add_i64(g->zero_below_projection_clip != 0
-            ? min_i64(max_i64(states_choice_2, g->minus_steps_as_integer), g->steps_as_integer) : states_choice_2, (i64)g->h0_zero_point)));
+            ? min_i64(max_i64(upper_choice, g->minus_steps_as_integer), g->steps_as_integer) : upper_choice, (i64)g->h0_zero_point)));
     }
 }
 
@@ -1437,21 +1437,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         const i32_v states_choice = OPT_has_projection_bias ? READ(i32, data.projection_bias, across(&g->projection_bias_at, p, 0), live,
             g->projection_bias_reach) : (i32_v)0;
         const i64_v states_converted = add_i64_v(total, CAST(i64_v, states_choice));
-        i64_v states_choice_2;
+        i64_v upper_choice;
         if (g->states_in_bounds != 0) {
             const i64_v high = shr_i64_v(states_converted, (i64_v)31L);
             const i64_v low = states_converted & 2147483647L;
             const i64_v upper = add_i64_v(mul_i64_v(high, (i64_v)(g->multiplier_as_integer)),
                 shr_i64_v(add_i64_v(mul_i64_v(low, (i64_v)(g->multiplier_as_integer)), (i64_v)(g->upper_constant)), (i64_v)31L));
-            states_choice_2 = shr_i64_v(upper, (i64_v)(g->states_constant));
+            upper_choice = shr_i64_v(upper, (i64_v)(g->states_constant));
         } else {
-            states_choice_2 = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(states_converted)),
+            upper_choice = shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(states_converted)),
                 (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->states_constant_2)), (i64_v)(g->shift_as_integer));
         }
-        const i32_v states_converted_2 = saturate_i64_i32_v(add_i64_v(g->zero_below_projection_clip != 0
-            ? min_i64_v(max_i64_v(states_choice_2, (i64_v)(g->minus_steps_as_integer)), (i64_v)(g->steps_as_integer)) : states_choice_2,
+        const i32_v upper_converted = saturate_i64_i32_v(add_i64_v(g->zero_below_projection_clip != 0
+            ? min_i64_v(max_i64_v(upper_choice, (i64_v)(g->minus_steps_as_integer)), (i64_v)(g->steps_as_integer)) : upper_choice,
             (i64_v)((i64)g->h0_zero_point)));
-        WRITE(qi8, data.states, across(&g->states_at, p, 0), live, from_code_i32_qi8_v(states_converted_2));
+        WRITE(qi8, data.states, across(&g->states_at, p, 0), live, from_code_i32_qi8_v(upper_converted));
     }
 }
 

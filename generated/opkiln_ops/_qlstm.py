@@ -379,7 +379,7 @@ class QlstmOp(Op):
         optional("projection_clip", "scalar", "0.0", type="f64"), optional("reverse", "bool", "False"),
         optional("gate_scale", "scalar", "0.000244140625", type="f32"), optional("hidden_scale", "scalar", "0.0078125", type="f32"),
         optional("hidden_zero_point", "int", "0"), windows=False,
-        digests={"_qlstm.cl": "0adb9c3d", "specs/quantized_recurrent.op": "1c5d98c1", "specs/fixed_point.op": "f0dd9e92",
+        digests={"_qlstm.cl": "2986c7ca", "specs/quantized_recurrent.op": "1c5d98c1", "specs/fixed_point.op": "f0dd9e92",
             "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, r: Any, bias: Any = None, h0: Any = ..., c0: Any = ..., peephole: Any = None,

@@ -151,19 +151,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     COMBINE_ROW_SUM(T_sum_3_t, team, 1, 1, total);
     if (runs(team, 2) && leads(team)) {
         const T_mixed_t total_2 = CONVERT(T_mixed_t, T_sum_3_t, total);
-        T_mixed_2_t y_choice;
+        T_mixed_2_t rest_choice;
         if (IS_INTEGER(T_t)) {
             const T_integer_t base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_integer_t, T_sum_2_t, shares) : (T_integer_t)0;
             const T_mixed_t rest = SUB(T_mixed_t, total_2, CONVERT(T_mixed_t, T_integer_t, MUL(T_integer_t, base, g->count_as_integer)));
-            y_choice = CONVERT(T_mixed_2_t, T_mixed_t, fn_rounded(ADD(T_mixed_t, CONVERT(T_mixed_t, T_integer_t, base),
+            rest_choice = CONVERT(T_mixed_2_t, T_mixed_t, fn_rounded(ADD(T_mixed_t, CONVERT(T_mixed_t, T_integer_t, base),
                 FLOORDIV(T_mixed_t, rest, g->count_as_number_2)), MOD(T_mixed_t, rest, g->count_as_number_2), g->count_as_number_2));
         } else {
-            T_float_t y_choice_2;
+            T_float_t y_choice;
             if (IS_QUANTIZED(T_t)) {
-                y_choice_2 = (T_float_t)(round_f32((f32)total * (g->x_scale / g->y_scale) / g->count_as_float) * g->y_scale);
+                y_choice = (T_float_t)(round_f32((f32)total * (g->x_scale / g->y_scale) / g->count_as_float) * g->y_scale);
             } else {
                 const truth y_test = has_run(team, 2) && (!IS(T_t, f16) && !((T_float_t)ABS(T_mixed_t, total_2) < (T_float_t)INFINITY));
-                y_choice_2 = (T_float_t)total / g->count_as_float_2;
+                y_choice = (T_float_t)total / g->count_as_float_2;
                 if (seldom(y_test)) {
                     T_sum_2_t shares_sum = (T_sum_2_t)0, shares_sum_levels[3] = {(T_sum_2_t)0};
                     NO_UNROLL for (ix k = 0; k < g->N; k++) {
@@ -175,20 +175,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
                     }
                     ADD_LEVELS(T_sum_2_t, shares_sum, shares_sum_levels, g->N);
                     const T_float_t y_ratio = (T_float_t)shares_sum / g->count_as_float_2;
-                    y_choice_2 = y_ratio;
+                    y_choice = y_ratio;
                     if (!ISINF(T_float_t, y_ratio)) {
                         const T_wide_t shrinking_2 = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 6.441148769597133e-232))
                             : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f);
                         const T_wide_t largest_finite = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t,
                             REAL(T_float_t, 1.7976931348623157e+308)) : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f);
-                        y_choice_2 = MIN(T_float_t, MAX(T_float_t, y_ratio / (T_float_t)shrinking_2, (T_float_t)NEG(T_wide_t,
+                        y_choice = MIN(T_float_t, MAX(T_float_t, y_ratio / (T_float_t)shrinking_2, (T_float_t)NEG(T_wide_t,
                             largest_finite)), (T_float_t)largest_finite);
                     }
                 }
             }
-            y_choice = CONVERT(T_mixed_2_t, T_float_t, y_choice_2);
+            rest_choice = CONVERT(T_mixed_2_t, T_float_t, y_choice);
         }
-        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_mixed_2_t, y_choice, g->y_scale, g->y_zero_point);
+        data.y[affine_at(&g->y_at, p)] = CONVERT_SCALED(T_t, T_mixed_2_t, rest_choice, g->y_scale, g->y_zero_point);
     }
 }
 
@@ -244,22 +244,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     COMBINE_COLUMNS_SUM(T_sum_3_t, team, live, 1, 1, total);
     if (runs(team, 2) && leads(team)) {
         const T_mixed_v total_2 = CONVERT(T_mixed_v, T_sum_3_v, total);
-        T_mixed_2_v y_choice;
+        T_mixed_2_v rest_choice;
         if (IS_INTEGER(T_t)) {
             const T_integer_v base = (IS(T_t, i64) || IS(T_t, u64)) ? CONVERT(T_integer_v, T_sum_2_v, shares) : (T_integer_v)0;
             const T_mixed_v rest = SUB(T_mixed_v, total_2, CONVERT(T_mixed_v, T_integer_v,
                 MUL(T_integer_v, base, (T_integer_v)(g->count_as_integer))));
-            y_choice = CONVERT(T_mixed_2_v, T_mixed_v, fn_rounded_lanes(ADD(T_mixed_v, CONVERT(T_mixed_v, T_integer_v, base),
+            rest_choice = CONVERT(T_mixed_2_v, T_mixed_v, fn_rounded_lanes(ADD(T_mixed_v, CONVERT(T_mixed_v, T_integer_v, base),
                 FLOORDIV(T_mixed_v, rest, (T_mixed_v)(g->count_as_number_2))), MOD(T_mixed_v, rest, (T_mixed_v)(g->count_as_number_2)),
                 g->count_as_number_2));
         } else {
-            T_float_v y_choice_2;
+            T_float_v y_choice;
             if (IS_QUANTIZED(T_t)) {
-                y_choice_2 = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / g->count_as_float) * g->y_scale);
+                y_choice = CAST(T_float_v, round_f32_v(CAST(f32_v, total) * (g->x_scale / g->y_scale) / g->count_as_float) * g->y_scale);
             } else {
                 const truth_v y_test = EVERY(has_run(team, 2)) & (EVERY(!IS(T_t, f16)) & !MASK(CAST(T_float_v, ABS(T_mixed_v, total_2))
                     < (T_float_t)INFINITY));
-                y_choice_2 = CAST(T_float_v, total) / g->count_as_float_2;
+                y_choice = CAST(T_float_v, total) / g->count_as_float_2;
                 if (seldom(any_lane(y_test))) {
                     T_sum_2_v shares_sum = (T_sum_2_v)0, shares_sum_levels[3] = {(T_sum_2_v)0};
                     NO_UNROLL for (ix k = 0; k < g->N; k++) {
@@ -275,14 +275,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
                         : CONVERT(T_wide_t, T_float_t, (T_float_t)0x1p-96f);
                     const T_wide_t largest_finite = IS(T_t, f64) ? CONVERT(T_wide_t, T_float_t, REAL(T_float_t, 1.7976931348623157e+308))
                         : CONVERT(T_wide_t, T_float_t, (T_float_t)3.4028235e+38f);
-                    y_choice_2 = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio,
+                    y_choice = SELECT(T_float_v, y_test, SELECT(T_float_v, ISINF(T_float_v, y_ratio), y_ratio,
                         MIN(T_float_v, MAX(T_float_v, y_ratio / (T_float_t)shrinking_2,
-                        (T_float_v)((T_float_t)NEG(T_wide_t, largest_finite))), (T_float_v)((T_float_t)largest_finite))), y_choice_2);
+                        (T_float_v)((T_float_t)NEG(T_wide_t, largest_finite))), (T_float_v)((T_float_t)largest_finite))), y_choice);
                 }
             }
-            y_choice = CONVERT(T_mixed_2_v, T_float_v, y_choice_2);
+            rest_choice = CONVERT(T_mixed_2_v, T_float_v, y_choice);
         }
-        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_mixed_2_v, y_choice, g->y_scale, g->y_zero_point));
+        WRITE(T_t, data.y, across(&g->y_at, p, 0), live, CONVERT_SCALED(T_v, T_mixed_2_v, rest_choice, g->y_scale, g->y_zero_point));
     }
 }
 

@@ -103,11 +103,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix numerator_2 = MIN(ix, MAX(ix, numerator, 0), g->H_minus_one_times_denominator);
     const ix row = quotient(numerator_2 + g->bias, g->by_denominator);
     const ix j = affine_at(&g->j_at, p);
-    const ix numerator_product_2 = 2 * j;
-    const ix numerator_3 = OPT_sampling == is_center ? (numerator_product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_left
-        ? numerator_product_2 * g->W : numerator_product_2 * g->W_minus_one;
-    const ix numerator_4 = MIN(ix, MAX(ix, numerator_3, 0), g->W_minus_one_times_denominator);
-    const ix column = quotient(numerator_4 + g->bias_2, g->by_denominator_2);
+    const ix j_product = 2 * j;
+    const ix numerator_j = OPT_sampling == is_center ? (j_product + 1) * g->W - g->OW : OPT_sampling == is_top_left ? j_product * g->W
+        : j_product * g->W_minus_one;
+    const ix numerator_3 = MIN(ix, MAX(ix, numerator_j, 0), g->W_minus_one_times_denominator);
+    const ix column = quotient(numerator_3 + g->bias_2, g->by_denominator_2);
     const truth row_inside = (interior || 0 <= row) && (interior || row < g->H);
     const truth fault_test = interior || 0 <= column;
     const truth column_inside = interior || column < g->W;
@@ -144,11 +144,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v numerator_2 = MIN(ix_v, MAX(ix_v, numerator, (ix_v)0), (ix_v)(g->H_minus_one_times_denominator));
     const ix_v row = quotient_lanes(numerator_2 + g->bias, g->by_denominator);
     const ix_v j = at_lanes(&g->j_at, p);
-    const ix_v numerator_product_2 = 2 * j;
-    const ix_v numerator_3 = OPT_sampling == is_center ? (numerator_product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_left
-        ? numerator_product_2 * g->W : numerator_product_2 * g->W_minus_one;
-    const ix_v numerator_4 = MIN(ix_v, MAX(ix_v, numerator_3, (ix_v)0), (ix_v)(g->W_minus_one_times_denominator));
-    const ix_v column = quotient_lanes(numerator_4 + g->bias_2, g->by_denominator_2);
+    const ix_v j_product = 2 * j;
+    const ix_v numerator_j = OPT_sampling == is_center ? (j_product + 1) * g->W - g->OW : OPT_sampling == is_top_left ? j_product * g->W
+        : j_product * g->W_minus_one;
+    const ix_v numerator_3 = MIN(ix_v, MAX(ix_v, numerator_j, (ix_v)0), (ix_v)(g->W_minus_one_times_denominator));
+    const ix_v column = quotient_lanes(numerator_3 + g->bias_2, g->by_denominator_2);
     const truth_v row_inside = (EVERY(interior) | MASK(0 <= row)) & (EVERY(interior) | MASK(row < g->H));
     const truth_v fault_test = EVERY(interior) | MASK(0 <= column);
     const truth_v column_inside = EVERY(interior) | MASK(column < g->W);
@@ -205,12 +205,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix down_place = numerator_2 - first * g->denominator;
     const T_float_t down = (T_float_t)down_place / g->denominator_as_float;
     const ix j = affine_at(&g->j_at, p);
-    const ix numerator_product_2 = 2 * j;
-    const ix numerator_3 = OPT_sampling == is_center ? (numerator_product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_left
-        ? numerator_product_2 * g->W : numerator_product_2 * g->W_minus_one;
-    const ix numerator_4 = MIN(ix, MAX(ix, numerator_3, 0), g->W_minus_one_times_denominator);
-    const ix first_2 = quotient(numerator_4, g->by_denominator_2);
-    const ix across_place = numerator_4 - first_2 * g->denominator_2;
+    const ix j_product = 2 * j;
+    const ix numerator_j = OPT_sampling == is_center ? (j_product + 1) * g->W - g->OW : OPT_sampling == is_top_left ? j_product * g->W
+        : j_product * g->W_minus_one;
+    const ix numerator_3 = MIN(ix, MAX(ix, numerator_j, 0), g->W_minus_one_times_denominator);
+    const ix first_2 = quotient(numerator_3, g->by_denominator_2);
+    const ix across_place = numerator_3 - first_2 * g->denominator_2;
     const T_float_t my_across = (T_float_t)across_place / g->denominator_as_float_2;
     const truth first_inside = (interior || 0 <= first) && (interior || first < g->H);
     const truth fault_test = interior || 0 <= first_2;
@@ -218,53 +218,53 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const truth first_inside_3 = fault_test && first_inside_2;
     const T_float_t lower_difference = (T_float_t)1.0f - my_across;
     const ix right = MIN(ix, first_2 + 1, g->W_minus_one);
-    const truth fault_test_2 = interior || 0 <= right;
-    const truth right_inside = fault_test_2 && right < g->W;
+    const truth right_test = interior || 0 <= right;
+    const truth right_inside = right_test && right < g->W;
     const ix bottom = MIN(ix, first + 1, g->H_minus_one);
-    const truth fault_test_3 = interior || 0 <= bottom;
+    const truth bottom_test = interior || 0 <= bottom;
     i32 fault_choice = 0;
     if (!interior) {
-        const i32 fault_choice_2 = first_inside && fault_test_2 ? 0 : 2;
-        const i32 fault_choice_3 = fault_test_3 && fault_test && first_inside_2 ? 0 : 3;
-        const i32 fault_choice_4 = fault_test_3 && fault_test_2 ? 0 : 4;
-        const i32 fault_choice_5 = first_inside && fault_test && first_inside_2 ? 0 : 1;
+        const i32 fault_choice_2 = first_inside && right_test ? 0 : 2;
+        const i32 bottom_choice = bottom_test && fault_test && first_inside_2 ? 0 : 3;
+        const i32 fault_choice_3 = bottom_test && right_test ? 0 : 4;
+        const i32 fault_choice_4 = first_inside && fault_test && first_inside_2 ? 0 : 1;
         if (IS(T_t, i64) || IS(T_t, u64)) {
-            const i32 fault_choice_6 = my_across == (T_float_t)0.0f ? 0 : fault_choice_2;
-            fault_choice = max_i32(down == (T_float_t)0.0f ? fault_choice_6 : max_i32(fault_choice_6, my_across == (T_float_t)0.0f
-                ? fault_choice_3 : max_i32(fault_choice_3, fault_choice_4)), fault_choice_5);
+            const i32 across_choice = my_across == (T_float_t)0.0f ? 0 : fault_choice_2;
+            fault_choice = max_i32(down == (T_float_t)0.0f ? across_choice : max_i32(across_choice, my_across == (T_float_t)0.0f
+                ? bottom_choice : max_i32(bottom_choice, fault_choice_3)), fault_choice_4);
         } else {
-            const i32 fault_choice_6 = my_across == (T_float_t)0.0f ? fault_choice_5 : max_i32(fault_choice_5, fault_choice_2);
-            fault_choice = fault_choice_6;
+            const i32 fault_choice_5 = my_across == (T_float_t)0.0f ? fault_choice_4 : max_i32(fault_choice_4, fault_choice_2);
+            fault_choice = fault_choice_5;
             if (!(down == (T_float_t)0.0f)) {
-                const i32 fault_choice_7 = fault_choice_3;
-                fault_choice = max_i32(fault_choice_6, my_across == (T_float_t)0.0f ? fault_choice_7 : max_i32(fault_choice_7,
-                    fault_choice_4));
+                const i32 fault_choice_6 = bottom_choice;
+                fault_choice = max_i32(fault_choice_5, my_across == (T_float_t)0.0f ? fault_choice_6 : max_i32(fault_choice_6,
+                    fault_choice_3));
             }
         }
     }
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, plane);
-            const T_wide_v first_3 = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, first * g->x_per_first + first_2
+            const T_wide_v first_x = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, first * g->x_per_first + first_2
                 * g->x_per_first_2), live, g->x_reach, first_inside && first_inside_3), g->x_scale, g->x_zero_point);
-            const T_float_v upper_value = fn_blended_pixel_lanes(first_3);
+            const T_float_v upper_value = fn_blended_pixel_lanes(first_x);
             const T_wide_v second = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, first * g->x_per_first + right
                 * g->x_per_first_2), live, g->x_reach, first_inside && right_inside), g->x_scale, g->x_zero_point);
             const T_float_v upper = my_across == (T_float_t)0.0f ? upper_value : MULTIPLY_ADD(T_float_v, upper_value,
-                (T_float_v)lower_difference, ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_3, second), (T_float_v)my_across));
-            const truth bottom_inside = fault_test_3 && bottom < g->H;
+                (T_float_v)lower_difference, ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_x, second), (T_float_v)my_across));
+            const truth bottom_inside = bottom_test && bottom < g->H;
             const T_wide_v third = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, bottom * g->x_per_first + first_2
                 * g->x_per_first_2), live, g->x_reach, bottom_inside && first_inside_3), g->x_scale, g->x_zero_point);
-            const T_float_v lower_value = fn_blended_pixel_lanes_2(first_3, third);
+            const T_float_v lower_value = fn_blended_pixel_lanes_2(first_x, third);
             const T_wide_v fourth = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, bottom * g->x_per_first + right
                 * g->x_per_first_2), live, g->x_reach, bottom_inside && right_inside), g->x_scale, g->x_zero_point);
             const T_float_v lower = my_across == (T_float_t)0.0f ? lower_value : MULTIPLY_ADD(T_float_v, lower_value,
-                (T_float_v)lower_difference, ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_3, fourth), (T_float_v)my_across));
+                (T_float_v)lower_difference, ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_x, fourth), (T_float_v)my_across));
             const T_float_v value = down == (T_float_t)0.0f ? upper : MULTIPLY_ADD(T_float_v, upper, (T_float_v)((T_float_t)1.0f - down),
                 ROUNDED_PRODUCT(T_float_v, lower, (T_float_v)down));
             T_v y_choice;
             if (IS(T_t, i64) || IS(T_t, u64)) {
-                const u64_v origin_converted = CONVERT(u64_v, T_wide_v, first_3);
+                const u64_v origin_converted = CONVERT(u64_v, T_wide_v, first_x);
                 const u64_v origin = shl_u64_v(shr_u64_v(IS(T_t, i64) ? origin_converted ^ shl_u64(1uL, 63uL) : origin_converted,
                     (u64_v)1uL), (u64_v)1uL);
                 const u64_v size = SATURATE(u64_v, T_float_v, ABS(T_float_v, value));
@@ -300,12 +300,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const ix_v down_place = numerator_2 - first * g->denominator;
     const T_float_v down = CAST(T_float_v, down_place) / g->denominator_as_float;
     const ix_v j = at_lanes(&g->j_at, p);
-    const ix_v numerator_product_2 = 2 * j;
-    const ix_v numerator_3 = OPT_sampling == is_center ? (numerator_product_2 + 1) * g->W - g->OW : OPT_sampling == is_top_left
-        ? numerator_product_2 * g->W : numerator_product_2 * g->W_minus_one;
-    const ix_v numerator_4 = MIN(ix_v, MAX(ix_v, numerator_3, (ix_v)0), (ix_v)(g->W_minus_one_times_denominator));
-    const ix_v first_2 = quotient_lanes(numerator_4, g->by_denominator_2);
-    const ix_v across_place = numerator_4 - first_2 * g->denominator_2;
+    const ix_v j_product = 2 * j;
+    const ix_v numerator_j = OPT_sampling == is_center ? (j_product + 1) * g->W - g->OW : OPT_sampling == is_top_left ? j_product * g->W
+        : j_product * g->W_minus_one;
+    const ix_v numerator_3 = MIN(ix_v, MAX(ix_v, numerator_j, (ix_v)0), (ix_v)(g->W_minus_one_times_denominator));
+    const ix_v first_2 = quotient_lanes(numerator_3, g->by_denominator_2);
+    const ix_v across_place = numerator_3 - first_2 * g->denominator_2;
     const T_float_v my_across = CAST(T_float_v, across_place) / g->denominator_as_float_2;
     const truth_v first_inside = (EVERY(interior) | MASK(0 <= first)) & (EVERY(interior) | MASK(first < g->H));
     const truth_v fault_test = EVERY(interior) | MASK(0 <= first_2);
@@ -313,32 +313,32 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const truth_v first_inside_3 = fault_test & first_inside_2;
     const T_float_v lower_difference = (T_float_t)1.0f - my_across;
     const ix_v right = MIN(ix_v, first_2 + 1, (ix_v)(g->W_minus_one));
-    const truth_v fault_test_2 = EVERY(interior) | MASK(0 <= right);
-    const truth_v right_inside = fault_test_2 & MASK(right < g->W);
+    const truth_v right_test = EVERY(interior) | MASK(0 <= right);
+    const truth_v right_inside = right_test & MASK(right < g->W);
     const ix_v bottom = MIN(ix_v, first + 1, (ix_v)(g->H_minus_one));
-    const truth_v fault_test_3 = EVERY(interior) | MASK(0 <= bottom);
+    const truth_v bottom_test = EVERY(interior) | MASK(0 <= bottom);
     i32_v fault_choice = 0;
     if (!interior) {
-        const i32_v fault_choice_2 = first_inside & fault_test_2 ? (i32_v)0 : (i32_v)2;
-        const i32_v fault_choice_3 = fault_test_3 & fault_test & first_inside_2 ? (i32_v)0 : (i32_v)3;
-        const i32_v fault_choice_4 = fault_test_3 & fault_test_2 ? (i32_v)0 : (i32_v)4;
-        const i32_v fault_choice_5 = first_inside & fault_test & first_inside_2 ? (i32_v)0 : (i32_v)1;
+        const i32_v fault_choice_2 = first_inside & right_test ? (i32_v)0 : (i32_v)2;
+        const i32_v bottom_choice = bottom_test & fault_test & first_inside_2 ? (i32_v)0 : (i32_v)3;
+        const i32_v fault_choice_3 = bottom_test & right_test ? (i32_v)0 : (i32_v)4;
+        const i32_v fault_choice_4 = first_inside & fault_test & first_inside_2 ? (i32_v)0 : (i32_v)1;
         if (IS(T_t, i64) || IS(T_t, u64)) {
-            const i32_v fault_choice_6 = MASK(my_across == (T_float_t)0.0f) ? (i32_v)0 : fault_choice_2;
-            fault_choice = max_i32_v(MASK(down == (T_float_t)0.0f) ? fault_choice_6 : max_i32_v(fault_choice_6,
-                MASK(my_across == (T_float_t)0.0f) ? fault_choice_3 : max_i32_v(fault_choice_3, fault_choice_4)), fault_choice_5);
+            const i32_v across_choice = MASK(my_across == (T_float_t)0.0f) ? (i32_v)0 : fault_choice_2;
+            fault_choice = max_i32_v(MASK(down == (T_float_t)0.0f) ? across_choice : max_i32_v(across_choice,
+                MASK(my_across == (T_float_t)0.0f) ? bottom_choice : max_i32_v(bottom_choice, fault_choice_3)), fault_choice_4);
         } else {
-            const i32_v fault_choice_6 = MASK(my_across == (T_float_t)0.0f) ? fault_choice_5 : max_i32_v(fault_choice_5, fault_choice_2);
-            const i32_v fault_choice_7 = fault_choice_3;
-            fault_choice = MASK(down == (T_float_t)0.0f) ? fault_choice_6 : max_i32_v(fault_choice_6, MASK(my_across == (T_float_t)0.0f)
-                ? fault_choice_7 : max_i32_v(fault_choice_7, fault_choice_4));
+            const i32_v fault_choice_5 = MASK(my_across == (T_float_t)0.0f) ? fault_choice_4 : max_i32_v(fault_choice_4, fault_choice_2);
+            const i32_v fault_choice_6 = bottom_choice;
+            fault_choice = MASK(down == (T_float_t)0.0f) ? fault_choice_5 : max_i32_v(fault_choice_5, MASK(my_across == (T_float_t)0.0f)
+                ? fault_choice_6 : max_i32_v(fault_choice_6, fault_choice_3));
         }
     }
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        const T_wide_v first_3 = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + first * g->x_per_first + first_2
+        const T_wide_v first_x = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + first * g->x_per_first + first_2
             * g->x_per_first_2, g->x_reach, first_inside & first_inside_3 & live_lanes(live)), g->x_scale, g->x_zero_point);
-        const T_float_v upper_value = fn_blended_pixel_lanes(first_3);
+        const T_float_v upper_value = fn_blended_pixel_lanes(first_x);
         const truth_v upper_test = MASK(my_across == (T_float_t)0.0f);
         T_float_v upper = (T_float_v)0.0f;
         if (any_lane(upper_test)) upper = upper_value;
@@ -346,16 +346,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const T_wide_v second = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + first * g->x_per_first + right
                 * g->x_per_first_2, g->x_reach, first_inside & right_inside & live_lanes(live)), g->x_scale, g->x_zero_point);
             upper = SELECT(T_float_v, upper_test, upper, MULTIPLY_ADD(T_float_v, upper_value, lower_difference, ROUNDED_PRODUCT(T_float_v,
-                fn_blended_pixel_lanes_2(first_3, second), my_across)));
+                fn_blended_pixel_lanes_2(first_x, second), my_across)));
         }
         const truth_v value_test = MASK(down == (T_float_t)0.0f);
         T_float_v value = (T_float_v)0.0f;
         if (any_lane(value_test)) value = upper;
         if (any_lane(!value_test)) {
-            const truth_v bottom_inside = fault_test_3 & MASK(bottom < g->H);
+            const truth_v bottom_inside = bottom_test & MASK(bottom < g->H);
             const T_wide_v third = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + bottom * g->x_per_first + first_2
                 * g->x_per_first_2, g->x_reach, bottom_inside & first_inside_3 & live_lanes(live)), g->x_scale, g->x_zero_point);
-            const T_float_v lower_value = fn_blended_pixel_lanes_2(first_3, third);
+            const T_float_v lower_value = fn_blended_pixel_lanes_2(first_x, third);
             const truth_v lower_test = MASK(my_across == (T_float_t)0.0f);
             T_float_v lower = (T_float_v)0.0f;
             if (any_lane(lower_test)) lower = lower_value;
@@ -363,14 +363,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 const T_wide_v fourth = DEQUANTIZE(T_v, GATHER(T_t, data.x, at_lanes(&g->x_at, here) + bottom * g->x_per_first + right
                     * g->x_per_first_2, g->x_reach, bottom_inside & right_inside & live_lanes(live)), g->x_scale, g->x_zero_point);
                 lower = SELECT(T_float_v, lower_test, lower, MULTIPLY_ADD(T_float_v, lower_value, lower_difference,
-                    ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_3, fourth), my_across)));
+                    ROUNDED_PRODUCT(T_float_v, fn_blended_pixel_lanes_2(first_x, fourth), my_across)));
             }
             value = SELECT(T_float_v, value_test, value, MULTIPLY_ADD(T_float_v, upper, (T_float_t)1.0f - down, ROUNDED_PRODUCT(T_float_v,
                 lower, down)));
         }
         T_v y_choice;
         if (IS(T_t, i64) || IS(T_t, u64)) {
-            const u64_v origin_converted = CONVERT(u64_v, T_wide_v, first_3);
+            const u64_v origin_converted = CONVERT(u64_v, T_wide_v, first_x);
             const u64_v origin = shl_u64_v(shr_u64_v(IS(T_t, i64) ? origin_converted ^ shl_u64(1uL, 63uL) : origin_converted, (u64_v)1uL),
                 (u64_v)1uL);
             const u64_v size = SATURATE(u64_v, T_float_v, ABS(T_float_v, value));
@@ -419,28 +419,27 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const ix x_index = quotient(overlap_product_2, g->by_OH);
     const ix fault_place = -quotient(-overlap_product, g->by_OH) - x_index;
     const ix j = affine_at(&g->j_at, p);
-    const ix overlap_product_3 = (j + 1) * g->W;
-    const ix overlap_product_4 = j * g->W;
-    const ix x_index_2 = quotient(overlap_product_4, g->by_OW);
-    const ix fault_place_2 = -quotient(-overlap_product_3, g->by_OW) - x_index_2;
+    const ix j_product = (j + 1) * g->W;
+    const ix overlap_product_3 = j * g->W;
+    const ix x_index_j = quotient(overlap_product_3, g->by_OW);
+    const ix j_place = -quotient(-j_product, g->by_OW) - x_index_j;
     const T_float_t pixels = ((IS(T_t, i32) || IS(T_t, i64) || IS(T_t, u32) || IS(T_t, u64) || IS(T_t, f64))
         ? (T_float_t)g->H_times_W_as_float : (T_float_t)g->H_times_W_as_float_2) / g->OH_times_OW_as_float;
     i32 fault_max = INT_MIN;
     for (ix u = 0; u < fault_place; u++) {
-        const truth fault_place_inside = x_index + u < g->H;
-        i32 fault_max_2 = INT_MIN;
-        for (ix v = 0; v < fault_place_2; v++)
-            fault_max_2 = max_i32(fault_max_2, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
-        fault_max = max_i32(fault_max, max_i32(fault_max_2, 0));
+        const truth u_place_inside = x_index + u < g->H;
+        i32 j_max = INT_MIN;
+        for (ix v = 0; v < j_place; v++) j_max = max_i32(j_max, u_place_inside && x_index_j + v < g->W ? 0 : 1);
+        fault_max = max_i32(fault_max, max_i32(j_max, 0));
     }
     const i32 fault_max_2 = max_i32(fault_max, 0);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, plane);
-            const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + x_index_2
-                * g->x_per_step_2), live, g->x_reach, 0 <= x_index && x_index < g->H && (0 <= x_index_2 && x_index_2 < g->W)), g->x_scale,
+            const T_wide_v x_value = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + x_index_j
+                * g->x_per_step_2), live, g->x_reach, 0 <= x_index && x_index < g->H && (0 <= x_index_j && x_index_j < g->W)), g->x_scale,
                 g->x_zero_point);
-            const T_wide_v first = x_index < g->H && x_index_2 < g->W ? x_value : (T_wide_v)0;
+            const T_wide_v first = x_index < g->H && x_index_j < g->W ? x_value : (T_wide_v)0;
             T_float_v total = (T_float_v)0.0f, total_levels[3] = {(T_float_v)0};
             for (ix u = 0; u < fault_place; u++) {
                 const ix overlap_place = x_index + u;
@@ -449,19 +448,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                     overlap_product_2);
                 const T_float_t total_ratio = (T_float_t)overlap / g->my_OH_as_float;
                 T_float_v v_sum = (T_float_v)0.0f, v_sum_levels[3] = {(T_float_v)0};
-                for (ix v = 0; v < fault_place_2; v++) {
-                    const ix overlap_place_2 = x_index_2 + v;
-                    const T_wide_v x_value_2 = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + u
-                        * g->x_per_step + x_index_2 * g->x_per_step_2 + v * g->x_per_step_2), live, g->x_reach, overlap_place_inside
-                        && (0 <= overlap_place_2 && overlap_place_2 < g->W)), g->x_scale, g->x_zero_point);
-                    const ix overlap_2 = MIN(ix, (overlap_place_2 + 1) * g->OW, overlap_product_3) - MAX(ix, overlap_place_2 * g->OW,
-                        overlap_product_4);
-                    const T_float_v total_product = fn_blended_pixel_lanes_2(first, x_value_2) * (T_float_t)1.0f
-                        * (total_ratio * ((T_float_t)overlap_2 / g->my_OW_as_float));
+                for (ix v = 0; v < j_place; v++) {
+                    const ix v_place = x_index_j + v;
+                    const T_wide_v x_value_u = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + u
+                        * g->x_per_step + x_index_j * g->x_per_step_2 + v * g->x_per_step_2), live, g->x_reach, overlap_place_inside
+                        && (0 <= v_place && v_place < g->W)), g->x_scale, g->x_zero_point);
+                    const ix overlap_j = MIN(ix, (v_place + 1) * g->OW, j_product) - MAX(ix, v_place * g->OW, overlap_product_3);
+                    const T_float_v total_product = fn_blended_pixel_lanes_2(first, x_value_u) * (T_float_t)1.0f
+                        * (total_ratio * ((T_float_t)overlap_j / g->my_OW_as_float));
                     v_sum += total_product;
                     CARRY(T_float_v, v_sum, v_sum_levels, (v + 1));
                 }
-                ADD_LEVELS(T_float_v, v_sum, v_sum_levels, fault_place_2);
+                ADD_LEVELS(T_float_v, v_sum, v_sum_levels, j_place);
                 total += v_sum;
                 CARRY(T_float_v, total, total_levels, (u + 1));
             }
@@ -484,29 +482,31 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                         const truth overlap_place_inside = 0 <= overlap_place && overlap_place < g->H;
                         const ix overlap = MIN(ix, (overlap_place + 1) * g->OH, overlap_product) - MAX(ix, overlap_place * g->OH,
                             overlap_product_2);
-                        const T_float_t value_ratio_2 = (T_float_t)overlap / g->my_OH_as_float;
-                        T_float_v v_sum = (T_float_v)0.0f, v_sum_levels[3] = {(T_float_v)0};
-                        NO_UNROLL for (ix v = 0; v < fault_place_2; v++) {
-                            const ix overlap_place_2 = x_index_2 + v;
-                            const T_wide_v x_value_2 = DEQUANTIZE(T_v, READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step
-                                + u * g->x_per_step + x_index_2 * g->x_per_step_2 + v * g->x_per_step_2), live, g->x_reach,
-                                overlap_place_inside && (0 <= overlap_place_2 && overlap_place_2 < g->W)), g->x_scale, g->x_zero_point);
-                            T_float_v value_choice;
+                        const T_float_t overlap_ratio = (T_float_t)overlap / g->my_OH_as_float;
+                        T_float_v v_sum_shrinking = (T_float_v)0.0f, v_sum_shrinking_levels[3] = {(T_float_v)0};
+                        NO_UNROLL for (ix v = 0; v < j_place; v++) {
+                            const ix overlap_place_2 = x_index_j + v;
+                            const T_wide_v my_x_value_v0 = DEQUANTIZE(T_v,
+                                READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + u * g->x_per_step + x_index_j
+                                * g->x_per_step_2 + v * g->x_per_step_2), live, g->x_reach, overlap_place_inside && (0 <= overlap_place_2
+                                && overlap_place_2 < g->W)), g->x_scale, g->x_zero_point);
+                            T_float_v origin_choice;
                             if (IS(T_t, i64) || IS(T_t, u64)) {
-                                const u64_v value_converted_2 = CONVERT(u64_v, T_wide_v, x_value_2);
-                                const u64_v value_choice_2 = IS(T_t, i64) ? value_converted_2 ^ shl_u64(1uL, 63uL) : value_converted_2;
-                                value_choice = CAST(T_float_v, SELECT(f64_t_v, MASK(origin <= value_choice_2),
-                                    CAST(f64_t_v, sub_u64_v(value_choice_2, origin)), -CAST(f64_t_v, sub_u64_v(origin, value_choice_2))));
+                                const u64_v x_converted = CONVERT(u64_v, T_wide_v, my_x_value_v0);
+                                const u64_v value_choice = IS(T_t, i64) ? x_converted ^ shl_u64(1uL, 63uL) : x_converted;
+                                origin_choice = CAST(T_float_v, SELECT(f64_t_v, MASK(origin <= value_choice),
+                                    CAST(f64_t_v, sub_u64_v(value_choice, origin)), -CAST(f64_t_v, sub_u64_v(origin, value_choice))));
                             } else {
-                                value_choice = CAST(T_float_v, x_value_2);
+                                origin_choice = CAST(T_float_v, my_x_value_v0);
                             }
-                            const ix overlap_2 = MIN(ix, (overlap_place_2 + 1) * g->OW, overlap_product_3)
-                                - MAX(ix, overlap_place_2 * g->OW, overlap_product_4);
-                            v_sum += value_choice * value_converted * (value_ratio_2 * ((T_float_t)overlap_2 / g->my_OW_as_float));
-                            CARRY(T_float_v, v_sum, v_sum_levels, (v + 1));
+                            const ix my_overlap_v0 = MIN(ix, (overlap_place_2 + 1) * g->OW, j_product) - MAX(ix, overlap_place_2 * g->OW,
+                                overlap_product_3);
+                            v_sum_shrinking += origin_choice * value_converted
+                                * (overlap_ratio * ((T_float_t)my_overlap_v0 / g->my_OW_as_float));
+                            CARRY(T_float_v, v_sum_shrinking, v_sum_shrinking_levels, (v + 1));
                         }
-                        ADD_LEVELS(T_float_v, v_sum, v_sum_levels, fault_place_2);
-                        value_sum += v_sum;
+                        ADD_LEVELS(T_float_v, v_sum_shrinking, v_sum_shrinking_levels, j_place);
+                        value_sum += v_sum_shrinking;
                         CARRY(T_float_v, value_sum, value_sum_levels, (u + 1));
                     }
                     ADD_LEVELS(T_float_v, value_sum, value_sum_levels, fault_place);
@@ -536,8 +536,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                     NO_UNROLL for (ix u = 0; u < fault_place; u++) {
                         const truth fault_place_inside = x_index + u < g->H;
                         i32 fault_max_4 = INT_MIN;
-                        NO_UNROLL for (ix v = 0; v < fault_place_2; v++)
-                            fault_max_4 = max_i32(fault_max_4, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
+                        NO_UNROLL for (ix v = 0; v < j_place; v++)
+                            fault_max_4 = max_i32(fault_max_4, fault_place_inside && x_index_j + v < g->W ? 0 : 1);
                         fault_max_3 = max_i32(fault_max_3, max_i32(fault_max_4, 0));
                     }
                     fault_choice_2 = fault_test ? (i32_v)(max_i32(fault_max_3, 0)) : fault_choice_2;
@@ -574,14 +574,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix x_index = quotient(overlap_product_2, g->by_OH);
     const ix fault_place = -quotient(-overlap_product, g->by_OH) - x_index;
     const ix j = affine_at(&g->j_at, p);
-    const ix overlap_product_3 = (j + 1) * g->W;
-    const ix overlap_product_4 = j * g->W;
-    const ix x_index_2 = quotient(overlap_product_4, g->by_OW);
-    const ix fault_place_2 = -quotient(-overlap_product_3, g->by_OW) - x_index_2;
+    const ix j_product = (j + 1) * g->W;
+    const ix overlap_product_3 = j * g->W;
+    const ix x_index_j = quotient(overlap_product_3, g->by_OW);
+    const ix j_place = -quotient(-j_product, g->by_OW) - x_index_j;
     T_wide_t first = (T_wide_t)0;
-    if (x_index < g->H && x_index_2 < g->W)
-        first = DEQUANTIZE(T_t, 0 <= x_index && x_index < g->H && (0 <= x_index_2 && x_index_2 < g->W)
-            ? data.x[affine_at(&g->x_at, p) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
+    if (x_index < g->H && x_index_j < g->W)
+        first = DEQUANTIZE(T_t, 0 <= x_index && x_index < g->H && (0 <= x_index_j && x_index_j < g->W)
+            ? data.x[affine_at(&g->x_at, p) + x_index * g->x_per_step + x_index_j * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
     T_float_t total = (T_float_t)0.0f, total_levels[3] = {(T_float_t)0};
     for (ix u = 0; u < fault_place; u++) {
         const ix overlap_place = x_index + u;
@@ -589,17 +589,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         const ix overlap = MIN(ix, (overlap_place + 1) * g->OH, overlap_product) - MAX(ix, overlap_place * g->OH, overlap_product_2);
         const T_float_t total_ratio = (T_float_t)overlap / g->my_OH_as_float;
         T_float_t v_sum = (T_float_t)0.0f, v_sum_levels[3] = {(T_float_t)0};
-        for (ix v = 0; v < fault_place_2; v++) {
-            const ix overlap_place_2 = x_index_2 + v;
-            const T_wide_t x_value = DEQUANTIZE(T_t, overlap_place_inside && (0 <= overlap_place_2 && overlap_place_2 < g->W)
-                ? data.x[affine_at(&g->x_at, p) + x_index * g->x_per_step + u * g->x_per_step + x_index_2 * g->x_per_step_2 + v
+        for (ix v = 0; v < j_place; v++) {
+            const ix v_place = x_index_j + v;
+            const T_wide_t x_value_u = DEQUANTIZE(T_t, overlap_place_inside && (0 <= v_place && v_place < g->W)
+                ? data.x[affine_at(&g->x_at, p) + x_index * g->x_per_step + u * g->x_per_step + x_index_j * g->x_per_step_2 + v
                 * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
-            const ix overlap_2 = MIN(ix, (overlap_place_2 + 1) * g->OW, overlap_product_3) - MAX(ix, overlap_place_2 * g->OW,
-                overlap_product_4);
-            v_sum += fn_blended_pixel(first, x_value) * (T_float_t)1.0f * (total_ratio * ((T_float_t)overlap_2 / g->my_OW_as_float));
+            const ix overlap_j = MIN(ix, (v_place + 1) * g->OW, j_product) - MAX(ix, v_place * g->OW, overlap_product_3);
+            v_sum += fn_blended_pixel(first, x_value_u) * (T_float_t)1.0f * (total_ratio * ((T_float_t)overlap_j / g->my_OW_as_float));
             CARRY(T_float_t, v_sum, v_sum_levels, (v + 1));
         }
-        ADD_LEVELS(T_float_t, v_sum, v_sum_levels, fault_place_2);
+        ADD_LEVELS(T_float_t, v_sum, v_sum_levels, j_place);
         total += v_sum;
         CARRY(T_float_t, total, total_levels, (u + 1));
     }
@@ -623,29 +622,29 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
                 const truth overlap_place_inside = 0 <= overlap_place && overlap_place < g->H;
                 const ix overlap = MIN(ix, (overlap_place + 1) * g->OH, overlap_product) - MAX(ix, overlap_place * g->OH,
                     overlap_product_2);
-                const T_float_t value_ratio_2 = (T_float_t)overlap / g->my_OH_as_float;
-                T_float_t v_sum = (T_float_t)0.0f, v_sum_levels[3] = {(T_float_t)0};
-                NO_UNROLL for (ix v = 0; v < fault_place_2; v++) {
-                    const ix overlap_place_2 = x_index_2 + v;
-                    const T_wide_t x_value = DEQUANTIZE(T_t, overlap_place_inside && (0 <= overlap_place_2 && overlap_place_2 < g->W)
-                        ? data.x[affine_at(&g->x_at, p) + x_index * g->x_per_step + u * g->x_per_step + x_index_2 * g->x_per_step_2 + v
+                const T_float_t overlap_ratio = (T_float_t)overlap / g->my_OH_as_float;
+                T_float_t v_sum_shrinking = (T_float_t)0.0f, v_sum_shrinking_levels[3] = {(T_float_t)0};
+                NO_UNROLL for (ix v = 0; v < j_place; v++) {
+                    const ix overlap_place_2 = x_index_j + v;
+                    const T_wide_t my_x_value_v0 = DEQUANTIZE(T_t, overlap_place_inside && (0 <= overlap_place_2 && overlap_place_2 < g->W)
+                        ? data.x[affine_at(&g->x_at, p) + x_index * g->x_per_step + u * g->x_per_step + x_index_j * g->x_per_step_2 + v
                         * g->x_per_step_2] : (T_t)0, g->x_scale, g->x_zero_point);
-                    T_float_t value_choice;
+                    T_float_t origin_choice;
                     if (IS(T_t, i64) || IS(T_t, u64)) {
-                        const u64 value_converted_2 = CONVERT(u64, T_wide_t, x_value);
-                        const u64 value_choice_2 = IS(T_t, i64) ? value_converted_2 ^ shl_u64(1uL, 63uL) : value_converted_2;
-                        value_choice = (T_float_t)(origin <= value_choice_2 ? (f64_t)sub_u64(value_choice_2, origin)
-                            : -((f64_t)sub_u64(origin, value_choice_2)));
+                        const u64 x_converted = CONVERT(u64, T_wide_t, my_x_value_v0);
+                        const u64 value_choice = IS(T_t, i64) ? x_converted ^ shl_u64(1uL, 63uL) : x_converted;
+                        origin_choice = (T_float_t)(origin <= value_choice ? (f64_t)sub_u64(value_choice, origin)
+                            : -((f64_t)sub_u64(origin, value_choice)));
                     } else {
-                        value_choice = (T_float_t)x_value;
+                        origin_choice = (T_float_t)my_x_value_v0;
                     }
-                    const ix overlap_2 = MIN(ix, (overlap_place_2 + 1) * g->OW, overlap_product_3) - MAX(ix, overlap_place_2 * g->OW,
-                        overlap_product_4);
-                    v_sum += value_choice * value_converted * (value_ratio_2 * ((T_float_t)overlap_2 / g->my_OW_as_float));
-                    CARRY(T_float_t, v_sum, v_sum_levels, (v + 1));
+                    const ix my_overlap_v0 = MIN(ix, (overlap_place_2 + 1) * g->OW, j_product) - MAX(ix, overlap_place_2 * g->OW,
+                        overlap_product_3);
+                    v_sum_shrinking += origin_choice * value_converted * (overlap_ratio * ((T_float_t)my_overlap_v0 / g->my_OW_as_float));
+                    CARRY(T_float_t, v_sum_shrinking, v_sum_shrinking_levels, (v + 1));
                 }
-                ADD_LEVELS(T_float_t, v_sum, v_sum_levels, fault_place_2);
-                value_sum += v_sum;
+                ADD_LEVELS(T_float_t, v_sum_shrinking, v_sum_shrinking_levels, j_place);
+                value_sum += v_sum_shrinking;
                 CARRY(T_float_t, value_sum, value_sum_levels, (u + 1));
             }
             ADD_LEVELS(T_float_t, value_sum, value_sum_levels, fault_place);
@@ -670,11 +669,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     }
     i32 fault_max = INT_MIN;
     for (ix u = 0; u < fault_place; u++) {
-        const truth fault_place_inside = x_index + u < g->H;
-        i32 fault_max_2 = INT_MIN;
-        for (ix v = 0; v < fault_place_2; v++)
-            fault_max_2 = max_i32(fault_max_2, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
-        fault_max = max_i32(fault_max, max_i32(fault_max_2, 0));
+        const truth u_place_inside = x_index + u < g->H;
+        i32 j_max = INT_MIN;
+        for (ix v = 0; v < j_place; v++) j_max = max_i32(j_max, u_place_inside && x_index_j + v < g->W ? 0 : 1);
+        fault_max = max_i32(fault_max, max_i32(j_max, 0));
     }
     const i32 fault_max_2 = max_i32(fault_max, 0);
     i32 fault_choice = fault_max_2;
@@ -685,8 +683,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             NO_UNROLL for (ix u = 0; u < fault_place; u++) {
                 const truth fault_place_inside = x_index + u < g->H;
                 i32 fault_max_4 = INT_MIN;
-                NO_UNROLL for (ix v = 0; v < fault_place_2; v++)
-                    fault_max_4 = max_i32(fault_max_4, fault_place_inside && x_index_2 + v < g->W ? 0 : 1);
+                NO_UNROLL for (ix v = 0; v < j_place; v++)
+                    fault_max_4 = max_i32(fault_max_4, fault_place_inside && x_index_j + v < g->W ? 0 : 1);
                 fault_max_3 = max_i32(fault_max_3, max_i32(fault_max_4, 0));
             }
             fault_choice_2 = max_i32(fault_max_3, 0);

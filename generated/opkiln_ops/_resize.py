@@ -145,7 +145,7 @@ class ResizeOp(Op):
         optional("sampling", "choice", '"center"', choices=("center", "top_left", "corners")),
         optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")),
         optional("nearest", "choice", choices=("half_up", "half_down", "floor", "ceil")), types={"T": NUMBER},
-        digests={"_resize.cl": "7a4c68b0", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a", "specs/rescaling.op": "774947be"})
+        digests={"_resize.cl": "1fbad763", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, size: int | Sequence[int], method: Literal["nearest", "bilinear", "area"] = "bilinear",
             sampling: Literal["center", "top_left", "corners"] = "center", layout: Literal["NCHW", "NHWC"] = "NCHW",

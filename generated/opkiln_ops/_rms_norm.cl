@@ -233,10 +233,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     }
     const T_wide_t factor = RSQRT(T_wide_t, factor_choice);
     for (ix n = 0; n < g->weight_size; n++) {
-        const T_wide_t x_value = WIDEN(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n]);
+        const T_wide_t x_value_n = WIDEN(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n]);
         const T_wide_t y_choice = OPT_has_weight ? WIDEN(T_t, data.weight[affine_at(&g->weight_at, p) + n * g->weight_per_n])
             : (T_wide_t)1.0f;
-        data.y[affine_at(&g->y_at, p) + n * g->y_per_n] = CONVERT(T_t, T_wide_t, x_value * factor_converted * factor * y_choice);
+        data.y[affine_at(&g->y_at, p) + n * g->y_per_n] = CONVERT(T_t, T_wide_t, x_value_n * factor_converted * factor * y_choice);
     }
 }
 

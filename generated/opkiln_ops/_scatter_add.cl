@@ -248,7 +248,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const ix pieces_index = FLOORDIV(ix, order_index + 255, 256);
     const ix y_max = MAX(ix, FLOORDIV(ix, y_min, 256) - pieces_index, 0);
     const ix order_product = y_max * 256;
-    const ix order_product_2 = pieces_index * 256;
+    const ix ends_product = pieces_index * 256;
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, plane);
@@ -256,29 +256,29 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
             T_wide_v y_sum = (T_wide_v)0, y_sum_levels[3] = {(T_wide_v)0};
             for (ix member = 0; member < MIN(ix, MAX(ix, y_min - order_index - order_product, 0), 512); member++) {
                 const ix order_place = order_index + member;
-                const ix order_index_2 = order_place < order_product_2 ? 0 : order_product;
-                const ix order_place_2 = order_place + order_index_2;
+                const ix order_index_member = order_place < ends_product ? 0 : order_product;
+                const ix order_place_2 = order_place + order_index_member;
                 const i32 order_read = IS(ix, i32) || (0 <= order_place_2 && order_place_2 < g->M)
                     ? data.order[affine_at(&g->order_at, here) + order_index * g->order_per_step + member * g->order_per_step
-                    + order_index_2 * g->order_per_step] : 0;
+                    + order_index_member * g->order_per_step] : 0;
                 const T_wide_v updates_value = WIDEN(T_v, READ(T_t, data.updates, across(&g->updates_at, here,
                     MIN(ix, MAX(ix, (ix)order_read, 0), g->M_minus_one) * g->updates_per_step), live, g->updates_reach));
                 y_sum = ADD(T_wide_v, y_sum, updates_value);
                 CARRY(T_wide_v, y_sum, y_sum_levels, (member + 1));
             }
             ADD_LEVELS(T_wide_v, y_sum, y_sum_levels, MIN(ix, MAX(ix, y_min - order_index - order_product, 0), 512));
-            T_wide_v y_sum_2 = (T_wide_v)0, y_sum_levels_2[3] = {(T_wide_v)0};
+            T_wide_v piece_sum = (T_wide_v)0, piece_sum_levels[3] = {(T_wide_v)0};
             for (ix piece = 0; piece < y_max; piece++) {
                 const ix pieces_place = pieces_index + piece;
                 const T_wide_v pieces_read = READ_WHEN(T_wide_t, data.pieces, across(&g->pieces_at, here, pieces_index * g->pieces_per_step
                     + piece * g->pieces_per_step), live, g->pieces_reach, IS(ix, i32) || (0 <= pieces_place && pieces_place
                     < g->pieces_size));
-                y_sum_2 = ADD(T_wide_v, y_sum_2, pieces_read);
-                CARRY(T_wide_v, y_sum_2, y_sum_levels_2, (piece + 1));
+                piece_sum = ADD(T_wide_v, piece_sum, pieces_read);
+                CARRY(T_wide_v, piece_sum, piece_sum_levels, (piece + 1));
             }
-            ADD_LEVELS(T_wide_v, y_sum_2, y_sum_levels_2, y_max);
+            ADD_LEVELS(T_wide_v, piece_sum, piece_sum_levels, y_max);
             WRITE(T_t, data.y, across(&g->y_at, here, 0), live,
-                CONVERT(T_v, T_wide_v, ADD(T_wide_v, x_value, ADD(T_wide_v, y_sum, y_sum_2))));
+                CONVERT(T_v, T_wide_v, ADD(T_wide_v, x_value, ADD(T_wide_v, y_sum, piece_sum))));
         }
     }
 }
@@ -311,30 +311,30 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     const ix pieces_index = FLOORDIV(ix, order_index + 255, 256);
     const ix y_max = MAX(ix, FLOORDIV(ix, y_min, 256) - pieces_index, 0);
     const ix order_product = y_max * 256;
-    const ix order_product_2 = pieces_index * 256;
+    const ix ends_product = pieces_index * 256;
     T_wide_t y_sum = (T_wide_t)0, y_sum_levels[3] = {(T_wide_t)0};
     for (ix member = 0; member < MIN(ix, MAX(ix, y_min - order_index - order_product, 0), 512); member++) {
         const ix order_place = order_index + member;
-        const ix order_index_2 = order_place < order_product_2 ? 0 : order_product;
-        const ix order_place_2 = order_place + order_index_2;
+        const ix order_index_member = order_place < ends_product ? 0 : order_product;
+        const ix order_place_2 = order_place + order_index_member;
         const i32 order_read = IS(ix, i32) || (0 <= order_place_2 && order_place_2 < g->M) ? data.order[affine_at(&g->order_at, p)
-            + order_index * g->order_per_step + member * g->order_per_step + order_index_2 * g->order_per_step] : 0;
+            + order_index * g->order_per_step + member * g->order_per_step + order_index_member * g->order_per_step] : 0;
         const T_wide_t updates_value = WIDEN(T_t, data.updates[affine_at(&g->updates_at, p) + MIN(ix, MAX(ix, (ix)order_read, 0),
             g->M_minus_one) * g->updates_per_step]);
         y_sum = ADD(T_wide_t, y_sum, updates_value);
         CARRY(T_wide_t, y_sum, y_sum_levels, (member + 1));
     }
     ADD_LEVELS(T_wide_t, y_sum, y_sum_levels, MIN(ix, MAX(ix, y_min - order_index - order_product, 0), 512));
-    T_wide_t y_sum_2 = (T_wide_t)0, y_sum_levels_2[3] = {(T_wide_t)0};
+    T_wide_t piece_sum = (T_wide_t)0, piece_sum_levels[3] = {(T_wide_t)0};
     for (ix piece = 0; piece < y_max; piece++) {
         const ix pieces_place = pieces_index + piece;
         const T_wide_t pieces_read = IS(ix, i32) || (0 <= pieces_place && pieces_place < g->pieces_size)
             ? data.pieces[affine_at(&g->pieces_at, p) + pieces_index * g->pieces_per_step + piece * g->pieces_per_step] : (T_wide_t)0;
-        y_sum_2 = ADD(T_wide_t, y_sum_2, pieces_read);
-        CARRY(T_wide_t, y_sum_2, y_sum_levels_2, (piece + 1));
+        piece_sum = ADD(T_wide_t, piece_sum, pieces_read);
+        CARRY(T_wide_t, piece_sum, piece_sum_levels, (piece + 1));
     }
-    ADD_LEVELS(T_wide_t, y_sum_2, y_sum_levels_2, y_max);
-    data.y[affine_at(&g->y_at, p)] = CONVERT(T_t, T_wide_t, ADD(T_wide_t, x_value, ADD(T_wide_t, y_sum, y_sum_2)));
+    ADD_LEVELS(T_wide_t, piece_sum, piece_sum_levels, y_max);
+    data.y[affine_at(&g->y_at, p)] = CONVERT(T_t, T_wide_t, ADD(T_wide_t, x_value, ADD(T_wide_t, y_sum, piece_sum)));
 }
 
 #include "frames/general.cl"

@@ -187,8 +187,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     }
     ADD_LEVELS(T_wide_t, total, total_levels, g->N);
     for (ix n = 0; n < g->x_size; n++) {
-        const T_wide_t x_value = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n], g->x_scale, g->x_zero_point);
-        data.y[affine_at(&g->y_at, p) + n * g->y_per_n] = CONVERT_SCALED(T_t, T_wide_t, EXP(T_wide_t, g->beta * (x_value - top)) / total,
+        const T_wide_t x_value_n = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n], g->x_scale, g->x_zero_point);
+        data.y[affine_at(&g->y_at, p) + n * g->y_per_n] = CONVERT_SCALED(T_t, T_wide_t, EXP(T_wide_t, g->beta * (x_value_n - top)) / total,
             g->y_scale, g->y_zero_point);
     }
 }

@@ -29,18 +29,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const ix x_quotient = quotient(m, g->by_N);
     const ix x_index = g->N_is_zero != 0 ? 0 : m - x_quotient * g->N;
     const ix i = affine_at(&g->i_at, p);
-    const ix x_index_2 = FLOORDIV(ix, x_quotient, (ix)OPT_block_1);
-    const ix row = i * (ix)OPT_block_0 + x_index_2 - g->pad_0;
+    const ix x_index_block_1 = FLOORDIV(ix, x_quotient, (ix)OPT_block_1);
+    const ix row = i * (ix)OPT_block_0 + x_index_block_1 - g->pad_0;
     const truth row_inside = 0 <= row && row < g->H;
     const ix j = affine_at(&g->j_at, p);
-    const ix x_index_3 = MOD(ix, x_quotient, (ix)OPT_block_1);
-    const ix column = j * (ix)OPT_block_1 + x_index_3 - g->pad_1;
+    const ix x_index_2 = MOD(ix, x_quotient, (ix)OPT_block_1);
+    const ix column = j * (ix)OPT_block_1 + x_index_2 - g->pad_1;
     const truth column_inside = 0 <= column && column < g->W;
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, plane);
-            const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + x_index_2 * g->x_per_step_2
-                + x_index_3 * g->x_per_step_3), live, g->x_reach, 0 <= x_index && x_index < g->N && row_inside && column_inside);
+            const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + x_index_block_1 * g->x_per_step_2
+                + x_index_2 * g->x_per_step_3), live, g->x_reach, 0 <= x_index && x_index < g->N && row_inside && column_inside);
             T_v y_choice = x_read;
             if (OPT_rescales_1) {
                 const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
@@ -66,20 +66,20 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const ix_v x_quotient = quotient_lanes(m, g->by_N);
     const ix_v x_index = g->N_is_zero != 0 ? (ix_v)0 : m - x_quotient * g->N;
     const ix_v i = at_lanes(&g->i_at, p);
-    const ix_v x_index_2 = FLOORDIV(ix_v, x_quotient, (ix_v)((ix)OPT_block_1));
-    const ix_v row = i * (ix)OPT_block_0 + x_index_2 - g->pad_0;
+    const ix_v x_index_block_1 = FLOORDIV(ix_v, x_quotient, (ix_v)((ix)OPT_block_1));
+    const ix_v row = i * (ix)OPT_block_0 + x_index_block_1 - g->pad_0;
     const truth_v row_inside = MASK(0 <= row) & MASK(row < g->H);
     const ix_v j = at_lanes(&g->j_at, p);
-    const ix_v x_index_3 = MOD(ix_v, x_quotient, (ix_v)((ix)OPT_block_1));
-    const ix_v column = j * (ix)OPT_block_1 + x_index_3 - g->pad_1;
+    const ix_v x_index_2 = MOD(ix_v, x_quotient, (ix_v)((ix)OPT_block_1));
+    const ix_v column = j * (ix)OPT_block_1 + x_index_2 - g->pad_1;
     const truth_v column_inside = MASK(0 <= column) & MASK(column < g->W);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
         const truth_v y_choice_test = MASK(x_index < g->N) & row_inside & column_inside;
         T_v y_choice = (T_v)(CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point));
         if (any_lane(y_choice_test)) {
-            const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2
-                + x_index_3 * g->x_per_step_3, g->x_reach, MASK(0 <= x_index) & MASK(x_index < g->N) & row_inside & column_inside
+            const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_index * g->x_per_step + x_index_block_1 * g->x_per_step_2
+                + x_index_2 * g->x_per_step_3, g->x_reach, MASK(0 <= x_index) & MASK(x_index < g->N) & row_inside & column_inside
                 & live_lanes(live));
             T_v y_choice_2 = x_read;
             if (OPT_rescales_1) {

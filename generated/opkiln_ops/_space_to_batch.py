@@ -61,7 +61,7 @@ class SpaceToBatchOp(Op):
         '0.. = (0, 0, 0, 0), layout: Layout = "NCHW") -> (y: T[M, *A, OH, OW, *B])', ("y",), Parameter("x", "tensor", "T"),
         Parameter("block", "ints", length=2), optional("pad", "ints", "(0, 0, 0, 0)", length=4),
         optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), types={"T": ANY},
-        digests={"_space_to_batch.cl": "3205c11a", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4",
+        digests={"_space_to_batch.cl": "4c277801", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4",
             "specs/layouts.op": "5342de6a", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, block: int | Sequence[int], pad: int | Sequence[int] = (0, 0, 0, 0),

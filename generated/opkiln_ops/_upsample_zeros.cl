@@ -31,21 +31,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         for (ix vector = 0; vector < vectors; vector++) {
             const Point here = moved(p, vector * VEC, 0, plane);
-            T_v y_choice = (T_v)y_converted;
+            T_v hit_choice = (T_v)y_converted;
             if (hit) {
                 const ix x_index = FLOORDIV(ix, row, (ix)OPT_stride_0);
-                const ix x_index_2 = FLOORDIV(ix, column, (ix)OPT_stride_1);
-                const truth x_inside = 0 <= x_index && x_index < g->H && (0 <= x_index_2 && x_index_2 < g->W);
-                const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + x_index_2 * g->x_per_step_2),
-                    live, g->x_reach, x_inside);
-                T_v y_choice_2 = x_read;
+                const ix x_index_column = FLOORDIV(ix, column, (ix)OPT_stride_1);
+                const truth x_inside = 0 <= x_index && x_index < g->H && (0 <= x_index_column && x_index_column < g->W);
+                const T_v x_read = READ_WHEN(T_t, data.x, across(&g->x_at, here, x_index * g->x_per_step + x_index_column
+                    * g->x_per_step_2), live, g->x_reach, x_inside);
+                T_v y_choice = x_read;
                 if (OPT_rescales_1) {
                     const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                    y_choice_2 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
+                    y_choice = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
                 }
-                y_choice = x_inside ? y_choice_2 : (T_v)y_converted;
+                hit_choice = x_inside ? y_choice : (T_v)y_converted;
             }
-            WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice);
+            WRITE(T_t, data.y, across(&g->y_at, here, 0), live, hit_choice);
         }
     }
 }
@@ -68,25 +68,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const T_t y_converted = CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0, g->y_scale, g->y_zero_point);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        T_v y_choice = (T_v)y_converted;
+        T_v hit_choice = (T_v)y_converted;
         if (any_lane(hit)) {
             const ix_v x_index = FLOORDIV(ix_v, row, (ix_v)((ix)OPT_stride_0));
-            const ix_v x_index_2 = FLOORDIV(ix_v, column, (ix_v)((ix)OPT_stride_1));
-            const truth_v x_inside = MASK(0 <= x_index) & MASK(x_index < g->H) & (MASK(0 <= x_index_2) & MASK(x_index_2 < g->W));
-            T_v y_choice_2 = (T_v)y_converted;
+            const ix_v x_index_column = FLOORDIV(ix_v, column, (ix_v)((ix)OPT_stride_1));
+            const truth_v x_inside = MASK(0 <= x_index) & MASK(x_index < g->H) & (MASK(0 <= x_index_column) & MASK(x_index_column < g->W));
+            T_v y_choice = (T_v)y_converted;
             if (any_lane(x_inside)) {
-                const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_index * g->x_per_step + x_index_2 * g->x_per_step_2,
-                    g->x_reach, x_inside & live_lanes(live));
-                T_v y_choice_3 = x_read;
+                const T_v x_read = GATHER(T_t, data.x, at_lanes(&g->x_at, here) + x_index * g->x_per_step + x_index_column
+                    * g->x_per_step_2, g->x_reach, x_inside & live_lanes(live));
+                T_v y_choice_2 = x_read;
                 if (OPT_rescales_1) {
                     const T_wide_v x_value = DEQUANTIZE(T_v, x_read, g->x_scale, g->x_zero_point);
-                    y_choice_3 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
+                    y_choice_2 = CONVERT_SCALED(T_v, T_wide_v, x_value, g->y_scale, g->y_zero_point);
                 }
-                y_choice_2 = SELECT(T_v, x_inside, y_choice_3, y_choice_2);
+                y_choice = SELECT(T_v, x_inside, y_choice_2, y_choice);
             }
-            y_choice = SELECT(T_v, hit, y_choice_2, y_choice);
+            hit_choice = SELECT(T_v, hit, y_choice, hit_choice);
         }
-        WRITE(T_t, data.y, across(&g->y_at, here, 0), live, y_choice);
+        WRITE(T_t, data.y, across(&g->y_at, here, 0), live, hit_choice);
     }
 }
 

@@ -50,7 +50,7 @@ class UpsampleZerosOp(Op):
         '0.. = (0, 0, 0, 0), layout: Layout = "NCHW") -> (y: T[*A, OH, OW, *B])', ("y",), Parameter("x", "tensor", "T"),
         Parameter("stride", "ints", length=2), optional("pad", "ints", "(0, 0, 0, 0)", length=4),
         optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), types={"T": ANY},
-        digests={"_upsample_zeros.cl": "2914c9c3", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4",
+        digests={"_upsample_zeros.cl": "d0b54e09", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4",
             "specs/layouts.op": "5342de6a", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, stride: int | Sequence[int], pad: int | Sequence[int] = (0, 0, 0, 0),

@@ -26,12 +26,12 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
         y_choice = CONVERT_SCALED(T_v, T_wide_v, a_value, g->y_scale, g->y_zero_point);
     }
     const T_v b_read = READ(T_t, data.b, across(&g->b_at, p, 0), live, g->b_reach);
-    T_v y_choice_2 = b_read;
+    T_v rescales_2_choice = b_read;
     if (OPT_rescales_2) {
         const T_wide_v b_value = DEQUANTIZE(T_v, b_read, g->b_scale, g->b_zero_point);
-        y_choice_2 = CONVERT_SCALED(T_v, T_wide_v, b_value, g->y_scale, g->y_zero_point);
+        rescales_2_choice = CONVERT_SCALED(T_v, T_wide_v, b_value, g->y_scale, g->y_zero_point);
     }
-    return SELECT(T_v, CONVERT(truth_v, C_wide_v, cond_value), y_choice, y_choice_2);
+    return SELECT(T_v, CONVERT(truth_v, C_wide_v, cond_value), y_choice, rescales_2_choice);
 }
 
 #define Result T_t

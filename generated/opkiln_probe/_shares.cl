@@ -140,8 +140,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     }
     ADD_LEVELS(f32, y_sum, y_sum_levels, g->N);
     for (ix n = 0; n < g->x_size; n++) {
-        const f32 x_read = data.x[affine_at(&g->x_at, p) + n * g->x_per_n];
-        data.y[affine_at(&g->y_at, p) + n * g->y_per_n] = exp_f32(x_read) / y_sum;
+        const f32 x_read_n = data.x[affine_at(&g->x_at, p) + n * g->x_per_n];
+        data.y[affine_at(&g->y_at, p) + n * g->y_per_n] = exp_f32(x_read_n) / y_sum;
     }
 }
 

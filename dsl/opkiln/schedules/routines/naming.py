@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from opkiln.ir.expressions import Accumulator, Apply, Const, Convert, Expr, Index, Reduce, Widen, walk
 from opkiln.ir.types import INT, TRUTH
-from opkiln.schedules.lowering.nodes import Access, Field, Lowered, Quotient
+from opkiln.schedules.lowering.nodes import Access, Field, Lowered, Option, Quotient
 
 _WORDS = {
     "add": "sum", "sub": "difference", "mul": "product", "div": "ratio", "floordiv": "quotient", "mod": "remainder",
     "neg": "negated", "select": "choice",
 }  # fmt: skip
+_FARTHEST_SOURCE, _LONGEST_SOURCE = 7, 12
 
 
 class Naming:
@@ -19,6 +22,8 @@ class Naming:
         self._names = lowered.names
         self._goal: dict[Expr, str] = {lowered.fault: "fault"}
         self._goal |= {part: write.place.tensor.name for write in lowered.writes for part in (write.place, write.value)}
+        self._given: dict[Expr, str] = {}
+        self._owners: dict[str, Expr] = {}
         self._inner: set[Expr] = set()
         # What some values are to the read or write that they go into.
         self._roles: dict[Expr, str] = {}
@@ -35,6 +40,30 @@ class Naming:
                 self._goal.setdefault(child, own)
 
     def __call__(self, node: Expr) -> str:
+        """A second value of one name is told apart by something that only it comes from: `top_place`, `first_j`."""
+        if node not in self._given:
+            name = wish = self._wish(node)
+            if (other := self._owners.setdefault(wish, node)) is not node:
+                is_made_up = wish == f"{self._goal.get(node)}_{_word(node)}"
+                theirs, words = set(self._sources(other)), set(wish.split("_"))
+                own = (each for each in self._sources(node) if each not in theirs and words.isdisjoint(each.split("_")))
+                names = (f"{each}_{_word(node)}" if is_made_up else f"{wish}_{each}" for each in own)
+                name = next((each for each in names if self._owners.setdefault(each, node) is node), wish)
+            self._given[node] = name
+        return self._given[node]
+
+    def _sources(self, node: Expr) -> Iterator[str]:
+        """The names of the `let`s, indices, tensors and options that a value is made of, the nearest first."""
+        level = [node]
+        for _ in range(_FARTHEST_SOURCE):
+            for each in level:
+                own = each.tensor.name if isinstance(each, Access) else self._names.get(getattr(each, "affine", each))
+                if own := own or (each.name if isinstance(each, Index | Option) else None):
+                    yield from [own.removesuffix("_at")] * (len(own) <= _LONGEST_SOURCE)
+            level = list(dict.fromkeys(child for each in level for child in each.children))
+            level = [each for each in level if not isinstance(each, Field)]
+
+    def _wish(self, node: Expr) -> str:
         match node:
             case _ if node in self._names:
                 return self._names[node]
