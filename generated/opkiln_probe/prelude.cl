@@ -763,10 +763,15 @@ INLINE u64_v load_u64(__global const u64 *buffer, Offset at) { return VECTOR(vlo
     (LANES(t))(value)))
 INLINE void store_u32(__global u32 *buffer, Offset at, u32_v value) {
 #if CACHE_HINTS && STREAM && VEC * 32 >= 128
-    if ((size_t)(buffer + at) % 16 == 0) {
-        const union { u32_v all; uint4 piece[sizeof(value) / 16]; } pieces = {value};
-        UNROLL for (int n = 0; n < sizeof(value) / 16; n++) __builtin_nontemporal_store(pieces.piece[n], (__global uint4 *)(buffer + at)
-            + n);
+#if VEC * 32 >= 256
+    typedef uint8 Piece;
+#else
+    typedef uint4 Piece;
+#endif
+    if ((size_t)(buffer + at) % sizeof(Piece) == 0) {
+        const union { u32_v all; Piece piece[sizeof(value) / sizeof(Piece)]; } pieces = {value};
+        UNROLL for (int n = 0; n < sizeof(value) / sizeof(Piece); n++) __builtin_nontemporal_store(pieces.piece[n],
+            (__global Piece *)(buffer + at) + n);
         return;
     }
 #endif
@@ -782,10 +787,15 @@ INLINE void store_u32(__global u32 *buffer, Offset at, u32_v value) {
 }
 INLINE void store_u64(__global u64 *buffer, Offset at, u64_v value) {
 #if CACHE_HINTS && STREAM && VEC * 64 >= 128
-    if ((size_t)(buffer + at) % 16 == 0) {
-        const union { u64_v all; uint4 piece[sizeof(value) / 16]; } pieces = {value};
-        UNROLL for (int n = 0; n < sizeof(value) / 16; n++) __builtin_nontemporal_store(pieces.piece[n], (__global uint4 *)(buffer + at)
-            + n);
+#if VEC * 64 >= 256
+    typedef uint8 Piece;
+#else
+    typedef uint4 Piece;
+#endif
+    if ((size_t)(buffer + at) % sizeof(Piece) == 0) {
+        const union { u64_v all; Piece piece[sizeof(value) / sizeof(Piece)]; } pieces = {value};
+        UNROLL for (int n = 0; n < sizeof(value) / sizeof(Piece); n++) __builtin_nontemporal_store(pieces.piece[n],
+            (__global Piece *)(buffer + at) + n);
         return;
     }
 #endif
