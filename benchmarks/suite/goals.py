@@ -38,7 +38,7 @@ _CONTRACTIONS = (
     Goal("convolution against torch", ("torch",), ("convolution",), least_row=0.4),
 )
 CPU_GOALS = (
-    Goal("against the faster of torch and ONNX Runtime", ("torch", "onnx"), MEMORY_BOUND, 1.2, 0.8),
+    Goal("against the faster of torch and ONNX Runtime", ("torch", "onnx"), MEMORY_BOUND, 1.7, 0.9),
     *_CONTRACTIONS,
 )
 GPU_GOALS = (

@@ -86,7 +86,7 @@ def test_saved_results_replace_their_own_part_of_the_manual(tmp_path):
     publish.main([str(tmp_path / "cpu.json")], docs)
 
     for page, line in [
-        ("performance.md", "| 0.50 | mean 1.2, each 0.8 | **missed by 1 of the rows** |"),
+        ("performance.md", "| 0.50 | mean 1.7, each 0.9 | **missed by 1 of the rows** |"),
         ("benchmarks.md", "| add same shape f32 | map | 1.000 | 0% | 3.00 | 2.00 |"),
     ]:
         old, new = (re.split("<!-- (?:end of )?cpu", (each / page).read_text()) for each in (publish.DOCS, docs))
