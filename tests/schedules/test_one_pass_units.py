@@ -11,7 +11,8 @@ from opkiln.frontend.semantics import check_text
 from opkiln.ir.types import Scalar
 from opkiln.reference import evaluate
 from opkiln.reference.precision import OPENCL, for_launches
-from opkiln.targets.package import generate
+from opkiln.targets.opencl.plain import plain_source
+from opkiln.targets.package import Generator, environment, generate
 from opkiln_runtime.package import from_files
 from opkiln_runtime.steering import Steering, steer
 from tests.schedules.emulation import with_emulation
@@ -170,3 +171,23 @@ def test_the_instructions_assemble(type_, depth):
     (launch,) = launches(ops.attention, *[(type_, (4, 16, 4096, depth))] * 3, causal=True)
     ptx = assembled(ops.attention, opkiln.device(), launch)
     assert all(each in ptx for each in ("cp.async.cg", "ldmatrix", "mma.sync"))
+
+
+@pytest.mark.parametrize(("first", "copies"), [(8, 1), (4, 0)])
+def test_grouped_heads_are_copied_out_of_a_cache_where_that_is_aligned(first, copies):
+    random, device = np.random.default_rng(0), opkiln.device()
+    q, cache = random.standard_normal((2, 6, 9, 16)).astype(HALF), np.full((2, 2, 2, 80, 32), np.nan, HALF)
+    held = np.s_[:, :, :, :70, first : first + 16]
+    cache[held] = random.standard_normal(cache[held].shape)
+    k, v = (device.tensor(each)[held[1:]] for each in cache)
+    found = on_units(ops.attention, q, k, v, options=[f"ROW_COPY={copies}", f"COLUMN_COPY={copies}"])
+    for b, h in np.ndindex(2, 6):
+        assert_allclose(found[b, h], plain(q[b, h] / 4, *cache[held][:, b, h // 3], 70), rtol=2.0**-10, atol=1e-5)
+
+
+def test_the_plain_source_fits_a_gpus_local_memory(specs):
+    scheduled, tensors = Generator().scheduled(check_text(SPECS).ops[0]), [("f16", (512, 128))] * 3
+    planned = launches(specs.ranged, *tensors, lead=0)
+    source = plain_source(environment(None), scheduled, planned, 48 << 10).source
+    assert "ranged_one_pass_units_gpu" in source
+    assert "#" not in source.replace("#pragma", "")

@@ -757,23 +757,18 @@ INLINE void run(const Geometry *g, Buffers data, truth filtered, truth normalise
     const i32 count = along * (i32)MIN(ix, g->nest.rows, g->nest.extent[1] - corner.at[1]);
     ix low = HIGHEST(ix);
     ix high = 0;
-    for (i32 row = UNITS ? item_number() : 0; row < count; row += TEAM) {
+    // Where warps can exchange registers, a team shares this loop.
+    for (i32 row = UNITS && PTX ? item_number() : 0; row < count; row += PTX ? TEAM : 1) {
         const Point p = moved(corner, row % along, row / along, 0);
         if (first_key(g, data, p) < stop_key(g, data, p)) {
             low = MIN(ix, low, first_key(g, data, p));
             high = MAX(ix, high, stop_key(g, data, p));
         }
     }
-#if UNITS
-    // Sub-groups would make Intel's CPU driver run several work-items in one vector, which it gets wrong here.
+#if UNITS && PTX
     const Team team = {.member = item_number(), .active = true, .scratch = (__local u64 *)operands, .stride = 1};
-#if PTX
     ACROSS_NEIGHBOURS_MIN(ix, team, 0, low);
     ACROSS_NEIGHBOURS_MAX(ix, team, 1, high);
-#else
-    ACROSS_TEAM_MIN(ix, team, low);
-    ACROSS_TEAM_MAX(ix, team, high);
-#endif
 #endif
     low = MIN(ix, low, high);
     const ix start = filtered ? low : 0;
