@@ -2683,13 +2683,22 @@ INLINE u16_v halves_of(f32_v v) { return to_f16_f32_v(v); }
 
 // Two floats as one word, each rounded to the format of the units.
 INLINE uint pair_of(float low, float high) {
+#if UNITS == 1
 #if PTX && NVIDIA >= 80
     uint pair;
-    if (UNITS == 1) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
 #else
-    return UNITS == 1 ? upsample(to_f16_f32(high), to_f16_f32(low)) : upsample(to_bf16_f32(high), to_bf16_f32(low));
+    return upsample(to_f16_f32(high), to_f16_f32(low));
+#endif
+#else
+#if PTX && NVIDIA >= 80
+    uint pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    return upsample(to_bf16_f32(high), to_bf16_f32(low));
+#endif
 #endif
 }
 

@@ -19,6 +19,7 @@ from tests.schedules.emulation import with_emulation
 from tests.schedules.test_units import launches
 from tests.targets.c.probing import GPU
 from tests.targets.opencl.clang import assembled, needs_clang
+from tests.targets.opencl.test_plain import launched
 
 SPECS = """
 fn dot(q, k, i, j) = sum(q[i, e] * k[j, e] for e in shape(q)[1])
@@ -185,9 +186,10 @@ def test_grouped_heads_are_copied_out_of_a_cache_where_that_is_aligned(first, co
         assert_allclose(found[b, h], plain(q[b, h] / 4, *cache[held][:, b, h // 3], 70), rtol=2.0**-10, atol=1e-5)
 
 
-def test_the_plain_source_fits_a_gpus_local_memory(specs):
-    scheduled, tensors = Generator().scheduled(check_text(SPECS).ops[0]), [("f16", (512, 128))] * 3
-    planned = launches(specs.ranged, *tensors, lead=0)
-    source = plain_source(environment(None), scheduled, planned, 48 << 10).source
-    assert "ranged_one_pass_units_gpu" in source
-    assert "#" not in source.replace("#pragma", "")
+def test_the_plain_source_fits_a_gpus_local_memory_and_runs_by_itself(specs):
+    tensors = dict(zip("qkv", call(20, 70, 128, 128), strict=True))
+    op = steer(specs.ranged, Steering(True, frozenset(["ranged_one_pass_units_gpu"])))
+    plan, scheduled = op.plan(**tensors, lead=60), Generator().scheduled(check_text(SPECS).ops[0])
+    source = plain_source(environment(None), scheduled, plan.kernels, 48 << 10)
+    assert [each.kernel for each in source.runs] == ["ranged_one_pass_units_gpu"]
+    assert_close(launched(source, plan, tensors, ["y"])["y"], plain(*tensors.values(), 60))
