@@ -185,6 +185,11 @@ def rank(vector: Expr) -> Expr:
     return apply("rank", vector)
 
 
+def ceildiv(count: Expr, size: Expr) -> Expr:
+    """How many runs of a positive `size` hold so many things."""
+    return add(apply("floordiv", sub(count, ONE), size), ONE)
+
+
 def trip_count(index: Index) -> Expr:
     """How many values an index takes."""
     return apply("size", index.extent) if index.vector else index.extent

@@ -9,12 +9,12 @@ import math
 from dataclasses import replace
 from functools import cached_property
 
-from opkiln.ir.build import ONE, add, apply, join, sub, substitute
+from opkiln.ir.build import ONE, apply, ceildiv, join, substitute
 from opkiln.ir.conditions import bare
-from opkiln.ir.expressions import Apply, Const, Expr, Index, new_index, walk
+from opkiln.ir.expressions import Const, Expr, Index, new_index
 from opkiln.ir.program import Block, Op
 from opkiln.ir.prover import Prover
-from opkiln.passes.analysis.access import counters, mentions
+from opkiln.passes.analysis.access import counters, mentions, quotients_of
 from opkiln.passes.analysis.cost import loop_indices
 from opkiln.passes.analysis.filters import Loop
 from opkiln.passes.analysis.shapes import host_facts
@@ -40,17 +40,17 @@ class _Groups:
 
     def find(self, loop: Loop, block: Block, when: Expr) -> Replacement | None:
         extents = [each.extent for each in loop_indices(loop)]
-        if all(isinstance(each, Const) for each in extents) and _size(extents) < _LEAST_TERMS:
+        sizes = [int(each.value) for each in extents if isinstance(each, Const)]
+        if len(sizes) == len(extents) and math.prod(sizes) < _LEAST_TERMS:
             return None
         order, shared, groups = axes(loop.free, block), loop, dict[Index, tuple[Index, Expr]]()
         for index in order:
-            quotients = [each for each in walk(shared) if _divides(each, index)]
-            if len({bare(each.children[1]) for each in quotients}) != 1 or not self._is_size(
-                by := quotients[0].children[1]
-            ):
+            quotients = [each for each in quotients_of(index, shared) if not each.vector]
+            divisors = {bare(each.operands[1]) for each in quotients}
+            if len(divisors) != 1 or not self._is_size(by := quotients[0].operands[1]):
                 continue
             # An index divided by 0 is 0, so then there is one group.
-            count = apply("min", index.extent, add(apply("floordiv", sub(index.extent, ONE), by), ONE))
+            count = apply("min", index.extent, ceildiv(index.extent, by))
             group = new_index(f"{index.name}_group", count)
             if index not in (grouped := substitute(shared, dict.fromkeys(quotients, group))).free:
                 shared, groups[index] = grouped, (group, quotients[0])  # type: ignore[assignment]
@@ -64,13 +64,3 @@ class _Groups:
 
     def _is_size(self, divisor: Expr) -> bool:
         return divisor.on_host and bare(divisor) is not ONE and self._facts.natural(divisor)
-
-
-def _divides(node: Expr, index: Index) -> bool:
-    return (
-        isinstance(node, Apply) and node.operation == "floordiv" and not node.vector and bare(node.operands[0]) is index
-    )
-
-
-def _size(extents: list[Expr]) -> int:
-    return math.prod(int(each.value) for each in extents if isinstance(each, Const))

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from opkiln.ir.build import convert, join, rebuild, rewriter, widen
-from opkiln.ir.expressions import FALSE, TRUE, Const, Expr, Index, Load, Named, Tensor, new_index, walk
+from opkiln.ir.conditions import bare
+from opkiln.ir.expressions import FALSE, TRUE, Const, Convert, Expr, Index, Load, Named, Tensor, new_index, walk
 from opkiln.ir.program import Block, Default, Define, Op, Repeat, Statement, Store, blocks
 from opkiln.ir.types import Scalar, Type, derive
 
@@ -52,6 +53,11 @@ def name_of(node: Expr, block: Block, otherwise: str) -> str:
     parts = (part for store in block.stores for part in (store.subscript, store.value))
     lets = (each for each in walk(*parts) if isinstance(each, Named))
     return next((let.name for let in lets if node in (let.value, *let.value.children)), otherwise)
+
+
+def is_literal_zero(node: Expr) -> bool:
+    node = bare(node)
+    return is_literal_zero(node.value) if isinstance(node, Convert) else isinstance(node, Const) and node.value == 0
 
 
 def zero(type_: Type) -> Expr:

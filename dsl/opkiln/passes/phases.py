@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from opkiln.ir.build import ONE, ZERO, add, apply, join, mul, select, sub, substitute
+from opkiln.ir.build import ONE, ZERO, add, apply, ceildiv, join, mul, select, sub, substitute
 from opkiln.ir.expressions import Apply, Expr, Index, Reduce, integer, new_index, walk
 from opkiln.ir.polynomials import collected, linear
 from opkiln.ir.program import Block, Op
@@ -117,7 +117,7 @@ class _Phases:
             axis, pixel = _axis(
                 index, start if sign is not ONE else add(start, sub(stride, ONE)), stride, phase, at_phase
             )
-            turn = new_index(tap.name, add(apply("floordiv", sub(tap.extent, ONE), stride), ONE))
+            turn = new_index(tap.name, ceildiv(tap.extent, stride))
             own = add(phase, mul(turn, stride))
             rest = filtered(whole, [each for each in tests if each is not test])
             values = _quotients(rest, index, remainder, add(pixel, mul(sign, turn)), ZERO)

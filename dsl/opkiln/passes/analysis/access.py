@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import lru_cache
 
-from opkiln.ir.expressions import Checked, Expr, Load, Tensor, walk
+from opkiln.ir.conditions import bare
+from opkiln.ir.expressions import Apply, Checked, Expr, Index, Load, Tensor, walk
 from opkiln.ir.program import Block, Op, Repeat, Statement, blocks
 
 
@@ -63,3 +64,9 @@ def counters(body: tuple[Statement, ...]) -> frozenset[Expr]:
 
 def mentions(expr: Expr, nodes: frozenset[Expr]) -> bool:
     return bool(nodes) and not nodes.isdisjoint(walk(expr))
+
+
+def quotients_of(index: Index, *exprs: Expr) -> list[Apply]:
+    """The nodes that divide an index as it stands, such as `h // 4`."""
+    divisions = (node for node in walk(*exprs) if isinstance(node, Apply) and node.operation == "floordiv")
+    return [node for node in divisions if bare(node.operands[0]) is index]

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from opkiln.ir.build import ONE, ZERO, apply, join, rank, rewriter, substitute
-from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import (
     TRUE,
     Apply,
@@ -28,7 +27,7 @@ from opkiln.ir.expressions import (
 from opkiln.ir.polynomials import collected
 from opkiln.ir.program import Block, Op
 from opkiln.ir.prover import Prover, largest
-from opkiln.passes.analysis.access import roots
+from opkiln.passes.analysis.access import quotients_of, roots
 from opkiln.passes.analysis.cost import is_heavy, loop_indices, reductions
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.analysis.softmax import Softmax, has_weights, softmax_in
@@ -193,11 +192,7 @@ def _share(index: Index, *operands: Expr) -> Expr | None:
     """How many neighbours along an index have the same operands; 0 for all, and None for none."""
     if not any(index in each.free for each in operands):
         return ZERO
-    quotients = [
-        node
-        for node in walk(*operands)
-        if isinstance(node, Apply) and node.operation == "floordiv" and bare(node.operands[0]) is index
-    ]
+    quotients = quotients_of(index, *operands)
     divisors = {node.operands[1] for node in quotients}
     apart = replacing(dict.fromkeys(quotients, ZERO))
     if index.vector or len(divisors) != 1 or any(index in apart(each).free for each in operands):

@@ -5,7 +5,7 @@ Attention's scores are such values. They are computed again for each band, so me
 
 from __future__ import annotations
 
-from opkiln.ir.build import ONE, add, apply, join, mul, sub
+from opkiln.ir.build import ONE, add, apply, ceildiv, join, mul, sub
 from opkiln.ir.expressions import Expr, Index, Load, Symbol, integer, new_index, walk
 from opkiln.ir.program import Block, Repeat
 from opkiln.ir.types import INT
@@ -41,7 +41,7 @@ def _loop(block: Block, row: Index, others: list[Index], facts: Facts) -> tuple[
     rows = apply("max", apply("floordiv", _ELEMENTS, apply("max", width, ONE)), _FEWEST_ROWS)
     rows = facts.define("band_rows", rows)
     band = Symbol(INT, facts.temps.new("band", INT, ONE).name)
-    first, count = mul(band, rows), add(apply("floordiv", sub(row.extent, ONE), rows), ONE)
+    first, count = mul(band, rows), ceildiv(row.extent, rows)
     member = new_index(row.name, apply("min", rows, sub(row.extent, first)))
     indices = (member if index is row else index for index in block.indices)
     loop = Repeat(band, count, (rewrite(block, assigning({row: add(member, first)}), indices),))

@@ -9,7 +9,22 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from opkiln.ir.build import ONE, ZERO, add, apply, extents, items, join, mul, rank, rewriter, select, sub, substitute
+from opkiln.ir.build import (
+    ONE,
+    ZERO,
+    add,
+    apply,
+    ceildiv,
+    extents,
+    items,
+    join,
+    mul,
+    rank,
+    rewriter,
+    select,
+    sub,
+    substitute,
+)
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Expr, Index, Load, integer, new_index
 from opkiln.ir.polynomials import collected, linear
 from opkiln.passes.analysis.conditions import negate
@@ -212,7 +227,7 @@ class Gather:
             size = step(looped, other)
             if self._facts.shapes.same(size, looped.extent):
                 return ONE
-            return looped.extent if size is ONE else add(apply("floordiv", sub(looped.extent, ONE), size), ONE)
+            return looped.extent if size is ONE else ceildiv(looped.extent, size)
 
         def values(looped: Index, other: Index, turn: Expr) -> dict[Index, Expr]:
             size = step(looped, other)

@@ -10,7 +10,8 @@ from functools import cache
 
 from opkiln.ir.build import apply, rebuild, select
 from opkiln.ir.conditions import bare
-from opkiln.ir.expressions import Apply, Const, Convert, Expr, walk
+from opkiln.ir.expressions import Apply, Expr, walk
+from opkiln.passes.editing import is_literal_zero
 from opkiln.passes.gradients.binding import Change
 
 
@@ -29,10 +30,10 @@ def choices_at_kinks() -> Change:
                 a.on_host or b.on_host
             ):
                 bound, value = (a, b) if a.on_host else (b, a)
-                if _is_zero(bound) and bare(value) in folded:
+                if is_literal_zero(bound) and bare(value) in folded:
                     return apply(kind, visit(value), bound)
                 value = visit(value, frozenset(), True)
-                test = "le" if kind == "max" and _is_zero(bound) and not clamped else "lt"
+                test = "le" if kind == "max" and is_literal_zero(bound) and not clamped else "lt"
                 return select(apply(test, *((value, bound) if kind == "max" else (bound, value))), bound, value)
             case Apply(operation="mul" | "div", operands=(a, b)) if a.on_host or b.on_host:
                 return rebuild(node, lambda child: visit(child, folded))
@@ -43,8 +44,3 @@ def choices_at_kinks() -> Change:
 
 def _is(node: Expr, operation: str) -> bool:
     return isinstance(node, Apply) and node.operation == operation
-
-
-def _is_zero(node: Expr) -> bool:
-    node = bare(node)
-    return _is_zero(node.value) if isinstance(node, Convert) else isinstance(node, Const) and node.value == 0

@@ -10,11 +10,11 @@ from dataclasses import replace
 
 from opkiln.ir import build
 from opkiln.ir.conditions import bare, conjuncts
-from opkiln.ir.expressions import TRUE, Apply, Checked, Const, Convert, Expr, Rare, Reduce
+from opkiln.ir.expressions import TRUE, Apply, Checked, Convert, Expr, Rare, Reduce
 from opkiln.ir.products import is_product
 from opkiln.ir.types import TRUTH
 from opkiln.passes.analysis.access import can_raise
-from opkiln.passes.editing import zero
+from opkiln.passes.editing import is_literal_zero, zero
 
 
 def zero_filled(term: Expr, summed: frozenset[Expr]) -> Expr:
@@ -24,7 +24,7 @@ def zero_filled(term: Expr, summed: frozenset[Expr]) -> Expr:
 
 def _filled(term: Expr, tests: list[Expr], summed: frozenset[Expr]) -> Expr | None:
     match bare(term):
-        case Apply(operation="select", operands=(test, value, otherwise)) if _is_zero(otherwise):
+        case Apply(operation="select", operands=(test, value, otherwise)) if is_literal_zero(otherwise):
             more = [each if holds else build.apply("not", each) for each, holds in conjuncts(test)]
             return _filled(value, [*tests, *more], summed)
         case Convert(value=value) as conversion if conversion.type.wide == conversion.type:
@@ -48,8 +48,3 @@ def mended(given: Expr, total: Reduce) -> Expr:
         return given
     again = build.rewriter(lambda node: node.value if isinstance(node, Checked) else node)(total)
     return build.select(Rare(TRUTH, "is_spoilt", build.apply("ne", given, given)), again, given)
-
-
-def _is_zero(value: Expr) -> bool:
-    value = bare(value)
-    return _is_zero(value.value) if isinstance(value, Convert) else isinstance(value, Const) and value.value == 0

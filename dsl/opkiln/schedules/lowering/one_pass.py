@@ -105,8 +105,8 @@ def lower_parts(found: OnePass, checked: Block, window: tuple[Expr, Expr]) -> Pa
         {name: lowering.lower(value) for name, value in values.items()},
         {**given, **{name: lowering.index(each) for name, each in indices.items()}},
     )
-    addresses = {f"{name}_address": _address(parts.lines.get(name)) for name in ("right", "value")}
-    return replace(parts, values=parts.values | addresses)
+    parts.values.update({f"{name}_address": _address(parts.lines.get(name)) for name in ("right", "value")})
+    return parts
 
 
 def _address(read: Read | None) -> Expr:

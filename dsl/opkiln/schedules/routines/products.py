@@ -44,19 +44,20 @@ def share(product: Product) -> int:
 
 def factors_frame(library: Library, product: Product, for_units: bool) -> str:
     """The name of the variant of `frames/factors` that the product needs."""
+    is_read = [for_units and bool(product.reads(side)) for side in (0, 1)]
     sides = {
         name: {
             "affines": list(product.affines(side).values()),
             "count": len(factors),
             "is_bounded": bool(product.bounds(side)),
-            "is_read": for_units and bool(product.reads(side)),
+            "is_read": is_read[side],
         }
         for side, (name, factors) in enumerate(zip(SIDES, product.factors, strict=True))
     }
     moving = (
         "".join("m" if moves else "s" for moves in product.affines(side).values())
         + "_bounded" * bool(product.bounds(side))
-        + "_read" * (for_units and bool(product.reads(side)))
+        + "_read" * is_read[side]
         for side in (0, 1)
     )
     variant = "factors_" + "_by_".join(moving)
