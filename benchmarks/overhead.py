@@ -135,6 +135,12 @@ def host_calls() -> dict[str, Callable[[], object]]:
     }
 
 
+def cuda_calls() -> dict[str, Callable[[], object]]:
+    x, y, wrapped = torch.arange(64.0, device="cuda"), torch.ones(64, device="cuda"), wrap(opkiln.ops.add)
+    torch.testing.assert_close(wrapped(x, y), x + y)
+    return {"torch's own add": lambda: torch.add(x, y), "wrapped call": lambda: wrapped(x, y)}
+
+
 def measure(calls: Mapping[str, Callable[[], object]], wait: Callable[[], None], each: bool) -> dict[str, list[float]]:
     """Microseconds per call in each round, waiting after each call or only after the round's last."""
     times: dict[str, list[float]] = {name: [] for name in calls}
@@ -211,6 +217,8 @@ def main() -> None:
     report("A launch and a wait", measure(calls, device.queue.finish, each=True))
     report(f"{RECORDED_CALLS} launches and a wait", measure(replays(device), device.queue.finish, each=True))
     report("In the host's memory", measure(host_calls(), lambda: None, each=False))
+    if torch.cuda.is_available():
+        report("On torch's CUDA tensors", measure(cuda_calls(), torch.cuda.synchronize, each=False))
     first_calls(device)
 
 

@@ -91,7 +91,7 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(Block(operators, settings.heads, width) for _ in range(settings.layers))
         self.before_head, self.head = nn.Parameter(torch.ones(width)), nn.Linear(width, BYTES, bias=False)
         angles = torch.outer(torch.arange(settings.length), 1e4 ** (-torch.arange(0, size, 2) / size)).repeat(1, 2)
-        self.cosine, self.sine = angles.cos(), angles.sin()
+        self.cosine, self.sine = nn.Buffer(angles.cos()), nn.Buffer(angles.sin())
 
     def forward(self, text: Tensor) -> Tensor:
         """The mean loss of guessing each byte from those before it."""
@@ -107,14 +107,14 @@ class Run(NamedTuple):
     seconds_per_step: float
     # What autograd keeps for the backward pass, weights included.
     saved_bytes: int
-    # Of the whole process, with its compilers.
+    # Of the whole process, with its compilers; or on a GPU, of its tensors.
     peak_bytes: int
 
 
-def train(kind: str, text: bytes, settings: Settings) -> Run:
+def train(kind: str, text: bytes, settings: Settings, device: str = "cpu") -> Run:
     operators = from_specs() if kind == OURS else in_torch()
     torch.manual_seed(0)
-    model = Transformer(operators, settings)
+    model = Transformer(operators, settings).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     forward = torch.compile(model, fullgraph=True) if kind == COMPILED else model
     windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, settings.length + 1, 1)
@@ -125,7 +125,7 @@ def train(kind: str, text: bytes, settings: Settings) -> Run:
         return tensor.detach()
 
     for starts in torch.randint(len(windows), (settings.steps, settings.batch)):
-        batch, start = windows[starts].long(), time.perf_counter()
+        batch, start = windows[starts].to(device, torch.long), time.perf_counter()
         saved.clear()
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             loss = forward(batch)
@@ -135,6 +135,7 @@ def train(kind: str, text: bytes, settings: Settings) -> Run:
         losses.append(loss.item())
         times.append(time.perf_counter() - start)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = torch.cuda.max_memory_allocated() if device == "cuda" else peak
     return Run(losses, statistics.median(times), sum(saved.values()), peak)
 
 
@@ -161,11 +162,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("text", nargs="?", type=Path, help="a file to learn from (default: Python's help topics)")
     for each in fields(Settings):
         parser.add_argument(f"--{each.name.replace('_', '-')}", type=int, default=each.default)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which needs a C++ compiler")
     options = parser.parse_args(arguments)
     sizes = {each.name: getattr(options, each.name) for each in fields(Settings)}
     if min(sizes.values()) < 1 or options.head_size % 2:
         parser.error("each size must be at least 1, and the size of a head must be even")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch finds no CUDA device")
     try:
         text = options.text.read_bytes() if options.text else "\n".join(topics.values()).encode()
         if len(text) <= options.length:
@@ -173,7 +177,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # A process for each run, so that each has a peak of its own.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
             kinds = (OURS, EAGER) if options.no_compile else (OURS, EAGER, COMPILED)
-            runs = {kind: pool.submit(train, kind, text, Settings(**sizes)).result() for kind in kinds}
+            runs = {kind: pool.submit(train, kind, text, Settings(**sizes), options.device).result() for kind in kinds}
     except (OSError, opkiln.Error) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -37,7 +37,9 @@ def _capped(length: int) -> Job:
     return Job(specs("language_model").capped, arrays, {"torch": peer}, 1e-4)
 
 
-def workloads() -> list[Workload]:
+def workloads(gpu: bool) -> list[Workload]:
+    if gpu:
+        return []  # They are in `halves`.
     rows = [
         Workload(f"`attention`, {length:,} x {size}{', causal' * causal}", partial(_library, length, size, causal), 1.0)
         for length in (1024, 4096, 16384)

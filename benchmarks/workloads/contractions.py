@@ -72,20 +72,20 @@ def _mixed(dtype: Any) -> Job:
     return Job(specs("language_model").wmix, {"x": x, "w": w}, peers, TOLERANCE)
 
 
-def _bytes() -> Job:
-    x, w, scale = normal(1, INPUTS), _codes(np.int8, OUTPUTS, INPUTS), normal(OUTPUTS)
+def _bytes(outputs: int = OUTPUTS, inputs: int = INPUTS) -> Job:
+    x, w, scale = normal(1, inputs), _codes(np.int8, outputs, inputs), normal(outputs)
     peers = {"NumPy": lambda: x @ w.astype(np.float32).T * scale}
     return Job(specs("language_model").w8, {"x": x, "w": w, "scale": scale}, peers, TOLERANCE)
 
 
-def _nibbles(name: str, rows: int, beside_floats: bool = False) -> Job:
-    x, w = normal(rows, INPUTS), _codes(np.uint8, OUTPUTS, INPUTS // BLOCK, BLOCK // 2)
-    scale = normal(OUTPUTS, INPUTS // BLOCK).astype(np.float16)
+def _nibbles(name: str, rows: int, outputs: int = OUTPUTS, inputs: int = INPUTS, beside_floats: bool = False) -> Job:
+    x, w = normal(rows, inputs), _codes(np.uint8, outputs, inputs // BLOCK, BLOCK // 2)
+    scale = normal(outputs, inputs // BLOCK).astype(np.float16)
     reference = matmul_n_bits(x, w, scale.astype(np.float32))
     if name == "dense_4bit":
         op, arguments = ops.dense_4bit, {"x": x, "w": w, "scales": scale.astype(np.float32)}
     elif name == "w4":
-        op, arguments = specs("language_model").w4, {"x": x, "w": w.reshape(OUTPUTS, -1), "scale": scale}
+        op, arguments = specs("language_model").w4, {"x": x, "w": w.reshape(outputs, -1), "scale": scale}
     else:
         # A byte of this layout has the weights of elements j and j + 16.
         halves = x.reshape(rows, -1, BLOCK // 2, 2).swapaxes(2, 3).reshape(rows, -1, BLOCK)
@@ -166,7 +166,7 @@ def _narrow_weights() -> Iterator[Workload]:
         yield Workload(f"`wmix`, `{name}` weights, 1 row", partial(_mixed, dtype), 0.8, against_copy=True)
     yield Workload("`w8`, 1 row", _bytes, 0.8, against_copy=True)
     for name in ("w4", "w4b", "dense_4bit"):
-        yield Workload(f"`{name}` beside `f32` weights", partial(_nibbles, name, 1, True), 3.0)
+        yield Workload(f"`{name}` beside `f32` weights", partial(_nibbles, name, 1, beside_floats=True), 3.0)
         for rows in (1, 64):
             yield Workload(f"`{name}`, {rows} against 14,336 x 4,096", partial(_nibbles, name, rows), 0.8)
 
@@ -191,5 +191,12 @@ def _convolutions() -> Iterator[Workload]:
     yield Workload("`depthwise`, 8 bits", _depthwise_codes, 0.8)
 
 
-def workloads() -> list[Workload]:
-    return [*_products(), *_narrow_weights(), *_convolutions()]
+def workloads(gpu: bool) -> list[Workload]:
+    if not gpu:
+        return [*_products(), *_narrow_weights(), *_convolutions()]
+    # Its other products are in `halves`. This layer, of Llama 3 70B, is larger than its cache.
+    jobs = {"w8": _bytes, **{name: partial(_nibbles, name, 1) for name in ("w4", "w4b", "dense_4bit")}}
+    return [
+        Workload(f"`{name}`, 1 against 28,672 x 8,192", partial(job, 28672, 8192), 0.7, against_copy=True)
+        for name, job in jobs.items()
+    ]

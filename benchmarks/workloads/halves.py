@@ -5,40 +5,31 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from benchmarks.workloads.workload import Job, Workload, normal, specs
+from benchmarks.workloads.workload import FLOATS, Job, Workload, as_tensor, normal, specs
 from opkiln import ops
-
-# For each type: NumPy's, torch's, and four units in the last place, since both results are rounded.
-_TYPES: dict[str, tuple[Any, torch.dtype, float]] = {
-    "f16": (np.float16, torch.float16, 2.0**-8),
-    "bf16": (ml_dtypes.bfloat16, torch.bfloat16, 2.0**-5),
-}
 
 
 @dataclass(frozen=True)
 class Setting:
     type: str
-    # Where the peers run. Tests have them on the CPU and not compiled, and divide long sizes by `shrink`.
-    place: str = "cuda"
+    # Tests do not compile the peers, and divide long sizes by `shrink`.
     compile: Callable[[Any], Any] = torch.compile
     shrink: int = 1
 
     def data(self, *shapes: tuple[int, ...]) -> tuple[list[Any], list[torch.Tensor]]:
         """The same values as arrays and as tensors."""
-        ours, theirs, _ = _TYPES[self.type]
         short = [[size // self.shrink if size > 128 else size for size in shape] for shape in shapes]
-        arrays = [normal(*shape, seed=seed).astype(ours) for seed, shape in enumerate(short)]
-        return arrays, [torch.from_numpy(each.astype(np.float32)).to(self.place, theirs) for each in arrays]
+        arrays = [normal(*shape, seed=seed).astype(FLOATS[self.type][0]) for seed, shape in enumerate(short)]
+        return arrays, list(map(as_tensor, arrays))
 
     def job(self, op: Any, arguments: dict[str, Any], name: str, peer: Callable[[], Any]) -> Job:
-        return Job(op, arguments, {name: peer}, _TYPES[self.type][2], lambda: peer().double().cpu())
+        return Job(op, arguments, {name: peer}, FLOATS[self.type][1])
 
 
 def _matmul(setting: Setting, rows: int, depth: int, columns: int) -> Job:
@@ -61,20 +52,23 @@ def _gated(setting: Setting) -> Job:
 
 def _bytes(setting: Setting) -> Job:
     a, b = np.random.default_rng(0).integers(-128, 128, (2, *[4096 // setting.shrink] * 2), np.int8)
-    peer = partial(torch._int_mm, torch.from_numpy(a).to(setting.place), torch.from_numpy(b).to(setting.place).T)
-    return Job(specs("contractions").byte_product, {"a": a, "b": b}, {"torch": peer}, 0, lambda: peer().cpu())
+    peer = partial(torch._int_mm, as_tensor(a), as_tensor(b).T)
+    return Job(specs("contractions").byte_product, {"a": a, "b": b}, {"torch": peer})
 
 
-def _convolution(setting: Setting, channels: int, side: int, layout: str) -> Job:
-    (x, w), tensors = setting.data((max(32 // setting.shrink, 1), channels, side, side), (channels, channels, 3, 3))
+def _convolution(
+    setting: Setting, name: str, layout: str, image: tuple[int, ...], filters: tuple[int, ...], options: dict[str, int]
+) -> Job:
+    (x, w), tensors = setting.data((max(image[0] // setting.shrink, 1), *image[1:]), filters)
     if layout == "NHWC":
-        x, tensors = np.moveaxis(x, 1, -1).copy(), [each.to(memory_format=torch.channels_last) for each in tensors]
+        x, tensors = np.moveaxis(x, 1, -1).copy(), [each.movedim(1, -1).contiguous().movedim(-1, 1) for each in tensors]
 
     def peer() -> torch.Tensor:
-        y = functional.conv2d(tensors[0], tensors[1], padding=1)
+        y: torch.Tensor = getattr(functional, name)(*tensors, padding=1, **options)
         return y.movedim(1, -1) if layout == "NHWC" else y
 
-    return setting.job(ops.conv2d, {"x": x, "w": w, "pad": 1, "layout": layout}, "torch", peer)
+    arguments = {"x": x, "w": w, "pad": (1,) * 2 * (len(image) - 2), "layout": layout, **options}
+    return setting.job(getattr(ops, name), arguments, "torch", peer)
 
 
 def _attention(setting: Setting, queries: int, keys: int, size: int, causal: bool, flash: bool) -> Job:
@@ -96,12 +90,50 @@ def _flexible(setting: Setting, cap: float, window: int) -> Job:
     (q, k, v), tensors = setting.data(*[(1, max(16 // setting.shrink, 1), 4096, 64)] * 3)
     window //= setting.shrink
     mask = create_block_mask(
-        lambda b, h, i, j: (j <= i) & (i - j <= window), None, None, *[q.shape[2]] * 2, setting.place
+        lambda b, h, i, j: (j <= i) & (i - j <= window), None, None, *[q.shape[2]] * 2, tensors[0].device
     )
     score = (lambda score, b, h, i, j: cap * torch.tanh(score / cap)) if cap else None
     peer = partial(setting.compile(flex_attention), *tensors, score_mod=score, block_mask=mask)
     arguments = {"q": q, "k": k, "v": v, "causal": True, "span": (window, -1), "cap": cap}
     return setting.job(ops.attention, arguments, "FlexAttention", peer)
+
+
+def _as_written(setting: Setting, name: str, queries: int, keys: int, groups: int, size: int) -> Job:
+    (q, k, v), tensors = setting.data((queries, 32, size), *[(keys, groups, size)] * 2)
+    heads = [each.transpose(0, 1)[None] for each in tensors]
+
+    def peer() -> torch.Tensor:
+        return functional.scaled_dot_product_attention(*heads, is_causal=queries > 1, enable_gqa=True)[0].transpose(
+            0, 1
+        )
+
+    return setting.job(getattr(specs("language_model"), name), {"q": q, "k": k, "v": v}, "torch", peer)
+
+
+def _capped(setting: Setting) -> Job:
+    (q, k, v), tensors = setting.data(*[(max(16 // setting.shrink, 1), 4096, 64)] * 3)
+    mask = create_block_mask(lambda b, h, i, j: j <= i, None, None, *[q.shape[1]] * 2, tensors[0].device)
+    flexible = partial(setting.compile(flex_attention), *(each[None] for each in tensors), block_mask=mask)
+
+    def peer() -> Any:
+        return flexible(score_mod=_cap_at_30)[0]
+
+    return setting.job(specs("language_model").capped, {"q": q, "k": k, "v": v}, "FlexAttention", peer)
+
+
+def _cap_at_30(score: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+    return 30 * torch.tanh(score / 30)
+
+
+_CONVOLUTIONS: list[tuple[Any, ...]] = [
+    *(
+        (f"3x3, {channels} channels", "conv2d", 0.7, (32, channels, side, side), (channels, channels, 3, 3), {})
+        for channels, side in ((64, 56), (128, 28), (256, 14), (512, 7))
+    ),
+    ("depthwise, 128 channels", "conv2d", 0.8, (64, 128, 56, 56), (128, 1, 3, 3), {"groups": 128}),
+    ("4x4, stride 2", "conv_transpose2d", 0.8, (32, 128, 32, 32), (128, 64, 4, 4), {"stride": 2}),
+    ("3x3x3", "conv3d", 0.8, (8, 32, 16, 32, 32), (32, 32, 3, 3, 3), {}),
+]
 
 
 def rows(setting: Setting) -> Iterator[Workload]:
@@ -114,8 +146,8 @@ def rows(setting: Setting) -> Iterator[Workload]:
         yield row(f"`dense`, {count:,} against 14,336 x 4,096", 0.9, _dense, count, 14336, 4096)
     yield row("`geglu`, 2,048 rows against 2 x 8,192 x 4,096", 1.0, _gated)
     for layout in ("NCHW", "NHWC"):
-        for channels, side in ((64, 56), (128, 28), (256, 14), (512, 7)):
-            yield row(f"`conv2d`, 3x3, {channels} channels, {layout}", 0.7, _convolution, channels, side, layout)
+        for label, name, goal, *shapes in _CONVOLUTIONS:
+            yield row(f"`{name}`, {label}, {layout}", goal, _convolution, name, layout, *shapes)
     for length in (1024, 4096, 16384):
         for size in (64, 128):
             for causal in (False, True):
@@ -125,9 +157,13 @@ def rows(setting: Setting) -> Iterator[Workload]:
     yield row("`attention`, one token, 16,384 x 128", 1.0, _attention, 1, 16384, 128, False, False)
     yield row("`attention` with a cap, 4,096 x 64", 1.0, _flexible, 30.0, 4096)
     yield row("`attention` with a window, 4,096 x 64", 1.0, _flexible, 0.0, 1024)
+    yield row("`capped`, 4,096 x 64", 1.0, _capped)
+    for name in ("attend", "attend2"):
+        yield row(f"`{name}`, 4,096 x 128", 0.8, _as_written, name, 4096, 4096, 8, 128)
+        yield row(f"`{name}`, one token, 32,768 x 128", 1.0, _as_written, name, 1, 32768, 8, 128)
     if setting.type == "f16":
         yield Workload("`i8` product, 4,096 cubed", partial(_bytes, setting), 0.8)
 
 
-def workloads() -> list[Workload]:
-    return [each for name in _TYPES for each in rows(Setting(name))]
+def workloads(gpu: bool) -> list[Workload]:
+    return [each for name in ("f16", "bf16") for each in rows(Setting(name))] if gpu else []

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.workloads.workload import Job, Workload, normal, specs
+from benchmarks.workloads.workload import Job, Workload, as_tensor, normal, specs
 from opkiln import ops
 
 
@@ -44,10 +44,10 @@ def _selective_scan(batch: int, length: int, width: int, states: int) -> Job:
         "Bm": normal(batch, length, states),
         "C": normal(batch, length, states, seed=1),
     }
-    u, dt, a, b, c = map(torch.from_numpy, arguments.values())
+    u, dt, a, b, c = map(as_tensor, arguments.values())
 
     def peer() -> torch.Tensor:
-        h, rows = torch.zeros(batch, width, states), []
+        h, rows = u.new_zeros(batch, width, states), []
         for t in range(length):
             h = torch.exp(dt[:, t, :, None] * a) * h + (dt[:, t] * u[:, t])[:, :, None] * b[:, t, None]
             rows.append((h * c[:, t, None]).sum(-1))
@@ -58,25 +58,25 @@ def _selective_scan(batch: int, length: int, width: int, states: int) -> Job:
 
 def _fft(rows: int, length: int) -> Job:
     re, im = normal(rows, length), normal(rows, length, seed=1)
-    signal = torch.from_numpy(re + 1j * im)
+    signal = as_tensor(re + 1j * im)
 
     def expected() -> tuple[Any, Any]:
-        spectrum = np.fft.fft(signal.numpy().astype(np.complex128))
+        spectrum = np.fft.fft((re + 1j * im).astype(np.complex128))
         return spectrum.real, spectrum.imag
 
     return Job(ops.fft, {"re": re, "im": im}, {"torch": partial(torch.fft.fft, signal)}, 1e-5, expected)
 
 
-def workloads() -> list[Workload]:
+def workloads(gpu: bool) -> list[Workload]:
     rows = []
-    for shape in ((4, 2048, 768), (1, 20_000, 256), (8, 1000, 1000)):
+    for shape in ((4, 2048, 768), (1, 20_000, 256), (8, 1000, 1000), *[(16, 1024, 2048)] * gpu):
         sizes = " x ".join(f"{size:,}" for size in shape)
         rows.append(Workload(f"`scan`, {sizes}", partial(_scan, *shape), 0.7, against_copy=True))
         rows.append(Workload(f"`scan_back`, {sizes}", partial(_scan_back, *shape), 0.7, against_copy=True))
-    for length in (512, 5120):
+    for length in (512,) if gpu else (512, 5120):
         label = f"`selective_scan`, 2 x {length:,} x 768 x 16"
         rows.append(Workload(label, partial(_selective_scan, 2, length, 768, 16), 10.0))
     for length in (256, 512, 1000, 1024, 2048, 4096):
-        count = (1 << 21) // length
+        count = (1 << (24 if gpu else 21)) // length
         rows.append(Workload(f"`fft`, {count:,} rows of {length:,}", partial(_fft, count, length), 0.7))
     return rows

@@ -34,10 +34,15 @@ def _swap_channels(height: int, width: int) -> Job:
     return Job(specs("rotary").swap_channels, {"x": x}, {"NumPy": lambda: x[..., ::-1]})
 
 
-def workloads() -> list[Workload]:
+def workloads(gpu: bool) -> list[Workload]:
+    goal = 0.9 if gpu else 0.7
     rows = [
-        Workload(f"`{name}`, {length:,} x {_HEADS} x {_SIZE}", partial(_rotary, name, length), 0.7, against_copy=True)
-        for length in (400, 4000)
+        Workload(f"`{name}`, {length:,} x {_HEADS} x {_SIZE}", partial(_rotary, name, length), goal, against_copy=True)
+        for length in ((8000,) if gpu else (400, 4000))
         for name in ("rope", "rope_table", "halves", "pairs", "partners")
     ]
-    return [*rows, Workload("`swap_channels`, 2,160 x 3,840", partial(_swap_channels, 2160, 3840), 0.7, True)]
+    height, width = (4320, 7680) if gpu else (2160, 3840)
+    return [
+        *rows,
+        Workload(f"`swap_channels`, {height:,} x {width:,}", partial(_swap_channels, height, width), 0.7, True),
+    ]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.workloads.workload import Job, Workload, normal, specs
+from benchmarks.workloads.workload import Job, Workload, as_tensor, normal, specs
 from opkiln import ops
 
 
@@ -15,37 +15,49 @@ def _integers(high: int, *shape: int, dtype: str = "i8") -> Any:
     return np.random.default_rng([high, *shape]).integers(0, high, shape).astype(dtype)
 
 
+def _deterministic(peer: Callable[[], Any]) -> Callable[[], Any]:
+    def run() -> Any:
+        torch.use_deterministic_algorithms(True)
+        try:
+            return peer()
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    return run
+
+
 def _embed_back(op: Callable[[], Any], tokens: int, words: int, width: int) -> Job:
     g, ids = normal(tokens, width), np.random.default_rng(0).zipf(1.2, tokens) % words
-    gradient, indices = torch.from_numpy(g), torch.from_numpy(ids)
-    peers = {"torch": lambda: torch.zeros(words, width).index_add_(0, indices, gradient)}
+    gradient, indices = as_tensor(g), as_tensor(ids)
+    peers = {"torch": _deterministic(lambda: gradient.new_zeros(words, width).index_add_(0, indices, gradient))}
     return Job(op(), {"g": g, "ids": ids, "V": words}, peers, 1e-4)
 
 
 def _scatter_add(count: int, bins: int) -> Job:
     x, indices, updates = normal(bins), _integers(bins, count), normal(count)
-    tensors = list(map(torch.from_numpy, (x, indices, updates)))
-    peers = {"torch": lambda: tensors[0].index_add(0, tensors[1], tensors[2])}
+    tensors = list(map(as_tensor, (x, indices, updates)))
+    peers = {"torch": _deterministic(lambda: tensors[0].index_add(0, tensors[1], tensors[2]))}
     return Job(ops.scatter_add, {"x": x, "indices": indices, "updates": updates}, peers, 1e-4)
 
 
 def _weighted(count: int, bins: int) -> Job:
     keys, weights = _integers(bins, count), normal(count)
-    tensors = list(map(torch.from_numpy, (keys, weights)))
+    tensors = list(map(as_tensor, (keys, weights)))
     peers = {"torch": lambda: torch.bincount(*tensors, minlength=bins)}
+    if tensors[0].is_cuda:
+        # There `bincount` has no deterministic form for weights.
+        peers = {"torch": _deterministic(lambda: tensors[1].new_zeros(bins).index_add_(0, *tensors))}
     return Job(specs("scans").weighted_histogram, {"keys": keys, "weights": weights, "bins": bins}, peers, 1e-4)
 
 
 def _bincount(count: int, bins: int, dtype: str) -> Job:
     x = _integers(bins, count, dtype=dtype)
-    return Job(
-        ops.bincount, {"x": x, "bins": bins}, {"torch": partial(torch.bincount, torch.from_numpy(x), None, bins)}
-    )
+    return Job(ops.bincount, {"x": x, "bins": bins}, {"torch": partial(torch.bincount, as_tensor(x), None, bins)})
 
 
 def _equalize(height: int, width: int) -> Job:
     x = np.clip(normal(height, width) * 30 + 120, 0, 255).astype(np.uint8)
-    image = torch.from_numpy(x)
+    image = as_tensor(x)
 
     def peer() -> torch.Tensor:
         cdf = torch.bincount(image.view(-1), minlength=256).cumsum(0)
@@ -59,12 +71,12 @@ def _equalize(height: int, width: int) -> Job:
 
 def _cumsum(axis: int, *shape: int) -> Job:
     x = normal(*shape)
-    return Job(ops.cumsum, {"x": x, "axis": axis}, {"torch": partial(torch.cumsum, torch.from_numpy(x), axis)}, 1e-4)
+    return Job(ops.cumsum, {"x": x, "axis": axis}, {"torch": partial(torch.cumsum, as_tensor(x), axis)}, 1e-4)
 
 
 def _spelled(name: str, peer: Callable[[torch.Tensor], Any], *shape: int) -> Job:
     x = normal(*shape)
-    return Job(getattr(specs("scans"), name), {"x": x}, {"torch": partial(peer, torch.from_numpy(x))}, 1e-4)
+    return Job(getattr(specs("scans"), name), {"x": x}, {"torch": partial(peer, as_tensor(x))}, 1e-4)
 
 
 def _scan_fold(*shape: int) -> Job:
@@ -81,28 +93,28 @@ def _scan_fold(*shape: int) -> Job:
 
 def _sort(*shape: int) -> Job:
     x = normal(*shape)
-    values = torch.from_numpy(x)
+    values = as_tensor(x)
     return Job(ops.sort, {"x": x}, {"torch": lambda: torch.sort(values, stable=True).values})
 
 
 def _argsort(*shape: int) -> Job:
     x = normal(*shape)
-    return Job(ops.argsort, {"x": x}, {"torch": partial(torch.argsort, torch.from_numpy(x), stable=True)})
+    return Job(ops.argsort, {"x": x}, {"torch": partial(torch.argsort, as_tensor(x), stable=True)})
 
 
 def _top_k(k: int, *shape: int) -> Job:
     x = normal(*shape)
     order = np.argsort(-x, kind="stable")[..., :k]
-    peers = {"torch": partial(torch.topk, torch.from_numpy(x), k)}
+    peers = {"torch": partial(torch.topk, as_tensor(x), k)}
     return Job(ops.top_k, {"x": x, "k": k}, peers, expected=lambda: (np.take_along_axis(x, order, -1), order))
 
 
 def _ranks(x: torch.Tensor) -> torch.Tensor:
     order = torch.argsort(x, stable=True)
-    return torch.empty_like(order).scatter_(1, order, torch.arange(x.shape[1]).expand_as(order))
+    return torch.empty_like(order).scatter_(1, order, torch.arange(x.shape[1], device=x.device).expand_as(order))
 
 
-def workloads() -> list[Workload]:
+def workloads(gpu: bool) -> list[Workload]:
     rows: list[Workload] = []
 
     def add(name: str, goal: float, job: Callable[..., Job], *sizes: tuple[int, ...], of_copy: bool = False) -> None:
@@ -127,4 +139,9 @@ def workloads() -> list[Workload]:
     add("`sort`", 0.7, _sort, (64, 4096), (640, 4096), (20_000, 16), (4000, 64))
     add("`argsort`", 0.7, _argsort, (200_000,), (2_000_000,))
     add("ranks", 0.7, partial(_spelled, "ranks", _ranks), (64, 4096))
+    if gpu:
+        # These are larger than its cache.
+        add("`cumsum` of rows", 1.0, partial(_cumsum, -1), (8192, 4096))
+        add("`cumsum`", 1.0, partial(_cumsum, 0), (50_000_000,))
+        add("`scan_fold`", 0.7, _scan_fold, (16, 1024, 2048), of_copy=True)
     return rows

@@ -51,9 +51,9 @@ def _unsharp(height: int, width: int) -> Job:
     return Job(specs("vision").unsharp, {"x": x}, {"OpenCV": peer}, 1e-5)
 
 
-def workloads() -> list[Workload]:
+def workloads(gpu: bool) -> list[Workload]:
     return [
-        Workload(f"`{job.__name__[1:]}`, {height:,} x {width:,}", partial(job, height, width), 0.8)
-        for height, width in ((1080, 1920), (3418, 6070))
+        Workload(f"`{job.__name__[1:]}`, {height:,} x {width:,}", partial(job, height, width), 0.6 if gpu else 0.8, gpu)
+        for height, width in (((8640, 7680), (3418, 6070)) if gpu else ((1080, 1920), (3418, 6070)))
         for job in (_nv12_to_rgb, _gaussian5, _sobel, _median3, _unsharp)
     ]

@@ -7,7 +7,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
+import torch
 
 import opkiln
 from benchmarks.suite.torch_peer import cuda_stopwatch
@@ -16,6 +18,12 @@ from opkiln.calling import ReadyCall
 
 OURS = "opkiln"
 COPY = "copy"
+# NumPy's type, and the tolerance. For 16 bits that is four units in the last place, as both results are rounded.
+FLOATS: dict[str, tuple[Any, float]] = {
+    "f32": (np.float32, 1e-4),
+    "f16": (np.float16, 2.0**-8),
+    "bf16": (ml_dtypes.bfloat16, 2.0**-5),
+}
 
 
 @dataclass(frozen=True)
@@ -67,8 +75,36 @@ def normal(*shape: int, seed: int = 0) -> Any:
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
-def measure(workload: Workload, device: opkiln.Device, rounds: int, cpu_time: bool = False) -> Outcome:
-    job = workload.job()
+def as_tensor(array: Any) -> torch.Tensor:
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.as_tensor(array.view(np.int16)).view(torch.bfloat16)
+    return torch.as_tensor(array)
+
+
+@dataclass(frozen=True)
+class Contest:
+    """A job whose result is checked, and which is ready to be timed."""
+
+    calls: Sequence[ReadyCall]
+    stopwatches: Mapping[str, timing.Stopwatch]
+    # How long the first run of each took, with its builds.
+    first_seconds: Mapping[str, float]
+
+    def timed(self, rounds: int, cpu_time: bool = False) -> Outcome:
+        stopwatches = {name: _by_cpu_time(each) if cpu_time else each for name, each in self.stopwatches.items()}
+        timings = timing.interleave(stopwatches, rounds)
+        return Outcome(
+            timings,
+            min(timings.keys() - {OURS}, key=lambda name: timings[name].median),
+            sum(len(call.plan.kernels) for call in self.calls),
+            max(call.plan.workspace_bytes for call in self.calls),
+        )
+
+
+def prepare(workload: Workload, device: opkiln.Device) -> Contest:
+    """A job's `as_tensor` puts the peers' data on the same kind of device."""
+    with torch.device("cuda" if device.kind == "gpu" else "cpu"):
+        job = workload.job()
     calls, moved = [], 0
     for op, arguments in ((job.op, job.arguments), *job.then):
         arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
@@ -80,23 +116,18 @@ def measure(workload: Workload, device: opkiln.Device, rounds: int, cpu_time: bo
         for call in calls:
             call.run()
 
-    run()
+    first_seconds = {}
+    for name, first in {OURS: run, **({} if workload.against_copy else job.peers)}.items():
+        start = time.perf_counter()
+        first()
+        first_seconds[name] = time.perf_counter() - start
     _check([output.numpy() for call in calls for output in call.outputs], job)
     if workload.against_copy:
         rivals = {COPY: timing.copy_stopwatch(device, moved)}
     else:
         stopwatch = cuda_stopwatch if device.kind == "gpu" else timing.host_stopwatch
         rivals = {name: stopwatch(peer) for name, peer in job.peers.items()}
-    stopwatches = {OURS: timing.device_stopwatch(device, run), **rivals}
-    if cpu_time:
-        stopwatches = {name: _by_cpu_time(each) for name, each in stopwatches.items()}
-    timings = timing.interleave(stopwatches, rounds)
-    return Outcome(
-        timings,
-        min(rivals, key=lambda name: timings[name].median),
-        sum(len(call.plan.kernels) for call in calls),
-        max(call.plan.workspace_bytes for call in calls),
-    )
+    return Contest(calls, {OURS: timing.device_stopwatch(device, run), **rivals}, first_seconds)
 
 
 def _by_cpu_time(stopwatch: timing.Stopwatch) -> timing.Stopwatch:
@@ -112,6 +143,6 @@ def _by_cpu_time(stopwatch: timing.Stopwatch) -> timing.Stopwatch:
 def _check(results: Sequence[Any], job: Job) -> None:
     expected = (job.expected or next(iter(job.peers.values())))()
     for ours, theirs in zip(results, expected if isinstance(expected, tuple | list) else [expected], strict=True):
-        wanted = np.asarray(theirs, np.float64)
+        wanted = theirs.double().cpu().numpy() if isinstance(theirs, torch.Tensor) else np.asarray(theirs, np.float64)
         most = job.tolerance * np.abs(wanted).max(initial=0, where=np.isfinite(wanted))
         np.testing.assert_allclose(ours.astype(np.float64), wanted, rtol=0, atol=most)

@@ -1,18 +1,21 @@
-from importlib import import_module
-
 import pytest
 
 import opkiln
 from benchmarks.workloads import halves
-from benchmarks.workloads.__main__ import groups
-from benchmarks.workloads.workload import COPY, OURS, Job, Workload, measure, normal
+from benchmarks.workloads.running import groups, rows_of
+from benchmarks.workloads.workload import COPY, OURS, Job, Workload, normal, prepare
 from opkiln import ops
 
 X = normal(8, 16)
 
 
-def test_every_workload_has_a_label_of_its_own():
-    labels = [each.label for name in groups() for each in import_module(f"benchmarks.workloads.{name}").workloads()]
+def measure(workload, device, rounds):
+    return prepare(workload, device).timed(rounds)
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+def test_every_workload_has_a_label_of_its_own(gpu):
+    labels = [each.label for name in groups() for each in rows_of(name, gpu)]
     assert len(set(labels)) == len(labels) > len(groups())
 
 
@@ -32,8 +35,19 @@ def test_a_wrong_result_is_not_timed():
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize(
     "text",
-    ["4,001", "`dense`, 16 ", "geglu", "256 channels, NHWC", "1,024 x 64, causal, beside", "a cap", "window", "i8"],
+    [
+        "4,001",
+        "`dense`, 16 ",
+        "geglu",
+        "256 channels, NHWC",
+        "1,024 x 64, causal, beside",
+        "a cap",
+        "window",
+        "i8",
+        "capped",
+        "`attend`, one",
+    ],
 )
 def test_the_rows_for_a_gpu_agree_with_their_peers(text):
-    (workload,) = (each for each in halves.rows(halves.Setting("f16", "cpu", lambda f: f, 32)) if text in each.label)
+    (workload,) = (each for each in halves.rows(halves.Setting("f16", lambda f: f, 32)) if text in each.label)
     assert measure(workload, opkiln.device("cpu"), rounds=2).launches > 0

@@ -1,0 +1,110 @@
+"""Wrapped ops, recordings and the judge, on a real GPU."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import opkiln
+from opkiln import ops
+from opkiln.testing import check
+from opkiln.torch import wrap
+
+pytestmark = pytest.mark.cuda
+
+
+def normal(*shape, **options):
+    return torch.randn(*shape, device="cuda", generator=torch.Generator("cuda").manual_seed(sum(shape)), **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_views_give_torchs_values(dtype):
+    for x in normal(70, 130, dtype=dtype), normal(130, 70, dtype=dtype).T, normal(70, 130, dtype=dtype)[1:, 3::2]:
+        for _ in range(2):
+            torch.testing.assert_close(wrap(ops.softmax)(x), x.softmax(-1))
+
+
+def test_opcheck_and_gradcheck_pass():
+    x, weight = (normal(*shape, dtype=torch.float64, requires_grad=True) for shape in ((3, 8), (8,)))
+    torch.library.opcheck(wrap(ops.rms_norm), (x, weight))
+    assert torch.autograd.gradcheck(wrap(ops.rms_norm), (x, weight))
+
+
+def test_it_compiles_whole_with_dynamic_sizes():
+    compiled = torch.compile(lambda x: wrap(ops.softmax)(x * 2).square().sum(), fullgraph=True, dynamic=True)
+    for rows in (5, 9):
+        x = normal(rows, 40, requires_grad=True)
+        expected = torch.autograd.grad((x * 2).softmax(-1).square().sum(), x)
+        torch.testing.assert_close(torch.autograd.grad(compiled(x), x), expected)
+
+
+def test_a_call_keeps_its_place_on_a_side_stream():
+    x, side = torch.zeros(1000, device="cuda"), torch.cuda.Stream()
+    wrap(ops.tanh)(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(50_000_000)
+        y = wrap(ops.tanh)(x.add_(1))
+    side.synchronize()
+    torch.testing.assert_close(y, torch.ones_like(x).tanh())
+
+
+def test_a_graph_replays_it_and_a_later_call_raises_its_fault():
+    x, at, graph = normal(5, 12), torch.tensor([1, 2], device="cuda"), torch.cuda.CUDAGraph()
+    with pytest.raises(IndexError, match="gather"):
+        wrap(ops.gather)(x, at + 3)
+    wrap(ops.cumsum)(wrap(ops.gather)(x, at), -1)
+    with torch.cuda.graph(graph):
+        y = wrap(ops.cumsum)(wrap(ops.gather)(x, at), -1)
+    at += 2
+    graph.replay()
+    torch.testing.assert_close(y, x[3:].cumsum(-1))
+    at += 1
+    graph.replay()
+    torch.cuda.synchronize()
+    with pytest.raises(IndexError, match="earlier replay of a CUDA graph"):
+        wrap(ops.tanh)(x)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2e-3), (torch.bfloat16, 2e-2)])
+def test_matrix_units_give_torchs_values(dtype, tolerance):
+    q, k, v = normal(3, 2, 4, 333, 64, dtype=dtype)
+    expected = functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=True)
+    torch.testing.assert_close(wrap(ops.attention)(q, k, v, causal=True).double(), expected, atol=tolerance, rtol=0)
+    a, b = normal(2, 520, 520, dtype=dtype) / 5
+    for right in b, b.T, b[:, 1:]:
+        torch.testing.assert_close(wrap(ops.matmul)(a, right), (a.double() @ right.double()).to(dtype))
+
+
+def test_torch_takes_a_device_tensor_by_dlpack():
+    x = opkiln.device("cuda").tensor(np.arange(6, dtype=np.float32))
+    taken = torch.from_dlpack(ops.add(x, x))
+    assert taken.is_cuda
+    assert taken.tolist() == [0, 2, 4, 6, 8, 10]
+
+
+def test_a_recording_replays():
+    device = opkiln.device("cuda")
+    x = device.tensor(np.zeros(3, np.float32))
+    with device.record() as step:
+        ops.add(ops.add(x, 1), 2, out=x)
+    for _ in range(3):
+        step.run()
+    assert x.numpy().tolist() == [9, 9, 9]
+
+
+def test_the_judge_finds_work_that_is_left_on_another_stream():
+    side = torch.cuda.Stream()
+
+    def late(x):
+        y = torch.empty_like(x)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(20_000_000)
+            y.copy_(x.abs())
+        return y
+
+    options = {"tensors": "torch", "device": "cuda", "types": ["f32"], "examples": 10}
+    check(ops.abs, implementation=lambda x: x.abs(), **options)
+    with pytest.raises(AssertionError, match="stream"):
+        check(ops.abs, implementation=late, **options)
