@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pyopencl as cl
@@ -28,6 +28,8 @@ _TURN_SECONDS = 0.01
 _MOST_RUNS_A_TURN = 50
 # Work that takes longer than this is given three turns only.
 _SLOW_SECONDS = 0.3
+_BALLAST_BYTES = 128 << 20
+_MOST_FILLS = 500
 _COPY = "op copy(x: u32[N]) -> (y: u32[N]) {\n    y = x\n}\n"
 
 
@@ -86,9 +88,22 @@ def device_stopwatch(device: Device, run: Callable[[], object]) -> Stopwatch:
     if device.kind != "gpu" or device.queue is None:
         return host_stopwatch(run, device.wait)
 
-    def seconds_each(count: int) -> float:
-        # These keep the device busy while the host queues the runs that count.
+    def fill() -> Any:
+        return cl.enqueue_fill_buffer(device.queue, _ballast(device), np.uint32(0), 0, _BALLAST_BYTES)
+
+    @cache
+    def fills_a_run() -> float:
+        """How many keep the device busy for as long as the host takes to queue a run."""
         run()
+        (filled := [fill() for _ in range(2)][-1]).wait()
+        start = time.perf_counter()
+        run()
+        return (time.perf_counter() - start) * 1e9 / max(int(filled.profile.end - filled.profile.start), 1)
+
+    def seconds_each(count: int) -> float:
+        # While the device is kept busy the host queues the runs, so that its own time does not count.
+        for _ in range(min(math.ceil(2 * fills_a_run() * (count + 1)), _MOST_FILLS)):
+            fill()
         run()
         start = cl.enqueue_marker(device.queue)
         for _ in range(count):
@@ -117,6 +132,12 @@ def copy_stopwatch(device: Device, bytes_moved: int) -> Stopwatch:
         device_stopwatch(device, lambda: cl.enqueue_copy(device.queue, target, source)),
     ]
     return min(ways, key=lambda way: min(way(2) for _ in range(3)))
+
+
+@cache
+def _ballast(device: Device) -> Any:
+    assert device.queue is not None
+    return cl.Buffer(device.queue.context, cl.mem_flags.READ_WRITE, _BALLAST_BYTES)
 
 
 @cache

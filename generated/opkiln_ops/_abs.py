@@ -27,6 +27,6 @@ class AbsOp(Op):
     """
 
     definition = define(plan, "activation", "abs<T: float | quantized>(x: T[*S]) -> (y: T[*S])", ("y",), Parameter("x", "tensor", "T"),
-        types={"T": FLOAT + QUANTIZED}, in_place=("x",), digests={"_abs.cl": "578537d3", "specs/activation.op": "edc30976"})
+        types={"T": FLOAT + QUANTIZED}, in_place=("x",), digests={"_abs.cl": "af1d42de", "specs/activation.op": "edc30976"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, **options: Unpack[RunOptions]) -> Any: ...

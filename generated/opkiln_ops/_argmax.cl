@@ -43,14 +43,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 #include "frames/teams_split_interior.cl"
 KERNEL(argmax_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(i64) y, OUTPUT(u64) workspace, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * ((int)sizeof(T_wide_t) + (int)sizeof(ix) > 8 ? 2 : 1)] ALIGNED(32);
+    __local u64 scratch[GROUP * ((int)sizeof(T_wide_t) + (int)sizeof(ix) > 8 ? 2 : 1)] LOCAL_ALIGNED;
     run(g, (Buffers){x, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_argmax_row
 #include "frames/teams_interior.cl"
 KERNEL(argmax_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(i64) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * ((int)sizeof(T_wide_t) + (int)sizeof(ix) > 8 ? 2 : 1)] ALIGNED(32);
+    __local u64 scratch[GROUP * ((int)sizeof(T_wide_t) + (int)sizeof(ix) > 8 ? 2 : 1)] LOCAL_ALIGNED;
     run(g, (Buffers){x, y, status, token}, scratch);
 }
 #endif
@@ -82,14 +82,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 #include "frames/teams_columns_split_interior.cl"
 KERNEL(argmax_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(i64) y, OUTPUT(u64) workspace, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC * ((int)sizeof(T_wide_t) + (int)sizeof(ix) > 8 ? 2 : 1)] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC * ((int)sizeof(T_wide_t) + (int)sizeof(ix) > 8 ? 2 : 1)] LOCAL_ALIGNED;
     run(g, (Buffers){x, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_argmax_column
 #include "frames/teams_columns_interior.cl"
 KERNEL(argmax_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(i64) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC * ((int)sizeof(T_wide_t) + (int)sizeof(ix) > 8 ? 2 : 1)] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC * ((int)sizeof(T_wide_t) + (int)sizeof(ix) > 8 ? 2 : 1)] LOCAL_ALIGNED;
     run(g, (Buffers){x, y, status, token}, scratch);
 }
 #elif BUILD_argmax_general

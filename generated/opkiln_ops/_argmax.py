@@ -58,7 +58,7 @@ class ArgmaxOp(Op):
     definition = define(plan, "reduction",
         "argmax<T: number>(x: T[*A, N @ axis, *B], axis: int = -1, keepdims: bool = false, last: bool = false) -> (y: i64[*A, *K, *B])",
         ("y",), Parameter("x", "tensor", "T"), optional("axis", "int", "-1"), optional("keepdims", "bool", "False"),
-        optional("last", "bool", "False"), types={"T": NUMBER}, digests={"_argmax.cl": "e05b17d5", "specs/reduction.op": "82dafbea",
+        optional("last", "bool", "False"), types={"T": NUMBER}, digests={"_argmax.cl": "692c8f82", "specs/reduction.op": "82dafbea",
             "specs/rescaling.op": "774947be", "specs/rounding.op": "e2ac52cb"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, axis: int = -1, keepdims: bool = False, last: bool = False, **options: Unpack[RunOptions]) -> Any: ...

@@ -38,8 +38,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source, T_inte
 #include "frames/sort.cl"
 KERNEL(argsort_sort)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(i64) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local T_integer_t keys[LOCAL_LENGTH] ALIGNED(32);
-    __local i32 places[LOCAL_LENGTH] ALIGNED(32);
+    __local T_integer_t keys[LOCAL_LENGTH] LOCAL_ALIGNED;
+    __local i32 places[LOCAL_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, g->N, g->first, g->last, g->descending != 0, keys, places, workspace);
 }
 #endif

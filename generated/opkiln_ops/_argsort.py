@@ -39,6 +39,6 @@ class ArgsortOp(Op):
     definition = define(plan, "sorting",
         "argsort<T: number>(x: T[*A, N @ axis, *B], axis: int = -1, descending: bool = false) -> (y: i64[*A, N, *B])", ("y",),
         Parameter("x", "tensor", "T"), optional("axis", "int", "-1"), optional("descending", "bool", "False"), types={"T": NUMBER},
-        digests={"_argsort.cl": "3ff3eb80", "specs/sorting.op": "dc8eddcc"})
+        digests={"_argsort.cl": "30340735", "specs/sorting.op": "dc8eddcc"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, axis: int = -1, descending: bool = False, **options: Unpack[RunOptions]) -> Any: ...

@@ -10,22 +10,25 @@
 // them, or with `lengths`, `i + offset + lengths[b] - L`. It sees none after its place if `causal`, and at most
 // `span[0]` before and `span[1]` after it, where -1 is no limit. What it does not see has no effect, even if that is
 // NaN; and if it sees nothing, it gives zeros. A `cap` above 0 turns each product `s` into `cap * tanh(s / cap)`.
+// The weights are rounded to T, as ONNX's are.
 //
 // Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64
 //   TYPE_I               i32 | i64
 //   OPT_has_bias         0 | 1
+//   OPT_score_case_2     0 | 1
 //   OPT_has_lengths      0 | 1
 //   OPT_causal           0 | 1
 //   OPT_has_mask         0 | 1
+//   OPT_score_case_1     0 | 1
 
 // ======== y, by the fast kernels ========
-#if BUILD_attention_split_one_pass || BUILD_attention_one_pass_units || BUILD_attention_one_pass
+#if BUILD_attention_one_pass_units || BUILD_attention_split_one_pass || BUILD_attention_one_pass
 typedef struct SLOT {
     SLOT T_wide_t cap, scale; SLOT Nest nest; Affine y_at, v_at, h_at, k_at, bias_at, i_at, lengths_at, mask_at, q_at;
     Reach v_reach, bias_reach, lengths_reach, mask_reach, k_reach, q_reach, y_reach; Divisor by_H_over_G;
-    ix y_size, y_per_d, v_per_d, v_per_g, S, v_per_j, E, k_per_e, k_per_g, k_per_j, zero_below_cap, bias_per_j, span_0_below_zero, offset,
-        L, span_0, span_1_below_zero, span_1, mask_per_j, y_applies, q_per_e, S_minus_one;
+    ix y_size, y_per_d, v_per_d, v_per_g, S, v_per_j, E, k_per_e, k_per_g, k_per_j, bias_per_j, span_0_below_zero, offset, L, span_0,
+        span_1_below_zero, span_1, mask_per_j, q_per_e, S_minus_one;
 } Geometry;
 typedef struct { __global const T_t *v, *bias; __global const I_t *lengths; __global const b8 *mask; __global const T_t *k, *q;
     __global T_t *y; } Buffers;
@@ -94,8 +97,8 @@ INLINE T_wide_v add_term(const Geometry *g, Buffers data, T_wide_v sum, T_wide_v
     return MULTIPLY_ADD(T_wide_v, left, right, sum);
 }
 
-// Whether these keys are among the row's terms.
-INLINE truth_v counts_at(const Geometry *g, Buffers data, Point p, ix j, i32 live) {
+// Whether these keys are among its terms. If `inside`, they are between those.
+INLINE truth_v counts_at(const Geometry *g, Buffers data, Point p, ix j, i32 live, truth inside) {
     const ix i = affine_at(&g->i_at, p);
     ix length;
     if (OPT_has_lengths) {
@@ -109,16 +112,30 @@ INLINE truth_v counts_at(const Geometry *g, Buffers data, Point p, ix j, i32 liv
     const ix reach = OPT_causal ? place : g->span_1_below_zero != 0 ? g->S : place + g->span_1;
     const ix last = MIN(ix, reach, length - 1);
     const truth_v y_test = OPT_has_mask ? widen_b8_v(READ(b8, data.mask, along_row(&g->mask_at, p, j, g->mask_per_j, 0), live,
-        g->mask_reach)) : EVERY(g->y_applies != 0);
-    return MASK(first <= lanes_from(j)) & MASK(lanes_from(j) <= last) & y_test;
+        g->mask_reach)) : EVERY(OPT_score_case_1);
+    return (EVERY(inside) | MASK(first <= lanes_from(j))) & (EVERY(inside) | MASK(lanes_from(j) <= last)) & y_test;
 }
 
 // Their scores, from their sums.
-INLINE T_wide_v score_at(const Geometry *g, Buffers data, Point p, ix j, i32 live, T_wide_v dot) {
+INLINE T_wide_v score_at(const Geometry *g, Buffers data, Point p, ix j, i32 live, truth inside, T_wide_v dot) {
     const T_wide_v plain = ROUNDED_PRODUCT(T_wide_v, dot, (T_wide_v)(g->scale));
-    const T_wide_v y_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, along_row(&g->bias_at, p, j, g->bias_per_j, 0), live,
-        g->bias_reach)) : (T_wide_v)(WIDEN(T_t, CONVERT(T_t, T_wide_t, (T_wide_t)0.0f)));
-    return (g->zero_below_cap != 0 ? ROUNDED_PRODUCT(T_wide_v, (T_wide_v)(g->cap), TANH(T_wide_v, plain / g->cap)) : plain) + y_choice;
+    T_wide_v y_choice = plain;
+    if (OPT_score_case_2) {
+        // A divisor near the end of the range is scaled, so that its reciprocal is normal.
+        const T_wide_t magnitude = ABS(T_wide_t, g->cap);
+        const T_wide_t scale = (T_wide_t)0x1p100f < magnitude ? (T_wide_t)0x1p-64f : magnitude < (T_wide_t)0x1p-100f ? (T_wide_t)0x1p64f
+            : (T_wide_t)1.0f;
+        const T_wide_t reciprocal = (T_wide_t)1.0f / (g->cap * scale);
+        y_choice = ROUNDED_PRODUCT(T_wide_v, (T_wide_v)(g->cap), TANH(T_wide_v, ROUNDED_PRODUCT(T_wide_v, plain * scale,
+            (T_wide_v)reciprocal)));
+    }
+    T_wide_v bias_choice = y_choice;
+    if (OPT_has_bias) {
+        const T_wide_v has_bias_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, along_row(&g->bias_at, p, j, g->bias_per_j, 0),
+            live, g->bias_reach)) : (T_wide_v)(WIDEN(T_t, CONVERT(T_t, T_wide_t, (T_wide_t)0.0f)));
+        bias_choice = y_choice + has_bias_choice;
+    }
+    return bias_choice;
 }
 
 // The weight of a score that lies so far from the row's largest.
@@ -131,7 +148,7 @@ INLINE T_wide_v value_at(const Geometry *g, Buffers data, Point p, ix j, ix d, i
     return WIDEN(T_v, READ(T_t, data.v, along_row(&g->v_at, p, d, g->v_per_d, g2 * g->v_per_g + j * g->v_per_j), live, g->v_reach));
 }
 
-// Where the key's operand lies, if matrix units can take it as it is.
+// Where the key's operand lies, if it is an element as it stands.
 INLINE ix right_address(const Geometry *g, Buffers data, Point p, ix j, ix e) {
     const ix h = affine_at(&g->h_at, p);
     const ix g2 = quotient(h, g->by_H_over_G);
@@ -158,34 +175,34 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, ix d, i32 live, T_
 #define Real T_wide_t
 #define Right T_t
 #define Value T_t
-#if BUILD_attention_split_one_pass
+#if BUILD_attention_one_pass_units
+#include "frames/one_pass.cl"
+KERNEL(attention_one_pass_units)(GIVEN_GEOMETRY given, INPUT(T_t) v, INPUT(T_t) bias, INPUT(I_t) lengths, INPUT(b8) mask, INPUT(T_t) k,
+    INPUT(T_t) q, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
+    OPEN_GEOMETRY(g, given);
+    __local T_wide_t operands[OPERANDS_LENGTH] LOCAL_ALIGNED;
+    __local T_wide_t weights[WEIGHTS_LENGTH] LOCAL_ALIGNED;
+    __local T_wide_t values[VALUES_LENGTH] LOCAL_ALIGNED;
+    run(g, (Buffers){v, bias, lengths, mask, k, q, y}, true, true, k, v, operands, weights, values, workspace);
+}
+#elif BUILD_attention_split_one_pass
 #include "frames/one_pass.cl"
 KERNEL(attention_split_one_pass)(GIVEN_GEOMETRY given, INPUT(T_t) v, INPUT(T_t) bias, INPUT(I_t) lengths, INPUT(b8) mask, INPUT(T_t) k,
     INPUT(T_t) q, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local T_wide_t operands[OPERANDS_LENGTH] ALIGNED(32);
-    __local T_wide_t weights[WEIGHTS_LENGTH] ALIGNED(32);
-    __local T_wide_t values[VALUES_LENGTH] ALIGNED(32);
+    __local T_wide_t operands[OPERANDS_LENGTH] LOCAL_ALIGNED;
+    __local T_wide_t weights[WEIGHTS_LENGTH] LOCAL_ALIGNED;
+    __local T_wide_t values[VALUES_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){v, bias, lengths, mask, k, q, y}, true, true, k, v, operands, weights, values, workspace);
-}
-#elif BUILD_attention_one_pass_units
-#include "frames/one_pass.cl"
-KERNEL(attention_one_pass_units)(GIVEN_GEOMETRY given, INPUT(T_t) v, INPUT(T_t) bias, INPUT(I_t) lengths, INPUT(b8) mask, INPUT(T_t) k,
-    INPUT(T_t) q, OUTPUT(T_t) y) {
-    OPEN_GEOMETRY(g, given);
-    __local T_wide_t operands[OPERANDS_LENGTH] ALIGNED(32);
-    __local T_wide_t weights[WEIGHTS_LENGTH] ALIGNED(32);
-    __local T_wide_t values[VALUES_LENGTH] ALIGNED(32);
-    run(g, (Buffers){v, bias, lengths, mask, k, q, y}, true, true, k, v, operands, weights, values, 0);
 }
 #elif BUILD_attention_one_pass
 #include "frames/one_pass.cl"
 KERNEL(attention_one_pass)(GIVEN_GEOMETRY given, INPUT(T_t) v, INPUT(T_t) bias, INPUT(I_t) lengths, INPUT(b8) mask, INPUT(T_t) k,
     INPUT(T_t) q, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local T_wide_t operands[OPERANDS_LENGTH] ALIGNED(32);
-    __local T_wide_t weights[WEIGHTS_LENGTH] ALIGNED(32);
-    __local T_wide_t values[VALUES_LENGTH] ALIGNED(32);
+    __local T_wide_t operands[OPERANDS_LENGTH] LOCAL_ALIGNED;
+    __local T_wide_t weights[WEIGHTS_LENGTH] LOCAL_ALIGNED;
+    __local T_wide_t values[VALUES_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){v, bias, lengths, mask, k, q, y}, true, true, k, v, operands, weights, values, 0);
 }
 #endif
@@ -230,11 +247,15 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         }
         ADD_LEVELS(T_wide_t, plain_sum, plain_sum_levels, g->E);
         const T_wide_t plain = ROUNDED_PRODUCT(T_wide_t, plain_sum, g->scale);
-        const T_wide_t top_choice = OPT_has_bias ? WIDEN(T_t, data.bias[affine_at(&g->bias_at, p) + j * g->bias_per_j]) : total_converted;
+        const T_wide_t capped = g->zero_below_cap != 0 ? ROUNDED_PRODUCT(T_wide_t, g->cap, TANH(T_wide_t, plain / g->cap)) : plain;
+        T_wide_t capped_choice = capped;
+        if (OPT_has_bias) {
+            const T_wide_t top_choice = OPT_has_bias ? WIDEN(T_t, data.bias[affine_at(&g->bias_at, p) + j * g->bias_per_j])
+                : total_converted;
+            capped_choice = capped + top_choice;
+        }
         const truth top_test = OPT_has_mask ? widen_b8(data.mask[affine_at(&g->mask_at, p) + j * g->mask_per_j]) : g->average_applies != 0;
-        if (first <= j && j <= last && top_test)
-            top = MAX(T_wide_t, top, (g->zero_below_cap != 0 ? ROUNDED_PRODUCT(T_wide_t, g->cap, TANH(T_wide_t, plain / g->cap)) : plain)
-                + top_choice);
+        if (first <= j && j <= last && top_test) top = MAX(T_wide_t, top, capped_choice);
     }
     T_wide_t y_choice = (T_wide_t)0.0f;
     if (!(top == (T_wide_t)-INFINITY)) {
@@ -249,13 +270,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             }
             ADD_LEVELS(T_wide_t, plain_sum, plain_sum_levels, g->E);
             const T_wide_t plain = ROUNDED_PRODUCT(T_wide_t, plain_sum, g->scale);
-            const T_wide_t total_choice = OPT_has_bias ? WIDEN(T_t, data.bias[affine_at(&g->bias_at, p) + j * g->bias_per_j])
-                : total_converted;
+            const T_wide_t capped = g->zero_below_cap != 0 ? ROUNDED_PRODUCT(T_wide_t, g->cap, TANH(T_wide_t, plain / g->cap)) : plain;
+            T_wide_t plain_choice = capped;
+            if (OPT_has_bias) {
+                const T_wide_t total_choice = OPT_has_bias ? WIDEN(T_t, data.bias[affine_at(&g->bias_at, p) + j * g->bias_per_j])
+                    : total_converted;
+                plain_choice = capped + total_choice;
+            }
             const truth total_test = OPT_has_mask ? widen_b8(data.mask[affine_at(&g->mask_at, p) + j * g->mask_per_j]) : g->average_applies
                 != 0;
-            if (first <= j && j <= last && total_test)
-                total += EXP(T_wide_t, (g->zero_below_cap != 0 ? ROUNDED_PRODUCT(T_wide_t, g->cap, TANH(T_wide_t, plain / g->cap)) : plain)
-                    + total_choice - top);
+            if (first <= j && j <= last && total_test) total += EXP(T_wide_t, plain_choice - top);
             CARRY(T_wide_t, total, total_levels, (j + 1));
         }
         ADD_LEVELS(T_wide_t, total, total_levels, g->S);
@@ -270,14 +294,18 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             }
             ADD_LEVELS(T_wide_t, plain_sum, plain_sum_levels, g->E);
             const T_wide_t plain = ROUNDED_PRODUCT(T_wide_t, plain_sum, g->scale);
-            const T_wide_t average_choice = OPT_has_bias ? WIDEN(T_t, data.bias[affine_at(&g->bias_at, p) + j * g->bias_per_j])
-                : total_converted;
-            const T_wide_t average_ratio = EXP(T_wide_t, (g->zero_below_cap != 0 ? ROUNDED_PRODUCT(T_wide_t, g->cap,
-                TANH(T_wide_t, plain / g->cap)) : plain) + average_choice - top) / total;
+            const T_wide_t capped = g->zero_below_cap != 0 ? ROUNDED_PRODUCT(T_wide_t, g->cap, TANH(T_wide_t, plain / g->cap)) : plain;
+            T_wide_t e_choice = capped;
+            if (OPT_has_bias) {
+                const T_wide_t average_choice = OPT_has_bias ? WIDEN(T_t, data.bias[affine_at(&g->bias_at, p) + j * g->bias_per_j])
+                    : total_converted;
+                e_choice = capped + average_choice;
+            }
             const T_wide_t v_value = WIDEN(T_t, data.v[affine_at(&g->v_at, p) + g2 * g->v_per_g + j * g->v_per_j]);
             const truth average_test = OPT_has_mask ? widen_b8(data.mask[affine_at(&g->mask_at, p) + j * g->mask_per_j])
                 : g->average_applies != 0;
-            if (first <= j && j <= last && average_test) average += average_ratio * v_value;
+            if (first <= j && j <= last && average_test)
+                average += WIDEN(T_t, CONVERT(T_t, T_wide_t, EXP(T_wide_t, e_choice - top) / total)) * v_value;
             CARRY(T_wide_t, average, average_levels, (j + 1));
         }
         ADD_LEVELS(T_wide_t, average, average_levels, g->S);

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, RunOptions, Sequence, WIDE, affine, arguments, at, between, broadcast,
     broadcastable, compute, convert, define, floordiv, given, mod, optional, place, prod, reach, replace, require, reserve, span_join,
     span_max, span_min, typed, unalign, unbounded, widen)
-from ._schedules import (Access, BRAIN_UNITS, Block, HALF_UNITS, Keys, Stage, changed, general, one_pass, one_pass_units, split_keys,
+from ._schedules import (BRAIN_UNITS, Block, HALF_UNITS, Keys, Lines, Stage, changed, general, one_pass, one_pass_units, split_keys,
     split_one_pass, unchanged)
 
 
@@ -65,21 +65,24 @@ def plan(call: Call) -> None:
                         at(unalign(mask.strides, M, 4), 2)), rows_start), *affine(q.offset, q.strides[:3], rows_start)),
             (unchanged(v, "v"), unchanged(bias, "bias"), unchanged(lengths, "lengths"), unchanged(mask, "mask"), unchanged(k, "k"),
                 unchanged(q, "q"), changed(y, "y")), options={"TYPE_I": I_, "TYPE_T": T, "OPT_has_bias": bias is not ABSENT,
-                "OPT_has_lengths": lengths is not ABSENT, "OPT_causal": causal, "OPT_has_mask": mask is not ABSENT},
+                "OPT_score_case_2": convert(cap, "f32") > 0.0, "OPT_has_lengths": lengths is not ABSENT, "OPT_causal": causal,
+                "OPT_has_mask": mask is not ABSENT, "OPT_score_case_1": widen(convert(True, "bool"), "bool")},
             scalars=(typed(T_wide, cap), typed(T_wide, scale)), values=(y_extent[3], y.strides[3], v.strides[3], v.strides[1], S,
-                v.strides[2], E, k.strides[3], *k.strides[1:3], convert(cap, "f32") > 0.0, at(unalign(bias.strides, A, 4), 3), span_[0] < 0,
-                offset, L, span_[0], span_[1] < 0, span_[1], at(unalign(mask.strides, M, 4), 3), widen(convert(True, "bool"), "bool"),
-                q.strides[3], S - 1), divisors=(floordiv(H, G),),
+                v.strides[2], E, k.strides[3], *k.strides[1:3], at(unalign(bias.strides, A, 4), 3), span_[0] < 0, offset, L, span_[0],
+                span_[1] < 0, span_[1], at(unalign(mask.strides, M, 4), 3), q.strides[3], S - 1), divisors=(floordiv(H, G),),
             spans=(*g_span, *first_span, *last_span,
                 *(reach(rows_extent, (v.strides[0], 0, 0), v.offset + y_start[3] * v.strides[3]) + between(0, y_extent[3] - 1)
                     * v.strides[3] + g_span * v.strides[1] + between(0, S - 1) * v.strides[2]),
                 *(reach(rows_extent, (k.strides[0], 0, 0), k.offset) + between(0, E - 1) * k.strides[3] + g_span * k.strides[1]
                     + between(0, S - 1) * k.strides[2]), *(span_min(S - 1, last_span) + 1), *span_max(0, first_span)))
-        keys = Keys((1, max(floordiv(H, G), 1), 0), rows_start, y_extent[3], E, S, BYTES[T_wide])
+        keys = Keys((1, max(floordiv(H, G), 1), 0), rows_start, y_extent[3], E, S, BYTES[T_wide], rounded=HALF_UNITS if T == "f16"
+            else BRAIN_UNITS if T == "bf16" else 0)
+        right_lines = Lines(BYTES[T], rows_k_at, (k.strides[3], *k.strides[1:3]))
+        value_lines = Lines(BYTES[T], rows_v_at, (v.strides[3], *v.strides[1:3]))
         unit_kind = HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else 0
-        if not (split_one_pass(block, keys, attention_split, offsets[0])
-                or one_pass_units(block, keys, unit_kind, Access(rows_k_at, factors=(k.strides[3], *k.strides[1:3]), unused=BYTES[T] != 2),
-                    Access(rows_v_at, factors=(v.strides[3], *v.strides[1:3]), unused=BYTES[T] != 2)) or one_pass(block, keys)):
+        if not (one_pass_units(block, keys, right_lines, value_lines, unit_kind, attention_split.most_parts, offsets[0])
+                or split_one_pass(block, keys, right_lines, value_lines, attention_split, offsets[0])
+                or one_pass(block, keys, right_lines, value_lines)):
             y_place_span = reach(y_extent, (0, 0, 1, 0)) + offset + span_join(length_span - L, 0)
             block = replace(block, extent=y_extent, affines=(*place(y, y_start), *affine(q.offset, (*q.strides[:3], 0), y_start),
                     *affine(0, (0, 1, 0, 0), y_start), *affine(k.offset, (k.strides[0], 0, 0, 0), y_start),
@@ -91,6 +94,8 @@ def plan(call: Call) -> None:
                     *affine(v.offset, (v.strides[0], 0, 0, v.strides[3]), y_start)),
                 buffers=(unchanged(q, "q"), unchanged(k, "k"), unchanged(bias, "bias"), unchanged(lengths, "lengths"),
                     unchanged(mask, "mask"), unchanged(v, "v"), changed(y, "y")),
+                options={"TYPE_I": I_, "TYPE_T": T, "OPT_has_bias": bias is not ABSENT, "OPT_has_lengths": lengths is not ABSENT,
+                    "OPT_causal": causal, "OPT_has_mask": mask is not ABSENT},
                 values=(S, convert(cap, "f32") > 0.0, E, q.strides[3], *k.strides[1:], at(unalign(bias.strides, A, 4), 3), span_[0] < 0,
                     offset, L, span_[0], span_[1] < 0, span_[1], at(unalign(mask.strides, M, 4), 3), widen(convert(True, "bool"), "bool"),
                     *v.strides[1:3]), spans=(*(reach(y_extent, (0, 1, 0, 0)) // floordiv(H, G)), *span_join(0, y_place_span - span_[0]),
@@ -105,6 +110,7 @@ class AttentionOp(Op):
     them, or with `lengths`, `i + offset + lengths[b] - L`. It sees none after its place if `causal`, and at most
     `span[0]` before and `span[1]` after it, where -1 is no limit. What it does not see has no effect, even if that is
     NaN; and if it sees nothing, it gives zeros. A `cap` above 0 turns each product `s` into `cap * tanh(s / cap)`.
+    The weights are rounded to T, as ONNX's are.
 
     attention<T: float, I: i32 | i64 = i32>(q: T[B, H, L, E], k: T[B, G, S, E], v: T[B, G, S, D], mask: bool[*M]?, bias: T[*A]?,
     lengths: I[B]? in 0..S + 1, causal: bool = false, span: int[2] in -1..1 << 31 = -1, offset: int in -(1 << 31)..1 << 31 = 0,
@@ -119,7 +125,7 @@ class AttentionOp(Op):
         optional("lengths", "tensor", "None", type="I"), optional("causal", "bool", "False"),
         optional("span", "ints", "(-1, -1)", length=2), optional("offset", "int", "0"), optional("scale", "scalar", type="f64"),
         optional("cap", "scalar", "0.0", type="f64"), types={"T": FLOAT, "I": ("i32", "i64")}, type_defaults=(("I", "i32"),),
-        digests={"_attention.cl": "f9f26cde", "specs/attention.op": "64da81b6"})
+        digests={"_attention.cl": "a80a3e68", "specs/attention.op": "59a70a25"})
     if TYPE_CHECKING:
         def __call__(self, q: Any, k: Any, v: Any, mask: Any = None, bias: Any = None, lengths: Any = None, causal: bool = False,
             span: int | Sequence[int] = (-1, -1), offset: int = 0, scale: float = ..., cap: float = 0.0,

@@ -58,7 +58,7 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 KERNEL(batch_norm_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) mean, INPUT(T_t) gamma, INPUT(T_t) var, INPUT(T_t) beta,
     OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local T_t tile[TILE_LENGTH] ALIGNED(32);
+    __local T_t tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){x, mean, gamma, var, beta, y}, y, &g->y_at, tile);
 }
 #endif

@@ -66,7 +66,7 @@ class BatchNormOp(Op):
         optional("eps", "scalar", "0.001", type="f64"), optional("axis", "int", "1"),
         optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("activation_beta", "scalar", type="f64"), types={"T": FLOAT}, in_place=("x",),
-        digests={"_batch_norm.cl": "4322866a", "specs/normalisation.op": "da9d4a74", "specs/activation.op": "edc30976",
+        digests={"_batch_norm.cl": "997c2b43", "specs/normalisation.op": "da9d4a74", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a", "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, mean: Any, var: Any, gamma: Any = None, beta: Any = None, eps: float = 0.001, axis: int = 1,

@@ -52,7 +52,7 @@ INLINE i32_v amount_of(const Geometry *g, Buffers data, Point p, i32 live) { ret
 #include "frames/histogram.cl"
 KERNEL(bincount_2_histogram)(GIVEN_GEOMETRY given, INPUT(I_t) x, OUTPUT(i32) counts, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
-    __local i32 shared[LOCAL_LENGTH] ALIGNED(32);
+    __local i32 shared[LOCAL_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){x, counts, status, token}, counts, &g->counts_at, shared);
 }
 #endif

@@ -47,7 +47,7 @@ class BincountOp(Op):
 
     definition = define(plan, "reduction", "bincount<I: integer>(x: I[*S] in 0..bins, bins: int in 1..) -> (y: i64[bins])", ("y",),
         Parameter("x", "tensor", "I"), Parameter("bins", "int"), types={"I": INTEGER},
-        digests={"_bincount.cl": "e652d698", "specs/reduction.op": "82dafbea", "specs/rescaling.op": "774947be",
+        digests={"_bincount.cl": "e30b9820", "specs/reduction.op": "82dafbea", "specs/rescaling.op": "774947be",
             "specs/rounding.op": "e2ac52cb"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, bins: int, **options: Unpack[RunOptions]) -> Any: ...

@@ -64,7 +64,7 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #include "frames/transpose.cl"
 KERNEL(cast_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local U_t tile[TILE_LENGTH] ALIGNED(32);
+    __local U_t tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, y, &g->y_at, tile);
 }
 #elif BUILD_cast_map

@@ -30,7 +30,7 @@ class CastOp(Op):
 
     definition = define(plan, "conversion", 'cast<T: any, U: any>(x: T[*S], overflow: Overflow = "wrap") -> (y: U[*S])', ("y",),
         Parameter("x", "tensor", "T"), optional("overflow", "choice", '"wrap"', choices=("wrap", "saturate")), types={"T": ANY, "U": ANY},
-        in_place=("x",), digests={"_cast.cl": "951de0ea", "specs/conversion.op": "684b77e8", "specs/products.op": "4134692b",
+        in_place=("x",), digests={"_cast.cl": "c06db377", "specs/conversion.op": "684b77e8", "specs/products.op": "4134692b",
             "specs/rounding.op": "e2ac52cb", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, overflow: Literal["wrap", "saturate"] = "wrap", **options: Unpack[RunOptions]) -> Any: ...

@@ -29,6 +29,6 @@ class ClipOp(Op):
 
     definition = define(plan, "activation", "clip<T: float | quantized>(x: T[*S], low: float = -inf, high: float = inf) -> (y: T[*S])",
         ("y",), Parameter("x", "tensor", "T"), optional("low", "scalar", type="f64"), optional("high", "scalar", type="f64"),
-        types={"T": FLOAT + QUANTIZED}, in_place=("x",), digests={"_clip.cl": "df89c98f", "specs/activation.op": "edc30976"})
+        types={"T": FLOAT + QUANTIZED}, in_place=("x",), digests={"_clip.cl": "a1c70c72", "specs/activation.op": "edc30976"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, low: float = ..., high: float = ..., **options: Unpack[RunOptions]) -> Any: ...

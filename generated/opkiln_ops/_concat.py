@@ -51,7 +51,7 @@ class ConcatOp(Op):
     definition = define(plan, "movement",
         "concat<T: any>(a: T[*A, M @ axis, *B], b: T[*A, N @ axis, *B], axis: int = 0) -> (y: T[*A, M + N, *B])", ("y",),
         Parameter("a", "tensor", "T"), Parameter("b", "tensor", "T"), optional("axis", "int", "0"), types={"T": ANY}, in_place=("a",),
-        digests={"_concat.cl": "7ea3ddba", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a",
+        digests={"_concat.cl": "21ed2b3b", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, axis: int = 0, **options: Unpack[RunOptions]) -> Any: ...

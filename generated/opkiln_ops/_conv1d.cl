@@ -110,10 +110,10 @@ INLINE truth left_is_interior(const Geometry *g, Buffers data, Listed subscript_
     return 0 <= subscript_at.low && subscript_at.high < g->P && 0 <= subscript_at_2.low && subscript_at_2.high < g->Q;
 }
 
-// Copies them as they are, for matrix units.
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
 INLINE void left_copy(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed x_at, __local u32 *tiles, i32 at,
-    i32 apart) {
-    START_COPY(T_t, tiles, at, data.x, x_at.first);
+    i32 apart, truth wanted) {
+    START_COPY(T_t, tiles, at, data.x, x_at.first, wanted);
 }
 
 // The right factor of the sum's terms.
@@ -137,9 +137,10 @@ INLINE truth right_is_interior(const Geometry *g, Buffers data, Listed subscript
     return subscript_at_3.high < g->O && 0 <= subscript_at_3.low;
 }
 
-// Copies them as they are, for matrix units.
-INLINE void right_copy(const Geometry *g, Buffers data, Listed subscript_at_3, Listed w_at, __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(T_t, tiles, at, data.w, w_at.first);
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed subscript_at_3, Listed w_at, __local u32 *tiles, i32 at, i32 apart,
+    truth wanted) {
+    START_COPY(T_t, tiles, at, data.w, w_at.first, wanted);
 }
 
 // Writes y, given the sums for `live` points from p on.
@@ -186,22 +187,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 #define Factor T_sum_t
 #define Sum T_sum_3_t
 #if BUILD_conv1d_units
-#include "frames/unit_factors_mmm_bounded_read_by_mm_bounded_read.cl"
+#include "frames/unit_factors_ppm_padded_read_by_pm_bounded_read.cl"
 #include "frames/units.cl"
-KERNEL(conv1d_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
+KERNEL(conv1d_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y,
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->subscript_at, g->subscript_at_2, g->x_at, g->subscript_at_3, g->w_at};
-    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
-    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, tiles);
+    __local u32 tiles[TILES_LENGTH] LOCAL_ALIGNED;
+    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, tiles, workspace);
 }
 #elif BUILD_conv1d_contraction
-#include "frames/factors_mmm_bounded_by_mm_bounded.cl"
+#include "frames/factors_ppm_bounded_by_pm_bounded.cl"
 #include "frames/contraction.cl"
 KERNEL(conv1d_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->subscript_at, g->subscript_at_2, g->x_at, g->subscript_at_3, g->w_at};
-    __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local T_sum_3_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
+    __local T_sum_3_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){w_scale, bias, x, w, y}, &affines, left_tile, right_tile);
 }
 #endif
@@ -303,14 +305,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 KERNEL(conv1d_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
     OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, w_scale, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv1d_row
 #include "frames/teams_interior.cl"
 KERNEL(conv1d_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, w_scale, bias, y}, scratch);
 }
 #endif
@@ -400,14 +402,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 KERNEL(conv1d_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
     OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, w_scale, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv1d_column
 #include "frames/teams_columns_interior.cl"
 KERNEL(conv1d_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, w_scale, bias, y}, scratch);
 }
 #endif
@@ -499,7 +501,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 #include "frames/teams_columns_interior.cl"
 KERNEL(conv1d_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, w_scale, bias, y}, scratch);
 }
 #elif BUILD_conv1d_general

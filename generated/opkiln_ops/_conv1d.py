@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, QUANTIZED, RunOptions, Sequence, WIDE, affine, arguments, at, between,
     define, fits_32_bits, floordiv, given, inf, limit, mod, optional, place, prod, quantization, reach, replace, require, require_least,
     require_length, reserve, row_major, span_join, typed, unbounded, whole_box)
-from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Short, Stage, Sums,
-    changed, column, contraction, general, row, split, split_column, split_row, unchanged, units)
+from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums,
+    changed, column, contraction, general, packing, row, split, split_column, split_row, unchanged, units)
 
 ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
     "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"]
@@ -55,14 +55,32 @@ def plan(call: Call) -> None:
         else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
     short_sum1_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
         else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
+    N_value, second_N_value = row_major((N, P, Q))[1], row_major((N, P, Q))[2]
+    N_planar_sum = (0 if planar else N_value) * dilation[0] + (second_N_value if planar else 0) * dilation[0]
     conv1d_split = split(Stage(call, target, "conv1d"), K, N * U * V, passes=(True,), slots=1, bytes_read=N * P * Q * BYTES[T] + O_ * C * K
-        * BYTES[T] + O_ * 4 + O_ * BYTES[B], strided=(abs((0 if planar else row_major((N, P, Q))[1]) * dilation[0]
-                + (row_major((N, P, Q))[2] if planar else 0) * dilation[0]) > 1 or abs(row_major((O_, C, K))[2]) > 1) and V == 1,
+        * BYTES[T] + O_ * 4 + O_ * BYTES[B], strided=(abs(N_planar_sum) > 1 or abs(row_major((O_, C, K))[2]) > 1) and V == 1,
         factor_sizes=(N * P * Q, O_ * C * K))
-    offsets = reserve(call, (conv1d_split.workspace_bytes,), (0,), (0,))
+    conv1d_unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8") and short_sum1_type
+        == "i32" else 0)
+    planar_choice = floordiv(O_, groups) if not planar else 1
+    planar_product = (0 if planar else N_value) * stride[0]
+    second_planar_product = (second_N_value if planar else 0) * stride[0]
+    conv1d_packing = packing(Stage(call, target, "conv1d"), conv1d_unit_kind,
+        (N, floordiv(U, floordiv(O_, groups) if planar else 1), floordiv(O_, groups) if planar else 1, floordiv(V, planar_choice),
+            planar_choice, C, K), 2, Shaped((row_major((N, P, Q))[0], ((N_value if planar else 0) * C if planar else 0)
+                + (0 if planar else planar_product) * (floordiv(O_, groups) if planar else 1) + (0 if planar else second_planar_product)
+                * (floordiv(O_, groups) if planar else 1) + ((0 if planar else second_N_value) * C if planar else 0), 0 if planar
+                else planar_product + second_planar_product, (0 if planar else (N_value if planar else 0) * C)
+                + (planar_product if planar else 0) * planar_choice + (second_planar_product if planar else 0) * planar_choice
+                + (0 if planar else (0 if planar else second_N_value) * C), planar_product + second_planar_product if planar else 0,
+                N_value if planar else second_N_value, N_planar_sum), N * P * Q, read_bytes=BYTES[T]
+            if (x.zero_point == 0 if T in QUANTIZED else True) else 0),
+        Shaped((0, (row_major((O_, C, K))[0] if planar else 0) * (floordiv(O_, groups) if planar else 1), row_major((O_, C, K))[0] if planar
+                else 0, (0 if planar else row_major((O_, C, K))[0]) * planar_choice, 0 if planar else row_major((O_, C, K))[0],
+                *row_major((O_, C, K))[1:]), O_ * C * K, read_bytes=BYTES[T] if (w.zero_point == 0 if T in QUANTIZED else True) else 0))
+    offsets = reserve(call, (max(conv1d_split.workspace_bytes, conv1d_packing.workspace_bytes),), (0,), (0,))
     y_start, y_extent = call.window(y.shape)
     if prod(y_extent) > 0:  # Computes y.
-        planar_choice = floordiv(O_, groups) if not planar else 1
         product_start = (y_start[0], floordiv(y_start[1], floordiv(O_, groups) if planar else 1), 0, floordiv(y_start[2], planar_choice), 0,
             0, 0)
         subscript_steps = (0, ((1 if planar else 0) * C if planar else 0) + (0 if planar else (0 if planar else 1) * stride[0])
@@ -76,18 +94,18 @@ def plan(call: Call) -> None:
             (1 if planar else 0) * stride[0] if planar else 0, 0 if planar else 1, (1 if planar else 0) * dilation[0])
         second_product_subscript_at = affine(pad[0] * -(1 if planar else 0), second_subscript_steps, product_start)
         x_base = x.offset - pad[0] * (0 if planar else x.strides[1]) - pad[0] * (x.strides[2] if planar else 0)
-        planar_product = (x.strides[1] if planar else 0) * C
-        stride_planar_product = (0 if planar else x.strides[1]) * stride[0]
-        second_planar_product = (x.strides[2] if planar else 0) * stride[0]
-        third_planar_product = (0 if planar else x.strides[2]) * C
+        x_strides_planar_product = (x.strides[1] if planar else 0) * C
+        third_planar_product = (0 if planar else x.strides[1]) * stride[0]
+        fourth_planar_product = (x.strides[2] if planar else 0) * stride[0]
+        C_planar_product = (0 if planar else x.strides[2]) * C
         x_strides_planar_choice = x.strides[1] if planar else x.strides[2]
         x_strides_planar_sum = (0 if planar else x.strides[1]) * dilation[0] + (x.strides[2] if planar else 0) * dilation[0]
-        product_x_at = affine(x_base, (x.strides[0], (planar_product if planar else 0) + (0 if planar else stride_planar_product)
-                * (floordiv(O_, groups) if planar else 1) + (0 if planar else second_planar_product) * (floordiv(O_, groups) if planar
-                    else 1) + (third_planar_product if planar else 0), 0 if planar else stride_planar_product + second_planar_product,
-                (0 if planar else planar_product) + (stride_planar_product if planar else 0) * planar_choice
-                + (second_planar_product if planar else 0) * planar_choice + (0 if planar else third_planar_product),
-                stride_planar_product + second_planar_product if planar else 0, x_strides_planar_choice, x_strides_planar_sum),
+        product_x_at = affine(x_base, (x.strides[0], (x_strides_planar_product if planar else 0) + (0 if planar else third_planar_product)
+                * (floordiv(O_, groups) if planar else 1) + (0 if planar else fourth_planar_product) * (floordiv(O_, groups) if planar
+                    else 1) + (C_planar_product if planar else 0), 0 if planar else third_planar_product + fourth_planar_product,
+                (0 if planar else x_strides_planar_product) + (third_planar_product if planar else 0) * planar_choice
+                + (fourth_planar_product if planar else 0) * planar_choice + (0 if planar else C_planar_product),
+                third_planar_product + fourth_planar_product if planar else 0, x_strides_planar_choice, x_strides_planar_sum),
             product_start)
         third_subscript_steps = (0, (1 if planar else 0) * (floordiv(O_, groups) if planar else 1), 1 if planar else 0,
             (0 if planar else 1) * planar_choice, 0 if planar else 1, 0, 0)
@@ -130,26 +148,25 @@ def plan(call: Call) -> None:
                     or (short_sum1_f32_or_f64_or_i32 == "i32"
                         and fits_32_bits((span_join(constant_choice, x.zero_point) - x.zero_point)
                             * (span_join(constant_choice, w.zero_point) - w.zero_point))), "its products may wrap")))
-        sums = Sums(Factor((*product_subscript_at, *second_product_subscript_at, *product_x_at), product_x_at),
-            Factor((*third_product_subscript_at, *product_w_at), product_w_at),
-            (OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, RIGHT, RIGHT), BYTES[short_sum1_f32_or_f64_or_i32_],
-            rank=2)
-        unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8") and short_sum1_type
-            == "i32" else 0)
+        sums = Sums(Factor((*product_subscript_at, *second_product_subscript_at, *product_x_at), product_x_at, BYTES[T],
+                grains=(P + False, Q + False, 1)), Factor((*third_product_subscript_at, *product_w_at), product_w_at, BYTES[T],
+                grains=(O_ + False, 1)), (OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, RIGHT, RIGHT),
+            BYTES[short_sum1_f32_or_f64_or_i32_], rank=2)
         second_constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255)
             if T == "qu8" else unbounded())
         left_span = span_join(second_constant_choice, x.zero_point) - x.zero_point
         right_span = span_join(second_constant_choice, w.zero_point) - w.zero_point
-        if not (units(block, sums, unit_kind, Short(span=left_span, reads=product_x_at, read_bytes=BYTES[T]
-                        if (x.zero_point == 0 if T in QUANTIZED else True) else 0),
-                    Short(span=right_span, reads=product_w_at, read_bytes=BYTES[T] if (w.zero_point == 0 if T in QUANTIZED else True)
-                        else 0)) or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
+        if not (units(block, sums, conv1d_unit_kind,
+                    Short(span=left_span, reads=product_x_at, read_bytes=BYTES[T] if (x.zero_point == 0 if T in QUANTIZED else True)
+                        else 0), Short(span=right_span, reads=product_w_at, read_bytes=BYTES[T]
+                        if (w.zero_point == 0 if T in QUANTIZED else True) else 0), conv1d_packing.rooms, offsets[0])
+                or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
                     and fits_32_bits(span_join(left_span, right_span) * 65536))):
             interior = limit(whole_box(y_extent), affine(O_ - 1, (0, -1 if planar else 0, 0 if planar else -1), y_start),
                 affine(0, (0, 1 if planar else 0, 0 if planar else 1), y_start))
             y_at, p_at, q_at = place(y, y_start), affine(0, (0, 1, 0), y_start), affine(0, (0, 0, 1), y_start)
-            x_at = affine(x_base, (x.strides[0], 0 if planar else stride_planar_product + second_planar_product,
-                    stride_planar_product + second_planar_product if planar else 0), y_start)
+            x_at = affine(x_base, (x.strides[0], 0 if planar else third_planar_product + fourth_planar_product,
+                    third_planar_product + fourth_planar_product if planar else 0), y_start)
             w_at = affine(w.offset, (0, w.strides[0] if planar else 0, 0 if planar else w.strides[0]), y_start)
             w_scale_at = affine(w_scale.offset, (0, at(w_scale.strides, 0) if planar else 0, 0 if planar else at(w_scale.strides, 0)),
                 y_start)
@@ -158,7 +175,7 @@ def plan(call: Call) -> None:
             o_span = span_join(p_span, q_span)
             O_o_span = o_span // floordiv(O_, groups) * C + between(0, C - 1)
             stride_q_span = span_join(q_span, p_span) * stride[0] - pad[0] + between(0, K - 1) * dilation[0]
-            x_read = Access(x_at, factors=(x_strides_planar_sum, planar_product + third_planar_product, x_strides_planar_choice))
+            x_read = Access(x_at, factors=(x_strides_planar_sum, x_strides_planar_product + C_planar_product, x_strides_planar_choice))
             w_read = Access(w_at, factors=(w.strides[2], w.strides[1]))
             lanes = Lanes((x_read, w_read), (), BYTES[T])
             w_scale_read = Access(w_scale_at, unused=not (w_scale is not ABSENT and ((B == "i32" and bias is not ABSENT and T in QUANTIZED)
@@ -170,7 +187,7 @@ def plan(call: Call) -> None:
                 buffers=(unchanged(x, "x"), unchanged(w, "w"), unchanged(w_scale, "w_scale"), unchanged(bias, "bias"), changed(y, "y")),
                 scalars=(("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), *quantization(bias),
                     typed(T_wide, alpha), typed(T_wide, beta), *quantization(y)),
-                values=(K, C, stride[0], pad[0], dilation[0], P, Q, planar_product + third_planar_product, x_strides_planar_choice,
+                values=(K, C, stride[0], pad[0], dilation[0], P, Q, x_strides_planar_product + C_planar_product, x_strides_planar_choice,
                     x_strides_planar_sum, O_, *w.strides[1:]), divisors=(floordiv(O_, groups),),
                 spans=(*o_span, *span_join(O_o_span, stride_q_span), *span_join(stride_q_span, O_o_span),
                     *(o_span // floordiv(O_, groups))), boxes=interior, lengths=(K,), assumes=(), item=BYTES[T], leader=x_at, shares=True,
@@ -200,7 +217,7 @@ class Conv1dOp(Op):
         optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-        digests={"_conv1d.cl": "3bc191e6", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
+        digests={"_conv1d.cl": "48dcf57a", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, stride: int | Sequence[int] = (1,), pad: int | Sequence[int] = (0, 0),

@@ -142,10 +142,10 @@ INLINE truth left_is_interior(const Geometry *g, Buffers data, Listed subscript_
     return y_test && subscript_at_2.high < g->R;
 }
 
-// Copies them as they are, for matrix units.
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
 INLINE void left_copy(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed x_at, Listed c_at,
-    __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(T_t, tiles, at, data.x, x_at.first);
+    __local u32 *tiles, i32 at, i32 apart, truth wanted) {
+    START_COPY(T_t, tiles, at, data.x, x_at.first, wanted);
 }
 
 // The right factor of the sum's terms.
@@ -162,9 +162,9 @@ INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
     return CONVERT(T_sum_v, T_sum_2_v, y_choice);
 }
 
-// Copies them as they are, for matrix units.
-INLINE void right_copy(const Geometry *g, Buffers data, Listed w_at, __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(T_t, tiles, at, data.w, w_at.first);
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed w_at, __local u32 *tiles, i32 at, i32 apart, truth wanted) {
+    START_COPY(T_t, tiles, at, data.w, w_at.first, wanted);
 }
 
 // Writes y, given the sums for `live` points from p on.
@@ -197,22 +197,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 #define Factor T_sum_t
 #define Sum T_sum_3_t
 #if BUILD_conv2d_1_units
-#include "frames/unit_factors_mmms_bounded_read_by_m_read.cl"
+#include "frames/unit_factors_ppmq_padded_read_by_m_read.cl"
 #include "frames/units.cl"
-KERNEL(conv2d_1_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
+KERNEL(conv2d_1_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y,
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->subscript_at, g->subscript_at_2, g->x_at, g->c_at, g->w_at};
-    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
-    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, tiles);
+    __local u32 tiles[TILES_LENGTH] LOCAL_ALIGNED;
+    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, tiles, workspace);
 }
 #elif BUILD_conv2d_1_contraction
-#include "frames/factors_mmms_bounded_by_m.cl"
+#include "frames/factors_ppmq_bounded_by_m.cl"
 #include "frames/contraction.cl"
 KERNEL(conv2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->subscript_at, g->subscript_at_2, g->x_at, g->c_at, g->w_at};
-    __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local T_sum_3_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
+    __local T_sum_3_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){w_scale, bias, x, w, y}, &affines, left_tile, right_tile);
 }
 #endif
@@ -319,14 +320,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 KERNEL(conv2d_1_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
     OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, w_scale, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv2d_1_row
 #include "frames/teams_interior.cl"
 KERNEL(conv2d_1_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, w_scale, bias, y}, scratch);
 }
 #endif
@@ -420,14 +421,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 KERNEL(conv2d_1_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
     OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, w_scale, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv2d_1_column
 #include "frames/teams_columns_interior.cl"
 KERNEL(conv2d_1_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, w_scale, bias, y}, scratch);
 }
 #endif
@@ -521,7 +522,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 #include "frames/teams_columns_interior.cl"
 KERNEL(conv2d_1_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, w_scale, bias, y}, scratch);
 }
 #elif BUILD_conv2d_1_general
@@ -573,10 +574,10 @@ INLINE truth left_is_interior(const Geometry *g, Buffers data, Listed subscript_
     return y_value_inside && 0 <= subscript_at_3.low && subscript_at_3.high < g->R;
 }
 
-// Copies them as they are, for matrix units.
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
 INLINE void left_copy(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed subscript_at_3, Listed x_at,
-    __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(T_t, tiles, at, data.x, x_at.first);
+    __local u32 *tiles, i32 at, i32 apart, truth wanted) {
+    START_COPY(T_t, tiles, at, data.x, x_at.first, wanted);
 }
 
 // The right factor of the sum's terms.
@@ -600,9 +601,10 @@ INLINE truth right_is_interior(const Geometry *g, Buffers data, Listed subscript
     return subscript_at_4.high < g->O && 0 <= subscript_at_4.low;
 }
 
-// Copies them as they are, for matrix units.
-INLINE void right_copy(const Geometry *g, Buffers data, Listed subscript_at_4, Listed w_at, __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(T_t, tiles, at, data.w, w_at.first);
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed subscript_at_4, Listed w_at, __local u32 *tiles, i32 at, i32 apart,
+    truth wanted) {
+    START_COPY(T_t, tiles, at, data.w, w_at.first, wanted);
 }
 
 // Writes y, given the sums for `live` points from p on.
@@ -649,22 +651,23 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_4_
 #define Factor T_sum_4_t
 #define Sum T_sum_6_t
 #if BUILD_conv2d_2_units
-#include "frames/unit_factors_mmmm_bounded_read_by_mm_bounded_read.cl"
+#include "frames/unit_factors_pppm_padded_read_by_pm_bounded_read.cl"
 #include "frames/units.cl"
-KERNEL(conv2d_2_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
+KERNEL(conv2d_2_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y,
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->x_at, g->subscript_at_4, g->w_at};
-    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
-    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, tiles);
+    __local u32 tiles[TILES_LENGTH] LOCAL_ALIGNED;
+    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, tiles, workspace);
 }
 #elif BUILD_conv2d_2_contraction
-#include "frames/factors_mmmm_bounded_by_mm_bounded.cl"
+#include "frames/factors_pppm_bounded_by_pm_bounded.cl"
 #include "frames/contraction.cl"
 KERNEL(conv2d_2_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->x_at, g->subscript_at_4, g->w_at};
-    __local T_sum_6_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local T_sum_6_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local T_sum_6_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
+    __local T_sum_6_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){w_scale, bias, x, w, y}, &affines, left_tile, right_tile);
 }
 #endif
@@ -784,14 +787,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 KERNEL(conv2d_2_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
     OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, w_scale, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv2d_2_row
 #include "frames/teams_interior.cl"
 KERNEL(conv2d_2_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, w_scale, bias, y}, scratch);
 }
 #endif
@@ -898,14 +901,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 KERNEL(conv2d_2_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
     OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, w_scale, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv2d_2_column
 #include "frames/teams_columns_interior.cl"
 KERNEL(conv2d_2_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, w_scale, bias, y}, scratch);
 }
 #endif
@@ -1013,7 +1016,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 #include "frames/teams_columns_interior.cl"
 KERNEL(conv2d_2_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, w_scale, bias, y}, scratch);
 }
 #elif BUILD_conv2d_2_general

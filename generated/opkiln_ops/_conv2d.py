@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Ints, Op, Parameter, QUANTIZED, RunOptions, Sequence, WIDE, affine, arguments, at,
     between, define, fits_32_bits, floordiv, given, inf, ints, limit, mod, optional, place, prod, quantization, reach, replace, require,
     require_least, require_length, reserve, row_major, span_join, typed, unbounded, whole_box)
-from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Short, Stage, Sums,
-    changed, column, contraction, general, row, split, split_column, split_row, unchanged, units)
+from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums,
+    changed, column, contraction, general, packing, row, split, split_column, split_row, unchanged, units)
 
 ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
     "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"]
@@ -60,27 +60,56 @@ def plan(call: Call) -> None:
     if (target := call.target) is None:
         return
     short_sum1_type = "i32" if short_sum1 else "i64"
+    short_sum2_type = "i32" if short_sum2 else "i64"
     short_sum1_i32_or_i64 = "i32" if short_sum1 else {"qu8": "i64", "qi8": "i64"}.get(T, "i32")
     short_sum1_f32_or_f64_or_i32 = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
         else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
     short_sum1_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
         else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
-    short_sum2_type = "i32" if short_sum2 else "i64"
     short_sum2_i32_or_i64 = "i32" if short_sum2 else {"qu8": "i64", "qi8": "i64"}.get(T, "i32")
     short_sum2_f32_or_f64_or_i32 = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum2
         else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
     short_sum2_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum2
         else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
-    bytes_read = N * P * Q * R * BYTES[T] + O_ * C * KH * KW * BYTES[T] + O_ * 4 + O_ * BYTES[B]
-    factor_sizes = (N * P * Q * R, O_ * C * KH * KW)
+    N_product, O_product = N * P * Q * R, O_ * C * KH * KW
+    bytes_read, N_value = N_product * BYTES[T] + O_product * BYTES[T] + O_ * 4 + O_ * BYTES[B], row_major((N, P, Q, R))[3]
+    factor_sizes = (N_product, O_product)
     conv2d_1_split = split(Stage(call, target, "conv2d_1"), KW, N * U * V * Z, passes=(True,), slots=1, bytes_read=bytes_read,
-        strided=(abs(row_major((N, P, Q, R))[3] * dilation[1]) > 1 or abs(row_major((O_, C, KH, KW))[3]) > 1) and Z == 1,
-        factor_sizes=factor_sizes)
+        strided=(abs(N_value * dilation[1]) > 1 or abs(row_major((O_, C, KH, KW))[3]) > 1) and Z == 1, factor_sizes=factor_sizes)
+    conv2d_1_unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8")
+        and short_sum1_type == "i32" else 0)
+    second_N_value, third_N_value, O_value = row_major((N, P, Q, R))[2], row_major((N, P, Q, R))[1], row_major((O_, C, KH, KW))[0]
+    O_slice = row_major((O_, C, KH, KW))[1:]
+    conv2d_1_packing = packing(Stage(call, target, "conv2d_1"), conv2d_1_unit_kind, (N, U, V, Z, C, KH, KW), 3,
+        Shaped((row_major((N, P, Q, R))[0], 0, second_N_value * stride[0], N_value * stride[1], third_N_value, second_N_value * dilation[0],
+                N_value * dilation[1]), N_product, read_bytes=BYTES[T] if (x.zero_point == 0 if T in QUANTIZED else True) else 0),
+        Shaped((0, O_value, 0, 0, *O_slice), O_product, read_bytes=BYTES[T] if (w.zero_point == 0 if T in QUANTIZED else True) else 0))
+    N_planar_sum = (0 if planar else second_N_value) * dilation[1] + (N_value if planar else 0) * dilation[1]
     conv2d_2_split = split(Stage(call, target, "conv2d_2"), KW, N * U * V * Z, passes=(True,), slots=1, bytes_read=bytes_read,
-        strided=(abs((0 if planar else row_major((N, P, Q, R))[2]) * dilation[1] + (row_major((N, P, Q, R))[3] if planar else 0)
-                * dilation[1]) > 1 or abs(row_major((O_, C, KH, KW))[3]) > 1) and Z == 1, factor_sizes=factor_sizes)
-    offsets = reserve(call, (conv2d_1_split.workspace_bytes if groups == 1 and planar else 0, conv2d_2_split.workspace_bytes
-            if not (groups == 1 and planar) else 0), (0, 1), (0, 1))
+        strided=(abs(N_planar_sum) > 1 or abs(row_major((O_, C, KH, KW))[3]) > 1) and Z == 1, factor_sizes=factor_sizes)
+    second_conv2d_unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8")
+        and short_sum2_type == "i32" else 0)
+    planar_choice = floordiv(O_, groups) if not planar else 1
+    stride_planar_sum = (0 if planar else third_N_value) * stride[0] + (second_N_value if planar else 0) * stride[0]
+    second_planar_sum = (0 if planar else second_N_value) * stride[1] + (N_value if planar else 0) * stride[1]
+    second_conv2d_packing = packing(Stage(call, target, "conv2d_2"), second_conv2d_unit_kind,
+        (N, floordiv(U, floordiv(O_, groups) if planar else 1), floordiv(O_, groups) if planar else 1, V, floordiv(Z, planar_choice),
+            planar_choice, C, KH, KW), 3, Shaped((row_major((N, P, Q, R))[0], ((third_N_value if planar else 0) * C if planar else 0)
+                + (0 if planar else (0 if planar else third_N_value) * stride[0]) * (floordiv(O_, groups) if planar else 1)
+                + (0 if planar else (second_N_value if planar else 0) * stride[0]) * (floordiv(O_, groups) if planar else 1)
+                + ((0 if planar else N_value) * C if planar else 0), 0 if planar else stride_planar_sum, stride_planar_sum if planar
+                else second_planar_sum, (0 if planar else (third_N_value if planar else 0) * C)
+                + ((0 if planar else second_N_value) * stride[1] if planar else 0) * planar_choice
+                + ((N_value if planar else 0) * stride[1] if planar else 0) * planar_choice
+                + (0 if planar else (0 if planar else N_value) * C), second_planar_sum if planar else 0, third_N_value if planar
+                else N_value, (0 if planar else third_N_value) * dilation[0] + (second_N_value if planar else 0) * dilation[0],
+                N_planar_sum), N_product, read_bytes=BYTES[T] if (x.zero_point == 0 if T in QUANTIZED else True) else 0),
+        Shaped((0, (O_value if planar else 0) * (floordiv(O_, groups) if planar else 1), O_value if planar else 0, 0,
+                (0 if planar else O_value) * planar_choice, 0 if planar else O_value, *O_slice), O_product, read_bytes=BYTES[T]
+            if (w.zero_point == 0 if T in QUANTIZED else True) else 0))
+    offsets = reserve(call, (max(conv2d_1_split.workspace_bytes, conv2d_1_packing.workspace_bytes) if groups == 1 and planar else 0,
+            max(conv2d_2_split.workspace_bytes, second_conv2d_packing.workspace_bytes) if not (groups == 1 and planar) else 0), (0, 1),
+        (0, 1))
     y_start, y_extent = call.window(y.shape)
     if groups == 1 and planar and prod(y_extent) > 0:  # Computes y.
         product_start = ints(*y_start, 0, 0, 0)
@@ -92,7 +121,7 @@ def plan(call: Call) -> None:
         second_x_strides_product = x.strides[3] * dilation[1]
         product_x_at = affine(x_base, (x.strides[0], 0, x.strides[2] * stride[0], x.strides[3] * stride[1], x.strides[1], x_strides_product,
                 second_x_strides_product), product_start)
-        product_w_at = affine(w.offset, (0, w.strides[0], 0, 0, *w.strides[1:]), product_start)
+        product_w_at, N_packed = affine(w.offset, (0, w.strides[0], 0, 0, *w.strides[1:]), product_start), ints(N, U, V, Z, C, KH, KW)
         block = Block(Stage(call, target, "conv2d_1"), (*y_extent, C, KH, KW),
             (*place(y, product_start), *affine(w_scale.offset, (0, at(w_scale.strides, 0), 0, 0), product_start),
                 *affine(bias.offset, (0, at(bias.strides, 0), 0, 0), product_start), *product_c_at, *product_subscript_at,
@@ -102,23 +131,22 @@ def plan(call: Call) -> None:
                 "OPT_has_bias": bias is not ABSENT, "OPT_has_w_scale": w_scale is not ABSENT},
             scalars=(("f32", x.scale), ("f32", w.scale), *quantization(bias), typed(T_wide, alpha), typed(T_wide, beta), *quantization(y),
                 ("i32", x.zero_point), ("i32", w.zero_point)), values=(P, Q, R),
-            spans=(*reach((N, U, V, Z, C, KH, KW), subscript_steps, -pad[0]),
-                *reach((N, U, V, Z, C, KH, KW), second_subscript_steps, -pad[1])),
+            spans=(*reach(N_packed, subscript_steps, -pad[0]), *reach(N_packed, second_subscript_steps, -pad[1])),
             assumes=((short_sum1_i32_or_i64 == "i32"
                     or (short_sum1_f32_or_f64_or_i32 == "i32" and fits_32_bits(constant_span * (between(*constant_choice) - w.zero_point))),
                     "its products may wrap"),))
-        sums = Sums(Factor((*product_subscript_at, *second_product_subscript_at, *product_x_at, *product_c_at), product_x_at),
-            Factor(product_w_at, product_w_at), (OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT),
-            BYTES[short_sum1_f32_or_f64_or_i32_], rank=3)
-        unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8") and short_sum1_type
-            == "i32" else 0)
+        sums = Sums(Factor((*product_subscript_at, *second_product_subscript_at, *product_x_at, *product_c_at), product_x_at, BYTES[T],
+                grains=(Q + False, R + False, 1, P + False)), Factor(product_w_at, product_w_at, BYTES[T]),
+            (OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT), BYTES[short_sum1_f32_or_f64_or_i32_], rank=3)
         second_constant_choice: Ints = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255)
             if T == "qu8" else unbounded())
-        left_span, right_span = span_join(second_constant_choice, x.zero_point) - x.zero_point, second_constant_choice - w.zero_point
-        if not (units(block, sums, unit_kind, Short(span=left_span, reads=product_x_at, read_bytes=BYTES[T]
-                        if (x.zero_point == 0 if T in QUANTIZED else True) else 0),
-                    Short(span=right_span, reads=product_w_at, read_bytes=BYTES[T] if (w.zero_point == 0 if T in QUANTIZED else True)
-                        else 0)) or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
+        left_span = span_join(second_constant_choice, x.zero_point) - x.zero_point
+        x_zero_point_choice = BYTES[T] if (x.zero_point == 0 if T in QUANTIZED else True) else 0
+        right_span = second_constant_choice - w.zero_point
+        w_zero_point_choice = BYTES[T] if (w.zero_point == 0 if T in QUANTIZED else True) else 0
+        if not (units(block, sums, conv2d_1_unit_kind, Short(span=left_span, reads=product_x_at, read_bytes=x_zero_point_choice),
+                    Short(span=right_span, reads=product_w_at, read_bytes=w_zero_point_choice), conv2d_1_packing.rooms, offsets[0])
+                or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
                     and fits_32_bits(span_join(left_span, right_span) * 65536))):
             interior = limit(whole_box(y_extent), affine(P - 1 + min(0, -(C - 1)), (0, 0, 0, 0), y_start),
                 affine(-pad[0] + min(0, dilation[0] * (KH - 1)), (0, 0, stride[0], 0), y_start),
@@ -151,7 +179,6 @@ def plan(call: Call) -> None:
                 or general(block))
 
     if not (groups == 1 and planar) and prod(y_extent) > 0:  # Computes y.
-        planar_choice = floordiv(O_, groups) if not planar else 1
         product_start = ints(y_start[0], floordiv(y_start[1], floordiv(O_, groups) if planar else 1), 0, y_start[2],
             floordiv(y_start[3], planar_choice), 0, 0, 0, 0)
         subscript_steps = ints(0, ((1 if planar else 0) * C if planar else 0) + (0 if planar else (0 if planar else 1) * stride[0])
@@ -175,25 +202,25 @@ def plan(call: Call) -> None:
         planar_product = (x.strides[1] if planar else 0) * C
         second_planar_product = (0 if planar else x.strides[3]) * C
         x_strides_planar_sum = (0 if planar else x.strides[1]) * stride[0] + (x.strides[2] if planar else 0) * stride[0]
-        stride_planar_sum = (0 if planar else x.strides[2]) * stride[1] + (x.strides[3] if planar else 0) * stride[1]
+        third_planar_sum = (0 if planar else x.strides[2]) * stride[1] + (x.strides[3] if planar else 0) * stride[1]
         x_strides_planar_choice = x.strides[1] if planar else x.strides[3]
         dilation_planar_sum = (0 if planar else x.strides[1]) * dilation[0] + (x.strides[2] if planar else 0) * dilation[0]
-        second_planar_sum = (0 if planar else x.strides[2]) * dilation[1] + (x.strides[3] if planar else 0) * dilation[1]
+        fourth_planar_sum = (0 if planar else x.strides[2]) * dilation[1] + (x.strides[3] if planar else 0) * dilation[1]
         product_x_at = affine(x_base, (x.strides[0], (planar_product if planar else 0)
                 + (0 if planar else (0 if planar else x.strides[1]) * stride[0]) * (floordiv(O_, groups) if planar else 1)
                 + (0 if planar else (x.strides[2] if planar else 0) * stride[0]) * (floordiv(O_, groups) if planar else 1)
                 + (second_planar_product if planar else 0), 0 if planar else x_strides_planar_sum, x_strides_planar_sum if planar
-                else stride_planar_sum, (0 if planar else planar_product) + ((0 if planar else x.strides[2]) * stride[1] if planar else 0)
+                else third_planar_sum, (0 if planar else planar_product) + ((0 if planar else x.strides[2]) * stride[1] if planar else 0)
                 * planar_choice + ((x.strides[3] if planar else 0) * stride[1] if planar else 0) * planar_choice
-                + (0 if planar else second_planar_product), stride_planar_sum if planar else 0, x_strides_planar_choice,
-                dilation_planar_sum, second_planar_sum), product_start)
+                + (0 if planar else second_planar_product), third_planar_sum if planar else 0, x_strides_planar_choice, dilation_planar_sum,
+                fourth_planar_sum), product_start)
         fourth_subscript_steps = (0, (1 if planar else 0) * (floordiv(O_, groups) if planar else 1), 1 if planar else 0, 0,
             (0 if planar else 1) * planar_choice, 0 if planar else 1, 0, 0, 0)
         fourth_product_subscript_at = affine(0, fourth_subscript_steps, product_start)
         product_w_at = affine(w.offset, (0, (w.strides[0] if planar else 0) * (floordiv(O_, groups) if planar else 1),
                 w.strides[0] if planar else 0, 0, (0 if planar else w.strides[0]) * planar_choice, 0 if planar else w.strides[0],
                 *w.strides[1:]), product_start)
-        N_packed = (N, floordiv(U, floordiv(O_, groups) if planar else 1), floordiv(O_, groups) if planar else 1, V,
+        N_packed = ints(N, floordiv(U, floordiv(O_, groups) if planar else 1), floordiv(O_, groups) if planar else 1, V,
             floordiv(Z, planar_choice), planar_choice, C, KH, KW)
         second_N_packed = (N, floordiv(U, floordiv(O_, groups) if planar else 1), floordiv(O_, groups) if planar else 1, V,
             floordiv(Z, planar_choice), planar_choice)
@@ -229,20 +256,19 @@ def plan(call: Call) -> None:
                     or (short_sum2_f32_or_f64_or_i32 == "i32"
                         and fits_32_bits(constant_span * (span_join(constant_choice, w.zero_point) - w.zero_point))),
                     "its products may wrap")))
-        sums = Sums(Factor((*product_subscript_at, *second_product_subscript_at, *third_product_subscript_at, *product_x_at), product_x_at),
-            Factor((*fourth_product_subscript_at, *product_w_at), product_w_at),
-            (OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT, RIGHT),
-            BYTES[short_sum2_f32_or_f64_or_i32_], rank=3)
-        unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8") and short_sum2_type
-            == "i32" else 0)
+        sums = Sums(Factor((*product_subscript_at, *second_product_subscript_at, *third_product_subscript_at, *product_x_at), product_x_at,
+                BYTES[T], grains=(P + False, Q + False, R + False, 1)), Factor((*fourth_product_subscript_at, *product_w_at), product_w_at,
+                BYTES[T], grains=(O_ + False, 1)), (OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT,
+                RIGHT), BYTES[short_sum2_f32_or_f64_or_i32_], rank=3)
         second_constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255)
             if T == "qu8" else unbounded())
         left_span = span_join(second_constant_choice, x.zero_point) - x.zero_point
+        x_zero_point_choice = BYTES[T] if (x.zero_point == 0 if T in QUANTIZED else True) else 0
         right_span = span_join(second_constant_choice, w.zero_point) - w.zero_point
-        if not (units(block, sums, unit_kind, Short(span=left_span, reads=product_x_at, read_bytes=BYTES[T]
-                        if (x.zero_point == 0 if T in QUANTIZED else True) else 0),
-                    Short(span=right_span, reads=product_w_at, read_bytes=BYTES[T] if (w.zero_point == 0 if T in QUANTIZED else True)
-                        else 0)) or contraction(block, sums, is_short=T in QUANTIZED and short_sum2_type == "i32"
+        w_zero_point_choice = BYTES[T] if (w.zero_point == 0 if T in QUANTIZED else True) else 0
+        if not (units(block, sums, second_conv2d_unit_kind, Short(span=left_span, reads=product_x_at, read_bytes=x_zero_point_choice),
+                    Short(span=right_span, reads=product_w_at, read_bytes=w_zero_point_choice), second_conv2d_packing.rooms, offsets[1])
+                or contraction(block, sums, is_short=T in QUANTIZED and short_sum2_type == "i32"
                     and fits_32_bits(span_join(left_span, right_span) * 65536))):
             interior = limit(whole_box(y_extent),
                 affine(second_subscript_base + min(0, (1 if planar else 0) * dilation[0] * (KH - 1))
@@ -257,7 +283,7 @@ def plan(call: Call) -> None:
             y_at, p_at, r_at = place(y, y_start), affine(0, (0, 1, 0, 0), y_start), affine(0, (0, 0, 0, 1), y_start)
             q_at = affine(0, (0, 0, 1, 0), y_start)
             x_at = affine(x_base, (x.strides[0], 0 if planar else x_strides_planar_sum, x_strides_planar_sum if planar
-                    else stride_planar_sum, stride_planar_sum if planar else 0), y_start)
+                    else third_planar_sum, third_planar_sum if planar else 0), y_start)
             w_at = affine(w.offset, (0, w.strides[0] if planar else 0, 0, 0 if planar else w.strides[0]), y_start)
             w_scale_at = affine(w_scale.offset, (0, at(w_scale.strides, 0) if planar else 0, 0, 0 if planar else at(w_scale.strides, 0)),
                 y_start)
@@ -267,7 +293,7 @@ def plan(call: Call) -> None:
             O_o_span, q_span = o_span // floordiv(O_, groups) * C + between(0, C - 1), reach(y_extent, (0, 0, 1, 0))
             stride_q_span = span_join(q_span, p_span) * stride[0] - pad[0] + between(0, KH - 1) * dilation[0]
             q_r_span = span_join(r_span, q_span) * stride[1] - pad[1] + between(0, KW - 1) * dilation[1]
-            x_read = Access(x_at, factors=(second_planar_sum, planar_product + second_planar_product, x_strides_planar_choice,
+            x_read = Access(x_at, factors=(fourth_planar_sum, planar_product + second_planar_product, x_strides_planar_choice,
                     dilation_planar_sum))
             w_read = Access(w_at, factors=(w.strides[3], *w.strides[1:3]))
             lanes = Lanes((x_read, w_read), (), BYTES[T])
@@ -281,7 +307,7 @@ def plan(call: Call) -> None:
                 scalars=(("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), *quantization(bias),
                     typed(T_wide, alpha), typed(T_wide, beta), *quantization(y)),
                 values=(KW, C, KH, stride[0], pad[0], dilation[0], P, stride[1], pad[1], dilation[1], Q, R,
-                    planar_product + second_planar_product, x_strides_planar_choice, dilation_planar_sum, second_planar_sum, O_,
+                    planar_product + second_planar_product, x_strides_planar_choice, dilation_planar_sum, fourth_planar_sum, O_,
                     *w.strides[1:]), divisors=(floordiv(O_, groups),),
                 spans=(*o_span, *span_join(O_o_span, stride_q_span), *span_join(stride_q_span, q_r_span), *span_join(q_r_span, O_o_span),
                     *(o_span // floordiv(O_, groups))), boxes=interior, lengths=(KW,), assumes=(), item=BYTES[T], leader=x_at, shares=True,
@@ -314,7 +340,7 @@ class Conv2dOp(Op):
         optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-        digests={"_conv2d.cl": "007849d2", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
+        digests={"_conv2d.cl": "882d666b", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, stride: int | Sequence[int] = (1, 1), pad: int | Sequence[int] = (0, 0, 0, 0),

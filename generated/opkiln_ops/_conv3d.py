@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, QUANTIZED, RunOptions, Sequence, WIDE, affine, arguments, at, between,
     define, fits_32_bits, floordiv, given, inf, limit, mod, optional, place, prod, quantization, reach, replace, require, require_least,
     require_length, reserve, row_major, span_join, typed, unbounded, whole_box)
-from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Short, Stage, Sums,
-    changed, column, contraction, general, row, split, split_column, split_row, unchanged, units)
+from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums,
+    changed, column, contraction, general, packing, row, split, split_column, split_row, unchanged, units)
 
 ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
     "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"]
@@ -67,15 +67,37 @@ def plan(call: Call) -> None:
         else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
     short_sum1_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
         else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
-    conv3d_split = split(Stage(call, target, "conv3d"), KW, N * E * U * V * Z, passes=(True,), slots=1,
-        bytes_read=N * P * Q * R * S * BYTES[T] + O_ * C * KD * KH * KW * BYTES[T] + O_ * 4 + O_ * BYTES[B],
-        strided=(abs((0 if planar else row_major((N, P, Q, R, S))[3]) * dilation[2] + (row_major((N, P, Q, R, S))[4] if planar else 0)
-                * dilation[2]) > 1 or abs(row_major((O_, C, KD, KH, KW))[4]) > 1) and Z == 1,
-        factor_sizes=(N * P * Q * R * S, O_ * C * KD * KH * KW))
-    offsets = reserve(call, (conv3d_split.workspace_bytes,), (0,), (0,))
+    N_product, O_product, N_row_major = N * P * Q * R * S, O_ * C * KD * KH * KW, row_major((N, P, Q, R, S))
+    N_planar_sum = (0 if planar else N_row_major[3]) * dilation[2] + (N_row_major[4] if planar else 0) * dilation[2]
+    O_row_major = row_major((O_, C, KD, KH, KW))
+    conv3d_split = split(Stage(call, target, "conv3d"), KW, N * E * U * V * Z, passes=(True,), slots=1, bytes_read=N_product * BYTES[T]
+        + O_product * BYTES[T] + O_ * 4 + O_ * BYTES[B], strided=(abs(N_planar_sum) > 1 or abs(O_row_major[4]) > 1) and Z == 1,
+        factor_sizes=(N_product, O_product))
+    conv3d_unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8") and short_sum1_type
+        == "i32" else 0)
+    planar_choice = floordiv(O_, groups) if not planar else 1
+    stride_planar_sum = (0 if planar else N_row_major[1]) * stride[0] + (N_row_major[2] if planar else 0) * stride[0]
+    second_planar_sum = (0 if planar else N_row_major[2]) * stride[1] + (N_row_major[3] if planar else 0) * stride[1]
+    third_planar_sum = (0 if planar else N_row_major[3]) * stride[2] + (N_row_major[4] if planar else 0) * stride[2]
+    conv3d_packing = packing(Stage(call, target, "conv3d"), conv3d_unit_kind,
+        (N, floordiv(E, floordiv(O_, groups) if planar else 1), floordiv(O_, groups) if planar else 1, U, V, floordiv(Z, planar_choice),
+            planar_choice, C, KD, KH, KW), 4, Shaped((N_row_major[0], ((N_row_major[1] if planar else 0) * C if planar else 0)
+                + (0 if planar else (0 if planar else N_row_major[1]) * stride[0]) * (floordiv(O_, groups) if planar else 1)
+                + (0 if planar else (N_row_major[2] if planar else 0) * stride[0]) * (floordiv(O_, groups) if planar else 1)
+                + ((0 if planar else N_row_major[4]) * C if planar else 0), 0 if planar else stride_planar_sum, stride_planar_sum if planar
+                else second_planar_sum, second_planar_sum if planar else third_planar_sum,
+                (0 if planar else (N_row_major[1] if planar else 0) * C) + ((0 if planar else N_row_major[3]) * stride[2] if planar else 0)
+                * planar_choice + ((N_row_major[4] if planar else 0) * stride[2] if planar else 0) * planar_choice
+                + (0 if planar else (0 if planar else N_row_major[4]) * C), third_planar_sum if planar else 0, N_row_major[1] if planar
+                else N_row_major[4], (0 if planar else N_row_major[1]) * dilation[0] + (N_row_major[2] if planar else 0) * dilation[0],
+                (0 if planar else N_row_major[2]) * dilation[1] + (N_row_major[3] if planar else 0) * dilation[1], N_planar_sum), N_product,
+            read_bytes=BYTES[T] if (x.zero_point == 0 if T in QUANTIZED else True) else 0),
+        Shaped((0, (O_row_major[0] if planar else 0) * (floordiv(O_, groups) if planar else 1), O_row_major[0] if planar else 0, 0, 0,
+                (0 if planar else O_row_major[0]) * planar_choice, 0 if planar else O_row_major[0], *O_row_major[1:]), O_product,
+            read_bytes=BYTES[T] if (w.zero_point == 0 if T in QUANTIZED else True) else 0))
+    offsets = reserve(call, (max(conv3d_split.workspace_bytes, conv3d_packing.workspace_bytes),), (0,), (0,))
     y_start, y_extent = call.window(y.shape)
     if prod(y_extent) > 0:  # Computes y.
-        planar_choice = floordiv(O_, groups) if not planar else 1
         product_start = (y_start[0], floordiv(y_start[1], floordiv(O_, groups) if planar else 1), 0, *y_start[2:4],
             floordiv(y_start[4], planar_choice), 0, 0, 0, 0, 0)
         subscript_steps = (0, ((1 if planar else 0) * C if planar else 0) + (0 if planar else (0 if planar else 1) * stride[0])
@@ -106,20 +128,20 @@ def plan(call: Call) -> None:
         planar_product = (x.strides[1] if planar else 0) * C
         second_planar_product = (0 if planar else x.strides[4]) * C
         x_strides_planar_sum = (0 if planar else x.strides[1]) * stride[0] + (x.strides[2] if planar else 0) * stride[0]
-        stride_planar_sum = (0 if planar else x.strides[2]) * stride[1] + (x.strides[3] if planar else 0) * stride[1]
-        second_planar_sum = (0 if planar else x.strides[3]) * stride[2] + (x.strides[4] if planar else 0) * stride[2]
+        fourth_planar_sum = (0 if planar else x.strides[2]) * stride[1] + (x.strides[3] if planar else 0) * stride[1]
+        fifth_planar_sum = (0 if planar else x.strides[3]) * stride[2] + (x.strides[4] if planar else 0) * stride[2]
         x_strides_planar_choice = x.strides[1] if planar else x.strides[4]
         dilation_planar_sum = (0 if planar else x.strides[1]) * dilation[0] + (x.strides[2] if planar else 0) * dilation[0]
-        third_planar_sum = (0 if planar else x.strides[2]) * dilation[1] + (x.strides[3] if planar else 0) * dilation[1]
-        fourth_planar_sum = (0 if planar else x.strides[3]) * dilation[2] + (x.strides[4] if planar else 0) * dilation[2]
+        sixth_planar_sum = (0 if planar else x.strides[2]) * dilation[1] + (x.strides[3] if planar else 0) * dilation[1]
+        seventh_planar_sum = (0 if planar else x.strides[3]) * dilation[2] + (x.strides[4] if planar else 0) * dilation[2]
         product_x_at = affine(x_base, (x.strides[0], (planar_product if planar else 0)
                 + (0 if planar else (0 if planar else x.strides[1]) * stride[0]) * (floordiv(O_, groups) if planar else 1)
                 + (0 if planar else (x.strides[2] if planar else 0) * stride[0]) * (floordiv(O_, groups) if planar else 1)
                 + (second_planar_product if planar else 0), 0 if planar else x_strides_planar_sum, x_strides_planar_sum if planar
-                else stride_planar_sum, stride_planar_sum if planar else second_planar_sum, (0 if planar else planar_product)
+                else fourth_planar_sum, fourth_planar_sum if planar else fifth_planar_sum, (0 if planar else planar_product)
                 + ((0 if planar else x.strides[3]) * stride[2] if planar else 0) * planar_choice
                 + ((x.strides[4] if planar else 0) * stride[2] if planar else 0) * planar_choice + (0 if planar else second_planar_product),
-                second_planar_sum if planar else 0, x_strides_planar_choice, dilation_planar_sum, third_planar_sum, fourth_planar_sum),
+                fifth_planar_sum if planar else 0, x_strides_planar_choice, dilation_planar_sum, sixth_planar_sum, seventh_planar_sum),
             product_start)
         fifth_subscript_steps = (0, (1 if planar else 0) * (floordiv(O_, groups) if planar else 1), 1 if planar else 0, 0, 0,
             (0 if planar else 1) * planar_choice, 0 if planar else 1, 0, 0, 0, 0)
@@ -165,19 +187,19 @@ def plan(call: Call) -> None:
                         and fits_32_bits((span_join(constant_choice, x.zero_point) - x.zero_point)
                             * (span_join(constant_choice, w.zero_point) - w.zero_point))), "its products may wrap")))
         sums = Sums(Factor((*product_subscript_at, *second_product_subscript_at, *third_product_subscript_at, *fourth_product_subscript_at,
-                    *product_x_at), product_x_at), Factor((*fifth_product_subscript_at, *product_w_at), product_w_at),
+                    *product_x_at), product_x_at, BYTES[T], grains=(P + False, Q + False, R + False, S + False, 1)),
+            Factor((*fifth_product_subscript_at, *product_w_at), product_w_at, BYTES[T], grains=(O_ + False, 1)),
             (OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, LEFT, RIGHT, RIGHT),
             BYTES[short_sum1_f32_or_f64_or_i32_], rank=4)
-        unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8") and short_sum1_type
-            == "i32" else 0)
         second_constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255)
             if T == "qu8" else unbounded())
         left_span = span_join(second_constant_choice, x.zero_point) - x.zero_point
         right_span = span_join(second_constant_choice, w.zero_point) - w.zero_point
-        if not (units(block, sums, unit_kind, Short(span=left_span, reads=product_x_at, read_bytes=BYTES[T]
-                        if (x.zero_point == 0 if T in QUANTIZED else True) else 0),
-                    Short(span=right_span, reads=product_w_at, read_bytes=BYTES[T] if (w.zero_point == 0 if T in QUANTIZED else True)
-                        else 0)) or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
+        if not (units(block, sums, conv3d_unit_kind,
+                    Short(span=left_span, reads=product_x_at, read_bytes=BYTES[T] if (x.zero_point == 0 if T in QUANTIZED else True)
+                        else 0), Short(span=right_span, reads=product_w_at, read_bytes=BYTES[T]
+                        if (w.zero_point == 0 if T in QUANTIZED else True) else 0), conv3d_packing.rooms, offsets[0])
+                or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
                     and fits_32_bits(span_join(left_span, right_span) * 65536))):
             interior = limit(whole_box(y_extent),
                 affine(second_subscript_base + min(0, (1 if planar else 0) * dilation[0] * (KD - 1))
@@ -199,8 +221,7 @@ def plan(call: Call) -> None:
             y_at, p_at, s_at = place(y, y_start), affine(0, (0, 1, 0, 0, 0), y_start), affine(0, (0, 0, 0, 0, 1), y_start)
             q_at, r_at = affine(0, (0, 0, 1, 0, 0), y_start), affine(0, (0, 0, 0, 1, 0), y_start)
             x_at = affine(x_base, (x.strides[0], 0 if planar else x_strides_planar_sum, x_strides_planar_sum if planar
-                    else stride_planar_sum, stride_planar_sum if planar else second_planar_sum, second_planar_sum if planar else 0),
-                y_start)
+                    else fourth_planar_sum, fourth_planar_sum if planar else fifth_planar_sum, fifth_planar_sum if planar else 0), y_start)
             w_at = affine(w.offset, (0, w.strides[0] if planar else 0, 0, 0, 0 if planar else w.strides[0]), y_start)
             w_scale_at = affine(w_scale.offset, (0, at(w_scale.strides, 0) if planar else 0, 0, 0, 0 if planar else at(w_scale.strides, 0)),
                 y_start)
@@ -212,8 +233,8 @@ def plan(call: Call) -> None:
             r_span = reach(y_extent, (0, 0, 0, 1, 0))
             q_r_span = span_join(r_span, q_span) * stride[1] - pad[1] + between(0, KH - 1) * dilation[1]
             r_s_span = span_join(s_span, r_span) * stride[2] - pad[2] + between(0, KW - 1) * dilation[2]
-            x_read = Access(x_at, factors=(fourth_planar_sum, planar_product + second_planar_product, x_strides_planar_choice,
-                    dilation_planar_sum, third_planar_sum))
+            x_read = Access(x_at, factors=(seventh_planar_sum, planar_product + second_planar_product, x_strides_planar_choice,
+                    dilation_planar_sum, sixth_planar_sum))
             w_read = Access(w_at, factors=(w.strides[4], *w.strides[1:4]))
             lanes = Lanes((x_read, w_read), (), BYTES[T])
             w_scale_read = Access(w_scale_at, unused=not (w_scale is not ABSENT and ((B == "i32" and bias is not ABSENT and T in QUANTIZED)
@@ -226,8 +247,8 @@ def plan(call: Call) -> None:
                 scalars=(("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale), *quantization(bias),
                     typed(T_wide, alpha), typed(T_wide, beta), *quantization(y)),
                 values=(KW, C, KD, KH, stride[0], pad[0], dilation[0], P, stride[1], pad[1], dilation[1], Q, stride[2], pad[2], dilation[2],
-                    R, S, planar_product + second_planar_product, x_strides_planar_choice, dilation_planar_sum, third_planar_sum,
-                    fourth_planar_sum, O_, *w.strides[1:]), divisors=(floordiv(O_, groups),),
+                    R, S, planar_product + second_planar_product, x_strides_planar_choice, dilation_planar_sum, sixth_planar_sum,
+                    seventh_planar_sum, O_, *w.strides[1:]), divisors=(floordiv(O_, groups),),
                 spans=(*o_span, *span_join(O_o_span, stride_q_span), *span_join(stride_q_span, q_r_span), *span_join(q_r_span, r_s_span),
                     *span_join(r_s_span, O_o_span), *(o_span // floordiv(O_, groups))), boxes=interior, lengths=(KW,), assumes=(),
                 item=BYTES[T], leader=x_at, shares=True, steady=(*p_at, *s_at, *q_at, *r_at))
@@ -258,7 +279,7 @@ class Conv3dOp(Op):
         optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-        digests={"_conv3d.cl": "3bb89cd4", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
+        digests={"_conv3d.cl": "9e1e8cee", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, stride: int | Sequence[int] = (1, 1, 1),

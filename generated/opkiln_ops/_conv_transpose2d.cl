@@ -135,10 +135,10 @@ INLINE truth left_is_interior(const Geometry *g, Buffers data, Listed subscript_
     return phases_value_inside_2 && 0 <= subscript_at_5.low && subscript_at_5.high < g->R;
 }
 
-// Copies them as they are, for matrix units.
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
 INLINE void left_copy(const Geometry *g, Buffers data, Listed subscript_at, Listed subscript_at_2, Listed subscript_at_3,
-    Listed subscript_at_4, Listed subscript_at_5, Listed x_at_2, __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(T_t, tiles, at, data.x, x_at_2.first);
+    Listed subscript_at_4, Listed subscript_at_5, Listed x_at_2, __local u32 *tiles, i32 at, i32 apart, truth wanted) {
+    START_COPY(T_t, tiles, at, data.x, x_at_2.first, wanted);
 }
 
 // The right factor of the sum's terms.
@@ -179,10 +179,10 @@ INLINE truth right_is_interior(const Geometry *g, Buffers data, Listed subscript
         <= subscript_at_9.low;
 }
 
-// Copies them as they are, for matrix units.
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
 INLINE void right_copy(const Geometry *g, Buffers data, Listed subscript_at_6, Listed subscript_at_7, Listed subscript_at_8,
-    Listed subscript_at_9, Listed w_at_2, __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(T_t, tiles, at, data.w, w_at_2.first);
+    Listed subscript_at_9, Listed w_at_2, __local u32 *tiles, i32 at, i32 apart, truth wanted) {
+    START_COPY(T_t, tiles, at, data.w, w_at_2.first, wanted);
 }
 
 // Writes phases, given the sums for `live` points from p on.
@@ -274,24 +274,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 #define Factor T_sum_t
 #define Sum T_sum_3_t
 #if BUILD_conv_transpose2d_1_units
-#include "frames/unit_factors_mmmmmm_bounded_read_by_mmmmm_bounded_read.cl"
+#include "frames/unit_factors_pppppm_padded_read_by_ppppm_bounded_read.cl"
 #include "frames/units.cl"
-KERNEL(conv_transpose2d_1_units)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) phases) {
+KERNEL(conv_transpose2d_1_units)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) phases, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->subscript_at_4, g->subscript_at_5, g->x_at_2,
         g->subscript_at_6, g->subscript_at_7, g->subscript_at_8, g->subscript_at_9, g->w_at_2};
-    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
-    run(g, (Buffers){x, w, phases}, &affines, tiles);
+    __local u32 tiles[TILES_LENGTH] LOCAL_ALIGNED;
+    run(g, (Buffers){x, w, phases}, &affines, tiles, workspace);
 }
 #elif BUILD_conv_transpose2d_1_contraction
-#include "frames/factors_mmmmmm_bounded_by_mmmmm_bounded.cl"
+#include "frames/factors_pppppm_bounded_by_ppppm_bounded.cl"
 #include "frames/contraction.cl"
 KERNEL(conv_transpose2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) phases) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->subscript_at_4, g->subscript_at_5, g->x_at_2,
         g->subscript_at_6, g->subscript_at_7, g->subscript_at_8, g->subscript_at_9, g->w_at_2};
-    __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local T_sum_3_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
+    __local T_sum_3_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, phases}, &affines, left_tile, right_tile);
 }
 #endif
@@ -399,14 +399,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 #include "frames/teams_split_interior.cl"
 KERNEL(conv_transpose2d_1_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) phases, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, phases}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv_transpose2d_1_row
 #include "frames/teams_interior.cl"
 KERNEL(conv_transpose2d_1_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) phases) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, phases}, scratch);
 }
 #endif
@@ -499,14 +499,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 #include "frames/teams_columns_split_interior.cl"
 KERNEL(conv_transpose2d_1_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) phases, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, phases}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_conv_transpose2d_1_column
 #include "frames/teams_columns_interior.cl"
 KERNEL(conv_transpose2d_1_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) phases) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, phases}, scratch);
 }
 #endif
@@ -603,7 +603,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 #include "frames/teams_columns_interior.cl"
 KERNEL(conv_transpose2d_1_column_masked)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) phases) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, phases}, scratch);
 }
 #elif BUILD_conv_transpose2d_1_general

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, QUANTIZED, RunOptions, Sequence, WIDE, affine, arguments, at, between,
     define, fits_32_bits, floordiv, given, inf, ints, limit, mod, optional, place, prod, quantization, reach, replace, require,
     require_least, require_length, reserve, row_major, span_join, temp, typed, unbounded, whole_box)
-from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Short, Stage, Sums,
-    changed, column, contraction, general, row, split, split_column, split_row, unchanged, units, vectors)
+from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums,
+    changed, column, contraction, general, packing, row, split, split_column, split_row, unchanged, units, vectors)
 
 ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
     "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"]
@@ -70,9 +70,9 @@ def plan(call: Call) -> None:
         * between(0, max(floordiv((stride[1] - 1) * dilation[1], stride[1]) + 1, 0)))
     if (target := call.target) is None:
         return
+    short_sum1_type = "i32" if short_sum1 else "i64"
     short_sum1_f32_or_f64_or_i32 = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
         else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
-    short_sum1_type = "i32" if short_sum1 else "i64"
     short_sum1_i32_or_i64 = "i32" if short_sum1 else {"qu8": "i64", "qi8": "i64"}.get(T, "i32")
     short_sum1_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
         else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
@@ -81,51 +81,80 @@ def plan(call: Call) -> None:
     second_extents = Kept[0] if planar else Kept[1]
     third_extents = Kept[1] if planar else M * groups
     N_product, second_by_column = N * Phases[0] * Phases[1] * extents * second_extents * third_extents, dilation[1] == 1 and Taps[1] > W
-    I_product = row_major((I_, M, KH, KW))[3] * stride[1]
+    P_N_product, I_product = N * P * Q * R, I_ * M * KH * KW
+    by_choice = 0 if second_by_column else 0 if planar else row_major((N, P, Q, R))[2]
+    N_value = row_major((N, P, Q, R))[3]
+    second_by_choice = 0 if second_by_column else N_value if planar else 0
+    by_sum = (((0 if planar else row_major((N, P, Q, R))[2]) if second_by_column else 0) + -by_choice * dilation[1]
+        + ((N_value if planar else 0) if second_by_column else 0) + -second_by_choice * dilation[1])
+    stride_I_product = row_major((I_, M, KH, KW))[3] * stride[1]
     conv_transpose2d_1_split = split(Stage(call, target, "conv_transpose2d_1"), W if second_by_column else Taps[1], N_product,
-        passes=(True,), slots=1, bytes_read=N * P * Q * R * BYTES[T] + I_ * M * KH * KW * BYTES[T],
-        strided=(abs(((0 if planar else row_major((N, P, Q, R))[2]) if second_by_column else 0)
-                + -(0 if second_by_column else 0 if planar else row_major((N, P, Q, R))[2]) * dilation[1]
-                + ((row_major((N, P, Q, R))[3] if planar else 0) if second_by_column else 0)
-                + -(0 if second_by_column else row_major((N, P, Q, R))[3] if planar else 0) * dilation[1]) > 1
-            or abs(-(I_product if second_by_column else 0) + (0 if second_by_column else I_product)) > 1) and third_extents == 1,
-        factor_sizes=(N * P * Q * R, I_ * M * KH * KW))
-    offsets = reserve(call, (max(N_product, 0) * BYTES[short_sum1_f32_or_f64_or_i32], conv_transpose2d_1_split.workspace_bytes), (0, 0),
-        (1, 0))
+        passes=(True,), slots=1, bytes_read=P_N_product * BYTES[T] + I_product * BYTES[T],
+        strided=(abs(by_sum) > 1 or abs(-(stride_I_product if second_by_column else 0) + (0 if second_by_column else stride_I_product)) > 1)
+        and third_extents == 1, factor_sizes=(P_N_product, I_product))
+    conv_transpose2d_1_unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8")
+        and short_sum1_type == "i32" else 0)
+    second_by_row, second_N_value = dilation[0] == 1 and Taps[0] > H, row_major((N, P, Q, R))[1]
+    third_by_choice = 0 if second_by_row else 0 if planar else second_N_value
+    fourth_by_choice = 0 if second_by_row else row_major((N, P, Q, R))[2] if planar else 0
+    second_I_product = row_major((I_, M, KH, KW))[2] * stride[0]
+    conv_transpose2d_1_packing = packing(Stage(call, target, "conv_transpose2d_1"), conv_transpose2d_1_unit_kind,
+        (N, *Phases, floordiv(extents, M if planar else 1), M if planar else 1, second_extents,
+            floordiv(third_extents, M if not planar else 1), M if not planar else 1, C, H if second_by_row else Taps[0],
+            W if second_by_column else Taps[1]), 3,
+        Shaped((row_major((N, P, Q, R))[0], 0, 0, ((second_N_value if planar else 0) * C if planar else 0)
+                + (0 if planar else third_by_choice) * (M if planar else 1) + (0 if planar else fourth_by_choice) * (M if planar else 1)
+                + ((0 if planar else N_value) * C if planar else 0), 0 if planar else third_by_choice + fourth_by_choice,
+                third_by_choice + fourth_by_choice if planar else by_choice + second_by_choice,
+                (0 if planar else (second_N_value if planar else 0) * C) + (by_choice if planar else 0) * (M if not planar else 1)
+                + (second_by_choice if planar else 0) * (M if not planar else 1) + (0 if planar else (0 if planar else N_value) * C),
+                by_choice + second_by_choice if planar else 0, second_N_value if planar else N_value,
+                ((0 if planar else second_N_value) if second_by_row else 0) + -third_by_choice * dilation[0]
+                + ((row_major((N, P, Q, R))[2] if planar else 0) if second_by_row else 0) + -fourth_by_choice * dilation[0], by_sum),
+            P_N_product, read_bytes=BYTES[T] if (x.zero_point == 0 if T in QUANTIZED else True) else 0),
+        Shaped((0, *row_major((I_, M, KH, KW))[2:], (row_major((I_, M, KH, KW))[0] * C if planar else 0)
+                + (0 if planar else second_I_product if second_by_row else 0) * (M if planar else 1), row_major((I_, M, KH, KW))[1]
+                if planar else second_I_product if second_by_row else 0, (second_I_product if second_by_row else 0) if planar
+                else stride_I_product if second_by_column else 0, (0 if planar else row_major((I_, M, KH, KW))[0] * C)
+                + ((stride_I_product if second_by_column else 0) if planar else 0) * (M if not planar else 1),
+                (stride_I_product if second_by_column else 0) if planar else row_major((I_, M, KH, KW))[1], row_major((I_, M, KH, KW))[0],
+                -(second_I_product if second_by_row else 0) + (0 if second_by_row else second_I_product),
+                -(stride_I_product if second_by_column else 0) + (0 if second_by_column else stride_I_product)), I_product,
+            read_bytes=BYTES[T] if (w.zero_point == 0 if T in QUANTIZED else True) else 0))
+    offsets = reserve(call, (max(N_product, 0) * BYTES[short_sum1_f32_or_f64_or_i32],
+            max(conv_transpose2d_1_split.workspace_bytes, conv_transpose2d_1_packing.workspace_bytes)), (0, 0), (1, 0))
     phases = temp(short_sum1_f32_or_f64_or_i32, (N, *Phases, extents, second_extents, third_extents), offsets[0])
     y_start, y_extent = call.window(y.shape)
     if N_product > 0:  # Computes phases.
-        dilation_holds = dilation[0] == 1 and Taps[0] > H
         N_joined = (N, *Phases, floordiv(extents, M if planar else 1), M if planar else 1, second_extents,
-            floordiv(third_extents, M if not planar else 1), M if not planar else 1, C, H if dilation_holds else Taps[0],
+            floordiv(third_extents, M if not planar else 1), M if not planar else 1, C, H if second_by_row else Taps[0],
             W if second_by_column else Taps[1])
         product_start = (0, 0, 0, floordiv(0, M if planar else 1), 0, 0, floordiv(0, M if not planar else 1), 0, 0, 0, 0)
-        dilation_choice = 0 if dilation_holds else 0 if planar else x.strides[1]
-        second_dilation_choice = 0 if dilation_holds else x.strides[2] if planar else 0
-        by_choice = 0 if second_by_column else 0 if planar else x.strides[2]
-        second_by_choice = 0 if second_by_column else x.strides[3] if planar else 0
-        x_base = (x.offset + First[0] * (dilation_choice if planar else 0) + First[0] * (0 if planar else dilation_choice) + First[0]
-            * (second_dilation_choice if planar else 0) + First[0] * (0 if planar else second_dilation_choice) + First[1]
-            * (by_choice if planar else 0) + First[1] * (0 if planar else by_choice) + First[1] * (second_by_choice if planar else 0)
-            + First[1] * (0 if planar else second_by_choice))
+        x_strides_by_choice = 0 if second_by_row else 0 if planar else x.strides[1]
+        fifth_by_choice = 0 if second_by_row else x.strides[2] if planar else 0
+        sixth_by_choice = 0 if second_by_column else 0 if planar else x.strides[2]
+        seventh_by_choice = 0 if second_by_column else x.strides[3] if planar else 0
+        x_base = (x.offset + First[0] * (x_strides_by_choice if planar else 0) + First[0] * (0 if planar else x_strides_by_choice)
+            + First[0] * (fifth_by_choice if planar else 0) + First[0] * (0 if planar else fifth_by_choice) + First[1]
+            * (sixth_by_choice if planar else 0) + First[1] * (0 if planar else sixth_by_choice) + First[1]
+            * (seventh_by_choice if planar else 0) + First[1] * (0 if planar else seventh_by_choice))
         planar_product = (x.strides[1] if planar else 0) * C
         second_planar_product = (0 if planar else x.strides[3]) * C
-        planar_sum = ((planar_product if planar else 0) + (0 if planar else dilation_choice) * (M if planar else 1)
-            + (0 if planar else second_dilation_choice) * (M if planar else 1) + (second_planar_product if planar else 0))
-        planar_choice = dilation_choice + second_dilation_choice if planar else by_choice + second_by_choice
-        by_planar_sum = ((0 if planar else planar_product) + (by_choice if planar else 0) * (M if not planar else 1)
-            + (second_by_choice if planar else 0) * (M if not planar else 1) + (0 if planar else second_planar_product))
-        w_strides_dilation_choice = w.strides[2] * stride[0] if dilation_holds else 0
-        w_strides_by_choice = w.strides[3] * stride[1] if second_by_column else 0
-        w_base = (w.offset + First[0] * (w_strides_dilation_choice if planar else 0) + First[0]
-            * (0 if planar else w_strides_dilation_choice) + First[1] * (w_strides_by_choice if planar else 0) + First[1]
-            * (0 if planar else w_strides_by_choice))
-        w_strides_planar_sum = (w.strides[0] * C if planar else 0) + (0 if planar else w_strides_dilation_choice) * (M if planar else 1)
-        C_planar_sum = (0 if planar else w.strides[0] * C) + (w_strides_by_choice if planar else 0) * (M if not planar else 1)
-        second_planar_choice = 0 if planar else 0 if dilation_holds else 1
-        subscript_base = First[0] * ((0 if dilation_holds else 1) if planar else 0) + First[0] * second_planar_choice
-        subscript_steps = (0, 0, 0, second_planar_choice * (M if planar else 1), second_planar_choice, (0 if dilation_holds else 1)
-            if planar else 0, 0, 0, 0, (1 if dilation_holds else 0) + -(0 if dilation_holds else 1) * dilation[0], 0)
+        planar_sum = ((planar_product if planar else 0) + (0 if planar else x_strides_by_choice) * (M if planar else 1)
+            + (0 if planar else fifth_by_choice) * (M if planar else 1) + (second_planar_product if planar else 0))
+        planar_choice = x_strides_by_choice + fifth_by_choice if planar else sixth_by_choice + seventh_by_choice
+        second_planar_sum = ((0 if planar else planar_product) + (sixth_by_choice if planar else 0) * (M if not planar else 1)
+            + (seventh_by_choice if planar else 0) * (M if not planar else 1) + (0 if planar else second_planar_product))
+        w_strides_by_choice = w.strides[2] * stride[0] if second_by_row else 0
+        stride_by_choice = w.strides[3] * stride[1] if second_by_column else 0
+        w_base = (w.offset + First[0] * (w_strides_by_choice if planar else 0) + First[0] * (0 if planar else w_strides_by_choice)
+            + First[1] * (stride_by_choice if planar else 0) + First[1] * (0 if planar else stride_by_choice))
+        w_strides_planar_sum = (w.strides[0] * C if planar else 0) + (0 if planar else w_strides_by_choice) * (M if planar else 1)
+        C_planar_sum = (0 if planar else w.strides[0] * C) + (stride_by_choice if planar else 0) * (M if not planar else 1)
+        second_planar_choice = 0 if planar else 0 if second_by_row else 1
+        subscript_base = First[0] * ((0 if second_by_row else 1) if planar else 0) + First[0] * second_planar_choice
+        subscript_steps = (0, 0, 0, second_planar_choice * (M if planar else 1), second_planar_choice, (0 if second_by_row else 1) if planar
+            else 0, 0, 0, 0, (1 if second_by_row else 0) + -(0 if second_by_row else 1) * dilation[0], 0)
         product_subscript_at = affine(subscript_base, subscript_steps, product_start)
         third_planar_choice = (0 if second_by_column else 1) if planar else 0
         second_subscript_base = First[1] * third_planar_choice + First[1] * (0 if planar else 0 if second_by_column else 1)
@@ -133,75 +162,75 @@ def plan(call: Call) -> None:
             third_planar_choice * (M if not planar else 1), third_planar_choice, 0, 0, (1 if second_by_column else 0)
             + -(0 if second_by_column else 1) * dilation[1])
         second_product_subscript_at = affine(second_subscript_base, second_subscript_steps, product_start)
-        third_dilation_choice = 0 if dilation_holds else 0 if planar else 1
-        third_subscript_base = First[0] * (third_dilation_choice if planar else 0) + First[0] * (0 if planar else third_dilation_choice)
-        third_subscript_steps = (0, 0, 0, ((1 if planar else 0) * C if planar else 0) + (0 if planar else third_dilation_choice)
-            * (M if planar else 1), 0 if planar else third_dilation_choice, third_dilation_choice if planar else 0, 0 if planar
-            else (1 if planar else 0) * C, 0, 1 if planar else 0, ((0 if planar else 1) if dilation_holds else 0) + -third_dilation_choice
+        eighth_by_choice = 0 if second_by_row else 0 if planar else 1
+        third_subscript_base = First[0] * (eighth_by_choice if planar else 0) + First[0] * (0 if planar else eighth_by_choice)
+        third_subscript_steps = (0, 0, 0, ((1 if planar else 0) * C if planar else 0) + (0 if planar else eighth_by_choice)
+            * (M if planar else 1), 0 if planar else eighth_by_choice, eighth_by_choice if planar else 0, 0 if planar
+            else (1 if planar else 0) * C, 0, 1 if planar else 0, ((0 if planar else 1) if second_by_row else 0) + -eighth_by_choice
             * dilation[0], 0)
         third_product_subscript_at = affine(third_subscript_base, third_subscript_steps, product_start)
-        fourth_dilation_choice = 0 if dilation_holds else 1 if planar else 0
-        third_by_choice = 0 if second_by_column else 0 if planar else 1
-        fourth_subscript_base = (First[0] * (fourth_dilation_choice if planar else 0) + First[0] * (0 if planar else fourth_dilation_choice)
-            + First[1] * (third_by_choice if planar else 0) + First[1] * (0 if planar else third_by_choice))
-        dilation_sum = ((1 if planar else 0) if dilation_holds else 0) + -fourth_dilation_choice * dilation[0]
-        by_sum = ((0 if planar else 1) if second_by_column else 0) + -third_by_choice * dilation[1]
-        fourth_subscript_steps = (0, 0, 0, (0 if planar else fourth_dilation_choice) * (M if planar else 1), 0 if planar
-            else fourth_dilation_choice, fourth_dilation_choice if planar else third_by_choice,
-            (third_by_choice if planar else 0) * (M if not planar else 1), third_by_choice if planar else 0, 0, dilation_sum, by_sum)
+        ninth_by_choice = 0 if second_by_row else 1 if planar else 0
+        tenth_by_choice = 0 if second_by_column else 0 if planar else 1
+        fourth_subscript_base = (First[0] * (ninth_by_choice if planar else 0) + First[0] * (0 if planar else ninth_by_choice) + First[1]
+            * (tenth_by_choice if planar else 0) + First[1] * (0 if planar else tenth_by_choice))
+        second_by_sum = ((1 if planar else 0) if second_by_row else 0) + -ninth_by_choice * dilation[0]
+        third_by_sum = ((0 if planar else 1) if second_by_column else 0) + -tenth_by_choice * dilation[1]
+        fourth_subscript_steps = (0, 0, 0, (0 if planar else ninth_by_choice) * (M if planar else 1), 0 if planar else ninth_by_choice,
+            ninth_by_choice if planar else tenth_by_choice, (tenth_by_choice if planar else 0) * (M if not planar else 1),
+            tenth_by_choice if planar else 0, 0, second_by_sum, third_by_sum)
         fourth_product_subscript_at = affine(fourth_subscript_base, fourth_subscript_steps, product_start)
-        fourth_by_choice = 0 if second_by_column else 1 if planar else 0
-        fifth_subscript_base = First[1] * (fourth_by_choice if planar else 0) + First[1] * (0 if planar else fourth_by_choice)
-        fifth_subscript_steps = (0, 0, 0, (0 if planar else 1) * C if planar else 0, 0, 0 if planar else fourth_by_choice,
-            (fourth_by_choice if planar else 0) * (M if not planar else 1) + (0 if planar else (0 if planar else 1) * C),
-            fourth_by_choice if planar else 0, 0 if planar else 1, 0, ((1 if planar else 0) if second_by_column else 0) + -fourth_by_choice
-            * dilation[1])
+        eleventh_by_choice = 0 if second_by_column else 1 if planar else 0
+        fifth_subscript_base = First[1] * (eleventh_by_choice if planar else 0) + First[1] * (0 if planar else eleventh_by_choice)
+        fifth_subscript_steps = (0, 0, 0, (0 if planar else 1) * C if planar else 0, 0, 0 if planar else eleventh_by_choice,
+            (eleventh_by_choice if planar else 0) * (M if not planar else 1) + (0 if planar else (0 if planar else 1) * C),
+            eleventh_by_choice if planar else 0, 0 if planar else 1, 0, ((1 if planar else 0) if second_by_column else 0)
+            + -eleventh_by_choice * dilation[1])
         fifth_product_subscript_at = affine(fifth_subscript_base, fifth_subscript_steps, product_start)
         x_strides_planar_choice = x.strides[1] if planar else x.strides[3]
-        x_strides_dilation_sum = (((0 if planar else x.strides[1]) if dilation_holds else 0) + -dilation_choice * dilation[0]
-            + ((x.strides[2] if planar else 0) if dilation_holds else 0) + -second_dilation_choice * dilation[0])
-        x_strides_by_sum = (((0 if planar else x.strides[2]) if second_by_column else 0) + -by_choice * dilation[1]
-            + ((x.strides[3] if planar else 0) if second_by_column else 0) + -second_by_choice * dilation[1])
-        second_product_x_at = affine(x_base, (x.strides[0], 0, 0, planar_sum, 0 if planar else dilation_choice + second_dilation_choice,
-                planar_choice, by_planar_sum, by_choice + second_by_choice if planar else 0, x_strides_planar_choice,
-                x_strides_dilation_sum, x_strides_by_sum), product_start)
-        stride_planar_choice = (stride[0] if dilation_holds else 0) if planar else 0
-        fourth_planar_choice = 0 if planar else stride[0] if dilation_holds else 0
+        x_strides_by_sum = (((0 if planar else x.strides[1]) if second_by_row else 0) + -x_strides_by_choice * dilation[0]
+            + ((x.strides[2] if planar else 0) if second_by_row else 0) + -fifth_by_choice * dilation[0])
+        fourth_by_sum = (((0 if planar else x.strides[2]) if second_by_column else 0) + -sixth_by_choice * dilation[1]
+            + ((x.strides[3] if planar else 0) if second_by_column else 0) + -seventh_by_choice * dilation[1])
+        second_product_x_at = affine(x_base, (x.strides[0], 0, 0, planar_sum, 0 if planar else x_strides_by_choice + fifth_by_choice,
+                planar_choice, second_planar_sum, sixth_by_choice + seventh_by_choice if planar else 0, x_strides_planar_choice,
+                x_strides_by_sum, fourth_by_sum), product_start)
+        stride_planar_choice = (stride[0] if second_by_row else 0) if planar else 0
+        fourth_planar_choice = 0 if planar else stride[0] if second_by_row else 0
         sixth_subscript_base = First[0] * stride_planar_choice + First[0] * fourth_planar_choice
-        stride_dilation_sum = -(stride[0] if dilation_holds else 0) + (0 if dilation_holds else stride[0])
+        stride_by_sum = -(stride[0] if second_by_row else 0) + (0 if second_by_row else stride[0])
         sixth_subscript_steps = (0, 1, 0, fourth_planar_choice * (M if planar else 1), fourth_planar_choice, stride_planar_choice, 0, 0, 0,
-            stride_dilation_sum, 0)
+            stride_by_sum, 0)
         sixth_product_subscript_at = affine(sixth_subscript_base, sixth_subscript_steps, product_start)
         fifth_planar_choice = (stride[1] if second_by_column else 0) if planar else 0
         sixth_planar_choice = 0 if planar else stride[1] if second_by_column else 0
         seventh_subscript_base = First[1] * fifth_planar_choice + First[1] * sixth_planar_choice
-        stride_by_sum = -(stride[1] if second_by_column else 0) + (0 if second_by_column else stride[1])
+        fifth_by_sum = -(stride[1] if second_by_column else 0) + (0 if second_by_column else stride[1])
         seventh_subscript_steps = (0, 0, 1, 0, 0, sixth_planar_choice, fifth_planar_choice * (M if not planar else 1), fifth_planar_choice,
-            0, 0, stride_by_sum)
+            0, 0, fifth_by_sum)
         seventh_product_subscript_at = affine(seventh_subscript_base, seventh_subscript_steps, product_start)
         eighth_subscript_steps = (0, 0, 0, C if planar else 0, 0, 0, 0 if planar else C, 0, 1, 0, 0)
         eighth_product_subscript_at = affine(0, eighth_subscript_steps, product_start)
         ninth_subscript_steps = (0, 0, 0, 0, 1 if planar else 0, 0, 0, 0 if planar else 1, 0, 0, 0)
         ninth_product_subscript_at = affine(0, ninth_subscript_steps, product_start)
-        w_sum = -w_strides_dilation_choice + (0 if dilation_holds else w.strides[2] * stride[0])
-        by_w_sum = -w_strides_by_choice + (0 if second_by_column else w.strides[3] * stride[1])
-        second_product_w_at = affine(w_base, (0, *w.strides[2:], w_strides_planar_sum, w.strides[1] if planar
-                else w_strides_dilation_choice, w_strides_dilation_choice if planar else w_strides_by_choice, C_planar_sum,
-                w_strides_by_choice if planar else w.strides[1], w.strides[0], w_sum, by_w_sum), product_start)
-        dilation_difference = (H if dilation_holds else Taps[0]) - 1
+        w_sum = -w_strides_by_choice + (0 if second_by_row else w.strides[2] * stride[0])
+        stride_sum = -stride_by_choice + (0 if second_by_column else w.strides[3] * stride[1])
+        second_product_w_at = affine(w_base, (0, *w.strides[2:], w_strides_planar_sum, w.strides[1] if planar else w_strides_by_choice,
+                w_strides_by_choice if planar else stride_by_choice, C_planar_sum, stride_by_choice if planar else w.strides[1],
+                w.strides[0], w_sum, stride_sum), product_start)
+        by_difference = (H if second_by_row else Taps[0]) - 1
         second_N_joined = (N, *Phases, floordiv(extents, M if planar else 1), M if planar else 1, second_extents,
             floordiv(third_extents, M if not planar else 1), M if not planar else 1)
         N_span, First_packed = reach(second_N_joined, (0, 0, 0, 0, 0, 1, 0, 0)), (First[0], First[0])
         second_N_span, third_N_span = reach(second_N_joined, (0, 0, 0, 1, 0, 0, 0, 0)), reach(second_N_joined, (0, 0, 0, 0, 1, 0, 0, 0))
         First_N_span = span_join(N_span + between(*First_packed), second_N_span * (M if planar else 1) + third_N_span
             + between(*First_packed))
-        dilation_span = span_join((0, dilation_difference), First_N_span - between(0, dilation_difference) * dilation[0])
-        by_difference = (W if second_by_column else Taps[1]) - 1
+        by_span = span_join((0, by_difference), First_N_span - between(0, by_difference) * dilation[0])
+        W_by_difference = (W if second_by_column else Taps[1]) - 1
         fourth_N_span, fifth_N_span = reach(second_N_joined, (0, 0, 0, 0, 0, 0, 1, 0)), reach(second_N_joined, (0, 0, 0, 0, 0, 0, 0, 1))
         second_First_packed = (First[1], First[1])
         planar_N_span = span_join(fourth_N_span * (M if not planar else 1) + fifth_N_span + between(*second_First_packed),
             N_span + between(*second_First_packed))
-        by_span = span_join((0, by_difference), planar_N_span - between(0, by_difference) * dilation[1])
+        W_span = span_join((0, W_by_difference), planar_N_span - between(0, W_by_difference) * dilation[1])
         C_N_span = span_join(second_N_span, fourth_N_span) * C + between(0, C - 1)
         block = Block(Stage(call, target, "conv_transpose2d_1"), N_joined,
             (*affine(phases.offset, (*phases.strides[:3], phases.strides[3] * (M if planar else 1), *phases.strides[3:5],
@@ -210,32 +239,32 @@ def plan(call: Call) -> None:
                 *affine(0, (0, 0, 0, 0, 1, 0, 0, 0), product_start), *affine(0, (0, 0, 0, 0, 0, 0, 1, 0), product_start),
                 *affine(0, (0, 0, 0, 0, 0, 0, 0, 1), product_start), *affine(0, (0, 1, 0, 0, 0, 0, 0, 0), product_start),
                 *affine(0, (0, 0, 1, 0, 0, 0, 0, 0), product_start),
-                *affine(x_base, (x.strides[0], 0, 0, planar_sum, 0 if planar else dilation_choice + second_dilation_choice, planar_choice,
-                        by_planar_sum, by_choice + second_by_choice if planar else 0), product_start),
-                *affine(w_base, (0, *w.strides[2:], w_strides_planar_sum, w.strides[1] if planar else w_strides_dilation_choice,
-                        w_strides_dilation_choice if planar else w_strides_by_choice, C_planar_sum, w_strides_by_choice if planar
-                        else w.strides[1]), product_start), *product_subscript_at, *second_product_subscript_at,
-                *third_product_subscript_at, *fourth_product_subscript_at, *fifth_product_subscript_at, *second_product_x_at,
-                *sixth_product_subscript_at, *seventh_product_subscript_at, *eighth_product_subscript_at, *ninth_product_subscript_at,
-                *second_product_w_at), (unchanged(x, "x"), unchanged(w, "w"), changed(phases)),
+                *affine(x_base, (x.strides[0], 0, 0, planar_sum, 0 if planar else x_strides_by_choice + fifth_by_choice, planar_choice,
+                        second_planar_sum, sixth_by_choice + seventh_by_choice if planar else 0), product_start),
+                *affine(w_base, (0, *w.strides[2:], w_strides_planar_sum, w.strides[1] if planar else w_strides_by_choice,
+                        w_strides_by_choice if planar else stride_by_choice, C_planar_sum, stride_by_choice if planar else w.strides[1]),
+                    product_start), *product_subscript_at, *second_product_subscript_at, *third_product_subscript_at,
+                *fourth_product_subscript_at, *fifth_product_subscript_at, *second_product_x_at, *sixth_product_subscript_at,
+                *seventh_product_subscript_at, *eighth_product_subscript_at, *ninth_product_subscript_at, *second_product_w_at),
+            (unchanged(x, "x"), unchanged(w, "w"), changed(phases)),
             options={"TYPE_T": T, "TYPE_short_sum1": short_sum1_type, "OPT_layout": layout, "OPT_dilation_0": dilation[0],
                 "OPT_dilation_1": dilation[1], "OPT_stride_0": stride[0], "OPT_stride_1": stride[1]},
             scalars=(("i32", x.zero_point), ("f32", x.scale), ("i32", w.zero_point), ("f32", w.scale)),
-            values=(C, H if dilation_holds else Taps[0], W if second_by_column else Taps[1], dilation_holds, First[0], M if planar else 1,
-                H, second_by_column, M if not planar else 1, First[1], W, KH, KW, P, Q, R, x_strides_planar_choice, x_strides_dilation_sum,
-                x_strides_by_sum, I_, M, w.strides[0], w_sum, by_w_sum),
+            values=(C, H if second_by_row else Taps[0], W if second_by_column else Taps[1], second_by_row, First[0], M if planar else 1, H,
+                second_by_column, M if not planar else 1, First[1], W, KH, KW, P, Q, R, x_strides_planar_choice, x_strides_by_sum,
+                fourth_by_sum, I_, M, w.strides[0], w_sum, stride_sum),
             spans=(*reach(N_joined, subscript_steps, subscript_base), *reach(N_joined, second_subscript_steps, second_subscript_base),
                 *reach(N_joined, third_subscript_steps, third_subscript_base),
                 *reach(N_joined, fourth_subscript_steps, fourth_subscript_base),
                 *reach(N_joined, fifth_subscript_steps, fifth_subscript_base),
                 *reach(N_joined, sixth_subscript_steps, sixth_subscript_base),
                 *reach(N_joined, seventh_subscript_steps, seventh_subscript_base), *reach(N_joined, eighth_subscript_steps),
-                *reach(N_joined, ninth_subscript_steps), *dilation_span, *by_span,
-                *(reach(second_N_joined, (0, 1, 0, 0, 0, 0, 0, 0)) + span_join(First_N_span - between(0, dilation_difference),
-                        (0, dilation_difference)) * stride[0]),
-                *(reach(second_N_joined, (0, 0, 1, 0, 0, 0, 0, 0)) + span_join(planar_N_span - between(0, by_difference),
-                        (0, by_difference)) * stride[1]), *span_join(C_N_span, dilation_span), *span_join(dilation_span, by_span),
-                *span_join(by_span, C_N_span), *C_N_span, *span_join(third_N_span, fifth_N_span)),
+                *reach(N_joined, ninth_subscript_steps), *by_span, *W_span,
+                *(reach(second_N_joined, (0, 1, 0, 0, 0, 0, 0, 0)) + span_join(First_N_span - between(0, by_difference), (0, by_difference))
+                    * stride[0]), *(reach(second_N_joined, (0, 0, 1, 0, 0, 0, 0, 0))
+                    + span_join(planar_N_span - between(0, W_by_difference), (0, W_by_difference)) * stride[1]),
+                *span_join(C_N_span, by_span), *span_join(by_span, W_span), *span_join(W_span, C_N_span), *C_N_span,
+                *span_join(third_N_span, fifth_N_span)),
             assumes=(((M if planar else 1) > 0 and mod(0, M if planar else 1) == 0 and mod(extents, M if planar else 1) == 0,
                     "axis p does not fall into whole groups"),
                 ((M if not planar else 1) > 0 and mod(0, M if not planar else 1) == 0 and mod(third_extents, M if not planar else 1) == 0,
@@ -245,78 +274,77 @@ def plan(call: Call) -> None:
                         and fits_32_bits(span_join(span_join(constant_choice, x.zero_point) - x.zero_point, 0)
                             * span_join(span_join(constant_choice, w.zero_point) - w.zero_point, 0))), "its products may wrap")))
         sums = Sums(Factor((*product_subscript_at, *second_product_subscript_at, *third_product_subscript_at, *fourth_product_subscript_at,
-                    *fifth_product_subscript_at, *second_product_x_at), second_product_x_at),
+                    *fifth_product_subscript_at, *second_product_x_at), second_product_x_at, BYTES[T],
+                grains=(H + False, W + False, P + False, Q + False, R + False, 1)),
             Factor((*sixth_product_subscript_at, *seventh_product_subscript_at, *eighth_product_subscript_at, *ninth_product_subscript_at,
-                    *second_product_w_at), second_product_w_at), (OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT,
-                OUTPUT, LEFT, LEFT, LEFT, LEFT, LEFT, LEFT, RIGHT, RIGHT, RIGHT, RIGHT, RIGHT), BYTES[short_sum1_f32_or_f64_or_i32], rank=3)
-        unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8") and short_sum1_type
-            == "i32" else 0)
+                    *second_product_w_at), second_product_w_at, BYTES[T], grains=(KH + False, KW + False, I_ + False, M + False, 1)),
+            (OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, LEFT, LEFT, RIGHT,
+                RIGHT, RIGHT, RIGHT, RIGHT), BYTES[short_sum1_f32_or_f64_or_i32], rank=3)
         second_constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255)
             if T == "qu8" else unbounded())
         left_span = span_join(span_join(second_constant_choice, x.zero_point) - x.zero_point, 0)
         right_span = span_join(span_join(second_constant_choice, w.zero_point) - w.zero_point, 0)
-        if not (units(block, sums, unit_kind, Short(span=left_span, reads=second_product_x_at, read_bytes=BYTES[T]
-                        if (x.zero_point == 0 if T in QUANTIZED else True) else 0),
-                    Short(span=right_span, reads=second_product_w_at, read_bytes=BYTES[T] if (w.zero_point == 0 if T in QUANTIZED else True)
-                        else 0)) or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
+        if not (units(block, sums, conv_transpose2d_1_unit_kind,
+                    Short(span=left_span, reads=second_product_x_at, read_bytes=BYTES[T] if (x.zero_point == 0 if T in QUANTIZED else True)
+                        else 0), Short(span=right_span, reads=second_product_w_at, read_bytes=BYTES[T]
+                        if (w.zero_point == 0 if T in QUANTIZED else True) else 0), conv_transpose2d_1_packing.rooms, offsets[1])
+                or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
                     and fits_32_bits(span_join(left_span, right_span) * 65536))):
             extent = (N, *Phases, extents, second_extents, third_extents)
-            interior = limit(whole_box(extent), (sixth_subscript_base + min(0, stride_dilation_sum * dilation_difference), 0, 1, 0,
+            interior = limit(whole_box(extent), (sixth_subscript_base + min(0, stride_by_sum * by_difference), 0, 1, 0,
                     fourth_planar_choice, stride_planar_choice, 0))
-            stride_dilation_choice = -stride[0] if dilation_holds else 0
-            interior = limit(interior, (KH - 1 + First[0] * (stride_dilation_choice if planar else 0) + First[0]
-                    * (0 if planar else stride_dilation_choice) + min(0, (-stride_dilation_choice + (0 if dilation_holds else -stride[0]))
-                        * dilation_difference), 0, -1, 0, 0 if planar else stride_dilation_choice, stride_dilation_choice if planar else 0,
-                    0), (seventh_subscript_base + min(0, stride_by_sum * by_difference), 0, 0, 1, 0, sixth_planar_choice,
-                    fifth_planar_choice))
-            stride_by_choice = -stride[1] if second_by_column else 0
-            interior = limit(interior, (KW - 1 + First[1] * (stride_by_choice if planar else 0) + First[1]
-                    * (0 if planar else stride_by_choice)
-                    + min(0, (-stride_by_choice + (0 if second_by_column else -stride[1])) * by_difference), 0, 0, -1, 0, 0 if planar
-                    else stride_by_choice, stride_by_choice if planar else 0),
-                (fourth_subscript_base + min(0, dilation_sum * dilation_difference) + min(0, by_sum * by_difference), 0, 0, 0, 0 if planar
-                    else fourth_dilation_choice, fourth_dilation_choice if planar else third_by_choice, third_by_choice if planar else 0))
-            fifth_dilation_choice = 0 if dilation_holds else -1 if planar else 0
-            fifth_by_choice = 0 if second_by_column else 0 if planar else -1
-            interior = limit(interior, (Q - 1 + First[0] * (fifth_dilation_choice if planar else 0) + First[0]
-                    * (0 if planar else fifth_dilation_choice) + First[1] * (fifth_by_choice if planar else 0) + First[1]
-                    * (0 if planar else fifth_by_choice)
-                    + min(0, (((-1 if planar else 0) if dilation_holds else 0) + -fifth_dilation_choice * dilation[0])
-                        * dilation_difference)
-                    + min(0, (((0 if planar else -1) if second_by_column else 0) + -fifth_by_choice * dilation[1]) * by_difference), 0, 0,
-                    0, 0 if planar else fifth_dilation_choice, fifth_dilation_choice if planar else fifth_by_choice,
-                    fifth_by_choice if planar else 0))
+            twelfth_by_choice = -stride[0] if second_by_row else 0
+            interior = limit(interior, (KH - 1 + First[0] * (twelfth_by_choice if planar else 0) + First[0]
+                    * (0 if planar else twelfth_by_choice)
+                    + min(0, (-twelfth_by_choice + (0 if second_by_row else -stride[0])) * by_difference), 0, -1, 0, 0 if planar
+                    else twelfth_by_choice, twelfth_by_choice if planar else 0, 0),
+                (seventh_subscript_base + min(0, fifth_by_sum * W_by_difference), 0, 0, 1, 0, sixth_planar_choice, fifth_planar_choice))
+            thirteenth_by_choice = -stride[1] if second_by_column else 0
+            interior = limit(interior, (KW - 1 + First[1] * (thirteenth_by_choice if planar else 0) + First[1]
+                    * (0 if planar else thirteenth_by_choice) + min(0, (-thirteenth_by_choice + (0 if second_by_column else -stride[1]))
+                        * W_by_difference), 0, 0, -1, 0, 0 if planar else thirteenth_by_choice, thirteenth_by_choice if planar else 0),
+                (fourth_subscript_base + min(0, second_by_sum * by_difference) + min(0, third_by_sum * W_by_difference), 0, 0, 0,
+                    0 if planar else ninth_by_choice, ninth_by_choice if planar else tenth_by_choice, tenth_by_choice if planar else 0))
+            fourteenth_by_choice = 0 if second_by_row else -1 if planar else 0
+            fifteenth_by_choice = 0 if second_by_column else 0 if planar else -1
+            interior = limit(interior, (Q - 1 + First[0] * (fourteenth_by_choice if planar else 0) + First[0]
+                    * (0 if planar else fourteenth_by_choice) + First[1] * (fifteenth_by_choice if planar else 0) + First[1]
+                    * (0 if planar else fifteenth_by_choice)
+                    + min(0, (((-1 if planar else 0) if second_by_row else 0) + -fourteenth_by_choice * dilation[0]) * by_difference)
+                    + min(0, (((0 if planar else -1) if second_by_column else 0) + -fifteenth_by_choice * dilation[1]) * W_by_difference),
+                    0, 0, 0, 0 if planar else fourteenth_by_choice, fourteenth_by_choice if planar else fifteenth_by_choice,
+                    fifteenth_by_choice if planar else 0))
             phases_at, q_at, p_at = ints(phases.offset, *phases.strides), ints(0, 0, 0, 0, 0, 1, 0), ints(0, 0, 0, 0, 1, 0, 0)
             r_at, u_at, v_at = ints(0, 0, 0, 0, 0, 0, 1), (0, 0, 1, 0, 0, 0, 0), (0, 0, 0, 1, 0, 0, 0)
-            x_at = (x_base, x.strides[0], 0, 0, 0 if planar else dilation_choice + second_dilation_choice, planar_choice,
-                by_choice + second_by_choice if planar else 0)
-            w_at = (w_base, 0, *w.strides[2:], 0 if planar else w_strides_dilation_choice, w_strides_dilation_choice if planar
-                else w_strides_by_choice, w_strides_by_choice if planar else 0)
+            x_at = (x_base, x.strides[0], 0, 0, 0 if planar else x_strides_by_choice + fifth_by_choice, planar_choice,
+                sixth_by_choice + seventh_by_choice if planar else 0)
+            w_at = (w_base, 0, *w.strides[2:], 0 if planar else w_strides_by_choice, w_strides_by_choice if planar else stride_by_choice,
+                stride_by_choice if planar else 0)
             q_span, p_span = reach(extent, (0, 0, 0, 0, 1, 0)), reach(extent, (0, 0, 0, 1, 0, 0))
             i_span = span_join(q_span + between(*First_packed), p_span + between(*First_packed))
-            dilation_i_span = span_join((0, dilation_difference), i_span - between(0, dilation_difference) * dilation[0])
+            by_i_span = span_join((0, by_difference), i_span - between(0, by_difference) * dilation[0])
             r_span = reach(extent, (0, 0, 0, 0, 0, 1))
             j_span = span_join(r_span + between(*second_First_packed), q_span + between(*second_First_packed))
-            by_j_span, o_span = span_join((0, by_difference), j_span - between(0, by_difference) * dilation[1]), span_join(p_span, r_span)
+            W_j_span = span_join((0, W_by_difference), j_span - between(0, W_by_difference) * dilation[1])
+            o_span = span_join(p_span, r_span)
             M_o_span = o_span // M * C + between(0, C - 1)
-            lanes = Lanes((Access(x_at, factors=(x_strides_by_sum, planar_product + second_planar_product, x_strides_planar_choice,
-                            x_strides_dilation_sum)), Access(w_at, factors=(by_w_sum, w.strides[0] * C, *w.strides[:2], w_sum))), (),
-                BYTES[T])
-            sharing_lanes = Lanes((Access(x_at, factors=(x_strides_by_sum, planar_product + second_planar_product, x_strides_planar_choice,
-                            x_strides_dilation_sum)), Access(w_at, factors=(by_w_sum, w.strides[0] * C, *w.strides[:2], w_sum))),
+            lanes = Lanes((Access(x_at, factors=(fourth_by_sum, planar_product + second_planar_product, x_strides_planar_choice,
+                            x_strides_by_sum)), Access(w_at, factors=(stride_sum, w.strides[0] * C, *w.strides[:2], w_sum))), (), BYTES[T])
+            sharing_lanes = Lanes((Access(x_at, factors=(fourth_by_sum, planar_product + second_planar_product, x_strides_planar_choice,
+                            x_strides_by_sum)), Access(w_at, factors=(stride_sum, w.strides[0] * C, *w.strides[:2], w_sum))),
                 (Access(phases_at),), max(BYTES[T], BYTES[short_sum1_f32_or_f64_or_i32]))
             outer_lanes = Lanes((), (Access(phases_at),), BYTES[short_sum1_f32_or_f64_or_i32])
             block = replace(block, extent=extent, affines=(*phases_at, *q_at, *p_at, *r_at, *u_at, *v_at, *x_at, *w_at),
-                values=(W if second_by_column else Taps[1], C, H if dilation_holds else Taps[0], dilation_holds, First[0], H,
+                values=(W if second_by_column else Taps[1], C, H if second_by_row else Taps[0], second_by_row, First[0], H,
                     second_by_column, First[1], W, KH, KW, P, Q, R, planar_product + second_planar_product, x_strides_planar_choice,
-                    x_strides_dilation_sum, x_strides_by_sum, I_, M == 0, M, w.strides[0] * C, *w.strides[:2], w_sum, by_w_sum),
-                divisors=(M,), spans=(*dilation_i_span, *by_j_span,
-                    *(reach(extent, (0, 1, 0, 0, 0, 0)) + span_join(i_span - between(0, dilation_difference), (0, dilation_difference))
-                        * stride[0]), *(reach(extent, (0, 0, 1, 0, 0, 0)) + span_join(j_span - between(0, by_difference),
-                            (0, by_difference)) * stride[1]), *o_span, *span_join(M_o_span, dilation_i_span),
-                    *span_join(dilation_i_span, by_j_span), *span_join(by_j_span, M_o_span), *(o_span // M), *M_o_span,
-                    *span_join(0, o_span - o_span // M * M)), boxes=interior, lengths=(W if second_by_column else Taps[1],), assumes=(),
-                item=BYTES[short_sum1_f32_or_f64_or_i32], leader=x_at, shares=True, steady=(*q_at, *p_at, *r_at, *u_at, *v_at))
+                    x_strides_by_sum, fourth_by_sum, I_, M == 0, M, w.strides[0] * C, *w.strides[:2], w_sum, stride_sum), divisors=(M,),
+                spans=(*by_i_span, *W_j_span, *(reach(extent, (0, 1, 0, 0, 0, 0)) + span_join(i_span - between(0, by_difference),
+                            (0, by_difference)) * stride[0]),
+                    *(reach(extent, (0, 0, 1, 0, 0, 0)) + span_join(j_span - between(0, W_by_difference), (0, W_by_difference))
+                        * stride[1]), *o_span, *span_join(M_o_span, by_i_span), *span_join(by_i_span, W_j_span),
+                    *span_join(W_j_span, M_o_span), *(o_span // M), *M_o_span, *span_join(0, o_span - o_span // M * M)), boxes=interior,
+                lengths=(W if second_by_column else Taps[1],), assumes=(), item=BYTES[short_sum1_f32_or_f64_or_i32], leader=x_at,
+                shares=True, steady=(*q_at, *p_at, *r_at, *u_at, *v_at))
             (split_row(block, lanes, conv_transpose2d_1_split, offsets[1]) or row(block, lanes)
                 or split_column(block, sharing_lanes, conv_transpose2d_1_split, offsets[1], shares=True)
                 or column(block, sharing_lanes, shares=True) or column(block, outer_lanes, masked=True) or general(block))
@@ -396,7 +424,7 @@ class ConvTranspose2dOp(Op):
         optional("groups", "int", "1"), optional("activation", "choice", '"identity"', choices=ActivationChoice),
         optional("alpha", "scalar", type="f64"), optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-        digests={"_conv_transpose2d.cl": "8c41daec", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
+        digests={"_conv_transpose2d.cl": "22a7860a", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, stride: int | Sequence[int] = (1, 1), pad: int | Sequence[int] = (0, 0, 0, 0),

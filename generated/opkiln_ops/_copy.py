@@ -28,7 +28,7 @@ class CopyOp(Op):
     """
 
     definition = define(plan, "movement", "copy<T: any>(x: T[*S]) -> (y: T[*S])", ("y",), Parameter("x", "tensor", "T"), types={"T": ANY},
-        in_place=("x",), digests={"_copy.cl": "45a7663f", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4",
+        in_place=("x",), digests={"_copy.cl": "2cf7737a", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4",
             "specs/layouts.op": "5342de6a", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, **options: Unpack[RunOptions]) -> Any: ...

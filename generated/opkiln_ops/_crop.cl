@@ -37,7 +37,7 @@ INLINE f32_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth i
 #include "frames/transpose_interior.cl"
 KERNEL(crop_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(f32) y) {
     OPEN_GEOMETRY(g, given);
-    __local f32 tile[TILE_LENGTH] ALIGNED(32);
+    __local f32 tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, y, &g->y_at, tile);
 }
 #elif BUILD_crop_map

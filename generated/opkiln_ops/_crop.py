@@ -55,7 +55,7 @@ class CropOp(Op):
         "crop<T: number>(x: T[N, H, W, C], start: int[2], end: int[2], batch: int in 0..N = 0, outside: f32 = 0.0) "
         "-> (y: f32[OH, OW, C])", ("y",), Parameter("x", "tensor", "T"), Parameter("start", "ints", length=2),
         Parameter("end", "ints", length=2), optional("batch", "int", "0"), optional("outside", "scalar", "0.0", type="f32"),
-        types={"T": NUMBER}, digests={"_crop.cl": "c2008409", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a",
+        types={"T": NUMBER}, digests={"_crop.cl": "6581336a", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, start: int | Sequence[int], end: int | Sequence[int], batch: int = 0, outside: float = 0.0,

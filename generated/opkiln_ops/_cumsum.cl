@@ -58,14 +58,14 @@ KERNEL(cumsum_scan_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y) {
 #include "frames/scan_rows_float_sum_split.cl"
 KERNEL(cumsum_scan_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[SCRATCH_LENGTH] ALIGNED(32);
+    __local u64 scratch[SCRATCH_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, g->skipped, scratch, workspace);
 }
 #elif BUILD_cumsum_scan_row
 #include "frames/scan_rows_float_sum.cl"
 KERNEL(cumsum_scan_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[SCRATCH_LENGTH] ALIGNED(32);
+    __local u64 scratch[SCRATCH_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, g->skipped, scratch);
 }
 #endif

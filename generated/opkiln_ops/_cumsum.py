@@ -45,7 +45,7 @@ class CumsumOp(Op):
     definition = define(plan, "reduction",
         "cumsum<T: number, U: number = T>(x: T[*A, N @ axis, *B], axis: int = -1, exclusive: bool = false) -> (y: U[*A, N, *B])", ("y",),
         Parameter("x", "tensor", "T"), optional("axis", "int", "-1"), optional("exclusive", "bool", "False"),
-        types={"T": NUMBER, "U": NUMBER}, type_defaults=(("U", "T"),), digests={"_cumsum.cl": "c37de43f", "specs/reduction.op": "82dafbea",
+        types={"T": NUMBER, "U": NUMBER}, type_defaults=(("U", "T"),), digests={"_cumsum.cl": "9063ea5c", "specs/reduction.op": "82dafbea",
             "specs/rescaling.op": "774947be", "specs/rounding.op": "e2ac52cb"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, axis: int = -1, exclusive: bool = False, **options: Unpack[RunOptions]) -> Any: ...

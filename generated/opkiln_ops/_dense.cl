@@ -141,9 +141,9 @@ INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed x_at) {
     return CONVERT(T_sum_v, T_sum_2_v, y_choice);
 }
 
-// Copies them as they are, for matrix units.
-INLINE void left_copy(const Geometry *g, Buffers data, Listed x_at, __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(T_t, tiles, at, data.x, x_at.first);
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed x_at, __local u32 *tiles, i32 at, i32 apart, truth wanted) {
+    START_COPY(T_t, tiles, at, data.x, x_at.first, wanted);
 }
 
 // The right factor of the sum's terms.
@@ -170,9 +170,9 @@ INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
     return CONVERT(T_sum_v, T_W_sum_4_v, CONVERT(T_W_sum_4_v, T_W_sum_v, y_choice));
 }
 
-// Copies them as they are, for matrix units.
-INLINE void right_copy(const Geometry *g, Buffers data, Listed w_at, __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(W_t, tiles, at, data.w, w_at.first);
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed w_at, __local u32 *tiles, i32 at, i32 apart, truth wanted) {
+    START_COPY(W_t, tiles, at, data.w, w_at.first, wanted);
 }
 
 // Writes y, given the sums for `live` points from p on.
@@ -207,11 +207,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 #if BUILD_dense_units
 #include "frames/unit_factors_m_read_by_m_read.cl"
 #include "frames/units.cl"
-KERNEL(dense_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(W_t) w, OUTPUT(T_t) y) {
+KERNEL(dense_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(W_t) w, OUTPUT(T_t) y,
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->x_at, g->w_at};
-    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
-    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, tiles);
+    __local u32 tiles[TILES_LENGTH] LOCAL_ALIGNED;
+    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, tiles, workspace);
 }
 #elif BUILD_dense_contraction
 #include "frames/factors_m_by_m.cl"
@@ -219,8 +220,8 @@ KERNEL(dense_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, I
 KERNEL(dense_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(W_t) w, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->x_at, g->w_at};
-    __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local T_sum_3_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
+    __local T_sum_3_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){w_scale, bias, x, w, y}, &affines, left_tile, right_tile);
 }
 #endif
@@ -309,14 +310,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 KERNEL(dense_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(W_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
     OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, w_scale, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_dense_row
 #include "frames/teams.cl"
 KERNEL(dense_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(W_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, w_scale, bias, y}, scratch);
 }
 #endif
@@ -395,14 +396,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 KERNEL(dense_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(W_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y,
     OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, w_scale, bias, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_dense_column
 #include "frames/teams_columns.cl"
 KERNEL(dense_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(W_t) w, INPUT(f32) w_scale, INPUT(B_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, w_scale, bias, y}, scratch);
 }
 #elif BUILD_dense_general

@@ -15,8 +15,11 @@
 
 // ======== y, by dense_4bit_contraction ========
 #if BUILD_dense_4bit_contraction
-typedef struct SLOT { Product nest; Affine y_at, bias_at, subscript_at, x_at, subscript_at_2, x_at_2, w_at, b_at, zero_points_at, scales_at;
-    Reach bias_reach, x_reach, w_reach, zero_points_reach, scales_reach, y_reach; ix I, zero_points_per_step; } Geometry;
+typedef struct SLOT {
+    SLOT i32 whole_bits; SLOT Product nest;
+    Affine y_at, bias_at, subscript_at, x_at, subscript_at_2, x_at_2, w_at, b_at, zero_points_at, scales_at;
+    Reach bias_reach, x_reach, w_reach, zero_points_reach, scales_reach, y_reach; ix I, zero_points_per_step;
+} Geometry;
 typedef struct { __global const T_t *bias, *x; __global const u8 *w, *zero_points; __global const S_t *scales; __global T_t *y; } Buffers;
 
 // The left factors of the sum's terms.
@@ -49,9 +52,10 @@ INLINE void right_factor(const Geometry *g, Buffers data, Listed w_at, Listed b_
             * g->zero_points_per_step), g->zero_points_reach, EVERY(true)));
         y_choice = shr_i32_v(zero_points_value, CAST(i32_v, 4 * MOD(ix_v, b, (ix_v)2))) & 15;
     }
+    const f32_v y_bitcast = bitcast_i32_f32_v(y_choice | g->whole_bits);
     const f32_v scales_value = WIDEN(S_v, FETCH(S_t, data.scales, scales_at, g->scales_reach, EVERY(true)));
-    factors[0] = CAST(f32_v, sub_i32_v(shr_i32_v(w_value, (i32_v)0) & 15, y_choice)) * scales_value;
-    factors[1] = CAST(f32_v, sub_i32_v(shr_i32_v(w_value, (i32_v)4) & 15, y_choice)) * scales_value;
+    factors[0] = (bitcast_i32_f32_v((shr_i32_v(w_value, (i32_v)0) & 15) | g->whole_bits) - y_bitcast) * scales_value;
+    factors[1] = (bitcast_i32_f32_v((shr_i32_v(w_value, (i32_v)4) & 15) | g->whole_bits) - y_bitcast) * scales_value;
 }
 
 // A sum, after one more step.
@@ -67,14 +71,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, f32_v su
 
 #define Factor f32
 #define Sum f32
-#include "frames/factors_mmmm_bounded_by_mmmm_2_by_2_in_1_share_2.cl"
+#include "frames/factors_pmpm_bounded_by_mpmm_2_by_2_in_1_share_2.cl"
 #include "frames/contraction.cl"
 KERNEL(dense_4bit_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(u8) w, INPUT(u8) zero_points, INPUT(S_t) scales,
     OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->subscript_at, g->x_at, g->subscript_at_2, g->x_at_2, g->w_at, g->b_at, g->zero_points_at, g->scales_at};
-    __local f32 left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local f32 right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local f32 left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
+    __local f32 right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){bias, x, w, zero_points, scales, y}, &affines, left_tile, right_tile);
 }
 #endif
@@ -140,7 +144,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 KERNEL(dense_4bit_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(u8) w, INPUT(u8) zero_points, INPUT(S_t) scales,
     OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){bias, x, w, zero_points, scales, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_dense_4bit_row
@@ -148,7 +152,7 @@ KERNEL(dense_4bit_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x
 KERNEL(dense_4bit_row)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(u8) w, INPUT(u8) zero_points, INPUT(S_t) scales,
     OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){bias, x, w, zero_points, scales, y}, scratch);
 }
 #endif
@@ -204,7 +208,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 KERNEL(dense_4bit_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(u8) w, INPUT(u8) zero_points, INPUT(S_t) scales,
     OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){bias, x, w, zero_points, scales, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_dense_4bit_column
@@ -212,7 +216,7 @@ KERNEL(dense_4bit_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t
 KERNEL(dense_4bit_column)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(u8) w, INPUT(u8) zero_points, INPUT(S_t) scales,
     OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){bias, x, w, zero_points, scales, y}, scratch);
 }
 #elif BUILD_dense_4bit_general

@@ -44,12 +44,12 @@ def plan(call: Call) -> None:
                 *product_x_at, *second_product_subscript_at, *second_product_x_at, *product_w_at, *product_b_at, *product_zero_points_at,
                 *product_scales_at), (unchanged(bias, "bias"), unchanged(x, "x"), unchanged(w, "w"), unchanged(zero_points, "zero_points"),
                 unchanged(scales, "scales"), changed(y, "y")), options={"TYPE_S": S, "TYPE_T": T, "OPT_has_bias": bias is not ABSENT,
-                "OPT_has_zero_points": zero_points is not ABSENT}, values=(I_, at(zero_points.strides, 1)),
+                "OPT_has_zero_points": zero_points is not ABSENT}, scalars=(("i32", 1258291200),), values=(I_, at(zero_points.strides, 1)),
             spans=(*reach((*A, O_, K, H), subscript_steps), *reach((*A, O_, K, H), subscript_steps, 1), *(A_span // 2), *(A_span % 2 * 4)))
         if not contraction(block, Sums(Factor((*product_subscript_at, *product_x_at, *second_product_subscript_at, *second_product_x_at),
-                        product_x_at, more=1), Factor((*product_w_at, *product_b_at, *product_zero_points_at, *product_scales_at),
-                        product_w_at, more=1), (OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT, RIGHT, RIGHT, RIGHT), 4, rank=2, count=1,
-                    share=2)):
+                        product_x_at, BYTES[T], more=1, grains=(I_ + False, 1, I_ + False, 1)),
+                    Factor((*product_w_at, *product_b_at, *product_zero_points_at, *product_scales_at), product_w_at, 1, more=1),
+                    (OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT, RIGHT, RIGHT, RIGHT), 4, rank=2, count=1, share=2)):
             interior = limit(whole_box(y_extent), affine(I_ - 1 + min(0, -2 * H * (K - 1)) + min(0, -2 * (H - 1)) + -1, (*zeros(len(A)), 0),
                     y_start), affine(min(0, 2 * H * (K - 1)) + min(0, 2 * (H - 1)), (*zeros(len(A)), 0), y_start))
             y_at, bias_at = place(y, y_start), affine(bias.offset, (*zeros(len(A)), at(bias.strides, 0)), y_start)
@@ -62,7 +62,7 @@ def plan(call: Call) -> None:
             outer_lanes = Lanes((Access(bias_at, unused=bias is ABSENT), x_read, w_read,
                     Access(zero_points_at, factors=(at(zero_points.strides, 1),), unused=zero_points is ABSENT),
                     Access(scales_at, factors=(scales.strides[1],))), (Access(y_at),), max(max(BYTES[T], 1), BYTES[S]))
-            block = replace(block, extent=y_extent, affines=(*y_at, *bias_at, *x_at, *w_at, *zero_points_at, *scales_at),
+            block = replace(block, extent=y_extent, affines=(*y_at, *bias_at, *x_at, *w_at, *zero_points_at, *scales_at), scalars=(),
                 values=(H, K, I_, x_strides_product, x.strides[len(A)] * 2, x.strides[len(A)], *w.strides[1:], at(zero_points.strides, 1),
                     scales.strides[1]), spans=(*((between(0, K - 1) * H + between(0, H - 1)) * 2 + between(0, 1)), *(between(0, 1) * 4),
                     *(between(0, K - 1) // 2), *(between(0, K - 1) % 2 * 4)), boxes=interior, lengths=(H,), item=BYTES[T], leader=x_at)
@@ -84,7 +84,7 @@ class Dense4bitOp(Op):
         "zero_points: u8[O, ceildiv(K, 2)]?, bias: T[O]?) -> (y: T[*A, O])", ("y",), Parameter("x", "tensor", "T"),
         Parameter("w", "tensor", "u8"), Parameter("scales", "tensor", "S"), optional("zero_points", "tensor", "None", type="u8"),
         optional("bias", "tensor", "None", type="T"), types={"T": ("f16", "bf16", "f32"), "S": ("f16", "bf16", "f32")},
-        digests={"_dense_4bit.cl": "e7eb1ddd", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
+        digests={"_dense_4bit.cl": "aa49a3f1", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, scales: Any, zero_points: Any = None, bias: Any = None,

@@ -28,7 +28,7 @@ class DequantizeOp(Op):
 
     definition = define(plan, "conversion", "dequantize<T: quantized, U: float = f32>(x: T[*S]) -> (y: U[*S])", ("y",),
         Parameter("x", "tensor", "T"), types={"T": QUANTIZED, "U": FLOAT}, in_place=("x",), type_defaults=(("U", "f32"),),
-        digests={"_dequantize.cl": "3550d9b4", "specs/conversion.op": "684b77e8", "specs/products.op": "4134692b",
+        digests={"_dequantize.cl": "df181395", "specs/conversion.op": "684b77e8", "specs/products.op": "4134692b",
             "specs/rounding.op": "e2ac52cb", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, **options: Unpack[RunOptions]) -> Any: ...

@@ -62,7 +62,7 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 KERNEL(dequantize_linear_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) zero_point, INPUT(U_t) scale, OUTPUT(U_t) y,
     OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
-    __local U_t tile[TILE_LENGTH] ALIGNED(32);
+    __local U_t tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){x, zero_point, scale, y, status, token}, y, &g->y_at, tile);
 }
 #endif

@@ -72,7 +72,7 @@ class DequantizeLinearOp(Op):
         "zero_point: T[*P]?, axis: int = 1, const block_size: int in 0.. = 0) -> (y: U[*A, N, *B])", ("y",), Parameter("x", "tensor", "T"),
         Parameter("scale", "tensor", "U"), optional("zero_point", "tensor", "None", type="T"), optional("axis", "int", "1"),
         optional("block_size", "int", "0"), types={"T": ("i8", "i16", "u8", "u16", "qu8", "qi8", "qi16"), "U": FLOAT}, in_place=("x",),
-        digests={"_dequantize_linear.cl": "117b4668", "specs/conversion.op": "684b77e8", "specs/products.op": "4134692b",
+        digests={"_dequantize_linear.cl": "be1a2a9f", "specs/conversion.op": "684b77e8", "specs/products.op": "4134692b",
             "specs/rounding.op": "e2ac52cb", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, scale: Any, zero_point: Any = None, axis: int = 1, block_size: int = 0,

@@ -30,6 +30,6 @@ class EluOp(Op):
 
     definition = define(plan, "activation", "elu<T: float | quantized>(x: T[*S], alpha: float = 1.0) -> (y: T[*S])", ("y",),
         Parameter("x", "tensor", "T"), optional("alpha", "scalar", "1.0", type="f64"), types={"T": FLOAT + QUANTIZED}, in_place=("x",),
-        digests={"_elu.cl": "31294b7a", "specs/activation.op": "edc30976"})
+        digests={"_elu.cl": "12a5cf6f", "specs/activation.op": "edc30976"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, alpha: float = 1.0, **options: Unpack[RunOptions]) -> Any: ...

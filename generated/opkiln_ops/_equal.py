@@ -31,6 +31,6 @@ class EqualOp(Op):
 
     definition = define(plan, "logic", "equal<T: any>(a: T[*A], b: T[*B]) -> (y: bool[*broadcast(A, B)])", ("y",),
         Parameter("a", "tensor", "T"), Parameter("b", "tensor", "T"), types={"T": ANY}, in_place=("a", "b"),
-        digests={"_equal.cl": "fbec11f2", "specs/logic.op": "78ea6d85"})
+        digests={"_equal.cl": "af77956f", "specs/logic.op": "78ea6d85"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, **options: Unpack[RunOptions]) -> Any: ...

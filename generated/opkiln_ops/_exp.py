@@ -27,6 +27,6 @@ class ExpOp(Op):
     """
 
     definition = define(plan, "activation", "exp<T: float | quantized>(x: T[*S]) -> (y: T[*S])", ("y",), Parameter("x", "tensor", "T"),
-        types={"T": FLOAT + QUANTIZED}, in_place=("x",), digests={"_exp.cl": "d8b22f1a", "specs/activation.op": "edc30976"})
+        types={"T": FLOAT + QUANTIZED}, in_place=("x",), digests={"_exp.cl": "b11de5a0", "specs/activation.op": "edc30976"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, **options: Unpack[RunOptions]) -> Any: ...

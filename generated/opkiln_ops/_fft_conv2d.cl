@@ -789,8 +789,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, f32_v su
 KERNEL(fft_conv2d_9_contraction)(GIVEN_GEOMETRY given, INPUT(f32) my_across, INPUT(f32) w, OUTPUT(f32) filter_rows) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->across_at, g->w_at};
-    __local f32 left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local f32 right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local f32 left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
+    __local f32 right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){my_across, w, filter_rows}, &affines, left_tile, right_tile);
 }
 #endif
@@ -824,7 +824,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 #include "frames/teams.cl"
 KERNEL(fft_conv2d_9_row)(GIVEN_GEOMETRY given, INPUT(f32) my_across, INPUT(f32) w, OUTPUT(f32) filter_rows) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){my_across, w, filter_rows}, scratch);
 }
 #endif
@@ -849,7 +849,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 #include "frames/teams_columns.cl"
 KERNEL(fft_conv2d_9_column)(GIVEN_GEOMETRY given, INPUT(f32) my_across, INPUT(f32) w, OUTPUT(f32) filter_rows) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){my_across, w, filter_rows}, scratch);
 }
 #elif BUILD_fft_conv2d_9_general
@@ -890,8 +890,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, f32_v su
 KERNEL(fft_conv2d_10_contraction)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f32) filter_rows, OUTPUT(f32) filters) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->down_at, g->filter_rows_at};
-    __local f32 left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local f32 right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local f32 left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
+    __local f32 right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){down, filter_rows, filters}, &affines, left_tile, right_tile);
 }
 #endif
@@ -925,7 +925,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 #include "frames/teams.cl"
 KERNEL(fft_conv2d_10_row)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f32) filter_rows, OUTPUT(f32) filters) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){down, filter_rows, filters}, scratch);
 }
 #endif
@@ -950,7 +950,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 #include "frames/teams_columns.cl"
 KERNEL(fft_conv2d_10_column)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f32) filter_rows, OUTPUT(f32) filters) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){down, filter_rows, filters}, scratch);
 }
 #endif
@@ -1019,8 +1019,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, f32_v su
 KERNEL(fft_conv2d_11_contraction)(GIVEN_GEOMETRY given, INPUT(f32) spectra, INPUT(f32) filters, OUTPUT(f32) mixed) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->spectra_at, g->filters_at};
-    __local f32 left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local f32 right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local f32 left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
+    __local f32 right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){spectra, filters, mixed}, &affines, left_tile, right_tile);
 }
 #endif
@@ -1059,7 +1059,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 #include "frames/teams.cl"
 KERNEL(fft_conv2d_11_row)(GIVEN_GEOMETRY given, INPUT(f32) spectra, INPUT(f32) filters, OUTPUT(f32) mixed) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){spectra, filters, mixed}, scratch);
 }
 #endif
@@ -1090,7 +1090,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 #include "frames/teams_columns.cl"
 KERNEL(fft_conv2d_11_column)(GIVEN_GEOMETRY given, INPUT(f32) spectra, INPUT(f32) filters, OUTPUT(f32) mixed) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){spectra, filters, mixed}, scratch);
 }
 #elif BUILD_fft_conv2d_11_general

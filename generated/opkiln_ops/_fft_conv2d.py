@@ -328,7 +328,7 @@ def plan(call: Call) -> None:
             block = Block(Stage(call, target, "fft_conv2d_9"), (2, KH, Band, C, O_, KW),
                 (*place(filter_rows, (0, 0, 0, 0, 0, 0)), *product_across_at, *product_w_at),
                 (unchanged(across), unchanged(w, "w"), changed(filter_rows)))
-            if not contraction(block, Sums(Factor(product_across_at, product_across_at), Factor(product_w_at, product_w_at),
+            if not contraction(block, Sums(Factor(product_across_at, product_across_at, 4), Factor(product_w_at, product_w_at, 4),
                         (OUTPUT, LEFT, RIGHT), 4, rank=1)):
                 filter_rows_at = ints(filter_rows.offset, *filter_rows.strides)
                 across_at = ints(across.offset + band * across.strides[0], across.strides[1], 0, across.strides[2], 0, 0)
@@ -346,8 +346,8 @@ def plan(call: Call) -> None:
             block = Block(Stage(call, target, "fft_conv2d_10"), (2, FH, Band, C, O_, 2, KH),
                 (*place(filters, (0, 0, 0, 0, 0, 0, 0)), *product_down_at, *product_filter_rows_at),
                 (unchanged(down), unchanged(filter_rows), changed(filters)))
-            if not contraction(block, Sums(Factor(product_down_at, product_down_at), Factor(product_filter_rows_at, product_filter_rows_at),
-                        (OUTPUT, LEFT, RIGHT), 4, rank=2)):
+            if not contraction(block, Sums(Factor(product_down_at, product_down_at, 4),
+                        Factor(product_filter_rows_at, product_filter_rows_at, 4), (OUTPUT, LEFT, RIGHT), 4, rank=2)):
                 filters_at, down_at = ints(filters.offset, *filters.strides), ints(down.offset, *down.strides[:2], 0, 0, 0)
                 filter_rows_at = ints(filter_rows.offset, 0, 0, *filter_rows.strides[2:])
                 lanes = Lanes((Access(down_at, factors=(flat_step((2, KH), down.strides[2:]),)),
@@ -373,8 +373,8 @@ def plan(call: Call) -> None:
             block = Block(Stage(call, target, "fft_conv2d_11"), (FH, Band, N, 2, O_, 2, C),
                 (*affine(mixed.offset + band * mixed.strides[1], (mixed.strides[0], *mixed.strides[2:]), (0, 0, 0, 0, 0, 0, 0)),
                     *product_spectra_at, *product_filters_at), (unchanged(spectra), unchanged(filters), changed(mixed)))
-            if not contraction(block, Sums(Factor(product_spectra_at, product_spectra_at), Factor(product_filters_at, product_filters_at),
-                        (OUTPUT, LEFT, RIGHT), 4, rank=2)):
+            if not contraction(block, Sums(Factor(product_spectra_at, product_spectra_at, 4),
+                        Factor(product_filters_at, product_filters_at, 4), (OUTPUT, LEFT, RIGHT), 4, rank=2)):
                 mixed_at = ints(mixed.offset + band * mixed.strides[1], mixed.strides[0], *mixed.strides[2:])
                 spectra_at = ints(spectra.offset + band * spectra.strides[1], spectra.strides[0], *spectra.strides[2:5], 0)
                 filters_at = ints(filters.offset, *filters.strides[1:3], 0, 0, filters.strides[4])
@@ -613,7 +613,7 @@ class FftConv2dOp(Op):
         'layout: Layout = "NCHW") -> (y: f32[N, U, V, Z])', ("y",), Parameter("x", "tensor", "f32"), Parameter("w", "tensor", "f32"),
         optional("bias", "tensor", "None", type="f32"), optional("pad", "ints", "(0, 0, 0, 0)", length=4),
         optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), windows=False,
-        digests={"_fft_conv2d.cl": "e8bd3cc5", "specs/spectral.op": "d9d087f2", "specs/contraction.op": "a0a7596e",
+        digests={"_fft_conv2d.cl": "a79f8874", "specs/spectral.op": "d9d087f2", "specs/contraction.op": "a0a7596e",
             "specs/activation.op": "edc30976", "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, pad: int | Sequence[int] = (0, 0, 0, 0),

@@ -34,7 +34,7 @@ class FlipOp(Op):
 
     definition = define(plan, "movement", "flip<T: any>(x: T[*A, N @ axis, *B], axis: int) -> (y: T[*A, N, *B])", ("y",),
         Parameter("x", "tensor", "T"), Parameter("axis", "int"), types={"T": ANY},
-        digests={"_flip.cl": "a039e159", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a",
+        digests={"_flip.cl": "5fd1c479", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, axis: int, **options: Unpack[RunOptions]) -> Any: ...

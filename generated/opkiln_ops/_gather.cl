@@ -46,7 +46,7 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #include "frames/transpose.cl"
 KERNEL(gather_transpose)(GIVEN_GEOMETRY given, INPUT(I_t) indices, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
-    __local T_t tile[TILE_LENGTH] ALIGNED(32);
+    __local T_t tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){indices, x, y, status, token}, y, &g->y_at, tile);
 }
 #endif

@@ -42,7 +42,7 @@ class GatherOp(Op):
 
     definition = define(plan, "movement", "gather<T: any, I: integer>(x: T[*A, N @ axis, *B], indices: I[*S] in -N..N, axis: int = 0) "
         "-> (y: T[*A, *S, *B])", ("y",), Parameter("x", "tensor", "T"), Parameter("indices", "tensor", "I"), optional("axis", "int", "0"),
-        types={"T": ANY, "I": INTEGER}, digests={"_gather.cl": "54dcd4da", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4",
+        types={"T": ANY, "I": INTEGER}, digests={"_gather.cl": "2d29fd74", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4",
             "specs/layouts.op": "5342de6a", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, indices: Any, axis: int = 0, **options: Unpack[RunOptions]) -> Any: ...

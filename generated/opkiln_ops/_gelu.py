@@ -29,6 +29,6 @@ class GeluOp(Op):
 
     definition = define(plan, "activation", "gelu<T: float | quantized>(x: T[*S], approximate: bool = false) -> (y: T[*S])", ("y",),
         Parameter("x", "tensor", "T"), optional("approximate", "bool", "False"), types={"T": FLOAT + QUANTIZED}, in_place=("x",),
-        digests={"_gelu.cl": "ef2f9811", "specs/activation.op": "edc30976"})
+        digests={"_gelu.cl": "02795f53", "specs/activation.op": "edc30976"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, approximate: bool = False, **options: Unpack[RunOptions]) -> Any: ...

@@ -123,8 +123,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source, T_inte
 KERNEL(generate_proposals_2_sort)(GIVEN_GEOMETRY given, INPUT(T_t) flat, OUTPUT(T_t) top_k_values, OUTPUT(i64) top_k_indices,
     OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local T_integer_t keys[LOCAL_LENGTH] ALIGNED(32);
-    __local i32 places[LOCAL_LENGTH] ALIGNED(32);
+    __local T_integer_t keys[LOCAL_LENGTH] LOCAL_ALIGNED;
+    __local i32 places[LOCAL_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){flat, top_k_values, top_k_indices}, g->P_times_Q_times_R, g->first, g->K, g->descending != 0, keys, places, workspace);
 }
 #endif
@@ -477,8 +477,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source, T_inte
 KERNEL(generate_proposals_5_sort)(GIVEN_GEOMETRY given, INPUT(T_wide_t) nms_top_k_x, OUTPUT(T_wide_t) top_k_values_2,
     OUTPUT(i64) top_k_indices_2, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local T_integer_t keys[LOCAL_LENGTH] ALIGNED(32);
-    __local i32 places[LOCAL_LENGTH] ALIGNED(32);
+    __local T_integer_t keys[LOCAL_LENGTH] LOCAL_ALIGNED;
+    __local i32 places[LOCAL_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){nms_top_k_x, top_k_values_2, top_k_indices_2}, g->K, g->first, g->K, g->descending != 0, keys, places, workspace);
 }
 #endif
@@ -773,7 +773,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 KERNEL(generate_proposals_9_row)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values_2, INPUT(T_wide_t) nms_kept_corners,
     INPUT(T_wide_t) nms_corners, OUTPUT(b8) nms_open) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){top_k_values_2, nms_kept_corners, nms_corners, nms_open}, scratch);
 }
 #endif
@@ -855,7 +855,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 KERNEL(generate_proposals_9_column)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values_2, INPUT(T_wide_t) nms_kept_corners,
     INPUT(T_wide_t) nms_corners, OUTPUT(b8) nms_open) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){top_k_values_2, nms_kept_corners, nms_corners, nms_open}, scratch);
 }
 #endif

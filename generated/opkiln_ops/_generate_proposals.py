@@ -346,7 +346,7 @@ class GenerateProposalsOp(Op):
         optional("threshold", "scalar", "0.7", type="f64"), optional("min_size", "scalar", "16.0", type="f64"),
         optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), optional("correct_coords", "bool", "False"),
         types={"T": ("f16", "bf16", "f32", "f64", "qu8", "qi8"), "C": FLOAT + QUANTIZED}, type_defaults=(("C", "T"),), windows=False,
-        digests={"_generate_proposals.cl": "ba4abbfe", "specs/detection.op": "5224edea", "specs/layouts.op": "5342de6a",
+        digests={"_generate_proposals.cl": "b6c7e67b", "specs/detection.op": "5224edea", "specs/layouts.op": "5342de6a",
             "specs/rescaling.op": "774947be", "specs/sorting.op": "dc8eddcc"})
     if TYPE_CHECKING:
         def __call__(self, scores: Any, deltas: Any, anchors: Any, image_size: int | Sequence[int], spatial_scale: float = 0.0625,

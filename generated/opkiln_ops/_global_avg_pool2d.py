@@ -60,7 +60,7 @@ class GlobalAvgPool2dOp(Op):
 
     definition = define(plan, "pooling", 'global_avg_pool2d<T: number>(x: T[*A, H @ rows_axis(layout), W, *B], layout: Layout = "NCHW") '
         '-> (y: T[*A, 1, 1, *B])', ("y",), Parameter("x", "tensor", "T"), optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")),
-        types={"T": NUMBER}, digests={"_global_avg_pool2d.cl": "89ac3074", "specs/pooling.op": "5a062868", "specs/layouts.op": "5342de6a",
+        types={"T": NUMBER}, digests={"_global_avg_pool2d.cl": "a6f44784", "specs/pooling.op": "5a062868", "specs/layouts.op": "5342de6a",
             "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be", "specs/rounding.op": "e2ac52cb",
             "specs/windows.op": "ca6adb56"})
     if TYPE_CHECKING:

@@ -31,6 +31,6 @@ class GreaterOp(Op):
 
     definition = define(plan, "logic", "greater<T: number>(a: T[*A], b: T[*B]) -> (y: bool[*broadcast(A, B)])", ("y",),
         Parameter("a", "tensor", "T"), Parameter("b", "tensor", "T"), types={"T": NUMBER}, in_place=("b", "a"),
-        digests={"_greater.cl": "b58b226d", "specs/logic.op": "78ea6d85"})
+        digests={"_greater.cl": "f8593f5d", "specs/logic.op": "78ea6d85"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, **options: Unpack[RunOptions]) -> Any: ...

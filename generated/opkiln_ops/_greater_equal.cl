@@ -25,7 +25,7 @@ INLINE b8_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #include "frames/transpose.cl"
 KERNEL(greater_equal_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) b, INPUT(T_t) a, OUTPUT(b8) y) {
     OPEN_GEOMETRY(g, given);
-    __local b8 tile[TILE_LENGTH] ALIGNED(32);
+    __local b8 tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){b, a, y}, y, &g->y_at, tile);
 }
 #elif BUILD_greater_equal_map

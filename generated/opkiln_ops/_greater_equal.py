@@ -31,6 +31,6 @@ class GreaterEqualOp(Op):
 
     definition = define(plan, "logic", "greater_equal<T: number>(a: T[*A], b: T[*B]) -> (y: bool[*broadcast(A, B)])", ("y",),
         Parameter("a", "tensor", "T"), Parameter("b", "tensor", "T"), types={"T": NUMBER}, in_place=("b", "a"),
-        digests={"_greater_equal.cl": "37699a4b", "specs/logic.op": "78ea6d85"})
+        digests={"_greater_equal.cl": "06cecdaf", "specs/logic.op": "78ea6d85"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, **options: Unpack[RunOptions]) -> Any: ...

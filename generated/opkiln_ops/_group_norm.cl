@@ -150,14 +150,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 KERNEL(group_norm_1_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_wide_t) gains, OUTPUT(T_wide_t) centres,
     OUTPUT(T_wide_t) factors, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, gains, centres, factors}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
 }
 #elif BUILD_group_norm_1_row
 #include "frames/teams_interior.cl"
 KERNEL(group_norm_1_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_wide_t) gains, OUTPUT(T_wide_t) centres, OUTPUT(T_wide_t) factors) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, gains, centres, factors}, scratch);
 }
 #endif
@@ -277,7 +277,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 KERNEL(group_norm_1_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_wide_t) gains, OUTPUT(T_wide_t) centres,
     OUTPUT(T_wide_t) factors, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, gains, centres, factors}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
 }
 #elif BUILD_group_norm_1_column
@@ -285,7 +285,7 @@ KERNEL(group_norm_1_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_w
 KERNEL(group_norm_1_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_wide_t) gains, OUTPUT(T_wide_t) centres,
     OUTPUT(T_wide_t) factors) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, gains, centres, factors}, scratch);
 }
 #endif
@@ -473,7 +473,7 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth int
 KERNEL(group_norm_2_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_wide_t) gains, INPUT(T_wide_t) centres, INPUT(T_wide_t) factors,
     INPUT(T_t) weight, INPUT(T_t) bias, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local T_t tile[TILE_LENGTH] ALIGNED(32);
+    __local T_t tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){x, gains, centres, factors, weight, bias, y}, y, &g->y_at, tile);
 }
 #endif

@@ -107,7 +107,7 @@ class GroupNormOp(Op):
         "1e-5) -> (y: T[N, C, *S])", ("y",), Parameter("x", "tensor", "T"), Parameter("groups", "int"),
         optional("weight", "tensor", "None", type="T"), optional("bias", "tensor", "None", type="T"),
         optional("eps", "scalar", "1e-05", type="f64"), types={"T": FLOAT},
-        digests={"_group_norm.cl": "548ec92d", "specs/normalisation.op": "da9d4a74", "specs/activation.op": "edc30976",
+        digests={"_group_norm.cl": "d05b3969", "specs/normalisation.op": "da9d4a74", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a", "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-05,

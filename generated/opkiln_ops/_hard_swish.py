@@ -28,6 +28,6 @@ class HardSwishOp(Op):
 
     definition = define(plan, "activation", "hard_swish<T: float | quantized>(x: T[*S]) -> (y: T[*S])", ("y",),
         Parameter("x", "tensor", "T"), types={"T": FLOAT + QUANTIZED}, in_place=("x",),
-        digests={"_hard_swish.cl": "dfb810d2", "specs/activation.op": "edc30976"})
+        digests={"_hard_swish.cl": "689727e2", "specs/activation.op": "edc30976"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, **options: Unpack[RunOptions]) -> Any: ...

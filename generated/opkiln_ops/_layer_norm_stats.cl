@@ -139,14 +139,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 #include "frames/teams_split_interior.cl"
 KERNEL(layer_norm_stats_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) average, OUTPUT(T_t) inv_std, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, average, inv_std}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
 }
 #elif BUILD_layer_norm_stats_row
 #include "frames/teams_interior.cl"
 KERNEL(layer_norm_stats_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) average, OUTPUT(T_t) inv_std) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, average, inv_std}, scratch);
 }
 #endif
@@ -253,14 +253,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 #include "frames/teams_columns_split_interior.cl"
 KERNEL(layer_norm_stats_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) average, OUTPUT(T_t) inv_std, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, average, inv_std}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
 }
 #elif BUILD_layer_norm_stats_column
 #include "frames/teams_columns_interior.cl"
 KERNEL(layer_norm_stats_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) average, OUTPUT(T_t) inv_std) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, average, inv_std}, scratch);
 }
 #elif BUILD_layer_norm_stats_general

@@ -44,7 +44,7 @@ class LayerNormStatsOp(Op):
     definition = define(plan, "normalisation",
         "layer_norm_stats<T: float>(x: T[*R, N], eps: float in 0.0.. = 1e-5) -> (average: T[*R], inv_std: T[*R])", ("average", "inv_std"),
         Parameter("x", "tensor", "T"), optional("eps", "scalar", "1e-05", type="f64"), types={"T": FLOAT},
-        digests={"_layer_norm_stats.cl": "2a38eaa6", "specs/normalisation.op": "da9d4a74", "specs/activation.op": "edc30976",
+        digests={"_layer_norm_stats.cl": "0381fd63", "specs/normalisation.op": "da9d4a74", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a", "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, eps: float = 1e-05, **options: Unpack[RunOptions]) -> Any: ...

@@ -30,6 +30,6 @@ class LeakyReluOp(Op):
 
     definition = define(plan, "activation", "leaky_relu<T: float | quantized>(x: T[*S], alpha: float = 0.01) -> (y: T[*S])", ("y",),
         Parameter("x", "tensor", "T"), optional("alpha", "scalar", "0.01", type="f64"), types={"T": FLOAT + QUANTIZED}, in_place=("x",),
-        digests={"_leaky_relu.cl": "e6cd1e24", "specs/activation.op": "edc30976"})
+        digests={"_leaky_relu.cl": "ede3b8e8", "specs/activation.op": "edc30976"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, alpha: float = 0.01, **options: Unpack[RunOptions]) -> Any: ...

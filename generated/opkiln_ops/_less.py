@@ -31,6 +31,6 @@ class LessOp(Op):
 
     definition = define(plan, "logic", "less<T: number>(a: T[*A], b: T[*B]) -> (y: bool[*broadcast(A, B)])", ("y",),
         Parameter("a", "tensor", "T"), Parameter("b", "tensor", "T"), types={"T": NUMBER}, in_place=("a", "b"),
-        digests={"_less.cl": "10d42a9b", "specs/logic.op": "78ea6d85"})
+        digests={"_less.cl": "879a1cf2", "specs/logic.op": "78ea6d85"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, **options: Unpack[RunOptions]) -> Any: ...

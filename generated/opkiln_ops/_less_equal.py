@@ -31,6 +31,6 @@ class LessEqualOp(Op):
 
     definition = define(plan, "logic", "less_equal<T: number>(a: T[*A], b: T[*B]) -> (y: bool[*broadcast(A, B)])", ("y",),
         Parameter("a", "tensor", "T"), Parameter("b", "tensor", "T"), types={"T": NUMBER}, in_place=("a", "b"),
-        digests={"_less_equal.cl": "a876513f", "specs/logic.op": "78ea6d85"})
+        digests={"_less_equal.cl": "4eff7c1a", "specs/logic.op": "78ea6d85"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, **options: Unpack[RunOptions]) -> Any: ...

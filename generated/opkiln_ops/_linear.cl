@@ -24,7 +24,7 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #include "frames/transpose.cl"
 KERNEL(linear_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local T_t tile[TILE_LENGTH] ALIGNED(32);
+    __local T_t tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, y, &g->y_at, tile);
 }
 #elif BUILD_linear_map

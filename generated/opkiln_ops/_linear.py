@@ -29,6 +29,6 @@ class LinearOp(Op):
 
     definition = define(plan, "activation", "linear<T: float | quantized>(x: T[*S], a: float = 1.0, b: float = 0.0) -> (y: T[*S])", ("y",),
         Parameter("x", "tensor", "T"), optional("a", "scalar", "1.0", type="f64"), optional("b", "scalar", "0.0", type="f64"),
-        types={"T": FLOAT + QUANTIZED}, in_place=("x",), digests={"_linear.cl": "000cf5bd", "specs/activation.op": "edc30976"})
+        types={"T": FLOAT + QUANTIZED}, in_place=("x",), digests={"_linear.cl": "405e971e", "specs/activation.op": "edc30976"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, a: float = 1.0, b: float = 0.0, **options: Unpack[RunOptions]) -> Any: ...

@@ -25,7 +25,7 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #include "frames/transpose.cl"
 KERNEL(log_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local T_t tile[TILE_LENGTH] ALIGNED(32);
+    __local T_t tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, y, &g->y_at, tile);
 }
 #elif BUILD_log_map
@@ -54,7 +54,7 @@ INLINE T_t compute(const Geometry *g, Buffers data, T_t element) {
 #include "frames/lookup.cl"
 KERNEL(log_lookup)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local T_t table[TABLE_LENGTH] ALIGNED(32);
+    __local T_t table[TABLE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, y, &g->y_at, x, &g->x_at, g->x_reach, table);
 }
 #endif

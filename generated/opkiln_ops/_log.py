@@ -28,6 +28,6 @@ class LogOp(Op):
 
     definition = define(plan, "activation", "log<T: float | quantized>(x: T[*S] in 0.0..) -> (y: T[*S])", ("y",),
         Parameter("x", "tensor", "T"), types={"T": FLOAT + QUANTIZED}, in_place=("x",),
-        digests={"_log.cl": "22f2fbb7", "specs/activation.op": "edc30976"})
+        digests={"_log.cl": "dbe4b6d4", "specs/activation.op": "edc30976"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, **options: Unpack[RunOptions]) -> Any: ...

@@ -31,6 +31,6 @@ class LogicalAndOp(Op):
 
     definition = define(plan, "logic", "logical_and<T: bool | u8>(a: T[*A], b: T[*B]) -> (y: T[*broadcast(A, B)])", ("y",),
         Parameter("a", "tensor", "T"), Parameter("b", "tensor", "T"), types={"T": ("bool", "u8")}, in_place=("a", "b"),
-        digests={"_logical_and.cl": "230822be", "specs/logic.op": "78ea6d85"})
+        digests={"_logical_and.cl": "3c959ec0", "specs/logic.op": "78ea6d85"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, **options: Unpack[RunOptions]) -> Any: ...

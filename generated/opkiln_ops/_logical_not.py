@@ -27,6 +27,6 @@ class LogicalNotOp(Op):
     """
 
     definition = define(plan, "logic", "logical_not<T: bool | u8>(x: T[*S]) -> (y: T[*S])", ("y",), Parameter("x", "tensor", "T"),
-        types={"T": ("bool", "u8")}, in_place=("x",), digests={"_logical_not.cl": "6288ba12", "specs/logic.op": "78ea6d85"})
+        types={"T": ("bool", "u8")}, in_place=("x",), digests={"_logical_not.cl": "3036b0a2", "specs/logic.op": "78ea6d85"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, **options: Unpack[RunOptions]) -> Any: ...

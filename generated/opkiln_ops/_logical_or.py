@@ -31,6 +31,6 @@ class LogicalOrOp(Op):
 
     definition = define(plan, "logic", "logical_or<T: bool | u8>(a: T[*A], b: T[*B]) -> (y: T[*broadcast(A, B)])", ("y",),
         Parameter("a", "tensor", "T"), Parameter("b", "tensor", "T"), types={"T": ("bool", "u8")}, in_place=("a", "b"),
-        digests={"_logical_or.cl": "da2380de", "specs/logic.op": "78ea6d85"})
+        digests={"_logical_or.cl": "018f0967", "specs/logic.op": "78ea6d85"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, **options: Unpack[RunOptions]) -> Any: ...

@@ -127,21 +127,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 #include "frames/short_rows.cl"
 KERNEL(lp_norm_short_rows)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local T_t staged[STAGED_LENGTH] ALIGNED(32);
+    __local T_t staged[STAGED_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, y, &g->y_at, staged);
 }
 #elif BUILD_lp_norm_split_row
 #include "frames/teams_split.cl"
 KERNEL(lp_norm_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.parts);
 }
 #elif BUILD_lp_norm_row
 #include "frames/teams.cl"
 KERNEL(lp_norm_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, scratch);
 }
 #endif
@@ -237,14 +237,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 #include "frames/teams_columns_split.cl"
 KERNEL(lp_norm_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.parts);
 }
 #elif BUILD_lp_norm_column
 #include "frames/teams_columns.cl"
 KERNEL(lp_norm_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, scratch);
 }
 #endif

@@ -50,7 +50,7 @@ class LpNormOp(Op):
         "lp_norm<T: float>(x: T[*A, N @ axis, *B], axis: int = -1, const p: int in 1.. = 2, eps: float in 0.0.. = "
         "1e-12) -> (y: T[*A, N, *B])", ("y",), Parameter("x", "tensor", "T"), optional("axis", "int", "-1"), optional("p", "int", "2"),
         optional("eps", "scalar", "1e-12", type="f64"), types={"T": FLOAT},
-        digests={"_lp_norm.cl": "ee4d69b8", "specs/normalisation.op": "da9d4a74", "specs/activation.op": "edc30976",
+        digests={"_lp_norm.cl": "55fa8586", "specs/normalisation.op": "da9d4a74", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a", "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, axis: int = -1, p: int = 2, eps: float = 1e-12, **options: Unpack[RunOptions]) -> Any: ...

@@ -41,9 +41,9 @@ INLINE T_wide_v left_factor(const Geometry *g, Buffers data, Listed x_at) {
     return WIDEN(T_v, FETCH(T_t, data.x, x_at, g->x_reach, EVERY(true)));
 }
 
-// Copies them as they are, for matrix units.
-INLINE void left_copy(const Geometry *g, Buffers data, Listed x_at, __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(T_t, tiles, at, data.x, x_at.first);
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed x_at, __local u32 *tiles, i32 at, i32 apart, truth wanted) {
+    START_COPY(T_t, tiles, at, data.x, x_at.first, wanted);
 }
 
 // The right factor of the sum's terms.
@@ -51,9 +51,9 @@ INLINE T_wide_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
     return WIDEN(T_v, FETCH(T_t, data.w, w_at, g->w_reach, EVERY(true)));
 }
 
-// Copies them as they are, for matrix units.
-INLINE void right_copy(const Geometry *g, Buffers data, Listed w_at, __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(T_t, tiles, at, data.w, w_at.first);
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed w_at, __local u32 *tiles, i32 at, i32 apart, truth wanted) {
+    START_COPY(T_t, tiles, at, data.w, w_at.first, wanted);
 }
 
 // Writes fed, given the sums for `live` points from p on.
@@ -68,11 +68,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 #if BUILD_lstm_1_units
 #include "frames/unit_factors_m_read_by_m_read.cl"
 #include "frames/units.cl"
-KERNEL(lstm_1_units)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed) {
+KERNEL(lstm_1_units)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->x_at, g->w_at};
-    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
-    run(g, (Buffers){bias, x, w, fed}, &affines, tiles);
+    __local u32 tiles[TILES_LENGTH] LOCAL_ALIGNED;
+    run(g, (Buffers){bias, x, w, fed}, &affines, tiles, workspace);
 }
 #elif BUILD_lstm_1_contraction
 #include "frames/factors_m_by_m.cl"
@@ -80,8 +80,8 @@ KERNEL(lstm_1_units)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(
 KERNEL(lstm_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->x_at, g->w_at};
-    __local T_wide_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local T_wide_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local T_wide_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
+    __local T_wide_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){bias, x, w, fed}, &affines, left_tile, right_tile);
 }
 #endif
@@ -120,14 +120,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 #include "frames/teams_split.cl"
 KERNEL(lstm_1_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(T_t) bias, OUTPUT(T_wide_t) fed, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, bias, fed}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_lstm_1_row
 #include "frames/teams.cl"
 KERNEL(lstm_1_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(T_t) bias, OUTPUT(T_wide_t) fed) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, bias, fed}, scratch);
 }
 #endif
@@ -158,14 +158,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 KERNEL(lstm_1_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(T_t) bias, OUTPUT(T_wide_t) fed,
     OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, bias, fed}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_lstm_1_column
 #include "frames/teams_columns.cl"
 KERNEL(lstm_1_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, INPUT(T_t) bias, OUTPUT(T_wide_t) fed) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, bias, fed}, scratch);
 }
 #elif BUILD_lstm_1_general
@@ -193,7 +193,7 @@ INLINE T_wide_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #include "frames/transpose.cl"
 KERNEL(lstm_2_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) h0, OUTPUT(T_wide_t) state) {
     OPEN_GEOMETRY(g, given);
-    __local T_wide_t tile[TILE_LENGTH] ALIGNED(32);
+    __local T_wide_t tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){h0, state}, state, &g->state_at, tile);
 }
 #elif BUILD_lstm_2_map
@@ -226,7 +226,7 @@ INLINE T_wide_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #include "frames/transpose.cl"
 KERNEL(lstm_3_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) c0, OUTPUT(T_wide_t) cell) {
     OPEN_GEOMETRY(g, given);
-    __local T_wide_t tile[TILE_LENGTH] ALIGNED(32);
+    __local T_wide_t tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){c0, cell}, cell, &g->cell_at, tile);
 }
 #elif BUILD_lstm_3_map
@@ -273,8 +273,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 KERNEL(lstm_4_contraction)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_wide_t) state, INPUT(T_t) r, OUTPUT(T_wide_t) summed) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->state_at, g->r_at};
-    __local T_wide_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local T_wide_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local T_wide_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
+    __local T_wide_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){fed, state, r, summed}, &affines, left_tile, right_tile);
 }
 #endif
@@ -310,7 +310,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 #include "frames/teams.cl"
 KERNEL(lstm_4_row)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_wide_t) state, INPUT(T_t) r, OUTPUT(T_wide_t) summed) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){fed, state, r, summed}, scratch);
 }
 #endif
@@ -338,7 +338,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 #include "frames/teams_columns.cl"
 KERNEL(lstm_4_column)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_wide_t) state, INPUT(T_t) r, OUTPUT(T_wide_t) summed) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){fed, state, r, summed}, scratch);
 }
 #elif BUILD_lstm_4_general
@@ -868,7 +868,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 KERNEL(lstm_6_short_rows)(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) cell, INPUT(T_wide_t) summed, INPUT(T_t) norm,
     INPUT(T_t) bias, OUTPUT(T_wide_t) fresh) {
     OPEN_GEOMETRY(g, given);
-    __local T_wide_t staged[STAGED_LENGTH] ALIGNED(32);
+    __local T_wide_t staged[STAGED_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){peephole, cell, summed, norm, bias, fresh}, fresh, &g->fresh_at, staged);
 }
 #elif BUILD_lstm_6_row
@@ -876,7 +876,7 @@ KERNEL(lstm_6_short_rows)(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wid
 KERNEL(lstm_6_row)(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) cell, INPUT(T_wide_t) summed, INPUT(T_t) norm,
     INPUT(T_t) bias, OUTPUT(T_wide_t) fresh) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){peephole, cell, summed, norm, bias, fresh}, scratch);
 }
 #endif
@@ -1196,7 +1196,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 KERNEL(lstm_6_column)(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) cell, INPUT(T_wide_t) summed, INPUT(T_t) norm,
     INPUT(T_t) bias, OUTPUT(T_wide_t) fresh) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){peephole, cell, summed, norm, bias, fresh}, scratch);
 }
 #elif BUILD_lstm_6_general
@@ -1368,7 +1368,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 KERNEL(lstm_7_row)(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) fresh, INPUT(T_wide_t) summed, INPUT(T_t) norm,
     INPUT(T_t) bias, OUTPUT(T_wide_t) hidden, OUTPUT(T_wide_t) cell) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){peephole, fresh, summed, norm, bias, hidden, cell}, scratch);
 }
 #endif
@@ -1507,7 +1507,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 KERNEL(lstm_7_column)(GIVEN_GEOMETRY given, INPUT(T_t) peephole, INPUT(T_wide_t) fresh, INPUT(T_wide_t) summed, INPUT(T_t) norm,
     INPUT(T_t) bias, OUTPUT(T_wide_t) hidden, OUTPUT(T_wide_t) cell) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){peephole, fresh, summed, norm, bias, hidden, cell}, scratch);
 }
 #elif BUILD_lstm_7_general
@@ -1559,8 +1559,8 @@ KERNEL(lstm_8_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) projection_bias, INP
     OUTPUT(T_wide_t) state, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->hidden_at, g->projection_at};
-    __local T_wide_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local T_wide_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local T_wide_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
+    __local T_wide_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){projection_bias, hidden, projection, state, y}, &affines, left_tile, right_tile);
 }
 #endif
@@ -1607,7 +1607,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 KERNEL(lstm_8_row)(GIVEN_GEOMETRY given, INPUT(T_wide_t) hidden, INPUT(T_t) projection, INPUT(T_t) projection_bias, OUTPUT(T_wide_t) state,
     OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){hidden, projection, projection_bias, state, y}, scratch);
 }
 #endif
@@ -1642,7 +1642,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 KERNEL(lstm_8_column)(GIVEN_GEOMETRY given, INPUT(T_wide_t) hidden, INPUT(T_t) projection, INPUT(T_t) projection_bias,
     OUTPUT(T_wide_t) state, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){hidden, projection, projection_bias, state, y}, scratch);
 }
 #elif BUILD_lstm_8_general
@@ -1716,7 +1716,7 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #include "frames/transpose.cl"
 KERNEL(lstm_10_transpose)(GIVEN_GEOMETRY given, INPUT(T_wide_t) state, OUTPUT(T_t) h) {
     OPEN_GEOMETRY(g, given);
-    __local T_t tile[TILE_LENGTH] ALIGNED(32);
+    __local T_t tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){state, h}, h, &g->h_at, tile);
 }
 #elif BUILD_lstm_10_map
@@ -1750,7 +1750,7 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #include "frames/transpose.cl"
 KERNEL(lstm_11_transpose)(GIVEN_GEOMETRY given, INPUT(T_wide_t) cell, OUTPUT(T_t) c) {
     OPEN_GEOMETRY(g, given);
-    __local T_t tile[TILE_LENGTH] ALIGNED(32);
+    __local T_t tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){cell, c}, c, &g->c_at, tile);
 }
 #elif BUILD_lstm_11_map

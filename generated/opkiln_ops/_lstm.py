@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, RunOptions, WIDE, affine, arguments, at, convert, covers, define,
     floordiv, ints, is_exact, limit, optional, place, reach, replace, require, reserve, row_major, temp, typed, whole_box)
-from ._schedules import (Access, BRAIN_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Short, Stage, Sums, changed, column,
-    contraction, general, row, short_rows, split, split_column, split_row, transpose, unchanged, units, vectors)
+from ._schedules import (Access, BRAIN_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums, changed,
+    column, contraction, general, packing, row, short_rows, split, split_column, split_row, transpose, unchanged, units, vectors)
 
 
 def plan(call: Call) -> None:
@@ -49,9 +49,13 @@ def plan(call: Call) -> None:
     lstm_1_split = split(Stage(call, target, "lstm_1"), I_, L * B * G, passes=(True,), slots=1, bytes_read=L * B * I_ * BYTES[T]
         + G * I_ * BYTES[T] + G * BYTES[T], strided=abs(row_major((L, B, I_))[2]) > 1 or abs(row_major((G, I_))[1]) > 1,
         factor_sizes=(L * B * I_, G * I_))
+    lstm_1_unit_kind = HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else 0
+    lstm_1_packing = packing(Stage(call, target, "lstm_1"), lstm_1_unit_kind, (L, B, G, I_), 1,
+        Shaped((*row_major((L, B, I_))[:2], 0, row_major((L, B, I_))[2]), L * B * I_, read_bytes=BYTES[T]),
+        Shaped((0, 0, *row_major((G, I_))), G * I_, read_bytes=BYTES[T]))
     offsets = reserve(call, (max(L * B * G, 0) * BYTES[T_wide], max(B * P, 0) * BYTES[T_wide], max(B * H, 0) * BYTES[T_wide],
-            max(B * G, 0) * BYTES[T_wide], norm_choice, norm_choice, lstm_1_split.workspace_bytes), (0, 1, 2, 3, 3, 3, 0),
-        (8, 9, 10, 8, 8, 8, 0))
+            max(B * G, 0) * BYTES[T_wide], norm_choice, norm_choice, max(lstm_1_split.workspace_bytes, lstm_1_packing.workspace_bytes)),
+        (0, 1, 2, 3, 3, 3, 0), (8, 9, 10, 8, 8, 8, 0))
     fed, state, cell = temp(T_wide, (L, B, G), offsets[0]), temp(T_wide, (B, P), offsets[1]), temp(T_wide, (B, H), offsets[2])
     summed, fresh, hidden = temp(T_wide, (B, G), offsets[3]), temp(T_wide, (B, H), offsets[4]), temp(T_wide, (B, H), offsets[5])
     if L * B * G > 0:  # Computes fed.
@@ -61,11 +65,10 @@ def plan(call: Call) -> None:
             (*place(fed, product_start), *affine(bias.offset, (0, 0, at(bias.strides, 0)), product_start), *product_x_at, *product_w_at),
             (unchanged(bias, "bias"), unchanged(x, "x"), unchanged(w, "w"), changed(fed)),
             options={"TYPE_T": T, "OPT_has_norm": norm is not ABSENT, "OPT_has_bias": bias is not ABSENT})
-        sums = Sums(Factor(product_x_at, product_x_at), Factor(product_w_at, product_w_at), (OUTPUT, OUTPUT, LEFT, RIGHT), BYTES[T_wide],
-            rank=1)
-        unit_kind = HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else 0
-        if not (units(block, sums, unit_kind, Short(reads=product_x_at, read_bytes=BYTES[T]),
-                    Short(reads=product_w_at, read_bytes=BYTES[T])) or contraction(block, sums)):
+        sums = Sums(Factor(product_x_at, product_x_at, BYTES[T]), Factor(product_w_at, product_w_at, BYTES[T]),
+            (OUTPUT, OUTPUT, LEFT, RIGHT), BYTES[T_wide], rank=1)
+        if not (units(block, sums, lstm_1_unit_kind, Short(reads=product_x_at, read_bytes=BYTES[T]),
+                    Short(reads=product_w_at, read_bytes=BYTES[T]), lstm_1_packing.rooms, offsets[6]) or contraction(block, sums)):
             fed_at, x_at, w_at = ints(fed.offset, *fed.strides), (x.offset, *x.strides[:2], 0), (w.offset, 0, 0, w.strides[0])
             bias_at, x_read = ints(bias.offset, 0, 0, at(bias.strides, 0)), Access(x_at, factors=(x.strides[2],))
             w_read = Access(w_at, factors=(w.strides[1],))
@@ -99,8 +102,8 @@ def plan(call: Call) -> None:
             block = Block(Stage(call, target, "lstm_4"), (B, G, P),
                 (*place(summed, product_start), *affine(fed.offset + t * fed.strides[0], fed.strides[1:], product_start), *product_state_at,
                     *product_r_at), (unchanged(fed), unchanged(state), unchanged(r, "r"), changed(summed)), options={"TYPE_T": T})
-            if not contraction(block, Sums(Factor(product_state_at, product_state_at), Factor(product_r_at, product_r_at),
-                        (OUTPUT, OUTPUT, LEFT, RIGHT), BYTES[T_wide], rank=1)):
+            if not contraction(block, Sums(Factor(product_state_at, product_state_at, BYTES[T_wide]),
+                        Factor(product_r_at, product_r_at, BYTES[T]), (OUTPUT, OUTPUT, LEFT, RIGHT), BYTES[T_wide], rank=1)):
                 summed_at, fed_at = ints(summed.offset, *summed.strides), ints(fed.offset + t * fed.strides[0], *fed.strides[1:])
                 state_at, r_at = ints(state.offset, state.strides[0], 0), (r.offset, 0, r.strides[0])
                 state_read, r_read = Access(state_at, factors=(state.strides[1],)), Access(r_at, factors=(r.strides[1],))
@@ -233,9 +236,9 @@ def plan(call: Call) -> None:
                     changed(y, "y")), options={"TYPE_T": T, "OPT_has_projection_bias": projection_bias is not ABSENT,
                     "OPT_has_projection": projection is not ABSENT}, scalars=(typed(T_wide, projection_clip),),
                 values=(convert(projection_clip, "f32") > 0.0,))
-            if not contraction(block, Sums(Factor(product_hidden_at, product_hidden_at),
-                        Factor(product_projection_at, product_projection_at), (OUTPUT, OUTPUT, OUTPUT, LEFT, RIGHT), BYTES[T_wide],
-                        rank=1)):
+            if not contraction(block, Sums(Factor(product_hidden_at, product_hidden_at, BYTES[T_wide]),
+                        Factor(product_projection_at, product_projection_at, BYTES[T]), (OUTPUT, OUTPUT, OUTPUT, LEFT, RIGHT),
+                        BYTES[T_wide], rank=1)):
                 state_at, hidden_at = ints(state.offset, *state.strides), ints(hidden.offset, hidden.strides[0], 0)
                 projection_at = (projection.offset, 0, at(projection.strides, 0))
                 projection_bias_at, y_at = (projection_bias.offset, 0, at(projection_bias.strides, 0)), ints(y_base, *y.strides[1:])
@@ -308,7 +311,7 @@ class LstmOp(Op):
         optional("coupled", "bool", "False"), optional("cell_clip", "scalar", "0.0", type="f64"),
         optional("projection_clip", "scalar", "0.0", type="f64"), optional("reverse", "bool", "False"),
         optional("eps", "scalar", "1e-08", type="f64"), types={"T": FLOAT}, windows=False,
-        digests={"_lstm.cl": "50ada093", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976",
+        digests={"_lstm.cl": "2fbb285b", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, r: Any, bias: Any = None, h0: Any = None, c0: Any = None, peephole: Any = None,

@@ -58,9 +58,9 @@ INLINE T_sum_v left_factor(const Geometry *g, Buffers data, Listed a_at) {
     return CONVERT(T_sum_v, T_sum_2_v, y_choice);
 }
 
-// Copies them as they are, for matrix units.
-INLINE void left_copy(const Geometry *g, Buffers data, Listed a_at, __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(T_t, tiles, at, data.a, a_at.first);
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed a_at, __local u32 *tiles, i32 at, i32 apart, truth wanted) {
+    START_COPY(T_t, tiles, at, data.a, a_at.first, wanted);
 }
 
 // The right factor of the sum's terms.
@@ -77,9 +77,9 @@ INLINE T_sum_v right_factor(const Geometry *g, Buffers data, Listed b_at) {
     return CONVERT(T_sum_v, T_sum_2_v, y_choice);
 }
 
-// Copies them as they are, for matrix units.
-INLINE void right_copy(const Geometry *g, Buffers data, Listed b_at, __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(T_t, tiles, at, data.b, b_at.first);
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed b_at, __local u32 *tiles, i32 at, i32 apart, truth wanted) {
+    START_COPY(T_t, tiles, at, data.b, b_at.first, wanted);
 }
 
 // Writes y, given the sums for `live` points from p on.
@@ -109,11 +109,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_sum_v 
 #if BUILD_matmul_units
 #include "frames/unit_factors_m_read_by_m_read.cl"
 #include "frames/units.cl"
-KERNEL(matmul_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
+KERNEL(matmul_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->a_at, g->b_at};
-    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
-    run(g, (Buffers){w_scale, a, b, y}, &affines, tiles);
+    __local u32 tiles[TILES_LENGTH] LOCAL_ALIGNED;
+    run(g, (Buffers){w_scale, a, b, y}, &affines, tiles, workspace);
 }
 #elif BUILD_matmul_contraction
 #include "frames/factors_m_by_m.cl"
@@ -121,8 +121,8 @@ KERNEL(matmul_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(T_t) a, INP
 KERNEL(matmul_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->a_at, g->b_at};
-    __local T_sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local T_sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local T_sum_3_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
+    __local T_sum_3_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){w_scale, a, b, y}, &affines, left_tile, right_tile);
 }
 #endif
@@ -202,14 +202,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 KERNEL(matmul_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, INPUT(f32) w_scale, OUTPUT(T_t) y, OUTPUT(u64) workspace,
     OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){a, b, w_scale, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_matmul_row
 #include "frames/teams_interior.cl"
 KERNEL(matmul_row)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, INPUT(f32) w_scale, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){a, b, w_scale, y, status, token}, scratch);
 }
 #endif
@@ -277,14 +277,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 KERNEL(matmul_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, INPUT(f32) w_scale, OUTPUT(T_t) y, OUTPUT(u64) workspace,
     OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){a, b, w_scale, y, status, token}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_matmul_column
 #include "frames/teams_columns_interior.cl"
 KERNEL(matmul_column)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, INPUT(f32) w_scale, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){a, b, w_scale, y, status, token}, scratch);
 }
 #endif

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Ints, Op, Parameter, QUANTIZED, RunOptions, WIDE, affine, arguments, at, between,
     broadcast, broadcastable, covers, define, each, embed, fits_32_bits, ints, is_exact, limit, mul, neg, optional, place, prod,
     quantization, reach, replace, require, reserve, row_major, shape_of, span, span_join, sub, table, unbounded, whole_box, zeros)
-from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Short, Stage, Sums,
-    changed, column, contraction, general, row, split, split_column, split_row, unchanged, units)
+from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums,
+    changed, column, contraction, general, packing, row, split, split_column, split_row, unchanged, units)
 
 
 def plan(call: Call) -> None:
@@ -51,15 +51,27 @@ def plan(call: Call) -> None:
         else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
     short_sum1_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
         else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
+    Batch_max, second_Batch_max = max(len(Batch) - (len(Batch) - len(A_slice)), 0), max(len(Batch) - (len(Batch) - len(second_B_slice)), 0)
     matmul_split = split(Stage(call, target, "matmul"), K, prod(Batch) * prod(Rows) * prod(Columns), passes=(True,), slots=1,
         bytes_read=prod(A) * K * BYTES[T] + prod(B) * BYTES[T] + prod(Columns) * 4,
-        strided=abs(at(row_major((*A, K)), len(Rows) + max(len(Batch) - (len(Batch) - len(A_slice)), 0))) > 1
-        or abs(at(row_major(B), max(len(Batch) - (len(Batch) - len(second_B_slice)), 0))) > 1, factor_sizes=(prod(A) * K, prod(B)))
-    offsets = reserve(call, (matmul_split.workspace_bytes,), (0,), (0,))
+        strided=abs(at(row_major((*A, K)), len(Rows) + Batch_max)) > 1 or abs(at(row_major(B), second_Batch_max)) > 1,
+        factor_sizes=(prod(A) * K, prod(B)))
+    matmul_unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8") and short_sum1_type
+        == "i32" else 0)
+    matmul_packing = packing(Stage(call, target, "matmul"), matmul_unit_kind, (*Batch, *Rows, *Columns, K), 1,
+        Shaped((*embed(mul(row_major((*A, K))[:Batch_max], each(lambda a, b: min(a, b), sub(A_slice, (1,) * len(A_slice)),
+                        (1,) * len(A_slice))), len(Batch) - len(A_slice), len(Batch)), *row_major((*A, K))[Batch_max:len(Rows) + Batch_max],
+                *zeros(len(Columns)), at(row_major((*A, K)), len(Rows) + Batch_max)), prod(A) * K, read_bytes=BYTES[T]
+            if (a.zero_point == 0 if T in QUANTIZED else True) else 0),
+        Shaped((*embed(mul(row_major(B)[:second_Batch_max], each(lambda a, b: min(a, b), sub(second_B_slice, (1,) * len(second_B_slice)),
+                        (1,) * len(second_B_slice))), len(Batch) - len(second_B_slice), len(Batch)), *zeros(len(Rows)),
+                *row_major(B)[second_Batch_max + 1:len(Columns) + (second_Batch_max + 1)], at(row_major(B), second_Batch_max)), prod(B),
+            read_bytes=BYTES[T] if (b.zero_point == 0 if T in QUANTIZED else True) else 0))
+    offsets = reserve(call, (max(matmul_split.workspace_bytes, matmul_packing.workspace_bytes),), (0,), (0,))
     y_start, y_extent = call.window(y.shape)
     if prod(y_extent) > 0:  # Computes y.
         product_extent = (*y_extent, K)
-        product_safe, Batch_max = whole_box(product_extent), max(len(Batch) - (len(Batch) - len(A_slice)), 0)
+        product_safe = whole_box(product_extent)
         for axis in range(Batch_max):
             A_min: Ints = each(lambda a, b: min(a, b), sub(A_slice, (1,) * len(A_slice)), (1,) * len(A_slice))
             axis_embed = embed(mul(embed((1,), axis, Batch_max), A_min), len(Batch) - len(A_slice), len(Batch))
@@ -84,7 +96,6 @@ def plan(call: Call) -> None:
         A_element, Batch_joined = at((*A, K), Batch_max + len(Rows)), (*zeros(len(Batch)), *zeros(len(Rows)), *zeros(len(Columns)), -1)
         product_start = ints(*y_start, 0)
         product_safe = limit(product_safe, affine(A_element - 1, Batch_joined, product_start))
-        second_Batch_max = max(len(Batch) - (len(Batch) - len(second_B_slice)), 0)
         for axis in range(second_Batch_max):
             B_min: Ints = each(lambda a, b: min(a, b), sub(second_B_slice, (1,) * len(second_B_slice)), (1,) * len(second_B_slice))
             axis_embed = embed(mul(embed((1,), axis, second_Batch_max), B_min), len(Batch) - len(second_B_slice), len(Batch))
@@ -124,17 +135,16 @@ def plan(call: Call) -> None:
                     or (short_sum1_f32_or_f64_or_i32 == "i32"
                         and fits_32_bits((between(*constant_choice) - a.zero_point) * (between(*constant_choice) - b.zero_point))),
                     "its products may wrap"), (covers(product_safe, product_extent), "a read may leave its tensor")))
-        sums = Sums(Factor(product_a_at, product_a_at), Factor(product_b_at, product_b_at), (OUTPUT, OUTPUT, OUTPUT, LEFT, RIGHT),
-            BYTES[short_sum1_f32_or_f64_or_i32_], rank=1)
-        unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8") and short_sum1_type
-            == "i32" else 0)
+        sums = Sums(Factor(product_a_at, product_a_at, BYTES[T]), Factor(product_b_at, product_b_at, BYTES[T]),
+            (OUTPUT, OUTPUT, OUTPUT, LEFT, RIGHT), BYTES[short_sum1_f32_or_f64_or_i32_], rank=1)
         second_constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255)
             if T == "qu8" else unbounded())
         left_span, right_span = second_constant_choice - a.zero_point, second_constant_choice - b.zero_point
-        if not (units(block, sums, unit_kind, Short(span=left_span, reads=product_a_at, read_bytes=BYTES[T]
-                        if (a.zero_point == 0 if T in QUANTIZED else True) else 0),
-                    Short(span=right_span, reads=product_b_at, read_bytes=BYTES[T] if (b.zero_point == 0 if T in QUANTIZED else True)
-                        else 0)) or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
+        if not (units(block, sums, matmul_unit_kind,
+                    Short(span=left_span, reads=product_a_at, read_bytes=BYTES[T] if (a.zero_point == 0 if T in QUANTIZED else True)
+                        else 0), Short(span=right_span, reads=product_b_at, read_bytes=BYTES[T]
+                        if (b.zero_point == 0 if T in QUANTIZED else True) else 0), matmul_packing.rooms, offsets[0])
+                or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
                     and fits_32_bits(span_join(left_span, right_span) * 65536))):
             interior = whole_box(y_extent)
             for axis in range(Batch_max):
@@ -271,7 +281,7 @@ class MatmulOp(Op):
     definition = define(plan, "contraction", "matmul<T: float | quantized>(a: T[*A, K], b: T[*B], w_scale: f32[*B[1:][-1:]]?) "
         "-> (y: T[*Batch, *Rows, *Columns])", ("y",), Parameter("a", "tensor", "T"), Parameter("b", "tensor", "T"),
         optional("w_scale", "tensor", "None", type="f32"), types={"T": FLOAT + QUANTIZED},
-        digests={"_matmul.cl": "1c3dcb21", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
+        digests={"_matmul.cl": "b5f2a2c6", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, w_scale: Any = None, **options: Unpack[RunOptions]) -> Any: ...

@@ -105,7 +105,7 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #include "frames/transpose.cl"
 KERNEL(max_unpool2d_3_transpose)(GIVEN_GEOMETRY given, INPUT(i32) found, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local T_t tile[TILE_LENGTH] ALIGNED(32);
+    __local T_t tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){found, x, y}, y, &g->y_at, tile);
 }
 #endif

@@ -91,7 +91,7 @@ class MaxUnpool2dOp(Op):
         Parameter("indices", "tensor", "I"), Parameter("kernel", "ints", length=2), optional("stride", "ints", "kernel", length=2),
         optional("pad", "ints", "(0, 0, 0, 0)", length=4), optional("size", "ints", length=2),
         optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), types={"T": NUMBER, "I": INTEGER},
-        digests={"_max_unpool2d.cl": "5ecbb544", "specs/pooling.op": "5a062868", "specs/layouts.op": "5342de6a",
+        digests={"_max_unpool2d.cl": "f3298235", "specs/pooling.op": "5a062868", "specs/layouts.op": "5342de6a",
             "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be", "specs/rounding.op": "e2ac52cb",
             "specs/windows.op": "ca6adb56"})
     if TYPE_CHECKING:

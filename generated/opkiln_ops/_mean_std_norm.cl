@@ -144,21 +144,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 #include "frames/short_rows_interior.cl"
 KERNEL(mean_std_norm_short_rows)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local T_t staged[STAGED_LENGTH] ALIGNED(32);
+    __local T_t staged[STAGED_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, y, &g->y_at, staged);
 }
 #elif BUILD_mean_std_norm_split_row
 #include "frames/teams_split_interior.cl"
 KERNEL(mean_std_norm_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.parts);
 }
 #elif BUILD_mean_std_norm_row
 #include "frames/teams_interior.cl"
 KERNEL(mean_std_norm_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, scratch);
 }
 #endif
@@ -275,14 +275,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 #include "frames/teams_columns_split_interior.cl"
 KERNEL(mean_std_norm_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.parts);
 }
 #elif BUILD_mean_std_norm_column
 #include "frames/teams_columns_interior.cl"
 KERNEL(mean_std_norm_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, scratch);
 }
 #endif

@@ -45,7 +45,7 @@ class ModOp(Op):
         Parameter("a", "tensor", "T"), Parameter("b", "tensor", "T"),
         optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("beta", "scalar", type="f64"), types={"T": NUMBER}, in_place=("a", "b"),
-        digests={"_mod.cl": "45fbe3c5", "specs/elementwise.op": "c53e1210", "specs/activation.op": "edc30976",
+        digests={"_mod.cl": "c4bfc4b6", "specs/elementwise.op": "c53e1210", "specs/activation.op": "edc30976",
             "specs/products.op": "4134692b", "specs/rounding.op": "e2ac52cb", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, activation: ActivationChoice = "identity", alpha: float = ..., beta: float = ...,

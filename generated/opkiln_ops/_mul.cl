@@ -225,7 +225,7 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #include "frames/transpose.cl"
 KERNEL(mul_1_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local U_t tile[TILE_LENGTH] ALIGNED(32);
+    __local U_t tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){a, b, y}, y, &g->y_at, tile);
 }
 #elif BUILD_mul_1_map
@@ -293,7 +293,7 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #include "frames/transpose.cl"
 KERNEL(mul_2_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local U_t tile[TILE_LENGTH] ALIGNED(32);
+    __local U_t tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){a, b, y}, y, &g->y_at, tile);
 }
 #elif BUILD_mul_2_map

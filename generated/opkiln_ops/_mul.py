@@ -81,7 +81,7 @@ class MulOp(Op):
         optional("rounding", "choice", '"zero"', choices=("zero", "half_up", "half_even")),
         optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("beta", "scalar", type="f64"), types={"T": NUMBER, "U": NUMBER}, type_defaults=(("U", "T"),),
-        digests={"_mul.cl": "65efb779", "specs/elementwise.op": "c53e1210", "specs/activation.op": "edc30976",
+        digests={"_mul.cl": "33c2f450", "specs/elementwise.op": "c53e1210", "specs/activation.op": "edc30976",
             "specs/products.op": "4134692b", "specs/rounding.op": "e2ac52cb", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, scale: float = 1.0, overflow: Literal["wrap", "saturate"] = "wrap",

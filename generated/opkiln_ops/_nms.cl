@@ -58,8 +58,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source, T_inte
 KERNEL(nms_1_sort)(GIVEN_GEOMETRY given, INPUT(T_t) scores, OUTPUT(T_wide_t) top_k_values, OUTPUT(i64) top_k_indices,
     OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local T_integer_t keys[LOCAL_LENGTH] ALIGNED(32);
-    __local i32 places[LOCAL_LENGTH] ALIGNED(32);
+    __local T_integer_t keys[LOCAL_LENGTH] LOCAL_ALIGNED;
+    __local i32 places[LOCAL_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){scores, top_k_values, top_k_indices}, g->N, g->first, g->K, g->descending != 0, keys, places, workspace);
 }
 #endif
@@ -351,7 +351,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
 KERNEL(nms_5_row)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values, INPUT(T_wide_t) kept_corners, INPUT(T_wide_t) corners,
     OUTPUT(b8) open) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){top_k_values, kept_corners, corners, open}, scratch);
 }
 #endif
@@ -436,7 +436,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
 KERNEL(nms_5_column)(GIVEN_GEOMETRY given, INPUT(T_wide_t) top_k_values, INPUT(T_wide_t) kept_corners, INPUT(T_wide_t) corners,
     OUTPUT(b8) open) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){top_k_values, kept_corners, corners, open}, scratch);
 }
 #endif

@@ -191,7 +191,7 @@ class NmsOp(Op):
         "score_threshold: float = -inf, candidates: int in 0.. = N) -> (indices: i64[limit], count: i64[])", ("indices", "count"),
         Parameter("boxes", "tensor", "T"), Parameter("scores", "tensor", "T"), Parameter("threshold", "scalar", "f64"),
         Parameter("limit", "int"), optional("score_threshold", "scalar", type="f64"), optional("candidates", "int", "N"),
-        types={"T": FLOAT}, windows=False, digests={"_nms.cl": "e638b680", "specs/detection.op": "5224edea", "specs/layouts.op": "5342de6a",
+        types={"T": FLOAT}, windows=False, digests={"_nms.cl": "03f1bc4a", "specs/detection.op": "5224edea", "specs/layouts.op": "5342de6a",
             "specs/rescaling.op": "774947be", "specs/sorting.op": "dc8eddcc"})
     if TYPE_CHECKING:
         def __call__(self, boxes: Any, scores: Any, threshold: float, limit: int, score_threshold: float = ..., candidates: int = ...,

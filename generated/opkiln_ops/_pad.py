@@ -88,7 +88,7 @@ class PadOp(Op):
         'pad<T: any>(x: T[*S], before: int[rank(S)] in 0.., after: int[rank(S)] in 0.., value: T = 0, mode: PadMode = '
         '"constant") -> (y: T[*P])', ("y",), Parameter("x", "tensor", "T"), Parameter("before", "ints"), Parameter("after", "ints"),
         optional("value", "scalar", "0", type="T"), optional("mode", "choice", '"constant"', choices=ModeChoice), types={"T": ANY},
-        digests={"_pad.cl": "d926a8e8", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a",
+        digests={"_pad.cl": "02d9945d", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, before: int | Sequence[int], after: int | Sequence[int], value: float = 0, mode: ModeChoice = "constant",

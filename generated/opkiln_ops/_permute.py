@@ -35,7 +35,7 @@ class PermuteOp(Op):
 
     definition = define(plan, "movement", "permute<T: any>(x: T[*S], order: perm[S]) -> (y: T[*S[order]])", ("y",),
         Parameter("x", "tensor", "T"), Parameter("order", "ints"), types={"T": ANY},
-        digests={"_permute.cl": "2f3ece65", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a",
+        digests={"_permute.cl": "43ea412b", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, order: Sequence[int], **options: Unpack[RunOptions]) -> Any: ...

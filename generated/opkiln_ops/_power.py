@@ -41,7 +41,7 @@ class PowerOp(Op):
         Parameter("a", "tensor", "T"), Parameter("b", "tensor", "T"),
         optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("beta", "scalar", type="f64"), types={"T": FLOAT}, in_place=("a", "b"),
-        digests={"_power.cl": "29e13c18", "specs/elementwise.op": "c53e1210", "specs/activation.op": "edc30976",
+        digests={"_power.cl": "b31a03c2", "specs/elementwise.op": "c53e1210", "specs/activation.op": "edc30976",
             "specs/products.op": "4134692b", "specs/rounding.op": "e2ac52cb", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, activation: ActivationChoice = "identity", alpha: float = ..., beta: float = ...,

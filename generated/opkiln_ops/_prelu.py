@@ -45,7 +45,7 @@ class PreluOp(Op):
         Parameter("x", "tensor", "T"), Parameter("slope", "tensor", "T"),
         optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("beta", "scalar", type="f64"), types={"T": NUMBER}, in_place=("x", "slope"),
-        digests={"_prelu.cl": "190f974d", "specs/elementwise.op": "c53e1210", "specs/activation.op": "edc30976",
+        digests={"_prelu.cl": "c098c73b", "specs/elementwise.op": "c53e1210", "specs/activation.op": "edc30976",
             "specs/products.op": "4134692b", "specs/rounding.op": "e2ac52cb", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, slope: Any, activation: ActivationChoice = "identity", alpha: float = ..., beta: float = ...,

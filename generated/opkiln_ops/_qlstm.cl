@@ -78,9 +78,9 @@ INLINE short_sum1_v left_factor(const Geometry *g, Buffers data, Listed x_at) {
     return CAST(short_sum1_v, sub_i32_v(code_qi8_v(x_read), (i32_v)(g->x_zero_point)));
 }
 
-// Copies them as they are, for matrix units.
-INLINE void left_copy(const Geometry *g, Buffers data, Listed x_at, __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(qi8, tiles, at, data.x, x_at.first);
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed x_at, __local u32 *tiles, i32 at, i32 apart, truth wanted) {
+    START_COPY(qi8, tiles, at, data.x, x_at.first, wanted);
 }
 
 // The right factor of the sum's terms.
@@ -89,9 +89,9 @@ INLINE short_sum1_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
     return CAST(short_sum1_v, sub_i32_v(code_qi8_v(w_read), (i32_v)(g->w_zero_point)));
 }
 
-// Copies them as they are, for matrix units.
-INLINE void right_copy(const Geometry *g, Buffers data, Listed w_at, __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(qi8, tiles, at, data.w, w_at.first);
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed w_at, __local u32 *tiles, i32 at, i32 apart, truth wanted) {
+    START_COPY(qi8, tiles, at, data.w, w_at.first, wanted);
 }
 
 // Writes fed, given the sums for `live` points from p on.
@@ -118,11 +118,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, short_su
 #if BUILD_qlstm_1_units
 #include "frames/unit_factors_m_read_by_m_read.cl"
 #include "frames/units.cl"
-KERNEL(qlstm_1_units)(GIVEN_GEOMETRY given, INPUT(i32) bias, INPUT(qi8) x, INPUT(qi8) w, OUTPUT(i16) fed) {
+KERNEL(qlstm_1_units)(GIVEN_GEOMETRY given, INPUT(i32) bias, INPUT(qi8) x, INPUT(qi8) w, OUTPUT(i16) fed, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->x_at, g->w_at};
-    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
-    run(g, (Buffers){bias, x, w, fed}, &affines, tiles);
+    __local u32 tiles[TILES_LENGTH] LOCAL_ALIGNED;
+    run(g, (Buffers){bias, x, w, fed}, &affines, tiles, workspace);
 }
 #elif BUILD_qlstm_1_contraction
 #include "frames/factors_m_by_m.cl"
@@ -130,8 +130,8 @@ KERNEL(qlstm_1_units)(GIVEN_GEOMETRY given, INPUT(i32) bias, INPUT(qi8) x, INPUT
 KERNEL(qlstm_1_contraction)(GIVEN_GEOMETRY given, INPUT(i32) bias, INPUT(qi8) x, INPUT(qi8) w, OUTPUT(i16) fed) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->x_at, g->w_at};
-    __local sum_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local sum_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local sum_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
+    __local sum_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){bias, x, w, fed}, &affines, left_tile, right_tile);
 }
 #endif
@@ -185,14 +185,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 #include "frames/teams_split.cl"
 KERNEL(qlstm_1_split_row)(GIVEN_GEOMETRY given, INPUT(qi8) x, INPUT(qi8) w, INPUT(i32) bias, OUTPUT(i16) fed, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, bias, fed}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_qlstm_1_row
 #include "frames/teams.cl"
 KERNEL(qlstm_1_row)(GIVEN_GEOMETRY given, INPUT(qi8) x, INPUT(qi8) w, INPUT(i32) bias, OUTPUT(i16) fed) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, bias, fed}, scratch);
 }
 #endif
@@ -233,14 +233,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 #include "frames/teams_columns_split.cl"
 KERNEL(qlstm_1_split_column)(GIVEN_GEOMETRY given, INPUT(qi8) x, INPUT(qi8) w, INPUT(i32) bias, OUTPUT(i16) fed, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, bias, fed}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_qlstm_1_column
 #include "frames/teams_columns.cl"
 KERNEL(qlstm_1_column)(GIVEN_GEOMETRY given, INPUT(qi8) x, INPUT(qi8) w, INPUT(i32) bias, OUTPUT(i16) fed) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, w, bias, fed}, scratch);
 }
 #elif BUILD_qlstm_1_general
@@ -268,7 +268,7 @@ INLINE qi8_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #include "frames/transpose.cl"
 KERNEL(qlstm_2_transpose)(GIVEN_GEOMETRY given, INPUT(qi8) h0, OUTPUT(qi8) states) {
     OPEN_GEOMETRY(g, given);
-    __local qi8 tile[TILE_LENGTH] ALIGNED(32);
+    __local qi8 tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){h0, states}, states, &g->states_at, tile);
 }
 #elif BUILD_qlstm_2_map
@@ -301,7 +301,7 @@ INLINE qi16_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #include "frames/transpose.cl"
 KERNEL(qlstm_3_transpose)(GIVEN_GEOMETRY given, INPUT(qi16) c0, OUTPUT(qi16) cell) {
     OPEN_GEOMETRY(g, given);
-    __local qi16 tile[TILE_LENGTH] ALIGNED(32);
+    __local qi16 tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){c0, cell}, cell, &g->cell_at, tile);
 }
 #elif BUILD_qlstm_3_map
@@ -335,9 +335,9 @@ INLINE short_sum2_v left_factor(const Geometry *g, Buffers data, Listed states_a
     return CAST(short_sum2_v, sub_i32_v(code_qi8_v(states_read), (i32_v)(g->h0_zero_point)));
 }
 
-// Copies them as they are, for matrix units.
-INLINE void left_copy(const Geometry *g, Buffers data, Listed states_at, __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(qi8, tiles, at, data.states, states_at.first);
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed states_at, __local u32 *tiles, i32 at, i32 apart, truth wanted) {
+    START_COPY(qi8, tiles, at, data.states, states_at.first, wanted);
 }
 
 // The right factor of the sum's terms.
@@ -346,9 +346,9 @@ INLINE short_sum2_v right_factor(const Geometry *g, Buffers data, Listed r_at) {
     return CAST(short_sum2_v, sub_i32_v(code_qi8_v(r_read), (i32_v)(g->r_zero_point)));
 }
 
-// Copies them as they are, for matrix units.
-INLINE void right_copy(const Geometry *g, Buffers data, Listed r_at, __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(qi8, tiles, at, data.r, r_at.first);
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed r_at, __local u32 *tiles, i32 at, i32 apart, truth wanted) {
+    START_COPY(qi8, tiles, at, data.r, r_at.first, wanted);
 }
 
 // Writes summed, given the sums for `live` points from p on.
@@ -375,11 +375,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, short_su
 #if BUILD_qlstm_4_units
 #include "frames/unit_factors_m_read_by_m_read.cl"
 #include "frames/units.cl"
-KERNEL(qlstm_4_units)(GIVEN_GEOMETRY given, INPUT(i16) fed, INPUT(qi8) states, INPUT(qi8) r, OUTPUT(i16) summed) {
+KERNEL(qlstm_4_units)(GIVEN_GEOMETRY given, INPUT(i16) fed, INPUT(qi8) states, INPUT(qi8) r, OUTPUT(i16) summed, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->states_at, g->r_at};
-    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
-    run(g, (Buffers){fed, states, r, summed}, &affines, tiles);
+    __local u32 tiles[TILES_LENGTH] LOCAL_ALIGNED;
+    run(g, (Buffers){fed, states, r, summed}, &affines, tiles, workspace);
 }
 #elif BUILD_qlstm_4_contraction
 #include "frames/factors_m_by_m.cl"
@@ -387,8 +387,8 @@ KERNEL(qlstm_4_units)(GIVEN_GEOMETRY given, INPUT(i16) fed, INPUT(qi8) states, I
 KERNEL(qlstm_4_contraction)(GIVEN_GEOMETRY given, INPUT(i16) fed, INPUT(qi8) states, INPUT(qi8) r, OUTPUT(i16) summed) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->states_at, g->r_at};
-    __local sum_2_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local sum_2_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local sum_2_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
+    __local sum_2_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){fed, states, r, summed}, &affines, left_tile, right_tile);
 }
 #endif
@@ -442,7 +442,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 #include "frames/teams.cl"
 KERNEL(qlstm_4_row)(GIVEN_GEOMETRY given, INPUT(i16) fed, INPUT(qi8) states, INPUT(qi8) r, OUTPUT(i16) summed) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){fed, states, r, summed}, scratch);
 }
 #endif
@@ -482,7 +482,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 #include "frames/teams_columns.cl"
 KERNEL(qlstm_4_column)(GIVEN_GEOMETRY given, INPUT(i16) fed, INPUT(qi8) states, INPUT(qi8) r, OUTPUT(i16) summed) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){fed, states, r, summed}, scratch);
 }
 #elif BUILD_qlstm_4_general
@@ -764,7 +764,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 KERNEL(qlstm_5_short_rows)(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi16) peephole, INPUT(qi16) cell, INPUT(qi16) norm,
     INPUT(i32) bias, OUTPUT(qi16) fresh) {
     OPEN_GEOMETRY(g, given);
-    __local qi16 staged[STAGED_LENGTH] ALIGNED(32);
+    __local qi16 staged[STAGED_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){summed, peephole, cell, norm, bias, fresh}, fresh, &g->fresh_at, staged);
 }
 #elif BUILD_qlstm_5_row
@@ -772,7 +772,7 @@ KERNEL(qlstm_5_short_rows)(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi16) 
 KERNEL(qlstm_5_row)(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi16) peephole, INPUT(qi16) cell, INPUT(qi16) norm, INPUT(i32) bias,
     OUTPUT(qi16) fresh) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){summed, peephole, cell, norm, bias, fresh}, scratch);
 }
 #endif
@@ -1006,7 +1006,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 KERNEL(qlstm_5_column)(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi16) peephole, INPUT(qi16) cell, INPUT(qi16) norm, INPUT(i32) bias,
     OUTPUT(qi16) fresh) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){summed, peephole, cell, norm, bias, fresh}, scratch);
 }
 #elif BUILD_qlstm_5_general
@@ -1154,7 +1154,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 KERNEL(qlstm_6_row)(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi16) peephole, INPUT(qi16) fresh, INPUT(qi16) norm, INPUT(i32) bias,
     OUTPUT(i8) hidden, OUTPUT(qi16) cell) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){summed, peephole, fresh, norm, bias, hidden, cell}, scratch);
 }
 #endif
@@ -1269,7 +1269,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 KERNEL(qlstm_6_column)(GIVEN_GEOMETRY given, INPUT(i16) summed, INPUT(qi16) peephole, INPUT(qi16) fresh, INPUT(qi16) norm, INPUT(i32) bias,
     OUTPUT(i8) hidden, OUTPUT(qi16) cell) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){summed, peephole, fresh, norm, bias, hidden, cell}, scratch);
 }
 #elif BUILD_qlstm_6_general
@@ -1301,9 +1301,9 @@ INLINE short_sum5_v left_factor(const Geometry *g, Buffers data, Listed hidden_a
     return CAST(short_sum5_v, sub_i32_v(hidden_value, (i32_v)(g->hidden_zero_point_as_integer)));
 }
 
-// Copies them as they are, for matrix units.
-INLINE void left_copy(const Geometry *g, Buffers data, Listed hidden_at, __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(i8, tiles, at, data.hidden, hidden_at.first);
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed hidden_at, __local u32 *tiles, i32 at, i32 apart, truth wanted) {
+    START_COPY(i8, tiles, at, data.hidden, hidden_at.first, wanted);
 }
 
 // The right factor of the sum's terms.
@@ -1340,11 +1340,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, short_su
 #if BUILD_qlstm_7_units
 #include "frames/unit_factors_m_read_by_m.cl"
 #include "frames/units.cl"
-KERNEL(qlstm_7_units)(GIVEN_GEOMETRY given, INPUT(i32) projection_bias, INPUT(i8) hidden, INPUT(qi8) projection, OUTPUT(qi8) states) {
+KERNEL(qlstm_7_units)(GIVEN_GEOMETRY given, INPUT(i32) projection_bias, INPUT(i8) hidden, INPUT(qi8) projection, OUTPUT(qi8) states,
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->hidden_at, g->projection_at};
-    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
-    run(g, (Buffers){projection_bias, hidden, projection, states}, &affines, tiles);
+    __local u32 tiles[TILES_LENGTH] LOCAL_ALIGNED;
+    run(g, (Buffers){projection_bias, hidden, projection, states}, &affines, tiles, workspace);
 }
 #elif BUILD_qlstm_7_contraction
 #include "frames/factors_m_by_m.cl"
@@ -1352,8 +1353,8 @@ KERNEL(qlstm_7_units)(GIVEN_GEOMETRY given, INPUT(i32) projection_bias, INPUT(i8
 KERNEL(qlstm_7_contraction)(GIVEN_GEOMETRY given, INPUT(i32) projection_bias, INPUT(i8) hidden, INPUT(qi8) projection, OUTPUT(qi8) states) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->hidden_at, g->projection_at};
-    __local sum_3_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local sum_3_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local sum_3_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
+    __local sum_3_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){projection_bias, hidden, projection, states}, &affines, left_tile, right_tile);
 }
 #endif
@@ -1413,7 +1414,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 #include "frames/teams.cl"
 KERNEL(qlstm_7_row)(GIVEN_GEOMETRY given, INPUT(i8) hidden, INPUT(qi8) projection, INPUT(i32) projection_bias, OUTPUT(qi8) states) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){hidden, projection, projection_bias, states}, scratch);
 }
 #endif
@@ -1459,7 +1460,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 #include "frames/teams_columns.cl"
 KERNEL(qlstm_7_column)(GIVEN_GEOMETRY given, INPUT(i8) hidden, INPUT(qi8) projection, INPUT(i32) projection_bias, OUTPUT(qi8) states) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){hidden, projection, projection_bias, states}, scratch);
 }
 #elif BUILD_qlstm_7_general
@@ -1536,7 +1537,7 @@ INLINE qi8_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #include "frames/transpose.cl"
 KERNEL(qlstm_9_transpose)(GIVEN_GEOMETRY given, INPUT(qi8) states, OUTPUT(qi8) y) {
     OPEN_GEOMETRY(g, given);
-    __local qi8 tile[TILE_LENGTH] ALIGNED(32);
+    __local qi8 tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){states, y}, y, &g->y_at, tile);
 }
 #elif BUILD_qlstm_9_map
@@ -1576,7 +1577,7 @@ INLINE qi8_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #include "frames/transpose.cl"
 KERNEL(qlstm_10_transpose)(GIVEN_GEOMETRY given, INPUT(qi8) states, OUTPUT(qi8) h) {
     OPEN_GEOMETRY(g, given);
-    __local qi8 tile[TILE_LENGTH] ALIGNED(32);
+    __local qi8 tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){states, h}, h, &g->h_at, tile);
 }
 #elif BUILD_qlstm_10_map
@@ -1616,7 +1617,7 @@ INLINE qi16_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #include "frames/transpose.cl"
 KERNEL(qlstm_11_transpose)(GIVEN_GEOMETRY given, INPUT(qi16) cell, OUTPUT(qi16) c) {
     OPEN_GEOMETRY(g, given);
-    __local qi16 tile[TILE_LENGTH] ALIGNED(32);
+    __local qi16 tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){cell, c}, c, &g->c_at, tile);
 }
 #elif BUILD_qlstm_11_map

@@ -28,7 +28,7 @@ class QuantizeOp(Op):
 
     definition = define(plan, "conversion", "quantize<T: float | quantized, U: quantized = qu8>(x: T[*S]) -> (y: U[*S])", ("y",),
         Parameter("x", "tensor", "T"), types={"T": FLOAT + QUANTIZED, "U": QUANTIZED}, in_place=("x",), type_defaults=(("U", "qu8"),),
-        digests={"_quantize.cl": "df016593", "specs/conversion.op": "684b77e8", "specs/products.op": "4134692b",
+        digests={"_quantize.cl": "1bda18ac", "specs/conversion.op": "684b77e8", "specs/products.op": "4134692b",
             "specs/rounding.op": "e2ac52cb", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, **options: Unpack[RunOptions]) -> Any: ...

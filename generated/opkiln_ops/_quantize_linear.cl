@@ -76,7 +76,7 @@ INLINE U_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 KERNEL(quantize_linear_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(S_t) scale, INPUT(U_t) zero_point, OUTPUT(U_t) y,
     OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
-    __local U_t tile[TILE_LENGTH] ALIGNED(32);
+    __local U_t tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){x, scale, zero_point, y, status, token}, y, &g->y_at, tile);
 }
 #endif

@@ -77,7 +77,7 @@ class QuantizeLinearOp(Op):
         Parameter("x", "tensor", "T"), Parameter("scale", "tensor", "S"), optional("zero_point", "tensor", "None", type="U"),
         optional("axis", "int", "1"), optional("block_size", "int", "0"),
         types={"T": FLOAT, "S": FLOAT, "U": ("i8", "i16", "u8", "u16", "qu8", "qi8", "qi16")}, in_place=("x",),
-        type_defaults=(("U", "u8"),), digests={"_quantize_linear.cl": "2480afe2", "specs/conversion.op": "684b77e8",
+        type_defaults=(("U", "u8"),), digests={"_quantize_linear.cl": "215c9138", "specs/conversion.op": "684b77e8",
             "specs/products.op": "4134692b", "specs/rounding.op": "e2ac52cb", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, scale: Any, zero_point: Any = None, axis: int = 1, block_size: int = 0,

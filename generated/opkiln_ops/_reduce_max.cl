@@ -59,14 +59,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 #include "frames/teams_split.cl"
 KERNEL(reduce_max_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
 }
 #elif BUILD_reduce_max_row
 #include "frames/teams.cl"
 KERNEL(reduce_max_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, scratch);
 }
 #endif
@@ -108,14 +108,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 #include "frames/teams_columns_split.cl"
 KERNEL(reduce_max_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.phase < 2 ? g->nest.parts : 1);
 }
 #elif BUILD_reduce_max_column
 #include "frames/teams_columns.cl"
 KERNEL(reduce_max_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, scratch);
 }
 #elif BUILD_reduce_max_general

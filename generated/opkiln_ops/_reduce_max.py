@@ -42,7 +42,7 @@ class ReduceMaxOp(Op):
     definition = define(plan, "reduction",
         "reduce_max<T: number>(x: T[*A, N @ axis, *B], axis: int = -1, keepdims: bool = false) -> (y: T[*A, *K, *B])", ("y",),
         Parameter("x", "tensor", "T"), optional("axis", "int", "-1"), optional("keepdims", "bool", "False"), types={"T": NUMBER},
-        digests={"_reduce_max.cl": "430032fd", "specs/reduction.op": "82dafbea", "specs/rescaling.op": "774947be",
+        digests={"_reduce_max.cl": "398edab0", "specs/reduction.op": "82dafbea", "specs/rescaling.op": "774947be",
             "specs/rounding.op": "e2ac52cb"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, axis: int = -1, keepdims: bool = False, **options: Unpack[RunOptions]) -> Any: ...

@@ -60,7 +60,7 @@ class ReduceMeanOp(Op):
         'reduce_mean<T: number>(x: T[*A, N @ axis, *B], axis: int = -1, keepdims: bool = false, rounding: Rounding = '
         '"zero") -> (y: T[*A, *K, *B])', ("y",), Parameter("x", "tensor", "T"), optional("axis", "int", "-1"),
         optional("keepdims", "bool", "False"), optional("rounding", "choice", '"zero"', choices=("zero", "half_up", "half_even")),
-        types={"T": NUMBER}, digests={"_reduce_mean.cl": "14640aca", "specs/reduction.op": "82dafbea", "specs/rescaling.op": "774947be",
+        types={"T": NUMBER}, digests={"_reduce_mean.cl": "a84185c5", "specs/reduction.op": "82dafbea", "specs/rescaling.op": "774947be",
             "specs/rounding.op": "e2ac52cb"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, axis: int = -1, keepdims: bool = False, rounding: Literal["zero", "half_up", "half_even"] = "zero",

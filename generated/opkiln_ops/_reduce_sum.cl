@@ -97,14 +97,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 #include "frames/teams_split.cl"
 KERNEL(reduce_sum_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_reduce_sum_row
 #include "frames/teams.cl"
 KERNEL(reduce_sum_row)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, scratch);
 }
 #endif
@@ -156,14 +156,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 #include "frames/teams_columns_split.cl"
 KERNEL(reduce_sum_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_reduce_sum_column
 #include "frames/teams_columns.cl"
 KERNEL(reduce_sum_column)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(U_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, scratch);
 }
 #elif BUILD_reduce_sum_general

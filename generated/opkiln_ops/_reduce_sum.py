@@ -48,7 +48,7 @@ class ReduceSumOp(Op):
         "reduce_sum<T: number, U: number = T>(x: T[*A, N @ axis, *B], axis: int = -1, keepdims: bool = false) -> (y: U[*A, *K, *B])",
         ("y",), Parameter("x", "tensor", "T"), optional("axis", "int", "-1"), optional("keepdims", "bool", "False"),
         types={"T": NUMBER, "U": NUMBER}, type_defaults=(("U", "T"),),
-        digests={"_reduce_sum.cl": "6658b0de", "specs/reduction.op": "82dafbea", "specs/rescaling.op": "774947be",
+        digests={"_reduce_sum.cl": "09c25fee", "specs/reduction.op": "82dafbea", "specs/rescaling.op": "774947be",
             "specs/rounding.op": "e2ac52cb"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, axis: int = -1, keepdims: bool = False, **options: Unpack[RunOptions]) -> Any: ...

@@ -27,6 +27,6 @@ class ReluOp(Op):
     """
 
     definition = define(plan, "activation", "relu<T: float | quantized>(x: T[*S]) -> (y: T[*S])", ("y",), Parameter("x", "tensor", "T"),
-        types={"T": FLOAT + QUANTIZED}, in_place=("x",), digests={"_relu.cl": "40054549", "specs/activation.op": "edc30976"})
+        types={"T": FLOAT + QUANTIZED}, in_place=("x",), digests={"_relu.cl": "65e0a43c", "specs/activation.op": "edc30976"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, **options: Unpack[RunOptions]) -> Any: ...

@@ -49,7 +49,7 @@ class ReshapeOp(Op):
 
     definition = define(plan, "movement", "reshape<T: any>(x: T[*S], shape: int[*] in -1..) -> (y: T[*R])", ("y",),
         Parameter("x", "tensor", "T"), Parameter("shape", "ints"), types={"T": ANY},
-        digests={"_reshape.cl": "205b1695", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a",
+        digests={"_reshape.cl": "28561325", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, shape: int | Sequence[int], **options: Unpack[RunOptions]) -> Any: ...

@@ -35,9 +35,9 @@ INLINE T_wide_v left_factor(const Geometry *g, Buffers data, Listed x_at) {
     return WIDEN(T_v, FETCH(T_t, data.x, x_at, g->x_reach, EVERY(true)));
 }
 
-// Copies them as they are, for matrix units.
-INLINE void left_copy(const Geometry *g, Buffers data, Listed x_at, __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(T_t, tiles, at, data.x, x_at.first);
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed x_at, __local u32 *tiles, i32 at, i32 apart, truth wanted) {
+    START_COPY(T_t, tiles, at, data.x, x_at.first, wanted);
 }
 
 // The right factor of the sum's terms.
@@ -45,9 +45,9 @@ INLINE T_wide_v right_factor(const Geometry *g, Buffers data, Listed w_at) {
     return WIDEN(T_v, FETCH(T_t, data.w, w_at, g->w_reach, EVERY(true)));
 }
 
-// Copies them as they are, for matrix units.
-INLINE void right_copy(const Geometry *g, Buffers data, Listed w_at, __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(T_t, tiles, at, data.w, w_at.first);
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed w_at, __local u32 *tiles, i32 at, i32 apart, truth wanted) {
+    START_COPY(T_t, tiles, at, data.w, w_at.first, wanted);
 }
 
 // Writes fed, given the sums for `live` points from p on.
@@ -62,11 +62,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 #if BUILD_rnn_1_units
 #include "frames/unit_factors_m_read_by_m_read.cl"
 #include "frames/units.cl"
-KERNEL(rnn_1_units)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed) {
+KERNEL(rnn_1_units)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->x_at, g->w_at};
-    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
-    run(g, (Buffers){bias, x, w, fed}, &affines, tiles);
+    __local u32 tiles[TILES_LENGTH] LOCAL_ALIGNED;
+    run(g, (Buffers){bias, x, w, fed}, &affines, tiles, workspace);
 }
 #elif BUILD_rnn_1_contraction
 #include "frames/factors_m_by_m.cl"
@@ -74,8 +74,8 @@ KERNEL(rnn_1_units)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T
 KERNEL(rnn_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->x_at, g->w_at};
-    __local T_wide_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local T_wide_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local T_wide_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
+    __local T_wide_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){bias, x, w, fed}, &affines, left_tile, right_tile);
 }
 #endif
@@ -113,14 +113,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 #include "frames/teams_split.cl"
 KERNEL(rnn_1_split_row)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){bias, x, w, fed}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_rnn_1_row
 #include "frames/teams.cl"
 KERNEL(rnn_1_row)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){bias, x, w, fed}, scratch);
 }
 #endif
@@ -150,14 +150,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 #include "frames/teams_columns_split.cl"
 KERNEL(rnn_1_split_column)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){bias, x, w, fed}, scratch, workspace, g->nest.phase < 1 ? g->nest.parts : 1);
 }
 #elif BUILD_rnn_1_column
 #include "frames/teams_columns.cl"
 KERNEL(rnn_1_column)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){bias, x, w, fed}, scratch);
 }
 #elif BUILD_rnn_1_general
@@ -185,7 +185,7 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #include "frames/transpose.cl"
 KERNEL(rnn_2_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) h0, OUTPUT(T_t) state_pair) {
     OPEN_GEOMETRY(g, given);
-    __local T_t tile[TILE_LENGTH] ALIGNED(32);
+    __local T_t tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){h0, state_pair}, state_pair, &g->state_pair_at, tile);
 }
 #elif BUILD_rnn_2_map
@@ -214,9 +214,9 @@ INLINE T_wide_v left_factor(const Geometry *g, Buffers data, Listed state_pair_a
     return WIDEN(T_v, FETCH(T_t, data.state_pair, state_pair_at_2, g->state_pair_reach, EVERY(true)));
 }
 
-// Copies them as they are, for matrix units.
-INLINE void left_copy(const Geometry *g, Buffers data, Listed state_pair_at_2, __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(T_t, tiles, at, data.state_pair, state_pair_at_2.first);
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
+INLINE void left_copy(const Geometry *g, Buffers data, Listed state_pair_at_2, __local u32 *tiles, i32 at, i32 apart, truth wanted) {
+    START_COPY(T_t, tiles, at, data.state_pair, state_pair_at_2.first, wanted);
 }
 
 // The right factor of the sum's terms.
@@ -224,9 +224,9 @@ INLINE T_wide_v right_factor(const Geometry *g, Buffers data, Listed r_at) {
     return WIDEN(T_v, FETCH(T_t, data.r, r_at, g->r_reach, EVERY(true)));
 }
 
-// Copies them as they are, for matrix units.
-INLINE void right_copy(const Geometry *g, Buffers data, Listed r_at, __local u32 *tiles, i32 at, i32 apart) {
-    START_COPY(T_t, tiles, at, data.r, r_at.first);
+// Copies them as they are, for matrix units; or zeros, unless they are `wanted`.
+INLINE void right_copy(const Geometry *g, Buffers data, Listed r_at, __local u32 *tiles, i32 at, i32 apart, truth wanted) {
+    START_COPY(T_t, tiles, at, data.r, r_at.first, wanted);
 }
 
 // Writes state_pair, y, given the sums for `live` points from p on.
@@ -242,11 +242,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, T_wide_v
 #if BUILD_rnn_3_units
 #include "frames/unit_factors_m_read_by_m_read.cl"
 #include "frames/units.cl"
-KERNEL(rnn_3_units)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_t) r, OUTPUT(T_t) state_pair, OUTPUT(T_t) y) {
+KERNEL(rnn_3_units)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_t) r, OUTPUT(T_t) state_pair, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->state_pair_at_2, g->r_at};
-    __local u32 tiles[TILES_LENGTH] ALIGNED(32);
-    run(g, (Buffers){fed, r, state_pair, y}, &affines, tiles);
+    __local u32 tiles[TILES_LENGTH] LOCAL_ALIGNED;
+    run(g, (Buffers){fed, r, state_pair, y}, &affines, tiles, workspace);
 }
 #elif BUILD_rnn_3_contraction
 #include "frames/factors_m_by_m.cl"
@@ -254,8 +254,8 @@ KERNEL(rnn_3_units)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_t) r, OUT
 KERNEL(rnn_3_contraction)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_t) r, OUTPUT(T_t) state_pair, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->state_pair_at_2, g->r_at};
-    __local T_wide_t left_tile[LEFT_LENGTH] ALIGNED(32);
-    __local T_wide_t right_tile[RIGHT_LENGTH] ALIGNED(32);
+    __local T_wide_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
+    __local T_wide_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){fed, r, state_pair, y}, &affines, left_tile, right_tile);
 }
 #endif
@@ -295,7 +295,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 #include "frames/teams.cl"
 KERNEL(rnn_3_row)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_t) r, OUTPUT(T_t) state_pair, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){fed, r, state_pair, y}, scratch);
 }
 #endif
@@ -326,7 +326,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 #include "frames/teams_columns.cl"
 KERNEL(rnn_3_column)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_t) r, OUTPUT(T_t) state_pair, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){fed, r, state_pair, y}, scratch);
 }
 #elif BUILD_rnn_3_general
@@ -354,7 +354,7 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #include "frames/transpose.cl"
 KERNEL(rnn_4_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) state_pair, OUTPUT(T_t) h) {
     OPEN_GEOMETRY(g, given);
-    __local T_t tile[TILE_LENGTH] ALIGNED(32);
+    __local T_t tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){state_pair, h}, h, &g->h_at, tile);
 }
 #elif BUILD_rnn_4_map

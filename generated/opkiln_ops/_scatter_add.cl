@@ -58,7 +58,7 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #include "frames/transpose.cl"
 KERNEL(scatter_add_2_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_wide_t) totals, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local T_t tile[TILE_LENGTH] ALIGNED(32);
+    __local T_t tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){x, totals, y}, y, &g->y_at, tile);
 }
 #elif BUILD_scatter_add_2_map
@@ -104,8 +104,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source, u32 or
 KERNEL(scatter_add_3_sort)(GIVEN_GEOMETRY given, INPUT(I_t) indices, OUTPUT(i32) order, OUTPUT(i32) bins, OUTPUT(u64) workspace,
     OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
-    __local u32 keys[LOCAL_LENGTH] ALIGNED(32);
-    __local i32 places[LOCAL_LENGTH] ALIGNED(32);
+    __local u32 keys[LOCAL_LENGTH] LOCAL_ALIGNED;
+    __local i32 places[LOCAL_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){indices, order, bins, status, token}, g->M, g->first, g->M, g->descending != 0, keys, places, workspace);
 }
 #endif

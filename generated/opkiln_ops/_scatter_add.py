@@ -131,7 +131,7 @@ class ScatterAddOp(Op):
     definition = define(plan, "movement", "scatter_add<T: float | integer, I: integer>(x: T[*A, N @ axis, *B], indices: I[M] in -N..N, "
         "updates: T[*A, M @ axis, *B], axis: int = 0) -> (y: T[*A, N, *B])", ("y",), Parameter("x", "tensor", "T"),
         Parameter("indices", "tensor", "I"), Parameter("updates", "tensor", "T"), optional("axis", "int", "0"),
-        types={"T": INTEGER + FLOAT, "I": INTEGER}, digests={"_scatter_add.cl": "94df6a0d", "specs/movement.op": "1b32095f",
+        types={"T": INTEGER + FLOAT, "I": INTEGER}, digests={"_scatter_add.cl": "4fef5f47", "specs/movement.op": "1b32095f",
             "specs/image.op": "98bef0c4", "specs/layouts.op": "5342de6a", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, indices: Any, updates: Any, axis: int = 0, **options: Unpack[RunOptions]) -> Any: ...

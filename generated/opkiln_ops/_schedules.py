@@ -19,13 +19,13 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, padded, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "f1eddc05", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
+DIGESTS = {"prelude.cl": "297d94e2", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
     "fn_activate_lanes_5bf5e0fa.cl": "f031742e", "fn_activate_lanes_dc28e08d.cl": "b2c419bc", "fn_activate_lanes_e6b49df0.cl": "9594c521",
-    "fn_finish_lanes_b3d61287.cl": "f6595faa", "fn_finish_lanes_c798bbdd.cl": "87eac887", "frames/contraction.cl": "9b832e02",
-    "frames/factors_m_by_m.cl": "eaa6d89a", "frames/factors_mmm_bounded_by_mm_bounded.cl": "eee215ac",
-    "frames/factors_mmmm_bounded_by_mm_bounded.cl": "1ded0009", "frames/factors_mmmm_bounded_by_mmmm_2_by_2_in_1_share_2.cl": "4e113698",
-    "frames/factors_mmmmm_bounded_by_mm_bounded.cl": "b59b9345", "frames/factors_mmmmmm_bounded_by_mmmmm_bounded.cl": "d1e95de9",
-    "frames/factors_mmms_bounded_by_m.cl": "0ea85d72", "frames/general.cl": "ee4a7e4d", "frames/general_lanes.cl": "d1a88c0c",
+    "fn_finish_lanes_b3d61287.cl": "f6595faa", "fn_finish_lanes_c798bbdd.cl": "87eac887", "frames/contraction.cl": "860e7c25",
+    "frames/factors_m_by_m.cl": "0d59c99b", "frames/factors_pmpm_bounded_by_mpmm_2_by_2_in_1_share_2.cl": "458a6b52",
+    "frames/factors_ppm_bounded_by_pm_bounded.cl": "ff0df22a", "frames/factors_ppmq_bounded_by_m.cl": "e4d796c7",
+    "frames/factors_pppm_bounded_by_pm_bounded.cl": "fd55b371", "frames/factors_ppppm_bounded_by_pm_bounded.cl": "4671dfb6",
+    "frames/factors_pppppm_bounded_by_ppppm_bounded.cl": "445e9379", "frames/general.cl": "ee4a7e4d", "frames/general_lanes.cl": "d1a88c0c",
     "frames/general_lanes_coarsened.cl": "f9618e97", "frames/general_lanes_coarsened_interior.cl": "02718429",
     "frames/general_lanes_interior_team.cl": "4a43c6d5", "frames/general_lanes_returns.cl": "0db10b3d",
     "frames/general_lanes_returns_interior.cl": "26f83aa6", "frames/general_lanes_team.cl": "fddb2805", "frames/histogram.cl": "ee3e6e25",
@@ -35,7 +35,7 @@ DIGESTS = {"prelude.cl": "f1eddc05", "fn_activate_198855a8.cl": "36f47c20", "fn_
     "frames/map_coarsened_runs_repeatable.cl": "ab8ab18e", "frames/map_interior.cl": "b656b72f",
     "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5", "frames/map_returns.cl": "44674d1e",
     "frames/map_returns_interior.cl": "8305e2e5", "frames/map_returns_interior_repeatable.cl": "d5ca65b6",
-    "frames/map_returns_repeatable.cl": "b0674172", "frames/one_pass.cl": "186ea22d", "frames/recurrence.cl": "3cf25be6",
+    "frames/map_returns_repeatable.cl": "b0674172", "frames/one_pass.cl": "10c49581", "frames/recurrence.cl": "3cf25be6",
     "frames/recurrence_local.cl": "232db09b", "frames/scan_columns_float_sum.cl": "a086c4df",
     "frames/scan_columns_float_sum_split.cl": "736acfbe", "frames/scan_rows_float_sum.cl": "4b7d9137",
     "frames/scan_rows_float_sum_split.cl": "64e4f714", "frames/short_rows.cl": "316f86bd", "frames/short_rows_interior.cl": "90387857",
@@ -43,12 +43,12 @@ DIGESTS = {"prelude.cl": "f1eddc05", "fn_activate_198855a8.cl": "36f47c20", "fn_
     "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_interior.cl": "326eaa1d", "frames/teams_columns_split.cl": "9b702773",
     "frames/teams_columns_split_interior.cl": "70580b6c", "frames/teams_interior.cl": "4d11fe3c", "frames/teams_split.cl": "6fe427a3",
     "frames/teams_split_interior.cl": "487670ab", "frames/transpose.cl": "32805ea0", "frames/transpose_interior.cl": "1f5c1926",
-    "frames/unit_factors_m_read_by_m.cl": "c92b1ac8", "frames/unit_factors_m_read_by_m_read.cl": "f4b85859",
-    "frames/unit_factors_mmm_bounded_read_by_mm_bounded_read.cl": "6d5793b6",
-    "frames/unit_factors_mmmm_bounded_read_by_mm_bounded_read.cl": "d76d5d00",
-    "frames/unit_factors_mmmmm_bounded_read_by_mm_bounded_read.cl": "d1abfaab",
-    "frames/unit_factors_mmmmmm_bounded_read_by_mmmmm_bounded_read.cl": "36b04885",
-    "frames/unit_factors_mmms_bounded_read_by_m_read.cl": "7e0c1ce1", "frames/units.cl": "bd97ed36"}
+    "frames/unit_factors_m_read_by_m.cl": "2a138d7f", "frames/unit_factors_m_read_by_m_read.cl": "4eb84faf",
+    "frames/unit_factors_ppm_padded_read_by_pm_bounded_read.cl": "d37d75a1",
+    "frames/unit_factors_ppmq_padded_read_by_m_read.cl": "b589656c",
+    "frames/unit_factors_pppm_padded_read_by_pm_bounded_read.cl": "6a7fe61a",
+    "frames/unit_factors_ppppm_padded_read_by_pm_bounded_read.cl": "12825ae2",
+    "frames/unit_factors_pppppm_padded_read_by_ppppm_bounded_read.cl": "8b11dd76", "frames/units.cl": "83efcdd3"}
 
 # The knobs that have one value in this package's kernel language.
 PINNED: dict[str, int] = {}
@@ -100,6 +100,10 @@ class Stage:
 
     def wants(self, suffix: str, profitable: bool) -> bool:
         return self.call.wants(self.kernel(suffix), profitable)
+
+    def pinned(self, suffix: str, name: str, value: int) -> int:
+        """A kernel's knob on which the workspace depends."""
+        return self.call.knob(self.kernel(suffix), name, value)
 
     def refuse(self, message: str) -> None:
         self.call.refuse(message)
@@ -206,6 +210,8 @@ class Kernel:
     vec: int = 1
     group: int = 1
     team: int = 1
+    # If it takes the workspace as its last buffer: how far it may reach there, in bytes.
+    workspace_end: int = -1
     # Why it cannot run, and why it had better not: the first reason of each kind.
     problem: str | None = None
     doubt: str | None = None
@@ -247,7 +253,7 @@ class Kernel:
         block, stage = self.block, self.block.stage
         own = [flag(name, value) for name, value in block.options.items()]
         flags = (f"-DBUILD_{stage.name}_{self.suffix}=1", *own, *[f"-D{name}={each}" for name, each in options.items()])
-        buffers = (*[buffer.name for buffer in block.buffers], *[WORKSPACE] * (block.parts > 1))
+        buffers = (*[buffer.name for buffer in block.buffers], *[WORKSPACE] * (block.parts > 1 or self.workspace_end >= 0))
         packed = geometry(index_bits, block.scalars, words)
         rest = buffers, block.faults, block.may_fault, tuple(stage.passed_over)
         stage.call.launch(Launch(self.full_name(), self.schedule, flags, groups, self.group, packed, *rest))
@@ -289,7 +295,7 @@ def is_narrow(block: Block) -> bool:
 def launch_with(kernel: Kernel, groups: int, form: Options, options: Options, words: Ints) -> None:
     """`words` are those of the geometry, from the nest to the boxes."""
     block = kernel.block
-    index_bits = kernel.knob("INDEX", 32) if "INDEX" in PINNED or is_narrow(block) else 64
+    index_bits = kernel.knob("INDEX", 32) if "INDEX" in PINNED or (is_narrow(block) and kernel.workspace_end < 1 << 32) else 64
     for buffer in block.buffers:
         words = (*words, *(NO_REACH if buffer.changes else reach_of(buffer)))
     for n in range(len(block.divisors)):
@@ -682,11 +688,22 @@ LEAST_LONG_SUMS = 16384
 
 @dataclass(slots=True)
 class Factor:
-    """One side of a sum of products: its affines, that of the read whose strides matter most, and its factors beyond one."""
+    """One side of a sum of products: its affines, that of the read whose strides matter most, and its factors beyond one.
+
+    That read's elements have `item` bytes. If there are `grains`, an affine that is only held to bounds has one that is
+    as even as those, and the others have 1.
+    """
 
     affines: Ints
     read: Ints
+    item: int
     more: int = 0
+    grains: Ints = ()
+
+
+def is_alike(factor: Factor, n: int, vec: int) -> bool:
+    """Whether aligned lanes of its nth affine are as good as one."""
+    return n < len(factor.grains) and factor.grains[n] % vec == 0
 
 
 @dataclass(slots=True)
@@ -731,6 +748,10 @@ class Matrices:
     turned: bool = False
     patch: Ints = ()
     line: int = 0
+    # For a launch before, which packs factors: its options and work-groups, and the slots where the two sides start.
+    packing: Options = field(default_factory=dict)
+    packed_slabs: int = 0
+    packed_at: Ints = (0, 0)
 
 
 def expects_tiles(target: Target, length: int, points: int, sizes: Ints) -> bool:
@@ -1691,6 +1712,118 @@ def in_gpu_tiles(kernel: Kernel, matrices: Matrices) -> None:
     matrices.options = {**matrices.options, "VEC": kernel.knob("VEC", 1), "ROWS": height, "COLUMNS": width, "SLAB": slab}
 
 
+# With few rows, a group has so many work-items, and a team along the sum so many. A member adds at most so many terms in a run.
+NARROW_GROUP = 256
+NARROW_TEAM = 32
+TEAM_RUN = 128
+
+# Teams pay up to so many rows, and from so many columns and terms.
+FEW_GPU_ROWS = 11
+LEAST_TEAM_COLUMNS = 64
+LEAST_TEAM_TERMS = 128
+
+# Sums that lie side by side have at most so many terms, and the rows' factors of a group so many elements.
+MOST_SHORT_TERMS = 256
+MOST_STAGED_FACTORS = 4096
+
+
+def aligned_steps(side: Side, d: int, vec: int) -> int:
+    """The option STEPS, for vectors along axis d. On a GPU, 1 also says that they are aligned."""
+    length = len(side.factor.read)
+    axes = lead_with(side.axes, d)
+    steps = 0
+    weight = 1
+    for n in range(min(len(side.factor.affines) // length, MOST_AFFINES)):
+        own = side.factor.affines[n * length : (n + 1) * length]
+        kind = 0 if step(axes, own, 0) == 0 else 1 if step(axes, own, 0) == 1 and aligned(axes, own, 1, (), vec) else 3
+        steps = steps + weight * (0 if kind == 1 and is_alike(side.factor, n, vec) and vec > 1 else kind)
+        weight = 4 * weight
+    return steps
+
+
+def in_teams(kernel: Kernel, matrices: Matrices, swap: int) -> bool:
+    """Dot products of a few rows with each column. False if it cannot run."""
+    target = kernel.block.stage.target
+    wide = matrices.left if swap == 1 else matrices.right
+    narrow = matrices.right if swap == 1 else matrices.left
+    if not arrange(matrices, swap, wide.factor.read, True, True):
+        return False
+    height = min(ceildiv(matrices.sizes[0], ceildiv(matrices.sizes[0], FEW_ROWS)), FEW_ROWS)
+    factors = wide.factor.more + 1
+    vec = max(min(common_divisor(wide.axes[3], WORD_BYTES // wide.factor.item), power_of_two(matrices.depth // NARROW_TEAM),
+            power_of_two(48 // factors)), 4)
+    room = target.local_bytes // 2 // (height * (narrow.factor.more + 1) * matrices.item)
+    slab = max(power_of_two(min(2 * matrices.depth - 1, TEAM_RUN * NARROW_TEAM // matrices.share, 4 * NARROW_TEAM * vec, room)),
+        NARROW_TEAM * vec)
+    group = power_of_two(min(NARROW_GROUP, target.largest_group))
+    busy = matrices.sizes[1] * matrices.sizes[2] * NARROW_TEAM // (2 * group * target.compute_units)
+    chains = kernel.knob("CHAINS", power_of_two(min(busy, 4 // matrices.sums)))
+    fits = slab <= 2 * room - group and slab * matrices.share <= TEAM_RUN * NARROW_TEAM and matrices.depth <= TEAM_RUN * slab
+    if not fits or wide.axes[3] % vec != 0 or group < NARROW_TEAM or len(wide.factor.affines) // len(wide.factor.read) > MOST_AFFINES:
+        return False
+    kernel.group = group
+    matrices.tile = (height, group // NARROW_TEAM * chains)
+    options: Options = {"VEC": vec, "TEAM": NARROW_TEAM, "ROWS": height, "CHAINS": chains, "SLAB": slab,
+        "STEPS": aligned_steps(wide, 3, vec)}
+    matrices.options = {**matrices.options, **options}
+    return True
+
+
+def side_by_side(kernel: Kernel, matrices: Matrices, swap: int) -> bool:
+    """Short sums, as those of a depthwise convolution are. False if it cannot run."""
+    target = kernel.block.stage.target
+    wide = matrices.left if swap == 1 else matrices.right
+    narrow = matrices.right if swap == 1 else matrices.left
+    axes = output_first(kernel.block, matrices, wide, narrow)
+    if (len(axes) == 0 or matrices.depth * matrices.share > MOST_SHORT_TERMS or len(wide.factor.affines) // len(wide.factor.read)
+            > MOST_AFFINES):
+        return False
+    vec = min(WORD_BYTES // wide.factor.item, 8)
+    if vec < 4 or axes[0] % vec != 0 or step(axes, wide.factor.read, 0) != 1 or not aligned(axes, wide.factor.read, 1, (), vec):
+        vec = 1
+    group = power_of_two(min(NARROW_GROUP, target.largest_group))
+    slab = max(power_of_two(2 * matrices.depth - 1), 16)
+    most = min(MOST_STAGED_FACTORS, target.local_bytes // 2 // matrices.item) // (slab * (narrow.factor.more + 1))
+    width = min(power_of_two(2 * axes[0] - 1), power_of_two(most), 64 if vec == 1 else 16 * vec, group)
+    chains = kernel.knob("CHAINS", min(power_of_two(2 * axes[1] - 1), (8 if vec == 1 else 4) // power_of_two(2 * matrices.sums - 1)))
+    if most < vec or 2 * slab * len(wide.factor.affines) // len(wide.factor.read) * matrices.item > target.local_bytes // 2:
+        return False
+    wide.axes = axes
+    narrow.axes = axes
+    kernel.group = group
+    matrices.output_axes = axes
+    matrices.sizes = (ceildiv(axes[1], chains) * axes[2], axes[0], axes[6] * axes[7])
+    matrices.tile = (group * vec // width, width)
+    matrices.options = {"SWAP": swap, "VEC": vec, "CHAINS": chains, "COLUMNS": width, "SLAB": slab, "STEPS": aligned_steps(wide, 0, vec)}
+    return True
+
+
+def on_gpu(kernel: Kernel, matrices: Matrices, is_unrolled: bool) -> None:
+    """Takes the method that the sizes call for. If that cannot run, and is not pinned, tiles are left."""
+    if "ROWS" in PINNED:
+        in_gpu_tiles(kernel, matrices)
+    else:
+        left = math.prod(matrices.left.own)
+        right = math.prod(matrices.right.own)
+        swap = kernel.knob("SWAP", int(left > right))
+        wide = matrices.left if swap == 1 else matrices.right
+        slides = overlaps(matrices, matrices.left)
+        slides = overlaps(matrices, matrices.right) or slides
+        is_dot = step(wide.axes, wide.factor.read, 3) == 1 and matrices.depth >= LEAST_TEAM_TERMS and not slides
+        best = IN_TILES
+        if min(left, right) <= FEW_GPU_ROWS and max(left, right) >= LEAST_TEAM_COLUMNS and is_dot:
+            best = ALONG_SUM
+        elif min(left, right) < LEAST_GPU_SIDE and slides and not is_unrolled:
+            best = ALONG_OUTPUT
+        method = kernel.knob("METHOD", best)
+        runs = in_teams(kernel, matrices, swap) if method == ALONG_SUM else method == ALONG_OUTPUT and side_by_side(kernel, matrices, swap)
+        if not runs:
+            method = kernel.knob("METHOD", IN_TILES)
+            kernel.require(method == IN_TILES, "the pinned METHOD does not suit its sizes")
+            in_gpu_tiles(kernel, matrices)
+        matrices.options = {**matrices.options, "METHOD": method}
+
+
 # Whose axes an affine runs over.
 OUTPUT = 0
 LEFT = 1
@@ -1768,30 +1901,39 @@ def as_matrices(block: Block, sums: Sums) -> Matrices:
     return Matrices(outer, summed, batch, output_affines, first, second, sums.item, sums.count, sums.share, apart, math.prod(summed))
 
 
-def launch_products(kernel: Kernel, sums: Sums, matrices: Matrices) -> bool:
+def launch_tiles(kernel: Kernel, sums: Sums, matrices: Matrices, turn: int, groups: int, options: Options) -> None:
+    """For one value of the axis that is `apart`."""
     block = kernel.block
     length = len(block.extent) + 1
-    launches = block.extent[matrices.apart] if matrices.apart >= 0 else 1
-    kernel.require(launches <= MOST_LAUNCHES, "too many of its axes do not merge")
-    if not kernel.is_taken():
-        return False
     left = matrices.left
     right = matrices.right
     down = ceildiv(matrices.sizes[0], matrices.tile[0])
     across = ceildiv(matrices.sizes[1], matrices.tile[1])
-    words: Ints = (*matrices.sizes[:2], matrices.depth, matrices.line, *matrices.tile, *divisor(across), *divisor(down))
+    words: Ints = (*matrices.sizes[:2], matrices.depth, matrices.line, *matrices.packed_at, *matrices.tile, *divisor(across),
+        *divisor(down))
     words = (*words, *divisors(matrices.output_axes), int(reads_along_sum(left)), *divisors(left.axes))
     words = (*words, int(reads_along_sum(right)), *divisors(right.axes), int(matrices.turned), *padded(matrices.patch, 5 + 4 * AXES))
     block.count = max(math.prod(matrices.outer), math.prod(matrices.summed), matrices.depth)
+    for n in range(len(sums.owners)):
+        side = left if sums.owners[n] == LEFT else right
+        given = block.affines[n * length : (n + 1) * length]
+        placed = place_affines(matrices.output_axes if sums.owners[n] == OUTPUT else side.axes, block.extent, given)
+        steps = placed[1:4] if sums.owners[n] == OUTPUT else quotients(placed[1:4], side.strides)
+        words = (*words, placed[0] + turn * given[matrices.apart + 1], *steps, *placed[4:])
+    launch_with(kernel, groups, {"GPU": int(kernel.gpu), "RANK": AXES}, options, words)
+
+
+def launch_products(kernel: Kernel, sums: Sums, matrices: Matrices) -> bool:
+    launches = kernel.block.extent[matrices.apart] if matrices.apart >= 0 else 1
+    kernel.require(launches <= MOST_LAUNCHES, "too many of its axes do not merge")
+    if not kernel.is_taken():
+        return False
+    sizes = matrices.sizes
     for turn in range(launches):
-        own = words
-        for n in range(len(sums.owners)):
-            side = left if sums.owners[n] == LEFT else right
-            given = block.affines[n * length : (n + 1) * length]
-            placed = place_affines(matrices.output_axes if sums.owners[n] == OUTPUT else side.axes, block.extent, given)
-            steps = placed[1:4] if sums.owners[n] == OUTPUT else quotients(placed[1:4], side.strides)
-            own = (*own, placed[0] + turn * given[matrices.apart + 1], *steps, *placed[4:])
-        launch_with(kernel, across * down * matrices.sizes[2], {"GPU": int(kernel.gpu), "RANK": AXES}, matrices.options, own)
+        if matrices.packed_slabs > 0:
+            launch_tiles(kernel, sums, matrices, turn, matrices.packed_slabs, matrices.packing)
+        count = ceildiv(sizes[0], matrices.tile[0]) * ceildiv(sizes[1], matrices.tile[1]) * sizes[2]
+        launch_tiles(kernel, sums, matrices, turn, count, matrices.options)
     return True
 
 
@@ -1806,7 +1948,7 @@ def contraction(block: Block, sums: Sums, is_short: bool = False, in_digits: boo
         return kernel.is_taken()
     matrices = as_matrices(block, sums)
     if kernel.gpu:
-        in_gpu_tiles(kernel, matrices)
+        on_gpu(kernel, matrices, is_unrolled)
     else:
         on_cpu(kernel, matrices, is_short, is_unrolled)
     return launch_products(kernel, sums, matrices)
@@ -1820,6 +1962,7 @@ BYTE_UNITS = 3
 # Those of ROW_COPY and COLUMN_COPY.
 COPY_ALONG_SUM = 1
 COPY_ALONG_SIDE = 2
+COPY_PACKED = 3
 
 # Four warps. They move chunks of so many bytes, and vectors of so many elements.
 UNIT_GROUP = 128
@@ -1832,7 +1975,17 @@ MOST_UNIT_TERMS = 256 * 1024
 # Fewer rows wait for memory in any kernel, and fewer columns leave a tile mostly empty.
 LEAST_UNIT_ROWS = 4
 LEAST_UNIT_COLUMNS = 16
-MOST_STAGES = 4
+MOST_STAGES = 6
+
+# What a device with warp groups lets a kernel have, whatever it reports. Their instructions take so many rows.
+WARP_GROUP_BYTES = 226 << 10
+WARP_GROUP_ROWS = 64
+
+# A side is worth packing from so many rows of the other, and so many terms in all. It may take so many bytes, or twice
+# as many elements as the tensors that it reads.
+LEAST_PACKED_USES = 32
+LEAST_PACKED_TERMS = 1 << 27
+MOST_PACKED_BYTES = 160 << 20
 
 
 @dataclass(slots=True)
@@ -1845,6 +1998,70 @@ class Short:
     span: Ints = ()
     reads: Ints = ()
     read_bytes: int = 0
+
+
+@dataclass(slots=True)
+class Packing:
+    """Room for the factors of the left and the right side. That depends on shapes alone."""
+
+    rooms: Ints
+    workspace_bytes: int
+
+
+@dataclass(slots=True)
+class Shaped:
+    """A side whose tensors are row-major: its main read's steps, its tensors' elements, and the rest as in `Short`."""
+
+    steps: Ints
+    elements: int
+    read_bytes: int = 0
+    more: int = 0
+
+
+def packed_bytes(extent: Ints, rank: int, item: int, side: Shaped, other: Shaped) -> int:
+    """Enough for any tile, and for `fill_chunks_first`."""
+    rows = 1
+    batch = 1
+    depth = math.prod(extent[len(extent) - rank :])
+    padded_depth = depth * CHUNK_BYTES
+    for d in range(len(extent)):
+        if d >= len(extent) - rank:
+            padded_depth = min(padded_depth, depth // max(extent[d], 1) * ceildiv(extent[d] * item, CHUNK_BYTES) * CHUNK_BYTES)
+        elif other.steps[d] == 0:
+            rows = rows * extent[d]
+        elif side.steps[d] != 0:
+            batch = batch * extent[d]
+    line = ceildiv(padded_depth * (8 if rank > 1 else 7) // 7, 8 * CHUNK_BYTES) * 8 * CHUNK_BYTES
+    return batch * ceildiv(rows, 256) * 256 * line * (side.more + 1)
+
+
+def gains_by_packing(extent: Ints, rank: int, item: int, side: Shaped, other: Shaped) -> bool:
+    """Whether its factors would be computed, and not copied, for each of many rows of the other side."""
+    terms = CHUNK_BYTES // item
+    dense = 0
+    unaligned = 0
+    uses = 1
+    for d in range(len(extent)):
+        if side.steps[d] == 1 and extent[d] % terms == 0 and (item > 1 or d >= len(extent) - rank):
+            dense = dense + 1
+        elif extent[d] > 1 and side.steps[d] % terms != 0:
+            unaligned = unaligned + 1
+        uses = uses * (extent[d] if side.steps[d] == 0 else 1)
+    is_copied = side.read_bytes == item and dense == 1 and unaligned == 0
+    fits = packed_bytes(extent, rank, item, side, other) <= max(MOST_PACKED_BYTES, 2 * side.elements * item)
+    return not is_copied and fits and uses >= LEAST_PACKED_USES and math.prod(extent) >= LEAST_PACKED_TERMS
+
+
+def packing(stage: Stage, kind: int, extent: Ints, rank: int, left: Shaped, right: Shaped) -> Packing:
+    """The last `rank` axes are the sum's."""
+    item = 1 if kind == BYTE_UNITS else 2
+    sides = 0
+    if kind > 0 and stage.target.matrix_units:
+        sides = int(gains_by_packing(extent, rank, item, left, right)) + 2 * int(gains_by_packing(extent, rank, item, right, left))
+    sides = stage.pinned("units", "PACKS", sides)
+    rooms = (packed_bytes(extent, rank, item, left, right) if sides % 2 == 1 else 0, packed_bytes(extent, rank, item, right, left)
+        if sides >= 2 else 0)
+    return Packing(rooms, rooms[0] + rooms[1])
 
 
 def is_within(ends: Ints, lowest: int, highest: int) -> bool:
@@ -1885,7 +2102,7 @@ def copy_of(side: Side, factors: Short, line: int, terms: int) -> int:
     return COPY_ALONG_SUM if along_sum else COPY_ALONG_SIDE if along_side else 0
 
 
-def chunk_steps(side: Side, copy: int, is_ragged: bool) -> int:
+def chunk_steps(side: Side, copy: int, is_ragged: bool, terms: int) -> int:
     """The option ROW_STEPS or COLUMN_STEPS."""
     length = len(side.factor.read)
     axes = side.axes if copy == COPY_ALONG_SIDE else lead_with(side.axes, 3)
@@ -1894,9 +2111,15 @@ def chunk_steps(side: Side, copy: int, is_ragged: bool) -> int:
     for n in range(min(len(side.factor.affines) // length, MOST_AFFINES)):
         own = side.factor.affines[n * length : (n + 1) * length]
         is_whole = aligned(axes, own, 1, (), UNIT_LANES) and (copy > 0 or not is_ragged)
-        steps = steps + weight * (0 if step(axes, own, 0) == 0 else 3 if step(axes, own, 0) != 1 else 1 if is_whole else 2)
+        kind = 0 if step(axes, own, 0) == 0 else 3 if step(axes, own, 0) != 1 else 1 if is_whole else 2
+        is_one = kind == 1 and is_alike(side.factor, n, terms) and aligned(axes, own, 1, (), terms)
+        steps = steps + weight * (0 if is_one else kind)
         weight = 4 * weight
     return steps
+
+
+def tile_count_of(matrices: Matrices, height: int, width: int) -> int:
+    return matrices.sizes[2] * ceildiv(matrices.sizes[0], height) * ceildiv(matrices.sizes[1], width)
 
 
 def choose_unit_tile(kernel: Kernel, matrices: Matrices, copies_both: bool) -> None:
@@ -1905,14 +2128,47 @@ def choose_unit_tile(kernel: Kernel, matrices: Matrices, copies_both: bool) -> N
     most = MOST_OWN_SUMS * UNIT_GROUP // (1 if copies_both else 2)
     width = 128 if sizes[1] > 64 and matrices.sums == 1 else 64
     height = min(power_of_two(2 * max(sizes[0], 16) - 1), power_of_two(most // (width * matrices.sums)), 128)
-    while sizes[2] * ceildiv(sizes[0], height) * ceildiv(sizes[1], width) < kernel.block.stage.target.compute_units \
-        and (width > 64 or height > 32):
+    while tile_count_of(matrices, height, width) < kernel.block.stage.target.compute_units and (width > 64 or height > 32):
         height = height if width > 64 else height // 2
         width = 64
     matrices.tile = (kernel.knob("ROWS", height), kernel.knob("COLUMNS", width))
 
 
-def fit_units(kernel: Kernel, matrices: Matrices, kind: int, swap: int, left: Short, right: Short) -> None:
+def choose_warp_group_tile(kernel: Kernel, matrices: Matrices, copies_both: bool) -> None:
+    """The one with which the busiest compute unit is done first. A tile's time goes by the sums, or by the factors that it reads."""
+    least = -1
+    best: Ints = (WARP_GROUP_ROWS, 64)
+    for n in range(6):
+        height = WARP_GROUP_ROWS * (2 - n % 2)
+        width = (256, 128, 64)[n // 2]
+        time = ceildiv(tile_count_of(matrices, height, width), kernel.block.stage.target.compute_units)
+        time = time * max(height * width * matrices.sums, 96 * (height + width * matrices.sums))
+        if width * matrices.sums <= (256 if copies_both else 128) and (least < 0 or time < least):
+            least = time
+            best = (height, width)
+    matrices.tile = (kernel.knob("ROWS", best[0]), kernel.knob("COLUMNS", best[1]))
+
+
+def choose_stages(kernel: Kernel, matrices: Matrices, groups: int, chunk_bytes: int) -> Ints:
+    """CHUNKS and STAGES, where a chunk of each row and column takes so many bytes."""
+    target = kernel.block.stage.target
+    height = matrices.tile[0]
+    width = matrices.tile[1]
+    # A driver may keep a few bytes of local memory for itself.
+    room = WARP_GROUP_BYTES if target.warp_groups else target.local_bytes - CHUNK_BYTES
+    # Small tiles leave room for a second group, if there is one.
+    is_shared = target.warp_groups and tile_count_of(matrices, height, width) > target.compute_units
+    own = room // 2 - 1024 if is_shared and 3 * 8 * chunk_bytes < room // 2 else room
+    chunks = kernel.knob("CHUNKS", 8 if groups == 1 or ((height <= 32 or target.warp_groups) and 3 * 8 * chunk_bytes <= room) else 4)
+    stages = kernel.knob("STAGES", max(min(own // (chunks * chunk_bytes), MOST_STAGES), 2 + groups))
+    staged = max(stages * chunks * chunk_bytes, matrices.sums * (height if groups == 1 else min(height, 32)) * (width + 8) * 4)
+    kernel.require(staged <= room, "its tiles do not fit in local memory")
+    kernel.require(groups == 0 or (chunks == 8 and stages > 2 and height >= WARP_GROUP_ROWS), "the pinned tile does not suit warp groups")
+    return (chunks, stages)
+
+
+def fit_units(kernel: Kernel, matrices: Matrices, kind: int, swap: int, left: Short, right: Short, rooms: Ints, rooms_at: int) -> None:
+    block = kernel.block
     rows = right if swap == 1 else left
     columns = left if swap == 1 else right
     rows_side = matrices.right if swap == 1 else matrices.left
@@ -1932,29 +2188,44 @@ def fit_units(kernel: Kernel, matrices: Matrices, kind: int, swap: int, left: Sh
     copies = kernel.knob("COPIES", 1)
     row_copy = copies * copy_of(rows_side, rows, matrices.line, terms)
     column_copy = copies * copy_of(columns_side, columns, matrices.line, terms)
-    choose_unit_tile(kernel, matrices, row_copy * column_copy > 0)
+    row_room = rooms[swap] if row_copy == 0 else 0
+    column_room = rooms[1 - swap] if column_copy == 0 else 0
+    copies_both = row_copy + row_room > 0 and column_copy + column_room > 0
+    groups = kernel.knob("WARP_GROUPS", int(block.stage.target.warp_groups and matrices.sizes[0] > WARP_GROUP_ROWS // 2))
+    if groups == 1:
+        choose_warp_group_tile(kernel, matrices, copies_both)
+    else:
+        choose_unit_tile(kernel, matrices, copies_both)
     height = matrices.tile[0]
     width = matrices.tile[1]
-    kernel.group = UNIT_GROUP
-    require_group(kernel, UNIT_GROUP)
-    kernel.require(height * width * matrices.sums <= MOST_OWN_SUMS * UNIT_GROUP, "the pinned tile has too many sums")
-    # A driver may keep a few bytes of local memory for itself.
-    room = kernel.block.stage.target.local_bytes - CHUNK_BYTES
-    chunk_bytes = (height * (rows_side.factor.more + 1) + width * (columns_side.factor.more + 1)) * CHUNK_BYTES
-    chunks = kernel.knob("CHUNKS", 8 if height <= 32 and 3 * 8 * chunk_bytes <= room else 4)
-    stages = kernel.knob("STAGES", max(min(room // (chunks * chunk_bytes), MOST_STAGES), 2))
-    staged = max(stages * chunks * chunk_bytes, matrices.sums * min(height, 32) * (width + 8) * 4)
-    kernel.require(staged <= room, "its tiles do not fit in local memory")
-    matrices.options = {**matrices.options, "VEC": UNIT_LANES, "UNITS": kind, "ROWS": height, "COLUMNS": width, "CHUNKS": chunks}
-    matrices.options = {**matrices.options, "STAGES": stages, "ROW_COPY": row_copy, "COLUMN_COPY": column_copy, "COPIES": copies}
+    kernel.group = 2 * height if groups == 1 else UNIT_GROUP
+    require_group(kernel, kernel.group)
+    kernel.require(height * width * matrices.sums <= MOST_OWN_SUMS * kernel.group, "the pinned tile has too many sums")
+    row_bytes = height * (rows_side.factor.more + 1) * CHUNK_BYTES
+    column_bytes = width * (columns_side.factor.more + 1) * CHUNK_BYTES
+    staging = choose_stages(kernel, matrices, groups, row_bytes + column_bytes)
     is_ragged = matrices.line % terms != 0
-    matrices.options = {**matrices.options, "FLAT": int(rows_side.axes[3] == matrices.depth), "RAGGED": int(is_ragged)}
-    row_steps = chunk_steps(rows_side, row_copy, is_ragged)
-    matrices.options = {**matrices.options, "ROW_STEPS": row_steps, "COLUMN_STEPS": chunk_steps(columns_side, column_copy, is_ragged)}
+    options: Options = {**matrices.options, "VEC": UNIT_LANES, "UNITS": kind, "WARP_GROUPS": groups, "ROWS": height, "COLUMNS": width}
+    options = {**options, "CHUNKS": staging[0], "STAGES": staging[1], "COPIES": copies, "PACKS": int(rooms[0] > 0) + 2 * int(rooms[1] > 0)}
+    options = {**options, "FLAT": int(rows_side.axes[3] == matrices.depth), "RAGGED": int(is_ragged)}
+    row_steps = chunk_steps(rows_side, row_copy, is_ragged, terms)
+    options = {**options, "ROW_STEPS": row_steps, "COLUMN_STEPS": chunk_steps(columns_side, column_copy, is_ragged, terms)}
+
+    slabs = matrices.sizes[2] * ceildiv(matrices.depth, staging[0] * terms)
+    row_slabs = slabs * ceildiv(matrices.sizes[0], height)
+    column_slabs = slabs * ceildiv(matrices.sizes[1], width)
+    packs_rows = int(row_slabs * staging[0] * row_bytes <= row_room)
+    packs_columns = int(column_slabs * staging[0] * column_bytes <= column_room)
+    matrices.packed_slabs = packs_rows * row_slabs + packs_columns * column_slabs
+    matrices.packed_at = ((rooms_at + swap * rooms[0]) // SLOT_BYTES, (rooms_at + (1 - swap) * rooms[0]) // SLOT_BYTES)
+    matrices.packing = {**options, "PACKING": packs_rows + 2 * packs_columns}
+    matrices.options = {**options, "ROW_COPY": row_copy + packs_rows * COPY_PACKED, "COLUMN_COPY": column_copy + packs_columns
+        * COPY_PACKED}
+    kernel.workspace_end = rooms_at + rooms[0] + rooms[1]
 
 
-def units(block: Block, sums: Sums, kind: int, left: Short, right: Short) -> bool:
-    """The same on matrix units, of the `kind` that takes the factors as they are; or 0."""
+def units(block: Block, sums: Sums, kind: int, left: Short, right: Short, rooms: Ints = (0, 0), rooms_at: int = 0) -> bool:
+    """The same on matrix units, of the `kind` that takes the factors as they are; or 0. A `Packing`'s `rooms` start at a byte."""
     kernel = Kernel(block, "units", "units", block.stage.target.gpu, ())
     kernel.require(kernel.gpu, "the device is no GPU")
     kernel.require(kind > 0, "its factors have more than 16 bits, or differ in their format")
@@ -1966,7 +2237,7 @@ def units(block: Block, sums: Sums, kind: int, left: Short, right: Short) -> boo
     is_arranged = arrange(matrices, swap, leading_read(matrices), True, True)
     kernel.require(is_arranged, "too many of its axes do not merge")
     if is_arranged:
-        fit_units(kernel, matrices, kind, swap, left, right)
+        fit_units(kernel, matrices, kind, swap, left, right, rooms, rooms_at)
     return launch_products(kernel, sums, matrices)
 
 
@@ -2044,6 +2315,14 @@ LEAST_COLUMNS = 64
 KEY_PART = 1 << 16
 MOST_KEY_PARTS = 64
 
+# So many groups keep a GPU's compute unit busy with few rows. Each has at most so many, with scores of so many terms.
+GPU_UNIT_GROUPS = 4
+FEW_GPU_QUERIES = 4
+MOST_FEW_DEPTH = 256
+
+# From so many rows with the same keys, a GPU takes them in tiles.
+LEAST_TILE_QUERIES = 16
+
 # Few rows wait for memory, and their keys may lie a page apart. A CPU then fetches so many bytes ahead.
 KEYS_AHEAD = 32768
 
@@ -2068,6 +2347,25 @@ class Keys:
     item: int
     # The value of ROUNDED.
     rounded: int = 0
+
+
+@dataclass(slots=True)
+class Lines:
+    """How a key's operands or values lie in memory, if they are elements of `item` bytes as they stand; else that is 0.
+
+    The first of the `factors` is their step.
+    """
+
+    item: int = 0
+    affine: Ints = ()
+    factors: Ints = ()
+
+
+def are_whole(kernel: Kernel, lines: Lines, length: int, width: int) -> bool:
+    """Whether they are aligned vectors."""
+    if lines.item == 0:
+        return False
+    return lines.factors[0] == 1 and length % width == 0 and aligned(kernel.axes, lines.affine, 0, lines.factors[1:], width)
 
 
 def split_keys(stage: Stage, rows: int, columns: int, elements: int) -> Split:
@@ -2145,12 +2443,46 @@ def launch_rows(kernel: Kernel, keys: Keys, tile: Ints, options: Options, parts:
     if keys.rounded > 0:
         options = {**options, "ROUNDED": keys.rounded}
     for phase in range(min(parts, 2)):
+        if phase == 1 and kernel.gpu and tile[0] <= FEW_GPU_QUERIES:
+            run = 1
+            rows = 1
+            groups = tile_count(axes, run, rows) * ceildiv(keys.columns, tile[1])
         nest = tiles(axes, run, rows, (parts, phase, partials_at // SLOT_BYTES))
         words = (*nest, *place_affines(axes, block.extent, block.affines))
         launch_with(kernel, groups * parts if phase == 0 else groups, {"GPU": int(kernel.gpu), "RANK": AXES}, options, words)
 
 
-def pass_over_keys(kernel: Kernel, keys: Keys, parts: int, partials_at: int) -> bool:
+def dealt_bytes(group: int, own: int, width: int, item: int) -> int:
+    """With few rows, local memory has their operands, six numbers for each key, and each team's state."""
+    return own * (MOST_FEW_DEPTH + 6 * group + group // KEY_ITEMS * (width + 2)) * item
+
+
+def deal_out_keys(kernel: Kernel, keys: Keys, rights: Lines, values: Lines, most_parts: int, partials_at: int) -> bool:
+    """A GPU's method for few rows."""
+    target = kernel.block.stage.target
+    kernel.group = kernel.knob("GROUP", 128 if target.largest_group >= 128 else 64)
+    require_group(kernel, kernel.group)
+    width = kernel.knob("COLUMNS", 64 if keys.columns <= 64 else 128)
+    own = min(power_of_two(2 * rows_sharing(kernel, keys) - 1), FEW_GPU_QUERIES)
+    while own > 1 and dealt_bytes(kernel.group, own, width, keys.item) > target.local_bytes:
+        own = own // 2
+    own = kernel.knob("ROWS", own)
+    kernel.require(own <= FEW_GPU_QUERIES and keys.depth <= MOST_FEW_DEPTH, "the pinned METHOD does not suit its sizes")
+    kernel.require(dealt_bytes(kernel.group, own, width, keys.item) <= target.local_bytes, "its tiles do not fit in local memory")
+    if not kernel.is_taken():
+        return False
+    vec = 8 if width == 128 and max(rights.item, values.item) <= 2 else 4
+    copies = kernel.knob("COPIES", 1)
+    copy = copies * int(are_whole(kernel, rights, keys.depth, vec) and are_whole(kernel, values, keys.columns, vec))
+    options: Options = {"METHOD": 1, "VEC": vec if copy == 1 else 1, "ROWS": own, "COLUMNS": width, "COPIES": copies}
+    options = {**options, "ROW_COPY": copy, "COLUMN_COPY": copy, "SPLIT": int(most_parts > 1)}
+    kernel.block.count = math.prod(kernel.block.extent)
+    enough = GPU_UNIT_GROUPS * target.compute_units * min(own, rows_sharing(kernel, keys)) // kernel.block.count
+    launch_rows(kernel, keys, (own, width), options, min(most_parts, max(enough, 2)), partials_at)
+    return True
+
+
+def pass_over_keys(kernel: Kernel, keys: Keys, rights: Lines, values: Lines, parts: int, partials_at: int) -> bool:
     block = kernel.block
     target = block.stage.target
     gpu = target.gpu
@@ -2159,6 +2491,8 @@ def pass_over_keys(kernel: Kernel, keys: Keys, parts: int, partials_at: int) -> 
     kernel.require(len(axes) == 3 * AXES, "it has too many axes")
     kernel.require(keys.depth <= MOST_SCORE_TERMS, "its scores have too many terms")
     sharing = rows_sharing(kernel, keys)
+    if gpu and kernel.knob("METHOD", int(sharing < LEAST_TILE_QUERIES and keys.depth <= MOST_FEW_DEPTH)) == 1:
+        return deal_out_keys(kernel, keys, rights, values, parts, partials_at)
     width = 128 if keys.columns <= 128 or keys.item > 4 else 256
     own = 4 if sharing <= 4 or sharing == 8 else 6
     if gpu:
@@ -2193,34 +2527,25 @@ def pass_over_keys(kernel: Kernel, keys: Keys, parts: int, partials_at: int) -> 
     return True
 
 
-def split_one_pass(block: Block, keys: Keys, cut: Split, partials_at: int) -> bool:
+def split_one_pass(block: Block, keys: Keys, rights: Lines, values: Lines, cut: Split, partials_at: int) -> bool:
     """One launch leaves each part's state from byte `partials_at` of the workspace, and another merges them."""
     kernel = Kernel(block, "split_one_pass", "split_one_pass", block.stage.target.gpu, row_axes(block, keys))
     offer_parts(kernel, cut, cut.few_rows)
     block.spans = (*block.spans, (partials_at + cut.workspace_bytes) // 4)
-    return pass_over_keys(kernel, keys, cut.most_parts, partials_at)
+    return pass_over_keys(kernel, keys, rights, values, cut.most_parts, partials_at)
 
 
-def one_pass(block: Block, keys: Keys) -> bool:
+def one_pass(block: Block, keys: Keys, rights: Lines, values: Lines) -> bool:
     """A tile of rows that share their keys runs through those once."""
-    return pass_over_keys(Kernel(block, "one_pass", "one_pass", block.stage.target.gpu, row_axes(block, keys)), keys, 1, 0)
+    return pass_over_keys(Kernel(block, "one_pass", "one_pass", block.stage.target.gpu, row_axes(block, keys)), keys, rights, values, 1, 0)
 
 
-# On matrix units a score has at most so many terms, and fewer rows than this leave a tile mostly empty.
+# On matrix units a score has at most so many terms.
 MOST_UNIT_DEPTH = 128
-LEAST_UNIT_QUERIES = 16
 
 
-def copies_lines(kernel: Kernel, read: Access, length: int) -> int:
-    """Whether a key's operands or values lie in whole, aligned chunks. The first of the read's factors is their step."""
-    if read.unused:
-        return 0
-    is_whole = read.factors[0] == 1 and length % UNIT_LANES == 0
-    return int(is_whole and aligned(kernel.axes, read.affine, 0, read.factors[1:], UNIT_LANES))
-
-
-def one_pass_units(block: Block, keys: Keys, kind: int, rights: Access, values: Access) -> bool:
-    """The same on matrix units of a `kind`, or 0. A read is `unused` unless its elements are the factors as they stand."""
+def one_pass_units(block: Block, keys: Keys, rights: Lines, values: Lines, kind: int, most_parts: int = 0, partials_at: int = 0) -> bool:
+    """The same on matrix units of a `kind`, or 0. Too few tiles for the device are cut into parts, if those have room."""
     target = block.stage.target
     kernel = Kernel(block, "one_pass_units", "one_pass_units", target.gpu, row_axes(block, keys))
     kernel.require(kernel.gpu, "the device is no GPU")
@@ -2228,26 +2553,36 @@ def one_pass_units(block: Block, keys: Keys, kind: int, rights: Access, values: 
     kernel.assume()
     kernel.require(len(kernel.axes) == 3 * AXES, "it has too many axes")
     kernel.require(0 < keys.depth <= MOST_UNIT_DEPTH, "its scores have no terms, or too many")
-    kernel.group = UNIT_GROUP
-    require_group(kernel, UNIT_GROUP)
     sharing = rows_sharing(kernel, keys)
     kernel.prefer(target.matrix_units, "the device has no matrix units")
-    kernel.prefer(sharing >= LEAST_UNIT_QUERIES, "few rows share their keys")
+    kernel.prefer(sharing >= LEAST_TILE_QUERIES, "few rows share their keys")
+    groups = kernel.knob("WARP_GROUPS", int(target.warp_groups))
     chunks = kernel.knob("CHUNKS", 8 if keys.depth <= 64 else 16)
     width = kernel.knob("COLUMNS", 64 if keys.columns <= 64 else 128)
-    own = kernel.knob("ROWS", 4 if chunks == 8 and width == 64 and sharing >= UNIT_GROUP else 2)
+    is_small = chunks == 8 and width == 64
+    kernel.group = kernel.knob("GROUP", UNIT_GROUP * (2 if groups == 1 and sharing > WARP_GROUP_ROWS else 1))
+    own = kernel.knob("ROWS", 4 if groups == 0 and is_small and sharing >= UNIT_GROUP else 2)
+    slab = kernel.knob("SLAB", (128 if keys.rounded == kind else 64) if groups == 1 else 64 if is_small else 32)
+    require_group(kernel, kernel.group)
     kernel.require(keys.depth <= chunks * UNIT_LANES, "the pinned CHUNKS do not hold a score's terms")
+    kernel.require(slab * min(chunks, width // 8) >= kernel.group and (groups == 0 or (own == 2 and slab >= 64)),
+        "the pinned tile does not suit the group")
     # The portable form passes two words of each row through local memory. Each column has a float, and one is spare.
-    staged = GPU_KEYS * (chunks * CHUNK_BYTES + 2 * width) + 4 * (2 * UNIT_GROUP * own + width) + 2 * CHUNK_BYTES
-    kernel.require(staged <= target.local_bytes, "its tiles do not fit in local memory")
+    staged = 2 * slab * (chunks * CHUNK_BYTES + 2 * width) + 4 * (2 * kernel.group * own + width) + 2 * CHUNK_BYTES
+    kernel.require(staged <= (WARP_GROUP_BYTES if target.warp_groups else target.local_bytes), "its tiles do not fit in local memory")
     if not kernel.is_taken():
         return False
     copies = kernel.knob("COPIES", 1)
-    options: Options = {"UNITS": kind, "TEAM": UNIT_GROUP, "ROWS": own, "COLUMNS": width, "CHUNKS": chunks}
-    options = {**options, "ROW_COPY": copies * copies_lines(kernel, rights, keys.depth)}
-    options = {**options, "COLUMN_COPY": copies * copies_lines(kernel, values, keys.columns)}
+    options: Options = {"UNITS": kind, "WARP_GROUPS": groups, "VEC": 2, "TEAM": kernel.group, "ROWS": own, "COLUMNS": width,
+        "CHUNKS": chunks}
+    options = {**options, "SLAB": slab, "COPIES": copies,
+        "ROW_COPY": copies * int(rights.item == 2 and are_whole(kernel, rights, keys.depth, UNIT_LANES))}
+    options = {**options, "COLUMN_COPY": copies * int(values.item == 2 and are_whole(kernel, values, keys.columns, UNIT_LANES))}
     block.count = math.prod(block.extent)
-    launch_rows(kernel, keys, (own * UNIT_GROUP // 4, width), options, 1, 0)
+    height = own * kernel.group // 4
+    parts = max(min(most_parts, target.compute_units * min(height, sharing) // block.count), 1)
+    kernel.workspace_end = partials_at + parts * block.count * (keys.columns + 2 * ceildiv(keys.columns, LEAST_COLUMNS)) * SLOT_BYTES
+    launch_rows(kernel, keys, (height, width), {**options, "ROUGH_EXP": 1, "SPLIT": int(parts > 1)}, parts, partials_at)
     return True
 
 

@@ -32,7 +32,7 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live, truth int
 #include "frames/transpose_interior.cl"
 KERNEL(slice_transpose)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) y, OUTPUT(u32) status, u32 token) {
     OPEN_GEOMETRY(g, given);
-    __local T_t tile[TILE_LENGTH] ALIGNED(32);
+    __local T_t tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){x, y, status, token}, y, &g->y_at, tile);
 }
 #elif BUILD_slice_map

@@ -59,7 +59,7 @@ class SliceOp(Op):
     definition = define(plan, "movement",
         "slice<T: any>(x: T[*S], start: int[rank(S)], stop: int[rank(S)], step: int[rank(S)] = [1 for d in rank(S)]) -> (y: T[*R])",
         ("y",), Parameter("x", "tensor", "T"), Parameter("start", "ints"), Parameter("stop", "ints"), optional("step", "ints"),
-        types={"T": ANY}, digests={"_slice.cl": "99c8dfe9", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4",
+        types={"T": ANY}, digests={"_slice.cl": "4f63e058", "specs/movement.op": "1b32095f", "specs/image.op": "98bef0c4",
             "specs/layouts.op": "5342de6a", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, start: int | Sequence[int], stop: int | Sequence[int], step: int | Sequence[int] = ...,

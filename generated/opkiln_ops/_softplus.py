@@ -27,6 +27,6 @@ class SoftplusOp(Op):
     """
 
     definition = define(plan, "activation", "softplus<T: float | quantized>(x: T[*S]) -> (y: T[*S])", ("y",), Parameter("x", "tensor", "T"),
-        types={"T": FLOAT + QUANTIZED}, in_place=("x",), digests={"_softplus.cl": "1b3b88c6", "specs/activation.op": "edc30976"})
+        types={"T": FLOAT + QUANTIZED}, in_place=("x",), digests={"_softplus.cl": "eef9b52e", "specs/activation.op": "edc30976"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, **options: Unpack[RunOptions]) -> Any: ...

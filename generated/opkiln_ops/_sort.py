@@ -41,6 +41,6 @@ class SortOp(Op):
     definition = define(plan, "sorting",
         "sort<T: number>(x: T[*A, N @ axis, *B], axis: int = -1, descending: bool = false) -> (y: T[*A, N, *B])", ("y",),
         Parameter("x", "tensor", "T"), optional("axis", "int", "-1"), optional("descending", "bool", "False"), types={"T": NUMBER},
-        digests={"_sort.cl": "c0dfddef", "specs/sorting.op": "dc8eddcc"})
+        digests={"_sort.cl": "82d2f323", "specs/sorting.op": "dc8eddcc"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, axis: int = -1, descending: bool = False, **options: Unpack[RunOptions]) -> Any: ...

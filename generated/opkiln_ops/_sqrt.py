@@ -28,6 +28,6 @@ class SqrtOp(Op):
 
     definition = define(plan, "activation", "sqrt<T: float | quantized>(x: T[*S] in 0.0..) -> (y: T[*S])", ("y",),
         Parameter("x", "tensor", "T"), types={"T": FLOAT + QUANTIZED}, in_place=("x",),
-        digests={"_sqrt.cl": "92ec224f", "specs/activation.op": "edc30976"})
+        digests={"_sqrt.cl": "79d520ab", "specs/activation.op": "edc30976"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, **options: Unpack[RunOptions]) -> Any: ...

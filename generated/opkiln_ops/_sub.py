@@ -47,7 +47,7 @@ class SubOp(Op):
         optional("overflow", "choice", '"wrap"', choices=("wrap", "saturate")),
         optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("beta", "scalar", type="f64"), types={"T": NUMBER}, in_place=("a", "b"),
-        digests={"_sub.cl": "e5b467ec", "specs/elementwise.op": "c53e1210", "specs/activation.op": "edc30976",
+        digests={"_sub.cl": "3081bda6", "specs/elementwise.op": "c53e1210", "specs/activation.op": "edc30976",
             "specs/products.op": "4134692b", "specs/rounding.op": "e2ac52cb", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, overflow: Literal["wrap", "saturate"] = "wrap", activation: ActivationChoice = "identity",

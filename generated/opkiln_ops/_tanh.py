@@ -27,6 +27,6 @@ class TanhOp(Op):
     """
 
     definition = define(plan, "activation", "tanh<T: float | quantized>(x: T[*S]) -> (y: T[*S])", ("y",), Parameter("x", "tensor", "T"),
-        types={"T": FLOAT + QUANTIZED}, in_place=("x",), digests={"_tanh.cl": "63293acc", "specs/activation.op": "edc30976"})
+        types={"T": FLOAT + QUANTIZED}, in_place=("x",), digests={"_tanh.cl": "c9502ed7", "specs/activation.op": "edc30976"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, **options: Unpack[RunOptions]) -> Any: ...

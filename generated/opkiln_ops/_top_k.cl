@@ -51,8 +51,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 source, T_inte
 #include "frames/sort.cl"
 KERNEL(top_k_sort)(GIVEN_GEOMETRY given, INPUT(T_t) x, OUTPUT(T_t) values, OUTPUT(i64) indices, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local T_integer_t keys[LOCAL_LENGTH] ALIGNED(32);
-    __local i32 places[LOCAL_LENGTH] ALIGNED(32);
+    __local T_integer_t keys[LOCAL_LENGTH] LOCAL_ALIGNED;
+    __local i32 places[LOCAL_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){x, values, indices}, g->N, g->first, g->last, g->largest != 0, keys, places, workspace);
 }
 #endif

@@ -46,7 +46,7 @@ class TopKOp(Op):
         "top_k<T: number>(x: T[*A, N @ axis, *B], k: int in 0..N + 1, axis: int = -1, largest: bool = true) "
         "-> (values: T[*A, k, *B], indices: i64[*A, k, *B])", ("values", "indices"), Parameter("x", "tensor", "T"), Parameter("k", "int"),
         optional("axis", "int", "-1"), optional("largest", "bool", "True"), types={"T": NUMBER},
-        digests={"_top_k.cl": "18f07b05", "specs/detection.op": "5224edea", "specs/layouts.op": "5342de6a",
+        digests={"_top_k.cl": "e4034b7b", "specs/detection.op": "5224edea", "specs/layouts.op": "5342de6a",
             "specs/rescaling.op": "774947be", "specs/sorting.op": "dc8eddcc"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, k: int, axis: int = -1, largest: bool = True, **options: Unpack[RunOptions]) -> Any: ...

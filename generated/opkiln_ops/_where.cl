@@ -39,7 +39,7 @@ INLINE T_v compute(const Geometry *g, Buffers data, Point p, i32 live) {
 #include "frames/transpose.cl"
 KERNEL(where_transpose)(GIVEN_GEOMETRY given, INPUT(C_t) cond, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
     OPEN_GEOMETRY(g, given);
-    __local T_t tile[TILE_LENGTH] ALIGNED(32);
+    __local T_t tile[TILE_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){cond, a, b, y}, y, &g->y_at, tile);
 }
 #elif BUILD_where_map

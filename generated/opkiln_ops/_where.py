@@ -38,6 +38,6 @@ class WhereOp(Op):
     definition = define(plan, "logic",
         "where<C: bool | u8, T: any>(cond: C[*S], a: T[*A], b: T[*B]) -> (y: T[*broadcast(S, broadcast(A, B))])", ("y",),
         Parameter("cond", "tensor", "C"), Parameter("a", "tensor", "T"), Parameter("b", "tensor", "T"),
-        types={"C": ("bool", "u8"), "T": ANY}, in_place=("cond", "a", "b"), digests={"_where.cl": "c758b178", "specs/logic.op": "78ea6d85"})
+        types={"C": ("bool", "u8"), "T": ANY}, in_place=("cond", "a", "b"), digests={"_where.cl": "3dfb065f", "specs/logic.op": "78ea6d85"})
     if TYPE_CHECKING:
         def __call__(self, cond: Any, a: Any, b: Any, **options: Unpack[RunOptions]) -> Any: ...

@@ -93,7 +93,7 @@
 #ifndef COLUMNS
 #define COLUMNS 0
 #endif
-// How many terms of each sum a GPU work-group has in local memory.
+// How many terms of each sum, or how many keys, a GPU work-group has in local memory.
 #ifndef SLAB
 #define SLAB 0
 #endif
@@ -109,7 +109,7 @@
 #ifndef MERGING
 #define MERGING 0
 #endif
-// How a CPU multiplies. 0: in tiles; 1: with vectors along the sum; 2: with vectors along the output.
+// How a kernel multiplies. 0: in tiles; 1: with vectors along the sum, or for a region, by dealing out the keys; 2: along the output.
 #ifndef METHOD
 #define METHOD 0
 #endif
@@ -137,7 +137,7 @@
 #ifndef FLAT
 #define FLAT 0
 #endif
-// How the rows' factors reach local memory. 0: they are computed; 1: copied along the sum; 2: copied along the rows.
+// How the rows' factors reach local memory. 0: computed; 1: copied along the sum; 2: copied along the rows; 3: packed.
 #ifndef ROW_COPY
 #define ROW_COPY 0
 #endif
@@ -157,6 +157,18 @@
 #ifndef ROUNDED
 #define ROUNDED 0
 #endif
+// Whether each four warps multiply together, as Hopper's do: each has 16 rows, and all columns.
+#ifndef WARP_GROUPS
+#define WARP_GROUPS 0
+#endif
+// Whether this launch only computes factors, and packs them in the workspace. 1: the rows'; 2: the columns'; 3: both.
+#ifndef PACKING
+#define PACKING 0
+#endif
+// Whether `exp(x)` may be off by 2 |x| more units in the last place.
+#ifndef ROUGH_EXP
+#define ROUGH_EXP 0
+#endif
 // How many vectors of columns the last two take at a time.
 #ifndef CHAINS
 #define CHAINS 1
@@ -172,6 +184,10 @@
 // An NVIDIA device's compute capability, as 90 for 9.0. It is optional, and goes with -cl-nv-maxrregcount=64.
 #ifndef NVIDIA
 #define NVIDIA 0
+#endif
+// Whether the host builds again from the program's PTX, for sm_90a and without the marks "//sm_90a ".
+#ifndef SM_90A
+#define SM_90A 0
 #endif
 // Whether the device lists cl_intel_subgroups or cl_khr_subgroup_shuffle. Some compilers define those macros regardless.
 #ifndef SHUFFLES
@@ -189,6 +205,7 @@
 #define PTX 0
 #endif
 #define MMA (PTX && NVIDIA >= 80)
+#define WGMMA (MMA && SM_90A && WARP_GROUPS)
 #if GPU && TEAM > 1 && SHUFFLES && defined(cl_intel_subgroups)
 #define SUB_GROUPS 1
 #define SHUFFLE_XOR intel_sub_group_shuffle_xor
@@ -236,6 +253,8 @@
 #define UNROLL_8 _Pragma("unroll 8")
 #define NO_UNROLL _Pragma("unroll 1")
 #define ALIGNED(bytes) __attribute__((aligned(bytes)))
+// Warp groups take the order of a tile's chunks from their addresses.
+#define LOCAL_ALIGNED ALIGNED(WGMMA ? 1024 : 32)
 // Each number that is no index has 8 bytes of a geometry to itself.
 #define SLOT ALIGNED(8)
 #if GPU
@@ -994,6 +1013,18 @@ INLINE f32_v scaled_f32_v(f32_v excess, f32_v biased) {
 }
 
 #define EXP(t, a) CAT(exp_, t)(a)
+#if PTX && ROUGH_EXP
+INLINE f32 exp_f32(f32 x) {
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * M_LOG2E_F));
+    return x;
+}
+INLINE f32_v exp_f32_v(f32_v a) {
+    const BY_LANE(f32) a_lanes = {a};
+    BY_LANE(f32) made;
+    UNROLL for (int lane = 0; lane < VEC; lane++) made.lane[lane] = exp_f32(a_lanes.lane[lane]);
+    return made.all;
+}
+#else
 INLINE f32 exp_f32(f32 x) {
 #if TUNED && !GPU
     x = within_f32(x, -176.0f, 89.0f);
@@ -1021,6 +1052,7 @@ INLINE f32_v exp_f32_v(f32_v x) {
     return exp(x);
 #endif
 }
+#endif
 #ifdef cl_khr_fp64
 INLINE f64 exp_f64(f64 x) { return exp(x); }
 INLINE f64_v exp_f64_v(f64_v x) { return exp(x); }
@@ -1617,11 +1649,33 @@ INLINE i32_v quantize_f64_v(f64_v v, float scale, int zero_point, int low, int h
 #define widen_bf16(v) (as_float((u32)(v) << 16))
 #define widen_f32(v) ((v))
 #define widen_b8_v(v) (CAST(i32_v, v) != 0)
-#define widen_i8_v(v) (CAST(i32_v, v))
+#if PTX && VEC >= 4
+INLINE i32_v widen_i8_v(i8_v v) {
+    const union { i8_v all; uint word[VEC / 4]; } given = {v};
+    BY_LANE(i32) made;
+    // Each hex digit of the selector picks a byte. With 8 added it spreads that byte's sign, and 4 is a zero.
+    UNROLL for (int n = 0; n < VEC; n++)
+        asm("prmt.b32 %0, %1, 0, %2;" : "=r"(made.lane[n]) : "r"(given.word[n / 4]), "r"(0x8880 + n % 4 * 0x1111));
+    return made.all;
+}
+#else
+INLINE i32_v widen_i8_v(i8_v v) { return CAST(i32_v, v); }
+#endif
 #define widen_i16_v(v) (CAST(i32_v, v))
 #define widen_i32_v(v) ((v))
 #define widen_i64_v(v) ((v))
-#define widen_u8_v(v) (CAST(i32_v, v))
+#if PTX && VEC >= 4
+INLINE i32_v widen_u8_v(u8_v v) {
+    const union { u8_v all; uint word[VEC / 4]; } given = {v};
+    BY_LANE(i32) made;
+    // Each hex digit of the selector picks a byte. With 8 added it spreads that byte's sign, and 4 is a zero.
+    UNROLL for (int n = 0; n < VEC; n++)
+        asm("prmt.b32 %0, %1, 0, %2;" : "=r"(made.lane[n]) : "r"(given.word[n / 4]), "r"(0x4440 + n % 4));
+    return made.all;
+}
+#else
+INLINE i32_v widen_u8_v(u8_v v) { return CAST(i32_v, v); }
+#endif
 #define widen_u16_v(v) (CAST(i32_v, v))
 #define widen_u32_v(v) ((v))
 #define widen_u64_v(v) ((v))
@@ -2083,6 +2137,9 @@ INLINE i32_v quantize_f64_v(f64_v v, float scale, int zero_point, int low, int h
 #define from_code_i32_f64(v) ((f64)(v))
 #define from_code_i32_f64_v(v) (CAST(f64_v, v))
 #endif
+
+#define BITCAST(u, t, value) CAT(bitcast_, CAT(SCALAR_OF(t), CAT(_, u)))(value)
+INLINE f32_v bitcast_i32_f32_v(i32_v v) { return VECTOR(as_float)(v); }
 
 // ---- Lanes and copies ----
 
@@ -2702,37 +2759,50 @@ INLINE uint pair_of(float low, float high) {
 #endif
 }
 
-// Starts to copy 16 aligned bytes. They have arrived once STAGES - 1 commits, a wait and a barrier have followed.
-#define START_COPY(t, tiles, at, buffer, start) CAT(start_copy_, UNSIGNED_OF(t))(tiles, at, (__global const UNSIGNED_OF(t) *)(buffer), \
-    start)
-INLINE void start_copy_u8(__local uint *tiles, int at, __global const u8 *buffer, Offset from) {
+// Starts to copy 16 aligned bytes, or to write zeros.
+// They have arrived after a commit for each slab that is fetched ahead, a wait and a barrier.
+#define START_COPY(t, tiles, at, buffer, start, wanted) CAT(start_copy_, UNSIGNED_OF(t))(tiles, at, \
+    (__global const UNSIGNED_OF(t) *)(buffer), start, wanted)
+INLINE void start_copy_u8(__local uint *tiles, int at, __global const u8 *buffer, Offset from, bool wanted) {
 #if MMA
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"((uint)(size_t)tiles + 4 * at), "l"(buffer + from) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+        :: "r"((uint)(size_t)tiles + 4 * at), "l"(buffer + from), "r"(wanted ? 16 : 0) : "memory");
 #else
-    vstore4(vload4(0, (__global const uint *)(buffer + from)), 0, tiles + at);
+    vstore4(wanted ? vload4(0, (__global const uint *)(buffer + from)) : (uint4)0, 0, tiles + at);
 #endif
 }
-INLINE void start_copy_u16(__local uint *tiles, int at, __global const u16 *buffer, Offset from) {
+INLINE void start_copy_u16(__local uint *tiles, int at, __global const u16 *buffer, Offset from, bool wanted) {
 #if MMA
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"((uint)(size_t)tiles + 4 * at), "l"(buffer + from) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+        :: "r"((uint)(size_t)tiles + 4 * at), "l"(buffer + from), "r"(wanted ? 16 : 0) : "memory");
 #else
-    vstore4(vload4(0, (__global const uint *)(buffer + from)), 0, tiles + at);
+    vstore4(wanted ? vload4(0, (__global const uint *)(buffer + from)) : (uint4)0, 0, tiles + at);
 #endif
 }
-INLINE void start_copy_u32(__local uint *tiles, int at, __global const u32 *buffer, Offset from) {
+INLINE void start_copy_u32(__local uint *tiles, int at, __global const u32 *buffer, Offset from, bool wanted) {
 #if MMA
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"((uint)(size_t)tiles + 4 * at), "l"(buffer + from) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+        :: "r"((uint)(size_t)tiles + 4 * at), "l"(buffer + from), "r"(wanted ? 16 : 0) : "memory");
 #else
-    vstore4(vload4(0, (__global const uint *)(buffer + from)), 0, tiles + at);
+    vstore4(wanted ? vload4(0, (__global const uint *)(buffer + from)) : (uint4)0, 0, tiles + at);
 #endif
 }
-INLINE void start_copy_u64(__local uint *tiles, int at, __global const u64 *buffer, Offset from) {
+INLINE void start_copy_u64(__local uint *tiles, int at, __global const u64 *buffer, Offset from, bool wanted) {
 #if MMA
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"((uint)(size_t)tiles + 4 * at), "l"(buffer + from) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+        :: "r"((uint)(size_t)tiles + 4 * at), "l"(buffer + from), "r"(wanted ? 16 : 0) : "memory");
 #else
-    vstore4(vload4(0, (__global const uint *)(buffer + from)), 0, tiles + at);
+    vstore4(wanted ? vload4(0, (__global const uint *)(buffer + from)) : (uint4)0, 0, tiles + at);
 #endif
 }
+
+#define LOAD_CHUNK(t, words, buffer, start) CAT(load_chunk_, UNSIGNED_OF(t))(words, (__global const UNSIGNED_OF(t) *)(buffer), start)
+INLINE void load_chunk_u16(uint *words, __global const u16 *buffer, Offset from) { vstore4(*(__global const uint4 *)(buffer + from), 0,
+    words); }
+INLINE void load_chunk_u32(uint *words, __global const u32 *buffer, Offset from) { vstore4(*(__global const uint4 *)(buffer + from), 0,
+    words); }
+INLINE void load_chunk_u64(uint *words, __global const u64 *buffer, Offset from) { vstore4(*(__global const uint4 *)(buffer + from), 0,
+    words); }
 
 INLINE void commit_copies(void) {
 #if MMA
@@ -2742,12 +2812,19 @@ INLINE void commit_copies(void) {
 
 INLINE void await_copies(void) {
 #if MMA
-    asm volatile("cp.async.wait_group %0;" :: "n"(STAGES - 2) : "memory");
+    asm volatile("cp.async.wait_group %0;" :: "n"(STAGES > 2 ? STAGES - 2 - WARP_GROUPS : 0) : "memory");
+#endif
+#if WGMMA
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
 
 INLINE void store_chunk(__local uint *tiles, int at, const uint *words, int from) {
     *(__local uint4 *)(tiles + at) = (uint4)(words[from], words[from + 1], words[from + 2], words[from + 3]);
+}
+
+INLINE void keep_chunk(__global ulong *workspace, Offset at, __local const uint *tiles, int from) {
+    *(__global uint4 *)(workspace + at) = *(__local const uint4 *)(tiles + from);
 }
 
 // A warp loads four matrices of 8 lines of 16 bytes. Each lane names where one line starts, and gets a word of each matrix.
@@ -2796,6 +2873,129 @@ INLINE void multiply_matrices_f32(f32 *sums, int at, const uint *rows, int from,
 #endif
 #ifdef cl_khr_fp64
 
+#endif
+
+// ---- Matrix units, by warp groups ----
+
+// Products start after this, and use their registers until a commit and a wait have followed.
+INLINE void start_products(void) {
+#if WGMMA
+    asm volatile("//sm_90a wgmma.fence.sync.aligned;" ::: "memory");
+#endif
+}
+
+INLINE void commit_products(void) {
+#if WGMMA
+    asm volatile("//sm_90a wgmma.commit_group.sync.aligned;" ::: "memory");
+#endif
+}
+
+INLINE void await_products(bool but_last) {
+#if WGMMA
+    if (but_last) asm volatile("//sm_90a wgmma.wait_group.sync.aligned 1;" ::: "memory");
+    else asm volatile("//sm_90a wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#endif
+}
+
+// Keeps the compiler from moving any use of these registers past this point.
+#define SETTLE(t, registers, count) CAT(settle_, t)(registers, count)
+INLINE void settle_u32(u32 *registers, int count) {
+#if WGMMA
+    UNROLL for (int n = 0; n < count; n++) asm volatile("" : "+r"(registers[n]) :: "memory");
+#endif
+}
+INLINE void settle_u64(u64 *registers, int count) {
+}
+INLINE void settle_f32(f32 *registers, int count) {
+#if WGMMA
+    UNROLL for (int n = 0; n < count; n++) asm volatile("" : "+f"(registers[n]) :: "memory");
+#endif
+}
+#ifdef cl_khr_fp64
+INLINE void settle_f64(f64 *registers, int count) {
+}
+#endif
+
+// Describes a tile whose lines have `width` chunks: where it starts, that 8 chunks of 8 lines take 1,024 bytes, how far
+// the next 8 lines are, and that chunks change places within those bytes. An instruction names each of its sums.
+#if WGMMA
+INLINE ulong described(__local const uint *tiles, int at, int width) {
+    return upsample(1u << 30 | 8 * width, (64u << 16) + ((uint)(size_t)tiles >> 4) + (at >> 2));
+}
+#define SUMS_4(kind, s) kind((s)[0]), kind((s)[1]), kind((s)[2]), kind((s)[3])
+#define SUMS_16(kind, s) SUMS_4(kind, s), SUMS_4(kind, s + 4), SUMS_4(kind, s + 8), SUMS_4(kind, s + 12)
+#define SUMS_32(kind, s) SUMS_16(kind, s), SUMS_16(kind, s + 16)
+#define PLACES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15" \
+    ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define SUMS_64(kind, s) SUMS_32(kind, s), SUMS_32(kind, s + 32)
+#define PLACES_64 PLACES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+    ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define SUMS_128(kind, s) SUMS_64(kind, s), SUMS_64(kind, s + 64)
+#define PLACES_128 PLACES_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+    ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95" \
+    ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+    ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#if UNITS == 1
+#define WIDE_PRODUCT(columns) "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16"
+#elif UNITS == 2
+#define WIDE_PRODUCT(columns) "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16"
+#elif UNITS == 3
+#define WIDE_PRODUCT(columns) "wgmma.mma_async.sync.aligned.m64n" #columns "k32.s32.s8.s8"
+#elif UNITS == 4
+#define WIDE_PRODUCT(columns) "wgmma.mma_async.sync.aligned.m64n" #columns "k32.s32.u8.s8"
+#elif UNITS == 5
+#define WIDE_PRODUCT(columns) "wgmma.mma_async.sync.aligned.m64n" #columns "k32.s32.s8.u8"
+#elif UNITS == 6
+#define WIDE_PRODUCT(columns) "wgmma.mma_async.sync.aligned.m64n" #columns "k32.s32.u8.u8"
+#endif
+#endif
+
+// Adds 32 bytes of terms to 64 rows by `count` columns of sums. Both sides are in local memory.
+#define MULTIPLY_TILES(t, sums, at, count, tiles, rows_at, columns_at) CAT(multiply_tiles_, t)(sums, at, count, tiles, rows_at, \
+    columns_at)
+#if WGMMA && UNITS > 2
+INLINE void multiply_tiles_u32(u32 *sums, int at, int count, __local const uint *tiles, int rows_at, int columns_at) {
+    const ulong rows = described(tiles, rows_at, ROW_COPY == 2 ? ROWS / 8 : CHUNKS);
+    const ulong columns = described(tiles, columns_at, COLUMN_COPY == 2 ? COLUMNS / 8 : CHUNKS);
+    if (count == 64) asm volatile("//sm_90a " WIDE_PRODUCT(64) " {" PLACES_32 "}, %32, %33, 1;"
+        : SUMS_32("+r", sums + at) : "l"(rows), "l"(columns));
+    if (count == 128) asm volatile("//sm_90a " WIDE_PRODUCT(128) " {" PLACES_64 "}, %64, %65, 1;"
+        : SUMS_64("+r", sums + at) : "l"(rows), "l"(columns));
+    if (count == 256) asm volatile("//sm_90a " WIDE_PRODUCT(256) " {" PLACES_128 "}, %128, %129, 1;"
+        : SUMS_128("+r", sums + at) : "l"(rows), "l"(columns));
+}
+#endif
+
+#if WGMMA && UNITS <= 2
+INLINE void multiply_tiles_f32(f32 *sums, int at, int count, __local const uint *tiles, int rows_at, int columns_at) {
+    const ulong rows = described(tiles, rows_at, ROW_COPY == 2 ? ROWS / 8 : CHUNKS);
+    const ulong columns = described(tiles, columns_at, COLUMN_COPY == 2 ? COLUMNS / 8 : CHUNKS);
+    if (count == 64) asm volatile("//sm_90a " WIDE_PRODUCT(64) " {" PLACES_32 "}, %32, %33, 1, 1, 1, %34, %35;"
+        : SUMS_32("+f", sums + at) : "l"(rows), "l"(columns), "n"(ROW_COPY == 2), "n"(COLUMN_COPY == 2));
+    if (count == 128) asm volatile("//sm_90a " WIDE_PRODUCT(128) " {" PLACES_64 "}, %64, %65, 1, 1, 1, %66, %67;"
+        : SUMS_64("+f", sums + at) : "l"(rows), "l"(columns), "n"(ROW_COPY == 2), "n"(COLUMN_COPY == 2));
+    if (count == 256) asm volatile("//sm_90a " WIDE_PRODUCT(256) " {" PLACES_128 "}, %128, %129, 1, 1, 1, %130, %131;"
+        : SUMS_128("+f", sums + at) : "l"(rows), "l"(columns), "n"(ROW_COPY == 2), "n"(COLUMN_COPY == 2));
+}
+#endif
+#ifdef cl_khr_fp64
+
+#endif
+
+// The same, where each lane has four words of the rows. Unless it `adds` or is `turned`, the sums start from 0.
+#if WGMMA && UNITS <= 2
+INLINE void multiply_by_tile(float *sums, int count, const uint *rows, int from, __local const uint *tiles, int at, bool turned,
+    bool adds) {
+    const ulong columns = described(tiles, at, turned ? COLUMNS / 8 : CHUNKS);
+#define BY_TILE(s, a, b, n, count, operands, last) asm volatile("//sm_90a " WIDE_PRODUCT(count) " {" PLACES_##n "}, " operands last \
+    : SUMS_##n("+f", s) : SUMS_4("r", a), "l"(b))
+    if (count == 64 && turned) BY_TILE(sums, rows + from, columns, 32, 64, "{%32, %33, %34, %35}, %36, ", "1, 1, 1, 1;");
+    else if (count == 64 && adds) BY_TILE(sums, rows + from, columns, 32, 64, "{%32, %33, %34, %35}, %36, ", "1, 1, 1, 0;");
+    else if (count == 64) BY_TILE(sums, rows + from, columns, 32, 64, "{%32, %33, %34, %35}, %36, ", "0, 1, 1, 0;");
+    if (count == 128 && turned) BY_TILE(sums, rows + from, columns, 64, 128, "{%64, %65, %66, %67}, %68, ", "1, 1, 1, 1;");
+    else if (count == 128 && adds) BY_TILE(sums, rows + from, columns, 64, 128, "{%64, %65, %66, %67}, %68, ", "1, 1, 1, 0;");
+    else if (count == 128) BY_TILE(sums, rows + from, columns, 64, 128, "{%64, %65, %66, %67}, %68, ", "0, 1, 1, 0;");
+}
 #endif
 
 // ---- Where a work-item is ----
@@ -4445,7 +4645,9 @@ typedef struct {
 typedef struct {
     ix rows, columns, depth;
     // For matrix units, the sum's first axis is padded. This is its true extent.
-    ix line, tile_rows, tile_columns;
+    ix line;
+    // Where in the workspace the sides start that are packed for them.
+    ix packed_rows, packed_columns, tile_rows, tile_columns;
     Divisor across, down;
     // The output's axes are 3 of columns, 3 of rows and 2 of the batch.
     Axes axes;
@@ -4522,9 +4724,12 @@ INLINE u8_v fetch_u8(__global const u8 *buffer, Listed at, Reach reach, truth_v 
     if (at.step == 2 && my_is_safe)
         return evens_then_odds_u8(load_u8(buffer, at.first), load_u8(buffer, at.first + (VEC - 1)));
 #endif
-#if UNITS
-    // Here, only aligned lanes have a step.
-    if (at.step == 1 && !any_lane(!mask)) return load_u8(buffer, at.first);
+#if GPU
+    // Here, only aligned lanes that agree on their mask have a step.
+    if (at.step == 1) {
+        const BY_LANE(truth) wanted = {mask};
+        return load_when_u8(wanted.lane[0], buffer, at.first);
+    }
 #endif
     return pick_lanes_u8(buffer, at.all, mask);
 }
@@ -4537,9 +4742,12 @@ INLINE u16_v fetch_u16(__global const u16 *buffer, Listed at, Reach reach, truth
     if (at.step == 2 && my_is_safe)
         return evens_then_odds_u16(load_u16(buffer, at.first), load_u16(buffer, at.first + (VEC - 1)));
 #endif
-#if UNITS
-    // Here, only aligned lanes have a step.
-    if (at.step == 1 && !any_lane(!mask)) return load_u16(buffer, at.first);
+#if GPU
+    // Here, only aligned lanes that agree on their mask have a step.
+    if (at.step == 1) {
+        const BY_LANE(truth) wanted = {mask};
+        return load_when_u16(wanted.lane[0], buffer, at.first);
+    }
 #endif
     return pick_lanes_u16(buffer, at.all, mask);
 }
@@ -4552,9 +4760,12 @@ INLINE u32_v fetch_u32(__global const u32 *buffer, Listed at, Reach reach, truth
     if (at.step == 2 && my_is_safe)
         return evens_then_odds_u32(load_u32(buffer, at.first), load_u32(buffer, at.first + (VEC - 1)));
 #endif
-#if UNITS
-    // Here, only aligned lanes have a step.
-    if (at.step == 1 && !any_lane(!mask)) return load_u32(buffer, at.first);
+#if GPU
+    // Here, only aligned lanes that agree on their mask have a step.
+    if (at.step == 1) {
+        const BY_LANE(truth) wanted = {mask};
+        return load_when_u32(wanted.lane[0], buffer, at.first);
+    }
 #endif
     return pick_lanes_u32(buffer, at.all, mask);
 }
@@ -4567,9 +4778,12 @@ INLINE u64_v fetch_u64(__global const u64 *buffer, Listed at, Reach reach, truth
     if (at.step == 2 && my_is_safe)
         return evens_then_odds_u64(load_u64(buffer, at.first), load_u64(buffer, at.first + (VEC - 1)));
 #endif
-#if UNITS
-    // Here, only aligned lanes have a step.
-    if (at.step == 1 && !any_lane(!mask)) return load_u64(buffer, at.first);
+#if GPU
+    // Here, only aligned lanes that agree on their mask have a step.
+    if (at.step == 1) {
+        const BY_LANE(truth) wanted = {mask};
+        return load_when_u64(wanted.lane[0], buffer, at.first);
+    }
 #endif
     return pick_lanes_u64(buffer, at.all, mask);
 }
@@ -4593,8 +4807,10 @@ INLINE u64_v fetch_u64(__global const u64 *buffer, Listed at, Reach reach, truth
 #define CHUNK_TERMS (UNITS >= BYTE_UNITS ? 16 : 8)
 
 // Where a chunk lies among lines of `width`. They change places, so that the same chunk of eight lines is in different banks.
+// Eight lines lie together in runs of eight chunks, as warp groups need them.
 INLINE i32 chunk_at(i32 line, i32 chunk, i32 width) {
-    return 4 * (line * width + (chunk ^ line * min_i32(width, 8) / 8 % min_i32(width, 8)));
+    if (width < 8) return 4 * (line * width + (chunk ^ line * width / 8 % width));
+    return 4 * ((line & -8) * width + (chunk & -8) * 8 + (line & 7) * 8 + ((chunk ^ line) & 7));
 }
 
 // A slab has a line of CHUNKS for each of its `count` rows; or if it is `turned`, a line for each term. A warp loads 16 rows by

@@ -18,7 +18,7 @@ from opkiln_runtime.abi import WORKSPACE, Call, Launch, Layout, Target
 from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor, fits_32_bits, flag, geometry, is_steady, lead_with,
     place_affines, place_boxes, power_of_two, reach, span, steady_axis, step, sub, tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "befa0ad9", "frames/general.cl": "ee4a7e4d", "frames/general_lanes_returns.cl": "0db10b3d",
+DIGESTS = {"prelude.cl": "838fa0c7", "frames/general.cl": "ee4a7e4d", "frames/general_lanes_returns.cl": "0db10b3d",
     "frames/map_returns.cl": "44674d1e", "frames/short_rows.cl": "316f86bd", "frames/teams.cl": "09f8caad",
     "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_split.cl": "9b702773", "frames/teams_split.cl": "6fe427a3",
     "frames/transpose.cl": "32805ea0"}
@@ -73,6 +73,10 @@ class Stage:
 
     def wants(self, suffix: str, profitable: bool) -> bool:
         return self.call.wants(self.kernel(suffix), profitable)
+
+    def pinned(self, suffix: str, name: str, value: int) -> int:
+        """A kernel's knob on which the workspace depends."""
+        return self.call.knob(self.kernel(suffix), name, value)
 
     def refuse(self, message: str) -> None:
         self.call.refuse(message)
@@ -179,6 +183,8 @@ class Kernel:
     vec: int = 1
     group: int = 1
     team: int = 1
+    # If it takes the workspace as its last buffer: how far it may reach there, in bytes.
+    workspace_end: int = -1
     # Why it cannot run, and why it had better not: the first reason of each kind.
     problem: str | None = None
     doubt: str | None = None
@@ -220,7 +226,7 @@ class Kernel:
         block, stage = self.block, self.block.stage
         own = [flag(name, value) for name, value in block.options.items()]
         flags = (f"-DBUILD_{stage.name}_{self.suffix}=1", *own, *[f"-D{name}={each}" for name, each in options.items()])
-        buffers = (*[buffer.name for buffer in block.buffers], *[WORKSPACE] * (block.parts > 1))
+        buffers = (*[buffer.name for buffer in block.buffers], *[WORKSPACE] * (block.parts > 1 or self.workspace_end >= 0))
         packed = geometry(index_bits, block.scalars, words)
         rest = buffers, block.faults, block.may_fault, tuple(stage.passed_over)
         stage.call.launch(Launch(self.full_name(), self.schedule, flags, groups, self.group, packed, *rest))
@@ -262,7 +268,7 @@ def is_narrow(block: Block) -> bool:
 def launch_with(kernel: Kernel, groups: int, form: Options, options: Options, words: Ints) -> None:
     """`words` are those of the geometry, from the nest to the boxes."""
     block = kernel.block
-    index_bits = kernel.knob("INDEX", 32) if "INDEX" in PINNED or is_narrow(block) else 64
+    index_bits = kernel.knob("INDEX", 32) if "INDEX" in PINNED or (is_narrow(block) and kernel.workspace_end < 1 << 32) else 64
     for buffer in block.buffers:
         words = (*words, *(NO_REACH if buffer.changes else reach_of(buffer)))
     for n in range(len(block.divisors)):

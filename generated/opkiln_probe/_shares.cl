@@ -55,21 +55,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
 #include "frames/short_rows.cl"
 KERNEL(shares_short_rows)(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) y) {
     OPEN_GEOMETRY(g, given);
-    __local f32 staged[STAGED_LENGTH] ALIGNED(32);
+    __local f32 staged[STAGED_LENGTH] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, y, &g->y_at, staged);
 }
 #elif BUILD_shares_split_row
 #include "frames/teams_split.cl"
 KERNEL(shares_split_row)(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.parts);
 }
 #elif BUILD_shares_row
 #include "frames/teams.cl"
 KERNEL(shares_row)(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP] ALIGNED(32);
+    __local u64 scratch[GROUP] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, scratch);
 }
 #endif
@@ -111,14 +111,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
 #include "frames/teams_columns_split.cl"
 KERNEL(shares_split_column)(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, scratch, workspace, g->nest.parts);
 }
 #elif BUILD_shares_column
 #include "frames/teams_columns.cl"
 KERNEL(shares_column)(GIVEN_GEOMETRY given, INPUT(f32) x, OUTPUT(f32) y) {
     OPEN_GEOMETRY(g, given);
-    __local u64 scratch[GROUP * VEC] ALIGNED(32);
+    __local u64 scratch[GROUP * VEC] LOCAL_ALIGNED;
     run(g, (Buffers){x, y}, scratch);
 }
 #endif

@@ -39,6 +39,6 @@ class SharesOp(Op):
     """
 
     definition = define(plan, "probe", "shares(x: f32[M, N] in 0.5..4.0) -> (y: f32[M, N])", ("y",), Parameter("x", "tensor", "f32"),
-        digests={"_shares.cl": "6024dd0d", "specs/probe.op": "ae9e4e44"})
+        digests={"_shares.cl": "bd0c612a", "specs/probe.op": "ae9e4e44"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, **options: Unpack[RunOptions]) -> Any: ...

@@ -31,6 +31,6 @@ class WaveOp(Op):
 
     definition = define(plan, "probe", "wave<T: f32 | f64>(x: T[*S] in 0.5..4.0, gain: T[*S] in 0.5..2.0, shift: i32) -> (y: T[*S])",
         ("y",), Parameter("x", "tensor", "T"), Parameter("gain", "tensor", "T"), Parameter("shift", "scalar", "i32"),
-        types={"T": ("f32", "f64")}, in_place=("gain", "x"), digests={"_wave.cl": "e7f98036", "specs/probe.op": "ae9e4e44"})
+        types={"T": ("f32", "f64")}, in_place=("gain", "x"), digests={"_wave.cl": "638afac8", "specs/probe.op": "ae9e4e44"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, gain: Any, shift: int, **options: Unpack[RunOptions]) -> Any: ...

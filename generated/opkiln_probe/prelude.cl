@@ -93,7 +93,7 @@
 #ifndef COLUMNS
 #define COLUMNS 0
 #endif
-// How many terms of each sum a GPU work-group has in local memory.
+// How many terms of each sum, or how many keys, a GPU work-group has in local memory.
 #ifndef SLAB
 #define SLAB 0
 #endif
@@ -109,7 +109,7 @@
 #ifndef MERGING
 #define MERGING 0
 #endif
-// How a CPU multiplies. 0: in tiles; 1: with vectors along the sum; 2: with vectors along the output.
+// How a kernel multiplies. 0: in tiles; 1: with vectors along the sum, or for a region, by dealing out the keys; 2: along the output.
 #ifndef METHOD
 #define METHOD 0
 #endif
@@ -137,7 +137,7 @@
 #ifndef FLAT
 #define FLAT 0
 #endif
-// How the rows' factors reach local memory. 0: they are computed; 1: copied along the sum; 2: copied along the rows.
+// How the rows' factors reach local memory. 0: computed; 1: copied along the sum; 2: copied along the rows; 3: packed.
 #ifndef ROW_COPY
 #define ROW_COPY 0
 #endif
@@ -157,6 +157,18 @@
 #ifndef ROUNDED
 #define ROUNDED 0
 #endif
+// Whether each four warps multiply together, as Hopper's do: each has 16 rows, and all columns.
+#ifndef WARP_GROUPS
+#define WARP_GROUPS 0
+#endif
+// Whether this launch only computes factors, and packs them in the workspace. 1: the rows'; 2: the columns'; 3: both.
+#ifndef PACKING
+#define PACKING 0
+#endif
+// Whether `exp(x)` may be off by 2 |x| more units in the last place.
+#ifndef ROUGH_EXP
+#define ROUGH_EXP 0
+#endif
 // How many vectors of columns the last two take at a time.
 #ifndef CHAINS
 #define CHAINS 1
@@ -172,6 +184,10 @@
 // An NVIDIA device's compute capability, as 90 for 9.0. It is optional, and goes with -cl-nv-maxrregcount=64.
 #ifndef NVIDIA
 #define NVIDIA 0
+#endif
+// Whether the host builds again from the program's PTX, for sm_90a and without the marks "//sm_90a ".
+#ifndef SM_90A
+#define SM_90A 0
 #endif
 // Whether the device lists cl_intel_subgroups or cl_khr_subgroup_shuffle. Some compilers define those macros regardless.
 #ifndef SHUFFLES
@@ -189,6 +205,7 @@
 #define PTX 0
 #endif
 #define MMA (PTX && NVIDIA >= 80)
+#define WGMMA (MMA && SM_90A && WARP_GROUPS)
 #if GPU && TEAM > 1 && SHUFFLES && defined(cl_intel_subgroups)
 #define SUB_GROUPS 1
 #define SHUFFLE_XOR intel_sub_group_shuffle_xor
@@ -236,6 +253,8 @@
 #define UNROLL_8 _Pragma("unroll 8")
 #define NO_UNROLL _Pragma("unroll 1")
 #define ALIGNED(bytes) __attribute__((aligned(bytes)))
+// Warp groups take the order of a tile's chunks from their addresses.
+#define LOCAL_ALIGNED ALIGNED(WGMMA ? 1024 : 32)
 // Each number that is no index has 8 bytes of a geometry to itself.
 #define SLOT ALIGNED(8)
 #if GPU
@@ -560,6 +579,18 @@ INLINE f32_v scaled_f32_v(f32_v excess, f32_v biased) {
 }
 
 #define EXP(t, a) CAT(exp_, t)(a)
+#if PTX && ROUGH_EXP
+INLINE f32 exp_f32(f32 x) {
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * M_LOG2E_F));
+    return x;
+}
+INLINE f32_v exp_f32_v(f32_v a) {
+    const BY_LANE(f32) a_lanes = {a};
+    BY_LANE(f32) made;
+    UNROLL for (int lane = 0; lane < VEC; lane++) made.lane[lane] = exp_f32(a_lanes.lane[lane]);
+    return made.all;
+}
+#else
 INLINE f32 exp_f32(f32 x) {
 #if TUNED && !GPU
     x = within_f32(x, -176.0f, 89.0f);
@@ -587,6 +618,7 @@ INLINE f32_v exp_f32_v(f32_v x) {
     return exp(x);
 #endif
 }
+#endif
 
 #define COS(t, a) CAT(cos_, t)(a)
 INLINE f32_v cos_f32_v(f32_v x) { return cos(x); }

@@ -89,6 +89,8 @@ class Target(NamedTuple):
     loop_rounds: int = 0
     # Whether its kernels can use NVIDIA's `mma.sync` on 16-bit floats and on bytes.
     matrix_units: bool = False
+    # Whether they can also use Hopper's `wgmma`, and 226 KB of local memory.
+    warp_groups: bool = False
 
 
 class Launch(NamedTuple):

@@ -107,6 +107,7 @@ def unit_depth(terms: Array) -> Array:
 
     A unit aligns a sum and 8 or more products to the largest, and cuts off each, and then their total. A cut costs two
     roundings. After a run of 1,024 terms, the sum joins those of the runs before it, of which there are fewer than 256.
+    Hopper's keep two more bits for 16 products at a time, so that their runs of 4,096 terms lose no more.
     """
     return 2 * terms.clip(0, 1024) + 4 * terms.clip(0, 1024 // 8) + blocked_depth(terms)
 
@@ -116,17 +117,22 @@ def _depth_in_pieces(terms: Array) -> Array:
     return unit_depth(3 * terms)
 
 
+def _rough_in_halves(x: Array) -> Array:
+    return _exponential(x) + 4
+
+
 def for_launches(precision: Precision, launches: Iterable[Launch]) -> Precision:
     """The rules for a call that takes these."""
     for launch in launches:
         if launch.schedule == "units" and precision.sum_depth is not _depth_in_pieces:
             precision = replace(precision, sum_depth=unit_depth)
         if launch.schedule == "one_pass_units":
-            precision = replace(precision, sum_depth=_depth_in_pieces)
-        if launch.schedule == "one_pass_units" and "-DUNITS=1" in launch.options:
             # Two f16s hold 21 bits of a weight that is scaled by 2^15, and each may lose 2^-25 of that.
-            exponentials = {name: ELEMENTWISE[name].ulp + 4 for name in ("exp", "exp2")}
-            precision = replace(precision, ulp={**precision.ulp, **exponentials}, least_weight=2.0**-39)
+            in_halves = "-DUNITS=1" in launch.options and "-DROUNDED=1" not in launch.options
+            rough = _rough_in_halves if in_halves else _exponential
+            exponentials = {"exp": rough, "exp2": ELEMENTWISE["exp2"].ulp + 4 * in_halves}
+            precision = replace(precision, sum_depth=_depth_in_pieces, ulp={**precision.ulp, **exponentials})
+            precision = replace(precision, least_weight=2.0**-39) if in_halves else precision
         if any(each.startswith("-DROUNDED=") for each in launch.options):
             precision = replace(precision, recasts=True)
     return precision

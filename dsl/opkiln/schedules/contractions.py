@@ -1,8 +1,8 @@
 """The contraction schedule: a sum of products as a batch of matrix products, a tile of the result at a time.
 
 The host sorts the axes by which factor moves along them: one's are the rows, the other's the columns, and those
-of both the batch. Each kind, and the sum's own, is then counted through by one flat number. A CPU
-has two more methods, for matrices that are too narrow for tiles; `templates/tile/frames/contraction_narrow` has those.
+of both the batch. Each kind, and the sum's own, is then counted through by one flat number. Both
+forms have two more methods, for matrices that are too narrow for tiles.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ from dataclasses import replace
 from functools import reduce
 
 from opkiln.host import functions
-from opkiln.host.descriptions import Shared, invoke, label
-from opkiln.host.intrinsics import intrinsic, item_size
+from opkiln.host.descriptions import Member, Shared, invoke, label
+from opkiln.host.intrinsics import intrinsic, item_size, strides
 from opkiln.host.statements import Guard
 from opkiln.ir import build
 from opkiln.ir.build import ZERO
@@ -20,10 +20,10 @@ from opkiln.ir.expressions import Expr, Index, integer, walk
 from opkiln.ir.types import INT, Scalar, Type
 from opkiln.passes.analysis.cost import is_static
 from opkiln.schedules.abilities import Knobs
-from opkiln.schedules.description import Description, truth
+from opkiln.schedules.description import Description, stage_record, truth
 from opkiln.schedules.limits import product_fits
 from opkiln.schedules.lowering.factors import SIDES
-from opkiln.schedules.lowering.nodes import Access, Affine, Given, Position
+from opkiln.schedules.lowering.nodes import Access, Given, Position
 from opkiln.schedules.lowering.products import Product
 from opkiln.schedules.lowering.spans import Spans
 from opkiln.schedules.lowering.units import unit_kind
@@ -35,12 +35,15 @@ from opkiln.schedules.stage import Kernel, Lowering, Routine, Stage
 from opkiln.schedules.vectors import CPU_WIDTHS, TILE_GROUP
 
 _ON_CPU = {"METHOD": (0, 1, 2), "ROWS": (1, 2, 3, 4, 6, 8, 12), "COLUMNS": (8, 16, 32), "CHAINS": (1, 2, 4)}
+_GPU_TILES = {"SWAP": (0, 1), **TILE_GROUP, "ROWS": (32, 64, 128), "COLUMNS": (32, 64, 128), "SLAB": (8, 16, 32)}
 _KNOBS: Knobs = {
     "cpu": {"SWAP": (0, 1), "VEC": CPU_WIDTHS, **_ON_CPU, "PATCH": (0, 1), "PANEL": (24, 120, 264)},
-    "gpu": {"SWAP": (0, 1), **TILE_GROUP, "ROWS": (32, 64, 128), "COLUMNS": (32, 64, 128), "SLAB": (8, 16, 32)},
+    "gpu": {"METHOD": (0, 1, 2), **_GPU_TILES, "CHAINS": (1, 2, 4, 8)},
 }
-_UNIT_TILES = {"ROWS": (16, 32, 64, 128), "COLUMNS": (64, 128), "CHUNKS": (4, 8), "STAGES": (2, 3, 4)}
-_UNIT_KNOBS: Knobs = {"gpu": {"SWAP": (0, 1), "COPIES": (0, 1), **_UNIT_TILES}}
+_UNIT_TILES = {"ROWS": (16, 32, 64, 128), "COLUMNS": (64, 128, 256), "CHUNKS": (4, 8), "STAGES": (2, 3, 4, 5, 6)}
+_UNIT_KNOBS: Knobs = {
+    "gpu": {"SWAP": (0, 1), "COPIES": (0, 1), "PACKS": (0, 1, 2, 3), "WARP_GROUPS": (0, 1), **_UNIT_TILES}
+}
 
 
 def schedule(stage: Stage) -> list[Description]:
@@ -61,11 +64,14 @@ def _described(stage: Stage, product: Product, prefix: str) -> Description:
     sides = []
     for side, name in enumerate(SIDES):
         owners |= dict.fromkeys(affines := product.affines(side), name.upper())
-        read, more = block.affine(_main_read(product, side)), integer(len(product.factors[side]) - 1)
-        sides.append(invoke("Factor", build.join(*map(block.affine, affines)), read, more=more))
+        read, more = _main_read(product, side), integer(len(product.factors[side]) - 1)
+        listed = build.join(*map(block.affine, affines))
+        grains = build.pack(*product.grains(side)) if product.bounds(side) else build.EMPTY
+        own = listed, block.affine(read.affine), item_size(read.type)
+        sides.append(invoke("Factor", *own, more=more, grains=grains))
     knobs, pinned = _KNOBS, stage.abilities.pinned
     if "ROWS" in pinned:
-        knobs = {"gpu": {**_KNOBS["gpu"], "GROUP": (functions.built_in().constant("PINNED_TILE_GROUP"),)}}
+        knobs = {"gpu": {**_GPU_TILES, "GROUP": (functions.built_in().constant("PINNED_TILE_GROUP"),)}}
     if stage.abilities.counts_rounds:
         block.guards.append(Guard(product_fits(product, pinned["SLAB"]), "a work-item would loop too often"))
     sums = invoke(
@@ -78,8 +84,8 @@ def _described(stage: Stage, product: Product, prefix: str) -> Description:
         share=integer(share(product) * bool(product.steps)),
     )
     sums = label(f"{prefix}sums", sums, always=False)
-    if product.unit_type and not prefix and "ROWS" not in pinned:
-        _offer_units(block, routine, product, product.unit_type, sums)
+    if not prefix and (type_ := _unit_type(stage)):
+        _offer_units(block, routine, product, type_, sums)
     purpose = "A sum of products, a tile at a time, from copies of its factors that lie close at hand."
     block.offer(
         Kernel(stage.name(suffix), "contraction", purpose, routine, knobs),
@@ -92,14 +98,37 @@ def _described(stage: Stage, product: Product, prefix: str) -> Description:
     return block
 
 
-def _offer_units(block: Description, routine: Routine, product: Product, type_: Type, sums: Expr) -> None:
-    sides = []
+def _unit_type(stage: Stage) -> Type | None:
+    return stage.products[-1].unit_type if stage.products and "ROWS" not in stage.abilities.pinned else None
+
+
+def _read_bytes(product: Product, side: int) -> Expr:
+    sizes = dict.fromkeys(each.item for each in product.reads(side)) or [ZERO]
+    return reduce(lambda a, b: build.select(build.apply("eq", a, b), a, ZERO), sizes)
+
+
+def packing(stage: Stage) -> Expr | None:
+    """The planner's `Packing`, if matrix units may serve the stage. The workspace is sized before any `repeat` runs."""
+    if stage.in_repeat or stage.region or not (type_ := _unit_type(stage)) or stage.abilities.only_form == "cpu":
+        return None
+    product, sides = stage.products[-1], []
+    extent = build.join(*(index.extent for index in (*product.outer, *product.summed)))
     for side in (0, 1):
-        reads = product.reads(side)
-        size = reduce(
-            lambda a, b: build.select(build.apply("eq", a, b), a, ZERO),
-            dict.fromkeys(each.item for each in reads) or [ZERO],
-        )
+        tensors = dict.fromkeys(node.tensor for node in product.nodes(side) if isinstance(node, Access))
+        dense = {strides(each): intrinsic("row_major", each.shape) for each in tensors}
+        steps = build.substitute(_main_read(product, side).affine.steps, dense)
+        elements = reduce(build.add, (build.apply("size", each.shape) for each in tensors))
+        more = integer(len(product.factors[side]) - 1)
+        sides.append(invoke("Shaped", steps, elements, read_bytes=_read_bytes(product, side), more=more))
+    rank = build.rank(build.join(*(index.extent for index in product.summed)))
+    kind = label(f"{stage.prefix}_unit_kind", unit_kind(type_))
+    return label(f"{stage.prefix}_packing", invoke("packing", stage_record(stage), kind, extent, rank, *sides))
+
+
+def _offer_units(block: Description, routine: Routine, product: Product, type_: Type, sums: Expr) -> None:
+    stage, sides = block.stage, []
+    for side in (0, 1):
+        reads, size = product.reads(side), _read_bytes(product, side)
         span = product.ranges[side] if Scalar.I8 in type_.scalars else build.EMPTY
         affines = build.join(*(block.affine(each.access.affine) for each in reads))
         sides.append(invoke("Short", span=span, reads=affines, read_bytes=size))
@@ -108,8 +137,9 @@ def _offer_units(block: Description, routine: Routine, product: Product, type_: 
         Kernel(block.stage.name("units"), "units", purpose, routine, _UNIT_KNOBS),
         "units",
         sums,
-        label("unit_kind", unit_kind(type_)),
+        label(f"{stage.prefix}_unit_kind", unit_kind(type_)),
         *sides,
+        *((Member(INT, stage.packing[0], "rooms"), stage.packing[1]) if stage.packing else ()),
     )
 
 
@@ -154,7 +184,7 @@ def _spans(product: Product) -> list[Expr]:
     return found + Spans(build.join(*outer)).computed_in(*product.epilogue.roots)
 
 
-def _main_read(product: Product, side: int) -> Affine:
+def _main_read(product: Product, side: int) -> Access:
     """The read whose strides matter most: that which can move along the most axes."""
-    affines = [node.affine for node in product.nodes(side) if isinstance(node, Access)]
-    return max(affines, key=lambda affine: sum(step is not ZERO for step in build.items(affine.steps)))
+    reads = [node for node in product.nodes(side) if isinstance(node, Access)]
+    return max(reads, key=lambda read: sum(step is not ZERO for step in build.items(read.affine.steps)))

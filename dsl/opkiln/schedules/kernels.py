@@ -236,7 +236,8 @@ class _Entry:
         listed = [records.affine(affine) for side in (0, 1) for affine in product.affines(side)]
         self._opening.append(Let(affines, build.make(frame.record("Affines"), listed)))
         if schedule == "units":
-            return self._calling(frame, affines, self._local("tiles", fixed(Scalar.U32), frame.value("TILES_LENGTH")))
+            staged = self._local("tiles", fixed(Scalar.U32), frame.value("TILES_LENGTH"))
+            return self._calling(frame, affines, staged, Variable("workspace", Buffer(_SLOT)))
         tiles = (
             self._local(f"{side}_tile", self._types["Sum"], frame.value(f"{side.upper()}_LENGTH")) for side in SIDES
         )
@@ -259,7 +260,8 @@ class _Entry:
         local = [self._local(name, of_spec(type_), frame.value(length)) for name, type_, length in kernel.local]
         operands = [*map(self._operand, kernel.operands), *local]
         if kernel.has_workspace:
-            return self._calling(frame, *operands, Variable("workspace", Buffer(_SLOT)), SPLIT=int(kernel.may_split))
+            splits = int(kernel.may_split) if kernel.always_splits else None
+            return self._calling(frame, *operands, Variable("workspace", Buffer(_SLOT)), SPLIT=splits)
         return self._calling(frame, *operands, *[Literal(Buffer(_SLOT), 0)] * kernel.may_split)
 
     def _operand(self, operand: Field | Affine | Tensor | bool) -> Expr:
@@ -277,7 +279,7 @@ class _Entry:
         self._opening.append(Let(Variable(name, Array(Value(item), length, "local"), mutable=True)))
         return self._opening[-1].variable
 
-    def _calling(self, frame: Module, *operands: Expr, **fixed_options: int) -> Kernel:
+    def _calling(self, frame: Module, *operands: Expr, **fixed_options: int | None) -> Kernel:
         records, buffers = self._records, list(self._buffers.values())
         named = {
             name: type_
@@ -298,7 +300,8 @@ class _Entry:
         entry = Function(
             self._kernel.name, "part", parameters, None, (*self._opening, Do(call)), comments=(self._kernel.purpose,)
         )
-        options = {"SPLIT": 0, "STAGED": 0, **fixed_options}
+        given = {"SPLIT": 0, "STAGED": 0, **fixed_options}
+        options = {name: value for name, value in given.items() if value is not None}
         names = (WORKSPACE if each.role == "temp" else each.name for each in records.geometry.buffers)
         tensors = dict(zip(buffers, names, strict=False)) | dict.fromkeys(extra, WORKSPACE)
         return Kernel(

@@ -9,12 +9,12 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import reduce
 
-from opkiln.host.descriptions import invoke, label
+from opkiln.host.descriptions import Member, invoke, label
 from opkiln.host.intrinsics import item_size
 from opkiln.host.statements import Guard
 from opkiln.ir import build
-from opkiln.ir.expressions import TRUE, Expr, Load, integer, walk
-from opkiln.ir.types import F32
+from opkiln.ir.expressions import Expr, Load, walk
+from opkiln.ir.types import F32, INT
 from opkiln.passes.analysis.one_pass import OnePass
 from opkiln.schedules.abilities import Knobs
 from opkiln.schedules.description import Description, stage_record
@@ -29,9 +29,10 @@ from opkiln.schedules.stage import Framed, Lowering, Routine, Stage
 
 _KNOBS: Knobs = {
     "cpu": {"VEC": (4, 8, 16), "ROWS": (4, 6), "COLUMNS": (128, 256), "PANEL": (12, 144)},
-    "gpu": {"GROUP": (64, 128), "ROWS": (1, 4, 8), "COLUMNS": (64, 128)},
+    "gpu": {"METHOD": (0, 1), "GROUP": (64, 128), "ROWS": (1, 2, 4, 8), "COLUMNS": (64, 128), "COPIES": (0, 1)},
 }
-_UNIT_KNOBS: Knobs = {"gpu": {"ROWS": (2, 4), "COLUMNS": (64, 128), "CHUNKS": (8, 16), "COPIES": (0, 1)}}
+_UNIT_TILES = {"GROUP": (128, 256), "ROWS": (2, 4), "COLUMNS": (64, 128), "CHUNKS": (8, 16), "SLAB": (32, 64, 128)}
+_UNIT_KNOBS: Knobs = {"gpu": {"WARP_GROUPS": (0, 1), "COPIES": (0, 1), **_UNIT_TILES}}
 # Each hook's parameters, of which those with a star have lanes; and what it does.
 _HOOKS = {
     "depth_of": ("", "How many terms a score's sum has."),
@@ -42,11 +43,11 @@ _HOOKS = {
     "left_at": ("p *inner live", "The row's operand in the terms of its scores."),
     "right_at": ("p key *inner live", "The key's operand."),
     "add_term": ("*sum *left *right", "A score's sum with one more term."),
-    "counts_at": ("p *key live", "Whether these keys are among the row's terms."),
-    "score_at": ("p *key live *dot", "Their scores, from their sums."),
+    "counts_at": ("p *key live inside", "Whether these keys are among its terms. If `inside`, they are between those."),
+    "score_at": ("p *key live inside *dot", "Their scores, from their sums."),
     "weight_of": ("*gap", "The weight of a score that lies so far from the row's largest."),
     "value_at": ("p key *column live", "What a key's weight multiplies."),
-    "right_address": ("p key inner", "Where the key's operand lies, if matrix units can take it as it is."),
+    "right_address": ("p key inner", "Where the key's operand lies, if it is an element as it stands."),
     "value_address": ("p key column", "The same for its value."),
     "fault_of": ("p top total", "The number of the row's read that fails, or 0."),
     "compute": ("p *column live *weighted top total fault", "Writes the row's results in `live` columns."),
@@ -109,26 +110,26 @@ def schedule(stage: Stage, found: OnePass) -> Description:
         ),
         may_split=True,
     )
-    if stage.split:
-        name, purpose = "split_one_pass", "Few rows against many keys, which are cut into parts."
-        in_parts = replace(whole_keys, name=stage.name(name), schedule=name, purpose=purpose, has_workspace=True)
-        block.offer(in_parts, name, keys, *stage.split)
+    lines = [label(f"{each}_lines", _lines(block, parts.lines.get(each))) for each in ("right", "value")]
     if parts.unit_type is not F32:
         name, purpose = "one_pass_units", "The same on matrix units, for factors of 16 bits."
         on_units = replace(whole_keys, name=stage.name(name), schedule=name, purpose=purpose, knobs=_UNIT_KNOBS)
-        lines = (_line(block, parts.lines.get(each)) for each in ("right", "value"))
-        block.offer(on_units, name, keys, label("unit_kind", unit_kind(parts.unit_type)), *lines)
-    block.offer(whole_keys, "one_pass", keys)
+        room = (Member(INT, stage.split[0], "most_parts"), stage.split[1]) if stage.split else ()
+        kind = label("unit_kind", unit_kind(parts.unit_type))
+        block.offer(replace(on_units, has_workspace=True, always_splits=False), name, keys, *lines, kind, *room)
+    if stage.split:
+        name, purpose = "split_one_pass", "Few rows against many keys, which are cut into parts."
+        in_parts = replace(whole_keys, name=stage.name(name), schedule=name, purpose=purpose, has_workspace=True)
+        block.offer(in_parts, name, keys, *lines, *stage.split)
+    block.offer(whole_keys, "one_pass", keys, *lines)
     return block
 
 
-def _line(block: Description, read: Read | None) -> Expr:
-    """The planner's `Access`."""
+def _lines(block: Description, read: Read | None) -> Expr:
+    """The planner's `Lines`."""
     if read is None:
-        return invoke("Access", build.EMPTY, unused=TRUE)
-    factors = build.join(*map(to_host, read.access.factors))
-    unused = build.apply("ne", read.item, integer(2))
-    return invoke("Access", block.affine(read.access.affine), factors=factors, unused=unused)
+        return invoke("Lines")
+    return invoke("Lines", read.item, block.affine(read.access.affine), build.join(*map(to_host, read.access.factors)))
 
 
 def _hook(name: str, parts: Parts) -> Hook:

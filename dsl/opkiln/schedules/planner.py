@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 
 from opkiln.host import statements as host_ir
 from opkiln.host.descriptions import Member, label
@@ -105,10 +105,12 @@ class _Planner:
             in_use = TRUE if self._depends_on_counter(*conditions) else build.any_of(conditions)
             size = build.mul(build.apply("max", build.apply("size", tensor.shape), ZERO), item_size(tensor.type))
             sizes.append(build.select(build.all_of([in_use, self._recurrences.in_memory(tensor)]), size, ZERO))
-        splits = {number: split for number, stage in enumerate(self._stages) if (split := _split(stage))}
-        for number, split in splits.items():
+        records = {n: (_split(stage), _packing(stage)) for n, stage in enumerate(self._stages)}
+        splits = {number: both for number, both in records.items() if any(both)}
+        for number, both in splits.items():
             when = TRUE if self._depends_on_counter(self._blocks[number].when) else self._blocks[number].when
-            sizes.append(build.select(when, Member(INT, split, "workspace_bytes"), ZERO))
+            needs: list[Expr] = [Member(INT, each, "workspace_bytes") for each in both if each]
+            sizes.append(build.select(when, reduce(partial(build.apply, "max"), needs), ZERO))
         if not sizes:
             return []
         spans = [*self._lifetimes.values(), *((number, number) for number in splits)]
@@ -116,8 +118,9 @@ class _Planner:
         offsets = label("offsets", intrinsic("pack_temps", build.pack(*sizes), first, last))
         places = iter(build.apply("element", offsets, integer(number)) for number in range(len(sizes) + 1))
         temps = [host_ir.Place(tensor, tensor.shape, next(places)) for tensor in self._lifetimes]
-        for number, split in splits.items():
-            self._stages[number].split = split, next(places)
+        for number, (split, packing) in splits.items():
+            stage, place = self._stages[number], next(places)
+            stage.split, stage.packing = (split, place) if split else None, (packing, place) if packing else None
         return [*temps, host_ir.Reserve(next(places))]
 
     def _depends_on_counter(self, *values: Expr) -> bool:
@@ -141,6 +144,10 @@ def _split(stage: Stage) -> Expr | None:
     if isinstance(stage, Collective):
         return stage.workspace()
     return one_pass.split(stage, stage.region) if stage.region else teams.split(stage)
+
+
+def _packing(stage: Stage) -> Expr | None:
+    return None if isinstance(stage, Collective) else contractions.packing(stage)
 
 
 def _offers(stage: Stage) -> list[Description]:

@@ -128,6 +128,8 @@ class Framed(Kernel):
     has_workspace: bool = False
     # Whether the frame also serves kernels that have none, and asks SPLIT which this is.
     may_split: bool = False
+    # Otherwise, its planner sets SPLIT.
+    always_splits: bool = True
 
 
 @dataclass
@@ -146,6 +148,8 @@ class Stage:
     kernels: list[Kernel] = field(default_factory=list)
     # The planner's `Split`, and where in the workspace a split kernel may leave its partial results.
     split: tuple[Expr, Expr] | None = None
+    # The same for its `Packing`. No call needs both, so they share their bytes.
+    packing: tuple[Expr, Expr] | None = None
 
     @cached_property
     def region(self) -> OnePass | None:

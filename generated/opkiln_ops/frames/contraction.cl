@@ -5,6 +5,8 @@
 #define COLUMN_AFFINES (SWAP ? LEFT_AFFINES : RIGHT_AFFINES)
 #define ROW_FACTORS (SWAP ? RIGHT_FACTORS : LEFT_FACTORS)
 #define COLUMN_FACTORS (SWAP ? LEFT_FACTORS : RIGHT_FACTORS)
+#define ROW_VALUES (SWAP ? RIGHT_VALUES : LEFT_VALUES)
+#define COLUMN_VALUES (SWAP ? LEFT_VALUES : RIGHT_VALUES)
 // A run has fewer steps if each adds several terms, or takes several factors from a side.
 #define STEPS_A_RUN (RUN >= 16 * SHARE ? RUN / SHARE / 16 * 16 : 16)
 // A smaller panel leaves room for a third digit. The digits then carry sooner, so that all add as often as two would.
@@ -28,6 +30,9 @@
 #define MOST_COLUMNS 256
 #define LANE_RUN ((LEVEL_SIZE > 8 ? 128 : 8) / SHARE)
 #define PATCH_LENGTH (PANEL * PATCH_BYTES / ((int)sizeof(Sum) * COLUMN_FACTORS))
+#define STAGED_ROWS (ROW_FACTORS * SLAB * (METHOD == 1 ? ROWS : COLUMNS))
+// Room for a team's partial sums, or for the parts that the terms have in the columns' affines.
+#define SCRATCH ((METHOD == 1 ? GROUP : SLAB * COLUMN_AFFINES) * 2)
 // A GPU's group is DOWN by ABREAST work-items, each with OWN_ROWS by OWN_COLUMNS sums.
 #define ABREAST 16
 #define DOWN (GROUP / ABREAST)
@@ -42,14 +47,14 @@
 // There are two slabs, so that one can be filled while the other is read.
 #define LEFT_SLABS (2 * SLAB * LEFT_LINE)
 // Each factor has its own. In the end they hold the sums.
-#define LEFT_LENGTH (GPU ? (LEFT_FACTORS > SUMS ? LEFT_FACTORS : SUMS) * LEFT_SLABS : 1)
+#define LEFT_LENGTH (GPU && METHOD == 0 ? (LEFT_FACTORS > SUMS ? LEFT_FACTORS : SUMS) * LEFT_SLABS : GPU ? STAGED_ROWS : 1)
 #define RIGHT_SIZE (!SWAP ? COLUMNS : ROWS)
 // A line of local memory holds the factor for one term. The padding spreads a row's terms over the banks.
 #define RIGHT_LINE (RIGHT_SIZE + 4)
 // There are two slabs, so that one can be filled while the other is read.
 #define RIGHT_SLABS (2 * SLAB * RIGHT_LINE)
 // Each factor has its own. In the end they hold the sums.
-#define RIGHT_LENGTH (GPU ? (RIGHT_FACTORS > SUMS ? RIGHT_FACTORS : SUMS) * RIGHT_SLABS : 1)
+#define RIGHT_LENGTH (GPU && METHOD == 0 ? (RIGHT_FACTORS > SUMS ? RIGHT_FACTORS : SUMS) * RIGHT_SLABS : GPU ? SCRATCH : 1)
 
 // A work-item's `own` rows or columns come in bunches of up to four neighbours. This is where the nth lies.
 INLINE i32 nth(i32 n, i32 place, i32 places, i32 own) {
@@ -67,7 +72,7 @@ INLINE void load_own(Sum *to, i32 at, __local Sum *tile, i32 line, i32 place, i3
 
 // Both factors go through local memory, a slab of terms at a time.
 INLINE void multiply_in_tiles(const Geometry *g, Buffers data, const Affines *affines, __local Sum *left_tile, __local Sum *right_tile) {
-#if GPU
+#if GPU && METHOD == 0
     const ix column_tiles = divide(group_number(), g->nest.across);
     const ix batch = divide(column_tiles, g->nest.down);
     const ix left = left_over(group_number(), g->nest.across, column_tiles) * COLUMNS;
@@ -200,12 +205,221 @@ INLINE void multiply_in_tiles(const Geometry *g, Buffers data, const Affines *af
 #endif
 }
 
+// How far each affine moves along the first axis of the sum, or of the output.
+INLINE void column_steps(const Affines *affines, ix *step, truth of_terms) {
+    ix origin[COLUMN_AFFINES] ALIGNED(128);
+#if SWAP
+    note_left(affines, origin, 1, 0, of_terms, (Point){{0, 0, 0, 0, 0, 0, 0, 0}});
+#else
+    note_right(affines, origin, 1, 0, of_terms, (Point){{0, 0, 0, 0, 0, 0, 0, 0}});
+#endif
+#if SWAP
+    note_left(affines, step, 1, 0, of_terms, (Point){{1, 0, 0, 1, 0, 0, 0, 0}});
+#else
+    note_right(affines, step, 1, 0, of_terms, (Point){{1, 0, 0, 1, 0, 0, 0, 0}});
+#endif
+    UNROLL for (i32 a = 0; a < COLUMN_AFFINES; a++)
+        step[a] = ((STEPS >> 2 * a) & 3) == 3 ? step[a] - origin[a] : (STEPS >> 2 * a) & 3;
+}
+
 INLINE void note_column(const Geometry *g, const Affines *affines, ix *lists, i32 apart, i32 n, truth of_terms, ix own, ix term, ix batch,
     truth upper) {
 #if SWAP
     note_left(affines, lists, apart, n, of_terms, side_point(&g->nest.left.axes, own, term, batch, upper));
 #else
     note_right(affines, lists, apart, n, of_terms, side_point(&g->nest.right.axes, own, term, batch, upper));
+#endif
+}
+
+INLINE void note_row(const Geometry *g, const Affines *affines, ix *lists, i32 apart, i32 n, truth of_terms, ix own, ix term, ix batch,
+    truth upper) {
+#if SWAP
+    note_right(affines, lists, apart, n, of_terms, side_point(&g->nest.right.axes, own, term, batch, upper));
+#else
+    note_left(affines, lists, apart, n, of_terms, side_point(&g->nest.left.axes, own, term, batch, upper));
+#endif
+}
+
+// The factors of one row, for one term.
+INLINE void one_row(const Geometry *g, Buffers data, const Affines *affines, ix row, ix term, ix batch, Sum *to) {
+    ix places[ROW_AFFINES] ALIGNED(128);
+    note_row(g, affines, places, 1, 0, false, row, 0, batch, false);
+#if SWAP
+    one_right(g, data, affines, places, 1, 0, side_point(&g->nest.right.axes, 0, term, 0, false), to);
+#else
+    one_left(g, data, affines, places, 1, 0, side_point(&g->nest.left.axes, 0, term, 0, false), to);
+#endif
+}
+
+INLINE void many_column(const Geometry *g, Buffers data, ix_v *own, ix *facts, ix *shared, LANES(Sum) *to) {
+#if SWAP
+    many_left(g, data, own, facts, shared, to);
+#else
+    many_right(g, data, own, facts, shared, to);
+#endif
+}
+
+// The factors for a vector that starts `along` steps past entry n of the `places`, and entry `term` of the `terms`.
+INLINE void column_vector(const Geometry *g, Buffers data, ix *step, ix along, ix *places, i32 n, ix *terms, i32 term, LANES(Sum) *to) {
+    ix_v own[COLUMN_AFFINES];
+    ix facts[COLUMN_AFFINES * FACTS] ALIGNED(128);
+    ix shared[COLUMN_AFFINES] ALIGNED(128);
+    UNROLL for (i32 a = 0; a < COLUMN_AFFINES; a++) {
+        const ix first = places[n * COLUMN_AFFINES + a] + along * step[a];
+        own[a] = first + CAST(ix_v, lane_numbers()) * step[a];
+        facts[a * FACTS] = first;
+        facts[a * FACTS + 1] = !GPU ? step[a] : ((STEPS >> 2 * a) & 3) == 1 && (STEPS & COLUMN_VALUES) == 0 ? 1 : -1;
+        facts[a * FACTS + 2] = first + MIN(ix, (VEC - 1) * step[a], 0);
+        facts[a * FACTS + 3] = first + MAX(ix, (VEC - 1) * step[a], 0);
+        shared[a] = terms[(i64)term * COLUMN_AFFINES + a];
+    }
+    many_column(g, data, own, facts, shared, to);
+}
+
+// A team takes CHAINS columns, with vectors along the sum, whose first axis is a whole number of them.
+INLINE void multiply_in_teams(const Geometry *g, Buffers data, const Affines *affines, __local Sum *staged, __local Sum *scratch) {
+#if GPU && METHOD == 1
+    const ix column_tiles = divide(group_number(), g->nest.across);
+    const ix batch = divide(column_tiles, g->nest.down);
+    const ix left = left_over(group_number(), g->nest.across, column_tiles) * (GROUP / TEAM * CHAINS);
+    const ix top = left_over(column_tiles, g->nest.down, batch) * ROWS;
+    const i32 item = neighbour_number();
+    const i32 member = item % TEAM;
+    const ix own = left + item / TEAM * CHAINS;
+    ix step[COLUMN_AFFINES] ALIGNED(128);
+    column_steps(affines, step, true);
+    ix columns[CHAINS * COLUMN_AFFINES] ALIGNED(128);
+    UNROLL for (i32 j = 0; j < CHAINS; j++)
+        note_column(g, affines, columns, 1, j * COLUMN_AFFINES, false, MIN(ix, own + j, g->nest.columns - 1), 0, batch, false);
+    Sum tile[SUMS * ROWS * CHAINS];
+    UNROLL for (i32 n = 0; n < SUMS * ROWS * CHAINS; n++) tile[n] = (Sum)0;
+    NO_UNROLL for (ix first = 0; first < g->nest.depth; first += SLAB) {
+        barrier(CLK_LOCAL_MEM_FENCE);
+        // Neighbouring members find their fours of terms side by side.
+        UNROLL_4 for (i32 term = item; term < SLAB; term += GROUP) {
+            UNROLL for (i32 i = 0; i < ROWS; i++) {
+                Sum found[ROW_FACTORS] ALIGNED(128);
+                one_row(g, data, affines, MIN(ix, top + i, g->nest.rows - 1), MIN(ix, first + term, g->nest.depth - 1), batch, found);
+                UNROLL for (i32 f = 0; f < ROW_FACTORS; f++)
+                    staged[(i * ROW_FACTORS + f) * SLAB + term % VEC / 4 * (SLAB / VEC * 4) + term / VEC * 4 + term % 4] = found[f];
+            }
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+        Sum so_far[SUMS * ROWS * CHAINS];
+        UNROLL for (i32 n = 0; n < SUMS * ROWS * CHAINS; n++) so_far[n] = (Sum)0;
+        UNROLL for (i32 turn = 0; turn < SLAB / (TEAM * VEC); turn++) {
+            const i32 vector = turn * TEAM + member;
+            ix terms[COLUMN_AFFINES] ALIGNED(128);
+            note_column(g, affines, terms, 1, 0, true, 0, MIN(ix, first + vector * VEC, g->nest.depth - VEC), 0, false);
+            Sum values[CHAINS * COLUMN_FACTORS * VEC] ALIGNED(128);
+            UNROLL for (i32 j = 0; j < CHAINS; j++) {
+                LANES(Sum) found[COLUMN_FACTORS];
+                column_vector(g, data, step, 0, columns, j, terms, 0, found);
+                UNROLL for (i32 n = 0; n < COLUMN_FACTORS * VEC; n++) {
+                    const BY_LANE(Sum) factor = {found[n / VEC]};
+                    values[j * COLUMN_FACTORS * VEC + n] = factor.lane[n % VEC];
+                }
+            }
+            Sum next[SUMS * ROWS * CHAINS] ALIGNED(128);
+            UNROLL for (i32 n = 0; n < SUMS * ROWS * CHAINS; n++) next[n] = so_far[n];
+            UNROLL for (i32 four = 0; four < VEC / 4; four++) {
+                Sum rows[ROWS * ROW_FACTORS * 4] ALIGNED(128);
+                UNROLL for (i32 n = 0; n < ROWS * ROW_FACTORS; n++)
+                    COPY_4(Sum, rows, n * 4, staged, n * SLAB + (four * (SLAB / VEC) + vector) * 4);
+                UNROLL for (i32 n = 0; n < 4 * ROWS * CHAINS; n++) {
+                    const i32 i = n / CHAINS % ROWS;
+                    const i32 lane = n / (ROWS * CHAINS);
+                    step_one(g, data, next, n % (ROWS * CHAINS), ROWS * CHAINS, rows, i * ROW_FACTORS * 4 + lane, 4, values,
+                        n % CHAINS * COLUMN_FACTORS * VEC + four * 4 + lane, VEC);
+                }
+            }
+            UNROLL for (i32 n = 0; n < SUMS * ROWS * CHAINS; n++)
+                so_far[n] = EITHER(Sum, first + vector * VEC < g->nest.depth, next[n], so_far[n]);
+        }
+        UNROLL for (i32 n = 0; n < SUMS * ROWS * CHAINS; n++) tile[n] += so_far[n];
+    }
+    const Team team = {.member = member, .active = true, .scratch = (__local u64 *)scratch, .first = item - member, .stride = 1};
+    LANES(Sum) totals[SUMS];
+    UNROLL for (i32 n = 0; n < SUMS * ROWS * CHAINS; n++) {
+        Sum total = tile[n];
+        ACROSS_NEIGHBOURS_SUM(Sum, team, n, total);
+        totals[n / (ROWS * CHAINS)] = n % (ROWS * CHAINS) == 0 || n % (ROWS * CHAINS) == member ? (LANES(Sum))total
+            : totals[n / (ROWS * CHAINS)];
+    }
+    if (member < ROWS * CHAINS && top + member / CHAINS < g->nest.rows && own + member % CHAINS < g->nest.columns)
+        finish(g, data, unravel(&g->nest.axes, own + member % CHAINS, top + member / CHAINS, batch), 1, totals, 0, 1);
+#endif
+}
+
+// Short sums side by side. A work-item has a vector along axis 0 of the output, at CHAINS places along axis 1. The rows' side
+// does not move along axes 1 and 2, which make the rows here.
+INLINE void multiply_side_by_side(const Geometry *g, Buffers data, const Affines *affines, __local Sum *staged, __local Sum *scratch) {
+#if GPU && METHOD == 2
+    const ix column_tiles = divide(group_number(), g->nest.across);
+    const ix batch = divide(column_tiles, g->nest.down);
+    const ix left = left_over(group_number(), g->nest.across, column_tiles) * COLUMNS;
+    const ix top = left_over(column_tiles, g->nest.down, batch) * (GROUP * VEC / COLUMNS);
+    const i32 item = item_number();
+    const i32 count = (i32)g->nest.depth;
+    __local ix *terms = (__local ix *)scratch;
+    for (i32 n = item; n < count * COLUMNS; n += GROUP) {
+        Sum found[ROW_FACTORS] ALIGNED(128);
+        one_row(g, data, affines, MIN(ix, left + n % COLUMNS, g->nest.columns - 1), n / COLUMNS, batch, found);
+        UNROLL for (i32 f = 0; f < ROW_FACTORS; f++) staged[f * SLAB * COLUMNS + n] = found[f];
+    }
+    for (i32 term = item; term < count; term += GROUP) {
+        ix parts[COLUMN_AFFINES] ALIGNED(128);
+        note_column(g, affines, parts, 1, 0, true, 0, term, 0, false);
+        UNROLL for (i32 a = 0; a < COLUMN_AFFINES; a++) terms[term * COLUMN_AFFINES + a] = parts[a];
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const i32 x = item * VEC % COLUMNS;
+    const ix row = top + item * VEC / COLUMNS;
+    const ix line = g->nest.axes.each[1].value;
+    if (left + x < g->nest.columns && row < g->nest.rows) {
+        const ix outer = row / ((line + CHAINS - 1) / CHAINS);
+        const ix first = (row - outer * ((line + CHAINS - 1) / CHAINS)) * CHAINS;
+        const Point corner = unravel(&g->nest.axes, 0, 0, batch);
+        const Point p = {{left + x, 0, outer, 0, 0, 0, corner.at[6], corner.at[7]}};
+        ix step[COLUMN_AFFINES] ALIGNED(128);
+        column_steps(affines, step, false);
+        ix places[CHAINS * COLUMN_AFFINES] ALIGNED(128);
+        UNROLL for (i32 j = 0; j < CHAINS; j++) {
+#if SWAP
+            note_left(affines, places, 1, j * COLUMN_AFFINES, false, moved(p, 0, MIN(ix, first + j, line - 1), 0));
+#else
+            note_right(affines, places, 1, j * COLUMN_AFFINES, false, moved(p, 0, MIN(ix, first + j, line - 1), 0));
+#endif
+        }
+        LANES(Sum) tile[SUMS * CHAINS];
+        UNROLL for (i32 n = 0; n < SUMS * CHAINS; n++) tile[n] = (LANES(Sum))0;
+        NO_UNROLL for (i32 term = 0; term < count; term++) {
+            ix parts[COLUMN_AFFINES] ALIGNED(128);
+            UNROLL for (i32 a = 0; a < COLUMN_AFFINES; a++) parts[a] = terms[term * COLUMN_AFFINES + a];
+            LANES(Sum) rows[ROW_FACTORS];
+            UNROLL for (i32 f = 0; f < ROW_FACTORS; f++) {
+                Sum found[VEC] ALIGNED(128);
+                UNROLL for (i32 lane = 0; lane < VEC; lane += 4) {
+#if VEC >= 4
+                    COPY_4(Sum, found, lane, staged, (f * SLAB + term) * COLUMNS + x + lane);
+#else
+                    found[0] = staged[(f * SLAB + term) * COLUMNS + x];
+#endif
+                }
+                BY_LANE(Sum) factor;
+                UNROLL for (i32 lane = 0; lane < VEC; lane++) factor.lane[lane] = found[lane];
+                rows[f] = factor.all;
+            }
+            UNROLL for (i32 j = 0; j < CHAINS; j++) {
+                LANES(Sum) values[COLUMN_FACTORS];
+                column_vector(g, data, step, 0, places, j, parts, 0, values);
+                step_many(g, data, tile, j, CHAINS, rows, 0, 1, values, 0, 1);
+            }
+        }
+        UNROLL for (i32 j = 0; j < CHAINS; j++) {
+            if (first + j < line) finish(g, data, moved(p, 0, first + j, 0), VEC, tile, j, CHAINS);
+        }
+    }
 #endif
 }
 
@@ -223,15 +437,6 @@ RARE void list_columns(const Geometry *g, const Affines *affines, ix *lists, tru
 // The first pixel of a row's window.
 INLINE ix first_pixel(const Geometry *g, ix row) {
     return row_part(&g->nest.patch.at, side_point(&g->nest.patch.axes, row, 0, 0, false));
-}
-
-INLINE void note_row(const Geometry *g, const Affines *affines, ix *lists, i32 apart, i32 n, truth of_terms, ix own, ix term, ix batch,
-    truth upper) {
-#if SWAP
-    note_right(affines, lists, apart, n, of_terms, side_point(&g->nest.right.axes, own, term, batch, upper));
-#else
-    note_left(affines, lists, apart, n, of_terms, side_point(&g->nest.left.axes, own, term, batch, upper));
-#endif
 }
 
 // Lists the parts of the affines for `count` rows or terms, repeating the last up to a whole vector.
@@ -337,14 +542,6 @@ INLINE void copy_patch(const Geometry *g, Buffers data, const Affines *affines, 
 // Where a term lies in a patch, from the first pixel of its window.
 INLINE ix in_window(const Geometry *g, ix term) {
     return term_part(&g->nest.patch.at, side_point(&g->nest.patch.axes, 0, term, 0, false));
-}
-
-INLINE void many_column(const Geometry *g, Buffers data, ix_v *own, ix *facts, ix *shared, LANES(Sum) *to) {
-#if SWAP
-    many_left(g, data, own, facts, shared, to);
-#else
-    many_right(g, data, own, facts, shared, to);
-#endif
 }
 
 // Evaluates their factors into lines that lie `apart` from `at` on. It reads with vectors along the list `along`,
@@ -557,23 +754,6 @@ INLINE void row_steps(const Affines *affines, ix *step, truth of_terms) {
     UNROLL for (i32 a = 0; a < ROW_AFFINES; a++) step[a] -= origin[a];
 }
 
-// How far each affine moves along the first axis of the sum, or of the output.
-INLINE void column_steps(const Affines *affines, ix *step, truth of_terms) {
-    ix origin[COLUMN_AFFINES] ALIGNED(128);
-#if SWAP
-    note_left(affines, origin, 1, 0, of_terms, (Point){{0, 0, 0, 0, 0, 0, 0, 0}});
-#else
-    note_right(affines, origin, 1, 0, of_terms, (Point){{0, 0, 0, 0, 0, 0, 0, 0}});
-#endif
-#if SWAP
-    note_left(affines, step, 1, 0, of_terms, (Point){{1, 0, 0, 1, 0, 0, 0, 0}});
-#else
-    note_right(affines, step, 1, 0, of_terms, (Point){{1, 0, 0, 1, 0, 0, 0, 0}});
-#endif
-    UNROLL for (i32 a = 0; a < COLUMN_AFFINES; a++)
-        step[a] = ((STEPS >> 2 * a) & 3) == 3 ? step[a] - origin[a] : (STEPS >> 2 * a) & 3;
-}
-
 // The factors for a vector that starts `along` steps past entry n of the `places`, and entry `term` of the `terms`.
 INLINE void row_vector(const Geometry *g, Buffers data, ix *step, ix along, ix *places, i32 n, ix *terms, i32 term, LANES(Sum) *to) {
     ix_v own[ROW_AFFINES];
@@ -589,23 +769,6 @@ INLINE void row_vector(const Geometry *g, Buffers data, ix *step, ix along, ix *
         shared[a] = terms[(i64)term * ROW_AFFINES + a];
     }
     many_row(g, data, own, facts, shared, to);
-}
-
-// The factors for a vector that starts `along` steps past entry n of the `places`, and entry `term` of the `terms`.
-INLINE void column_vector(const Geometry *g, Buffers data, ix *step, ix along, ix *places, i32 n, ix *terms, i32 term, LANES(Sum) *to) {
-    ix_v own[COLUMN_AFFINES];
-    ix facts[COLUMN_AFFINES * FACTS] ALIGNED(128);
-    ix shared[COLUMN_AFFINES] ALIGNED(128);
-    UNROLL for (i32 a = 0; a < COLUMN_AFFINES; a++) {
-        const ix first = places[n * COLUMN_AFFINES + a] + along * step[a];
-        own[a] = first + CAST(ix_v, lane_numbers()) * step[a];
-        facts[a * FACTS] = first;
-        facts[a * FACTS + 1] = step[a];
-        facts[a * FACTS + 2] = first + MIN(ix, (VEC - 1) * step[a], 0);
-        facts[a * FACTS + 3] = first + MAX(ix, (VEC - 1) * step[a], 0);
-        shared[a] = terms[(i64)term * COLUMN_AFFINES + a];
-    }
-    many_column(g, data, own, facts, shared, to);
 }
 
 // Vectors run along the sum, whose first axis is a whole number of them. A work-item has up to ROWS rows, too few to be
@@ -762,6 +925,8 @@ INLINE void multiply_along_output(const Geometry *g, Buffers data, const Affines
 INLINE void run(const Geometry *g, Buffers data, const Affines *affines, __local Sum *left_tile, __local Sum *right_tile) {
 #if GPU
     multiply_in_tiles(g, data, affines, left_tile, right_tile);
+    multiply_in_teams(g, data, affines, left_tile, right_tile);
+    multiply_side_by_side(g, data, affines, left_tile, right_tile);
 #else
     const ix column_tiles = divide(group_number(), g->nest.across);
     const ix batch = divide(column_tiles, g->nest.down);

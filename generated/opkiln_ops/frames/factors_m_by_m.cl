@@ -2,10 +2,13 @@
 // A kernel file includes this frame after it has defined Geometry, Buffers, Result, Factor, Sum, left_factor, right_factor, compute.
 
 typedef struct { Affine left_0, right_0; } Affines;
+// VALUES has two bits for each affine that is not only an address. If those are alike in all lanes, so are the reads' masks.
 #define LEFT_AFFINES 1
 #define LEFT_FACTORS 1
+#define LEFT_VALUES 0
 #define RIGHT_AFFINES 1
 #define RIGHT_FACTORS 1
+#define RIGHT_VALUES 0
 #define SUMS 1
 #define PLAIN true
 #define SHARE 1
@@ -41,15 +44,15 @@ INLINE void finish(const Geometry *g, Buffers data, Point p, i32 live, LANES(Sum
 }
 
 // The same for a vector. Each affine has its `own` part in the lanes, and one that they all share.
-INLINE void many_right(const Geometry *g, Buffers data, ix_v *own, ix *facts, ix *shared, LANES(Sum) *to) {
-    const Listed at_0 = shifted(own, facts, shared, 0);
-    to[0] = AS(LANES(Sum), right_factor(g, data, at_0));
-}
-
-// The same for a vector. Each affine has its `own` part in the lanes, and one that they all share.
 INLINE void many_left(const Geometry *g, Buffers data, ix_v *own, ix *facts, ix *shared, LANES(Sum) *to) {
     const Listed at_0 = shifted(own, facts, shared, 0);
     to[0] = AS(LANES(Sum), left_factor(g, data, at_0));
+}
+
+// The same for a vector. Each affine has its `own` part in the lanes, and one that they all share.
+INLINE void many_right(const Geometry *g, Buffers data, ix_v *own, ix *facts, ix *shared, LANES(Sum) *to) {
+    const Listed at_0 = shifted(own, facts, shared, 0);
+    to[0] = AS(LANES(Sum), right_factor(g, data, at_0));
 }
 
 // Takes a step of the sums from `at` on. The factors of each side start at i and at j, and lie `high` and `wide` apart.

@@ -3,10 +3,13 @@
 // left_factor, compute.
 
 typedef struct { Affine left_0, right_0; } Affines;
+// VALUES has two bits for each affine that is not only an address. If those are alike in all lanes, so are the reads' masks.
 #define LEFT_AFFINES 1
 #define LEFT_FACTORS 1
+#define LEFT_VALUES 0
 #define RIGHT_AFFINES 1
 #define RIGHT_FACTORS 1
+#define RIGHT_VALUES 0
 #define SUMS 1
 #define PLAIN true
 #define SHARE 1
@@ -25,17 +28,19 @@ INLINE void note_left(const Affines *affines, ix *lists, i32 apart, i32 n, truth
     lists[n] = of_terms ? term_part(&affines->left_0, p) : row_part(&affines->left_0, p);
 }
 
-// Starts to copy 16 bytes of each right factor, if they lie in memory as they are. They go `apart` from `at` on.
-INLINE truth copied_right(const Geometry *g, Buffers data, ix_v *own, ix *facts, ix *shared, __local u32 *tiles, i32 at, i32 apart) {
+// Starts to copy 16 bytes of each right factor, if they lie in memory as they are or are zeros. They go `apart` from `at` on.
+INLINE truth copied_right(const Geometry *g, Buffers data, ix_v *own, ix *facts, ix *shared, __local u32 *tiles, i32 at, i32 apart,
+    truth my_is_term, truth my_is_even) {
     const Listed at_0 = shifted(own, facts, shared, 0);
-    right_copy(g, data, at_0, tiles, at, apart);
+    right_copy(g, data, at_0, tiles, at, apart, my_is_term);
     return true;
 }
 
-// Starts to copy 16 bytes of each left factor, if they lie in memory as they are. They go `apart` from `at` on.
-INLINE truth copied_left(const Geometry *g, Buffers data, ix_v *own, ix *facts, ix *shared, __local u32 *tiles, i32 at, i32 apart) {
+// Starts to copy 16 bytes of each left factor, if they lie in memory as they are or are zeros. They go `apart` from `at` on.
+INLINE truth copied_left(const Geometry *g, Buffers data, ix_v *own, ix *facts, ix *shared, __local u32 *tiles, i32 at, i32 apart,
+    truth my_is_term, truth my_is_even) {
     const Listed at_0 = shifted(own, facts, shared, 0);
-    left_copy(g, data, at_0, tiles, at, apart);
+    left_copy(g, data, at_0, tiles, at, apart, my_is_term);
     return true;
 }
 

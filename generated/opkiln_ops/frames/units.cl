@@ -4,23 +4,30 @@
 // The values of ROW_COPY and COLUMN_COPY, other than 0.
 #define ALONG_SUM 1
 #define ALONG_SIDE 2
+#define PACKED 3
 // A stage of local memory has a slab of CHUNKS for each row and column.
 #define SLAB_TERMS (CHUNKS * CHUNK_TERMS)
+// So many slabs are on their way. Warp groups are still at work on the one before the present.
+#define FETCHED (WARP_GROUPS ? STAGES - 2 : STAGES - 1)
 // A unit cuts its sums off where an addition would round. So its error grows with their length, which this bounds.
-#define UNIT_RUN (LEVEL_SIZE > 8 ? 1024 : SLAB_TERMS)
-// A group is four warps. Each has ROW_BLOCKS by COLUMN_BLOCKS squares of 16 by 16 sums, and a work-item has 8 of each square.
-#define WARPS_DOWN (ROWS > 16 ? 2 : 1)
-#define WARPS_ACROSS (4 / WARPS_DOWN)
+#define UNIT_RUN (LEVEL_SIZE <= 8 ? SLAB_TERMS : WGMMA ? 4096 : 1024)
+// Each warp has ROW_BLOCKS by COLUMN_BLOCKS squares of 16 by 16 sums, and a work-item has 8 of each square.
+#define WARPS_DOWN (WARP_GROUPS ? GROUP / 32 : ROWS > 16 ? 2 : 1)
+#define WARPS_ACROSS (GROUP / 32 / WARPS_DOWN)
 #define ROW_BLOCKS (ROWS / (16 * WARPS_DOWN))
 #define COLUMN_BLOCKS (COLUMNS / (16 * WARPS_ACROSS))
 #define BAND (SUMS * COLUMN_BLOCKS * 8)
 #define ROW_AFFINES (SWAP ? RIGHT_AFFINES : LEFT_AFFINES)
 #define ROW_FACTORS (SWAP ? RIGHT_FACTORS : LEFT_FACTORS)
+#define ROW_VALUES (SWAP ? RIGHT_VALUES : LEFT_VALUES)
+#define ROWS_ARE_EVEN ((ROW_STEPS & ROW_VALUES) == 0 && ROW_AFFINES <= 15)
 #define ROW_WORDS (ROWS * CHUNKS * 4)
 // How many of those chunks a work-item fills.
 #define ROW_SHARE ((ROWS * CHUNKS + GROUP - 1) / GROUP)
 #define COLUMN_AFFINES (SWAP ? LEFT_AFFINES : RIGHT_AFFINES)
 #define COLUMN_FACTORS (SWAP ? LEFT_FACTORS : RIGHT_FACTORS)
+#define COLUMN_VALUES (SWAP ? LEFT_VALUES : RIGHT_VALUES)
+#define COLUMNS_ARE_EVEN ((COLUMN_STEPS & COLUMN_VALUES) == 0 && COLUMN_AFFINES <= 15)
 #define COLUMN_WORDS (COLUMNS * CHUNKS * 4)
 // How many of those chunks a work-item fills.
 #define COLUMN_SHARE ((COLUMNS * CHUNKS + GROUP - 1) / GROUP)
@@ -28,7 +35,13 @@
 // In the end it holds 16 lines of sums from each warp. The padding spreads those over the banks.
 #define SUM_LINE (COLUMNS + 8)
 #define SUM_WORDS (16 * WARPS_DOWN * SUM_LINE)
-#define TILES_LENGTH (STAGES * STAGE_WORDS > SUMS * SUM_WORDS ? STAGES * STAGE_WORDS : SUMS * SUM_WORDS)
+#define TILES_LENGTH (PACKING ? STAGE_WORDS : STAGES * STAGE_WORDS > SUMS * SUM_WORDS ? STAGES * STAGE_WORDS : SUMS * SUM_WORDS)
+#define ROW_SLAB (ROW_FACTORS * ROW_WORDS)
+#define COLUMN_SLAB (COLUMN_FACTORS * COLUMN_WORDS)
+// Two sums with the same rows are one product, if their columns lie one after the other.
+#define AS_ONE (SUMS == 2 && ROW_FACTORS == 1 && (SWAP ? LEFT_OF : RIGHT_OF) == 16 && COLUMN_COPY != ALONG_SIDE)
+// Groups that run together take a band of so many tiles' rows, so that the cache holds what they read.
+#define BAND_TILES 8
 
 INLINE void note_row(const Affines *affines, ix *lists, i32 at, truth of_terms, Point p) {
 #if SWAP
@@ -75,51 +88,6 @@ INLINE void list_rows(const Geometry *g, const Affines *affines, ix *lists, ix f
     UNROLL for (i32 a = 0; a < ROW_AFFINES; a++) lists[ROW_SHARE * ROW_AFFINES + a] -= origin[a];
 }
 
-INLINE void note_column(const Affines *affines, ix *lists, i32 at, truth of_terms, Point p) {
-#if SWAP
-    note_left(affines, lists, 1, at, of_terms, p);
-#else
-    note_right(affines, lists, 1, at, of_terms, p);
-#endif
-}
-
-INLINE Point column_point(const Geometry *g, ix own, ix term, ix batch) {
-#if SWAP
-    return side_point(&g->nest.left.axes, own, term, batch, false);
-#else
-    return side_point(&g->nest.right.axes, own, term, batch, false);
-#endif
-}
-
-// A work-item's nth chunk is in this line, and is this one of it. Neighbours read neighbouring elements.
-INLINE i32 column_line(const Geometry *g, i32 n) {
-    const i32 width = COLUMN_COPY == ALONG_SIDE ? COLUMNS / 8 : CHUNKS;
-    const i32 spread = min_i32(GROUP / width, COLUMN_COPY == ALONG_SIDE ? SLAB_TERMS : COLUMNS);
-    if (COLUMN_COPY || (SWAP ? g->nest.left.along_sum : g->nest.right.along_sum) != 0)
-        return item_number() / width + n * spread;
-    return item_number() % spread + n * spread;
-}
-
-INLINE i32 column_chunk(const Geometry *g) {
-    const i32 width = COLUMN_COPY == ALONG_SIDE ? COLUMNS / 8 : CHUNKS;
-    const i32 spread = min_i32(GROUP / width, COLUMN_COPY == ALONG_SIDE ? SLAB_TERMS : COLUMNS);
-    if (COLUMN_COPY || (SWAP ? g->nest.left.along_sum : g->nest.right.along_sum) != 0) return item_number() % width;
-    return item_number() / spread;
-}
-
-// Notes each affine's part for the rows of those chunks, and then how far it moves within one.
-INLINE void list_columns(const Geometry *g, const Affines *affines, ix *lists, ix first, ix batch) {
-    UNROLL for (i32 n = 0; n < COLUMN_SHARE; n++) {
-        const ix own = COLUMN_COPY == ALONG_SIDE ? MIN(ix, first + 8 * column_chunk(g), g->nest.columns - 8)
-            : MIN(ix, first + column_line(g, n), g->nest.columns - 1);
-        note_column(affines, lists, n * COLUMN_AFFINES, false, column_point(g, own, 0, batch));
-    }
-    ix origin[COLUMN_AFFINES] ALIGNED(128);
-    note_column(affines, origin, 0, COLUMN_COPY != ALONG_SIDE, (Point){{0, 0, 0, 0, 0, 0, 0, 0}});
-    note_column(affines, lists, COLUMN_SHARE * COLUMN_AFFINES, COLUMN_COPY != ALONG_SIDE, (Point){{1, 0, 0, 1, 0, 0, 0, 0}});
-    UNROLL for (i32 a = 0; a < COLUMN_AFFINES; a++) lists[COLUMN_SHARE * COLUMN_AFFINES + a] -= origin[a];
-}
-
 INLINE Point row_term(const Geometry *g, ix term) {
 #if FLAT
     return (Point){{0, 0, 0, term, 0, 0, 0, 0}};
@@ -136,7 +104,7 @@ INLINE void describe_rows(ix *lists, i32 n, i32 skipped, i32 live, ix_v *own, ix
         const ix first = lists[n * ROW_AFFINES + a] + min_i32(skipped, live - 1) * step;
         own[a] = first + CAST(ix_v, min_i32_v(lane_numbers(), (i32_v)(max_i32(live - skipped, 1) - 1))) * step;
         facts[a * FACTS] = first;
-        facts[a * FACTS + 1] = kind == 1 ? 1 : -1;
+        facts[a * FACTS + 1] = kind == 1 && ROWS_ARE_EVEN ? 1 : -1;
         facts[a * FACTS + 2] = first + MIN(ix, (live - 1) * step, 0);
         facts[a * FACTS + 3] = first + MAX(ix, (live - 1) * step, 0);
     }
@@ -193,15 +161,15 @@ INLINE void fetch_rows(const Geometry *g, Buffers data, const Affines *affines, 
 #if ROW_COPY
         truth my_is_copied = ROWS * CHUNKS < GROUP && item_number() >= ROWS * CHUNKS;
         UNROLL for (i32 w = 0; w < ROW_FACTORS * 4; w++) words[n * ROW_FACTORS * 4 + w] = 0u;
-        if (my_is_term && !my_is_copied) {
+        if (!my_is_copied) {
             ix_v own[ROW_AFFINES];
             ix facts[ROW_AFFINES * FACTS] ALIGNED(128);
             note_row(affines, shared, 0, true, p);
             describe_rows(lists, n, 0, CHUNK_TERMS, own, facts);
 #if SWAP
-            my_is_copied = copied_right(g, data, own, facts, shared, tiles, start + row_place(g, n), ROW_WORDS);
+            my_is_copied = copied_right(g, data, own, facts, shared, tiles, start + row_place(g, n), ROW_WORDS, my_is_term, ROWS_ARE_EVEN);
 #else
-            my_is_copied = copied_left(g, data, own, facts, shared, tiles, start + row_place(g, n), ROW_WORDS);
+            my_is_copied = copied_left(g, data, own, facts, shared, tiles, start + row_place(g, n), ROW_WORDS, my_is_term, ROWS_ARE_EVEN);
 #endif
             if (seldom(!my_is_copied)) compute_rows(g, data, lists, shared, n, CHUNK_TERMS, words);
         }
@@ -213,6 +181,63 @@ INLINE void fetch_rows(const Geometry *g, Buffers data, const Affines *affines, 
             words[n * ROW_FACTORS * 4 + w] = my_is_term ? words[n * ROW_FACTORS * 4 + w] : 0u;
 #endif
     }
+}
+
+INLINE ix slab_count(const Geometry *g) { return (g->nest.depth + SLAB_TERMS - 1) / SLAB_TERMS; }
+
+INLINE void pack_rows(const Geometry *g, Buffers data, const Affines *affines, __local u32 *tiles, __global u64 *workspace, ix slab) {
+    const ix tile = slab / slab_count(g);
+    const ix batch = divide(tile, g->nest.down);
+    ix lists[(ROW_SHARE + 1) * ROW_AFFINES] ALIGNED(128);
+    list_rows(g, affines, lists, left_over(tile, g->nest.down, batch) * ROWS, batch);
+    u32 words[ROW_SHARE * ROW_FACTORS * 4] ALIGNED(128);
+    fetch_rows(g, data, affines, lists, words, tiles, 0, slab % slab_count(g) * SLAB_TERMS);
+    UNROLL for (i32 n = 0; n < ROW_SHARE; n++) store_rows(g, tiles, 0, words, n);
+}
+
+INLINE void note_column(const Affines *affines, ix *lists, i32 at, truth of_terms, Point p) {
+#if SWAP
+    note_left(affines, lists, 1, at, of_terms, p);
+#else
+    note_right(affines, lists, 1, at, of_terms, p);
+#endif
+}
+
+INLINE Point column_point(const Geometry *g, ix own, ix term, ix batch) {
+#if SWAP
+    return side_point(&g->nest.left.axes, own, term, batch, false);
+#else
+    return side_point(&g->nest.right.axes, own, term, batch, false);
+#endif
+}
+
+// A work-item's nth chunk is in this line, and is this one of it. Neighbours read neighbouring elements.
+INLINE i32 column_line(const Geometry *g, i32 n) {
+    const i32 width = COLUMN_COPY == ALONG_SIDE ? COLUMNS / 8 : CHUNKS;
+    const i32 spread = min_i32(GROUP / width, COLUMN_COPY == ALONG_SIDE ? SLAB_TERMS : COLUMNS);
+    if (COLUMN_COPY || (SWAP ? g->nest.left.along_sum : g->nest.right.along_sum) != 0)
+        return item_number() / width + n * spread;
+    return item_number() % spread + n * spread;
+}
+
+INLINE i32 column_chunk(const Geometry *g) {
+    const i32 width = COLUMN_COPY == ALONG_SIDE ? COLUMNS / 8 : CHUNKS;
+    const i32 spread = min_i32(GROUP / width, COLUMN_COPY == ALONG_SIDE ? SLAB_TERMS : COLUMNS);
+    if (COLUMN_COPY || (SWAP ? g->nest.left.along_sum : g->nest.right.along_sum) != 0) return item_number() % width;
+    return item_number() / spread;
+}
+
+// Notes each affine's part for the rows of those chunks, and then how far it moves within one.
+INLINE void list_columns(const Geometry *g, const Affines *affines, ix *lists, ix first, ix batch) {
+    UNROLL for (i32 n = 0; n < COLUMN_SHARE; n++) {
+        const ix own = COLUMN_COPY == ALONG_SIDE ? MIN(ix, first + 8 * column_chunk(g), g->nest.columns - 8)
+            : MIN(ix, first + column_line(g, n), g->nest.columns - 1);
+        note_column(affines, lists, n * COLUMN_AFFINES, false, column_point(g, own, 0, batch));
+    }
+    ix origin[COLUMN_AFFINES] ALIGNED(128);
+    note_column(affines, origin, 0, COLUMN_COPY != ALONG_SIDE, (Point){{0, 0, 0, 0, 0, 0, 0, 0}});
+    note_column(affines, lists, COLUMN_SHARE * COLUMN_AFFINES, COLUMN_COPY != ALONG_SIDE, (Point){{1, 0, 0, 1, 0, 0, 0, 0}});
+    UNROLL for (i32 a = 0; a < COLUMN_AFFINES; a++) lists[COLUMN_SHARE * COLUMN_AFFINES + a] -= origin[a];
 }
 
 INLINE Point column_term(const Geometry *g, ix term) {
@@ -231,7 +256,7 @@ INLINE void describe_columns(ix *lists, i32 n, i32 skipped, i32 live, ix_v *own,
         const ix first = lists[n * COLUMN_AFFINES + a] + min_i32(skipped, live - 1) * step;
         own[a] = first + CAST(ix_v, min_i32_v(lane_numbers(), (i32_v)(max_i32(live - skipped, 1) - 1))) * step;
         facts[a * FACTS] = first;
-        facts[a * FACTS + 1] = kind == 1 ? 1 : -1;
+        facts[a * FACTS + 1] = kind == 1 && COLUMNS_ARE_EVEN ? 1 : -1;
         facts[a * FACTS + 2] = first + MIN(ix, (live - 1) * step, 0);
         facts[a * FACTS + 3] = first + MAX(ix, (live - 1) * step, 0);
     }
@@ -280,15 +305,17 @@ INLINE void fetch_columns(const Geometry *g, Buffers data, const Affines *affine
 #if COLUMN_COPY
         truth my_is_copied = COLUMNS * CHUNKS < GROUP && item_number() >= COLUMNS * CHUNKS;
         UNROLL for (i32 w = 0; w < COLUMN_FACTORS * 4; w++) words[n * COLUMN_FACTORS * 4 + w] = 0u;
-        if (my_is_term && !my_is_copied) {
+        if (!my_is_copied) {
             ix_v own[COLUMN_AFFINES];
             ix facts[COLUMN_AFFINES * FACTS] ALIGNED(128);
             note_column(affines, shared, 0, true, p);
             describe_columns(lists, n, 0, CHUNK_TERMS, own, facts);
 #if SWAP
-            my_is_copied = copied_left(g, data, own, facts, shared, tiles, start + column_place(g, n), COLUMN_WORDS);
+            my_is_copied = copied_left(g, data, own, facts, shared, tiles, start + column_place(g, n), COLUMN_WORDS, my_is_term,
+                COLUMNS_ARE_EVEN);
 #else
-            my_is_copied = copied_right(g, data, own, facts, shared, tiles, start + column_place(g, n), COLUMN_WORDS);
+            my_is_copied = copied_right(g, data, own, facts, shared, tiles, start + column_place(g, n), COLUMN_WORDS, my_is_term,
+                COLUMNS_ARE_EVEN);
 #endif
             if (seldom(!my_is_copied)) compute_columns(g, data, lists, shared, n, CHUNK_TERMS, words);
         }
@@ -302,11 +329,51 @@ INLINE void fetch_columns(const Geometry *g, Buffers data, const Affines *affine
     }
 }
 
+INLINE void pack_columns(const Geometry *g, Buffers data, const Affines *affines, __local u32 *tiles, __global u64 *workspace, ix slab) {
+    const ix tile = slab / slab_count(g);
+    const ix batch = divide(tile, g->nest.across);
+    ix lists[(COLUMN_SHARE + 1) * COLUMN_AFFINES] ALIGNED(128);
+    list_columns(g, affines, lists, left_over(tile, g->nest.across, batch) * COLUMNS, batch);
+    u32 words[COLUMN_SHARE * COLUMN_FACTORS * 4] ALIGNED(128);
+    fetch_columns(g, data, affines, lists, words, tiles, 0, slab % slab_count(g) * SLAB_TERMS);
+    UNROLL for (i32 n = 0; n < COLUMN_SHARE; n++) store_columns(g, tiles, 0, words, n);
+}
+
+// The workspace has each slab of a packed side as local memory does. This is where one starts.
+INLINE ix packed_rows(const Geometry *g, ix slab) { return g->nest.packed_rows + slab * (ROW_SLAB / 2); }
+
+// The workspace has each slab of a packed side as local memory does. This is where one starts.
+INLINE ix packed_columns(const Geometry *g, ix slab) { return g->nest.packed_columns + slab * (COLUMN_SLAB / 2); }
+
+// A group packs one slab. Those of the rows come first.
+INLINE void pack_slab(const Geometry *g, Buffers data, const Affines *affines, __local u32 *tiles, __global u64 *workspace) {
+    const ix row_tiles = (PACKING & 1) != 0 ? g->nest.down.value : 0;
+    const ix of_rows = group_count() / (row_tiles + ((PACKING & 2) != 0 ? g->nest.across.value : 0)) * row_tiles;
+    const truth my_is_of_rows = PACKING == 1 || (PACKING == 3 && group_number() < of_rows);
+    if (my_is_of_rows) pack_rows(g, data, affines, tiles, workspace, group_number());
+    else pack_columns(g, data, affines, tiles, workspace, group_number() - of_rows);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    const ix start = my_is_of_rows ? packed_rows(g, group_number()) : packed_columns(g, group_number() - of_rows);
+    for (i32 at = 4 * item_number(); at < (my_is_of_rows ? ROW_SLAB : COLUMN_SLAB); at += 4 * GROUP)
+        keep_chunk(workspace, start + at / 2, tiles, at);
+}
+
 // Adds a slab's terms to a warp's sums, whose first squares are those of the blocks `down` and `across`.
 INLINE void multiply(Sum *tile, __local u32 *tiles, i32 rows_at, i32 down, i32 my_across) {
     const i32 lane = item_number() % 32;
     const i32 columns_at = rows_at + ROW_FACTORS * ROW_WORDS;
-#if MMA
+#if WGMMA
+    start_products();
+    UNROLL for (i32 step = 0; step < CHUNKS / 2; step++) {
+        const i32 row_line = line_at(false, ROW_COPY == ALONG_SIDE, ROWS, down & -4, step, 0);
+        const i32 column_line = line_at(true, COLUMN_COPY == ALONG_SIDE, COLUMNS, 0, step, 0);
+        UNROLL for (i32 s = 0; s < (AS_ONE ? 1 : SUMS); s++)
+            MULTIPLY_TILES(Sum, tile, s * COLUMNS / 2, AS_ONE ? SUMS * COLUMNS : COLUMNS, tiles,
+                rows_at + (((SWAP ? RIGHT_OF : LEFT_OF) >> 4 * s) & 15) * ROW_WORDS + row_line,
+                columns_at + (((SWAP ? LEFT_OF : RIGHT_OF) >> 4 * s) & 15) * COLUMN_WORDS + column_line);
+    }
+    commit_products();
+#elif MMA
     UNROLL for (i32 step = 0; step < CHUNKS / 2; step++) {
         u32 rows[ROW_FACTORS * ROW_BLOCKS * 4] ALIGNED(128);
         UNROLL for (i32 n = 0; n < ROW_FACTORS * ROW_BLOCKS; n++) {
@@ -366,8 +433,14 @@ INLINE void finish_bands(const Geometry *g, Buffers data, Sum *tile, __local u32
                 LANES(Sum) totals[SUMS];
                 UNROLL for (i32 s = 0; s < SUMS; s++) {
                     BY_LANE(u32) total;
-                    UNROLL for (i32 n = 0; n < VEC; n++)
-                        total.lane[n] = tiles[s * SUM_WORDS + line * SUM_LINE + min_i32(column + n, COLUMNS - 1)];
+                    u32 found[VEC] ALIGNED(128);
+                    if (column % VEC == 0) {
+                        UNROLL for (i32 n = 0; n < VEC; n += 4) copy_4_u32(found, n, tiles, s * SUM_WORDS + line * SUM_LINE + column + n);
+                    } else {
+                        UNROLL for (i32 n = 0; n < VEC; n++)
+                            found[n] = tiles[s * SUM_WORDS + line * SUM_LINE + min_i32(column + n, COLUMNS - 1)];
+                    }
+                    UNROLL for (i32 n = 0; n < VEC; n++) total.lane[n] = found[n];
                     totals[s] = AS(LANES(Sum), total.all);
                 }
                 finish(g, data, p, live, totals, 0, 1);
@@ -377,28 +450,55 @@ INLINE void finish_bands(const Geometry *g, Buffers data, Sum *tile, __local u32
     }
 }
 
-// While the units multiply one slab, the next STAGES - 1 are on their way.
-INLINE void run(const Geometry *g, Buffers data, const Affines *affines, __local u32 *tiles) {
-    const ix column_tiles = divide(group_number(), g->nest.across);
-    const ix batch = divide(column_tiles, g->nest.down);
-    const ix left = left_over(group_number(), g->nest.across, column_tiles) * COLUMNS;
-    const ix top = left_over(column_tiles, g->nest.down, batch) * ROWS;
+// While the units multiply one slab, the next ones are on their way.
+INLINE void multiply_tile(const Geometry *g, Buffers data, const Affines *affines, __local u32 *tiles, __global u64 *workspace) {
+    const ix lines = divide(group_number(), g->nest.across);
+    const ix batch = divide(lines, g->nest.down);
+    const ix band = left_over(lines, g->nest.down, batch) / BAND_TILES * BAND_TILES;
+    const ix height = MIN(ix, BAND_TILES, g->nest.down.value - band);
+    const ix number = group_number() - (batch * g->nest.down.value + band) * g->nest.across.value;
+    const ix left = number / height * COLUMNS;
+    const ix top = (band + number % height) * ROWS;
     ix rows[(ROW_SHARE + 1) * ROW_AFFINES] ALIGNED(128);
     list_rows(g, affines, rows, top, batch);
     ix columns[(COLUMN_SHARE + 1) * COLUMN_AFFINES] ALIGNED(128);
     list_columns(g, affines, columns, left, batch);
     i32 stage = 0;
-    while (stage < STAGES - 1) {
+    while (stage < FETCHED) {
         u32 row_words[ROW_SHARE * ROW_FACTORS * 4] ALIGNED(128);
-        fetch_rows(g, data, affines, rows, row_words, tiles, stage * STAGE_WORDS, stage * SLAB_TERMS);
         u32 column_words[COLUMN_SHARE * COLUMN_FACTORS * 4] ALIGNED(128);
-        fetch_columns(g, data, affines, columns, column_words, tiles, stage * STAGE_WORDS + ROW_FACTORS * ROW_WORDS, stage * SLAB_TERMS);
+        if (stage * SLAB_TERMS < g->nest.depth) {
+#if ROW_COPY == PACKED
+            const ix row_slab = packed_rows(g, (batch * g->nest.down.value + top / ROWS) * slab_count(g) + stage * SLAB_TERMS / SLAB_TERMS);
+            UNROLL for (i32 n = 0; n < ROW_SLAB; n += 4 * GROUP) {
+                if (n + 4 * GROUP <= ROW_SLAB || n + 4 * item_number() < ROW_SLAB)
+                    start_copy_u64(tiles, stage * STAGE_WORDS + 4 * item_number() + n, workspace, (Offset)(row_slab + 2 * item_number()) + n
+                        / 2, true);
+            }
+#else
+            fetch_rows(g, data, affines, rows, row_words, tiles, stage * STAGE_WORDS, stage * SLAB_TERMS);
+#endif
+#if COLUMN_COPY == PACKED
+            const ix column_slab = packed_columns(g, (batch * g->nest.across.value + left / COLUMNS) * slab_count(g) + stage * SLAB_TERMS
+                / SLAB_TERMS);
+            UNROLL for (i32 n = 0; n < COLUMN_SLAB; n += 4 * GROUP) {
+                if (n + 4 * GROUP <= COLUMN_SLAB || n + 4 * item_number() < COLUMN_SLAB)
+                    start_copy_u64(tiles, stage * STAGE_WORDS + ROW_SLAB + 4 * item_number() + n, workspace,
+                        (Offset)(column_slab + 2 * item_number()) + n / 2, true);
+            }
+#else
+            fetch_columns(g, data, affines, columns, column_words, tiles, stage * STAGE_WORDS + ROW_SLAB, stage * SLAB_TERMS);
+#endif
+        }
         commit_copies();
-        UNROLL for (i32 n = 0; n < (ROW_COPY == 0 ? ROW_SHARE : 0); n++) store_rows(g, tiles, stage * STAGE_WORDS, row_words, n);
-        UNROLL for (i32 n = 0; n < (COLUMN_COPY == 0 ? COLUMN_SHARE : 0); n++)
-            store_columns(g, tiles, stage * STAGE_WORDS + ROW_FACTORS * ROW_WORDS, column_words, n);
+        if (stage * SLAB_TERMS < g->nest.depth) {
+            UNROLL for (i32 n = 0; n < (ROW_COPY == 0 ? ROW_SHARE : 0); n++) store_rows(g, tiles, stage * STAGE_WORDS, row_words, n);
+            UNROLL for (i32 n = 0; n < (COLUMN_COPY == 0 ? COLUMN_SHARE : 0); n++)
+                store_columns(g, tiles, stage * STAGE_WORDS + ROW_SLAB, column_words, n);
+        }
         stage += 1;
     }
+    i32 oldest = 0;
     const i32 warp = item_number() / 32;
     Sum tile[ROW_BLOCKS * BAND] ALIGNED(128);
     // A place that the compiler cannot know keeps the earlier runs' sums in memory, where they take no registers.
@@ -407,22 +507,52 @@ INLINE void run(const Geometry *g, Buffers data, const Affines *affines, __local
     const ix length = UNITS >= BYTE_UNITS ? g->nest.depth : UNIT_RUN;
     NO_UNROLL for (ix start = 0; start < g->nest.depth; start += length) {
         UNROLL for (i32 n = 0; n < ROW_BLOCKS * BAND; n++) tile[n] = (Sum)0;
+        SETTLE(Sum, tile, ROW_BLOCKS * BAND);
         NO_UNROLL for (ix first = start; first < MIN(ix, start + length, g->nest.depth); first += SLAB_TERMS) {
             await_copies();
             barrier(CLK_LOCAL_MEM_FENCE);
+            if (WGMMA)
+                multiply(tile, tiles, oldest * STAGE_WORDS, warp / WARPS_ACROSS * ROW_BLOCKS, warp % WARPS_ACROSS * COLUMN_BLOCKS);
             u32 row_words[ROW_SHARE * ROW_FACTORS * 4] ALIGNED(128);
-            fetch_rows(g, data, affines, rows, row_words, tiles, stage * STAGE_WORDS, first + (STAGES - 1) * SLAB_TERMS);
             u32 column_words[COLUMN_SHARE * COLUMN_FACTORS * 4] ALIGNED(128);
-            fetch_columns(g, data, affines, columns, column_words, tiles, stage * STAGE_WORDS + ROW_FACTORS * ROW_WORDS,
-                first + (STAGES - 1) * SLAB_TERMS);
+            if (first + FETCHED * SLAB_TERMS < g->nest.depth) {
+#if ROW_COPY == PACKED
+                const ix row_slab = packed_rows(g, (batch * g->nest.down.value + top / ROWS) * slab_count(g)
+                    + (first + FETCHED * SLAB_TERMS) / SLAB_TERMS);
+                UNROLL for (i32 n = 0; n < ROW_SLAB; n += 4 * GROUP) {
+                    if (n + 4 * GROUP <= ROW_SLAB || n + 4 * item_number() < ROW_SLAB)
+                        start_copy_u64(tiles, stage * STAGE_WORDS + 4 * item_number() + n, workspace, (Offset)(row_slab + 2 * item_number())
+                            + n / 2, true);
+                }
+#else
+                fetch_rows(g, data, affines, rows, row_words, tiles, stage * STAGE_WORDS, first + FETCHED * SLAB_TERMS);
+#endif
+#if COLUMN_COPY == PACKED
+                const ix column_slab = packed_columns(g, (batch * g->nest.across.value + left / COLUMNS) * slab_count(g)
+                    + (first + FETCHED * SLAB_TERMS) / SLAB_TERMS);
+                UNROLL for (i32 n = 0; n < COLUMN_SLAB; n += 4 * GROUP) {
+                    if (n + 4 * GROUP <= COLUMN_SLAB || n + 4 * item_number() < COLUMN_SLAB)
+                        start_copy_u64(tiles, stage * STAGE_WORDS + ROW_SLAB + 4 * item_number() + n, workspace,
+                            (Offset)(column_slab + 2 * item_number()) + n / 2, true);
+                }
+#else
+                fetch_columns(g, data, affines, columns, column_words, tiles, stage * STAGE_WORDS + ROW_SLAB, first + FETCHED * SLAB_TERMS);
+#endif
+            }
             commit_copies();
-            const i32 oldest = stage < STAGES - 1 ? stage + 1 : 0;
-            multiply(tile, tiles, oldest * STAGE_WORDS, warp / WARPS_ACROSS * ROW_BLOCKS, warp % WARPS_ACROSS * COLUMN_BLOCKS);
-            UNROLL for (i32 n = 0; n < (ROW_COPY == 0 ? ROW_SHARE : 0); n++) store_rows(g, tiles, stage * STAGE_WORDS, row_words, n);
-            UNROLL for (i32 n = 0; n < (COLUMN_COPY == 0 ? COLUMN_SHARE : 0); n++)
-                store_columns(g, tiles, stage * STAGE_WORDS + ROW_FACTORS * ROW_WORDS, column_words, n);
-            stage = oldest;
+            if (!WGMMA)
+                multiply(tile, tiles, oldest * STAGE_WORDS, warp / WARPS_ACROSS * ROW_BLOCKS, warp % WARPS_ACROSS * COLUMN_BLOCKS);
+            if (first + FETCHED * SLAB_TERMS < g->nest.depth) {
+                UNROLL for (i32 n = 0; n < (ROW_COPY == 0 ? ROW_SHARE : 0); n++) store_rows(g, tiles, stage * STAGE_WORDS, row_words, n);
+                UNROLL for (i32 n = 0; n < (COLUMN_COPY == 0 ? COLUMN_SHARE : 0); n++)
+                    store_columns(g, tiles, stage * STAGE_WORDS + ROW_SLAB, column_words, n);
+            }
+            await_products(true);
+            stage = stage < STAGES - 1 ? stage + 1 : 0;
+            oldest = oldest < STAGES - 1 ? oldest + 1 : 0;
         }
+        await_products(false);
+        SETTLE(Sum, tile, ROW_BLOCKS * BAND);
         if (start > 0) {
             UNROLL for (i32 n = 0; n < ROW_BLOCKS * BAND; n++) tile[n] += earlier[place + n];
         }
@@ -431,4 +561,12 @@ INLINE void run(const Geometry *g, Buffers data, const Affines *affines, __local
         }
     }
     finish_bands(g, data, tile, tiles, top, left, batch);
+}
+
+INLINE void run(const Geometry *g, Buffers data, const Affines *affines, __local u32 *tiles, __global u64 *workspace) {
+#if PACKING
+    pack_slab(g, data, affines, tiles, workspace);
+#else
+    multiply_tile(g, data, affines, tiles, workspace);
+#endif
 }

@@ -8,7 +8,7 @@ from math import inf
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO, apply
 from opkiln.ir.conditions import bare, conjuncts
-from opkiln.ir.expressions import TRUE, Apply, Const, Convert, Expr, Index, Widen
+from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Convert, Expr, Index, Widen
 from opkiln.ir.polynomials import Polynomials
 from opkiln.passes.analysis.one_pass import OnePass
 from opkiln.schedules.lowering.blocks import NO_INT_WRAPS
@@ -18,15 +18,22 @@ from opkiln.schedules.lowering.static import is_index
 _Order = tuple[Expr, Expr, bool]
 
 
-def key_range(found: OnePass) -> tuple[Expr, Expr]:
-    """A score of -inf rules a term out too, but only among terms that are the same for all rows."""
+def key_range(found: OnePass) -> tuple[Expr, Expr, dict[Expr, tuple[bool, Expr]]]:
+    """The start and the stop; and for some tests their value between those, if a host condition holds.
+
+    A score of -inf rules a term out too, but only among terms that are the same for all rows.
+    """
     tests = conjuncts(found.condition) if found.filtered else _masks(found.score)
-    start, stop = found.start, found.stop
+    start, stop, settled = found.start, found.stop, {}
     for test, holds in tests:
-        for chosen, order in _orders(test, holds, TRUE):
-            low, high = _narrowed(start, stop, order, found.key)
-            start, stop = build.select(chosen, low, start), build.select(chosen, high, stop)
-    return start, stop
+        for comparison, value, chosen, orders in _orders(test, holds, TRUE):
+            certain = chosen
+            for order in orders:
+                low, high, is_exact = _narrowed(start, stop, order, found.key)
+                start, stop = build.select(chosen, low, start), build.select(chosen, high, stop)
+                certain = apply("and", certain, is_exact)
+            settled[comparison] = value, certain
+    return start, stop, settled
 
 
 def _masks(score: Expr) -> Iterator[tuple[Expr, bool]]:
@@ -48,8 +55,8 @@ def _is_lowest(value: Expr) -> bool:
     return isinstance(value, Const) and value.value == -inf
 
 
-def _orders(test: Expr, holds: bool, chosen: Expr) -> Iterator[tuple[Expr, _Order]]:
-    """The comparisons of integers that follow from a test, each with the host condition under which it does."""
+def _orders(test: Expr, holds: bool, chosen: Expr) -> Iterator[tuple[Expr, bool, Expr, list[_Order]]]:
+    """The comparisons of integers that follow from a test: each with its value, the host condition, and what it says."""
     if not isinstance(test, Apply):
         return
     if test.operation == ("or" if holds else "and"):
@@ -61,24 +68,26 @@ def _orders(test: Expr, holds: bool, chosen: Expr) -> Iterator[tuple[Expr, _Orde
         strict = (test.operation == "lt") == holds
         match bare(a):
             case Apply(operation="abs", operands=(distance,)):
-                for signed in (distance, apply("neg", distance)):
-                    yield apply("and", chosen, NO_INT_WRAPS), (signed, b, strict)
+                both = [(signed, b, strict) for signed in (distance, apply("neg", distance))]
+                yield test, holds, apply("and", chosen, NO_INT_WRAPS), both
             case _:
-                yield chosen, (a, b, strict)
+                yield test, holds, chosen, [(a, b, strict)]
 
 
-def _narrowed(start: Expr, stop: Expr, order: _Order, key: Index) -> tuple[Expr, Expr]:
+def _narrowed(start: Expr, stop: Expr, order: _Order, key: Index) -> tuple[Expr, Expr, Expr]:
+    """With the host condition under which the order holds for all keys that are left."""
     a, b, strict = order
     if bare(a) is key and key not in b.free:
-        return start, apply("min", stop, b) if strict else build.add(apply("min", build.sub(stop, ONE), b), ONE)
+        return start, apply("min", stop, b) if strict else build.add(apply("min", build.sub(stop, ONE), b), ONE), TRUE
     if bare(b) is key and key not in a.free:
-        return apply("max", start, build.add(apply("min", a, stop), ONE) if strict else a), stop
+        return apply("max", start, build.add(apply("min", a, stop), ONE) if strict else a), stop, TRUE
     # Moving terms across a comparison keeps its meaning only where nothing wraps.
     polynomials = Polynomials()
     margin = dict(polynomials.of(build.sub(b, a)))
     sign = margin.pop((polynomials.number(key),), 0)
     rest = polynomials.spelled(margin)
     if sign not in (1, -1) or rest is None or key in rest.free:
-        return start, stop
-    low, high = _narrowed(start, stop, (key, rest, strict) if sign < 0 else (build.sub(ZERO, rest), key, strict), key)
-    return build.select(NO_INT_WRAPS, low, start), build.select(NO_INT_WRAPS, high, stop)
+        return start, stop, FALSE
+    moved = (key, rest, strict) if sign < 0 else (build.sub(ZERO, rest), key, strict)
+    low, high, _ = _narrowed(start, stop, moved, key)
+    return build.select(NO_INT_WRAPS, low, start), build.select(NO_INT_WRAPS, high, stop), NO_INT_WRAPS

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 
 from opkiln.ir import build
 from opkiln.ir.build import ZERO, apply, convert
 from opkiln.ir.conditions import bare
-from opkiln.ir.expressions import Apply, Expr, Index, new_index, walk
+from opkiln.ir.expressions import TRUE, Apply, Expr, Index, new_index, walk
 from opkiln.ir.products import MultiplyAdd
 from opkiln.ir.program import Block
-from opkiln.ir.types import F32, I32, Type, derive
+from opkiln.ir.types import F32, I32, TRUTH, Type, derive
 from opkiln.passes.analysis.access import roots
 from opkiln.passes.analysis.one_pass import OnePass, unchecked
 from opkiln.passes.editing import replacing, rewrite
 from opkiln.schedules.lowering.blocks import BlockLowering, lone_value
 from opkiln.schedules.lowering.faults import NO_FAULT
 from opkiln.schedules.lowering.key_ranges import key_range
-from opkiln.schedules.lowering.nodes import Given, Lowered
+from opkiln.schedules.lowering.nodes import Field, Given, Lowered, Option
 from opkiln.schedules.lowering.row_faults import RowFaults
-from opkiln.schedules.lowering.units import Read, plain_read, unit_type
+from opkiln.schedules.lowering.units import Read, is_widened, plain_read, unit_type
+
+# Each doubles the builds that an op can have.
+_MOST_OPTIONS = 3
 
 
 @dataclass(frozen=True)
@@ -47,13 +50,17 @@ class Parts:
 
     @cached_property
     def lines(self) -> dict[str, Read]:
-        """A key's `right` operands and `value`s, if they are evenly spaced elements. Their index is the first term."""
+        """A key's `right` operands and `value`s, if they and the keys are evenly spaced elements.
+
+        Their index is the first term.
+        """
         found = {}
         for name, along in (("right", self.names["inner"]), ("value", self.names["column"])):
-            if self.unit_type is F32 or not (read := plain_read(self.alone(f"{name}_at"), with_terms=True)):
+            part = self.alone(f"{name}_at")
+            if not is_widened(part) or not (read := plain_read(part, with_terms=True)):
                 continue
             pairs = sorted(zip(read.access.terms, read.access.factors, strict=True), key=lambda n: n[0] is not along)
-            if [term for term, _ in pairs if along in walk(term)] == [along]:
+            if all([term for term, _ in pairs if index in walk(term)] == [index] for index in (along, self.names["key"])):
                 terms, factors = zip(*pairs, strict=True)
                 found[name] = replace(read, access=replace(read.access, terms=terms, factors=factors))
         return found
@@ -65,13 +72,15 @@ def lower_parts(found: OnePass, checked: Block, window: tuple[Expr, Expr]) -> Pa
     column = new_index(found.column.name, window[1])
     at_column = replacing({found.column: build.add(window[0], column)})
     types: dict[str, Type] = dict.fromkeys(("sum", "left", "right", "dot"), dot.type)
-    types |= dict.fromkeys(("gap", "weighted", "top", "total"), real) | {"fault": I32}
+    types |= dict.fromkeys(("gap", "weighted", "top", "total"), real) | {"fault": I32, "inside": TRUTH}
     given = {name: Given(type_, name) for name, type_ in types.items()}
     statistics: dict[Expr, Expr] = {each: convert(given["top"], each.type) for each in softmax.tops}
     statistics |= {each: convert(given["total"], each.type) for each in softmax.totals}
 
     faults = RowFaults(*map(at_column, roots(checked)), over=column)
-    first, stop = key_range(found)
+    first, stop, settled = key_range(found)
+    inside = given["inside"]
+    tests = {test: _settled(test, holds, apply("and", inside, when)) for test, (holds, when) in settled.items()}
     counts = [apply("le", found.start, found.key)] * (found.start is not ZERO)
     counts += [apply("lt", found.key, found.stop)] * (not found.stop.on_host)
     values = {
@@ -83,8 +92,8 @@ def lower_parts(found: OnePass, checked: Block, window: tuple[Expr, Expr]) -> Pa
         "left_at": found.left,
         "right_at": found.right,
         "add_term": _added(given["sum"], dot.term, {found.left: given["left"], found.right: given["right"]}),
-        "counts_at": build.all_of([*counts, found.condition]),
-        "score_at": convert(build.substitute(found.score, {dot: given["dot"]}), real),
+        "counts_at": build.all_of([*(apply("or", inside, each) for each in counts), _put(found.condition, tests)]),
+        "score_at": convert(_put(found.score, {dot: given["dot"], **tests}), real),
         "weight_of": convert(
             build.substitute(softmax.weight, {softmax.gap: convert(given["gap"], softmax.gap.type)}), real
         ),
@@ -105,8 +114,42 @@ def lower_parts(found: OnePass, checked: Block, window: tuple[Expr, Expr]) -> Pa
         {name: lowering.lower(value) for name, value in values.items()},
         {**given, **{name: lowering.index(each) for name, each in indices.items()}},
     )
+    parts.values["score_at"] = _with_reciprocals(parts.values["score_at"], lowering)
+    parts.values.update(_with_options({name: parts.values[name] for name in ("counts_at", "score_at")}, inside))
     parts.values.update({f"{name}_address": _address(parts.lines.get(name)) for name in ("right", "value")})
     return parts
+
+
+def _settled(test: Expr, holds: bool, when: Expr) -> Expr:
+    return apply("or", when, test) if holds else apply("and", apply("not", when), test)
+
+
+def _put(root: Expr, values: dict[Expr, Expr]) -> Expr:
+    """Nothing within the values is replaced."""
+
+    @cache
+    def visit(node: Expr) -> Expr:
+        return values.get(node) or build.rebuild(node, visit)
+
+    return visit(root)
+
+
+def _with_reciprocals(score: Expr, lowering: BlockLowering) -> Expr:
+    def multiplied(node: Expr) -> Expr:
+        divides = isinstance(node, Apply) and node.operation == "div" and not node.on_host
+        return lowering.times_reciprocal(*node.children) if divides and node.children[1].on_host else node
+
+    return build.rewriter(multiplied)(score)
+
+
+def _with_options(values: dict[str, Expr], inside: Given) -> dict[str, Expr]:
+    """The host's conditions that every score would test become build options."""
+    nodes = walk(*(build.substitute(each, {inside: TRUE}) for each in values.values()))
+    tests = [node for node in nodes if isinstance(node, Field) and node.type == TRUTH][:_MOST_OPTIONS]
+    options: dict[Expr, Expr] = {
+        each: Option(TRUTH, f"score_case_{number + 1}", each.host) for number, each in enumerate(tests)
+    }
+    return {name: build.substitute(value, options) for name, value in values.items()}
 
 
 def _address(read: Read | None) -> Expr:

@@ -30,8 +30,9 @@ from opkiln.schedules.lowering.factors import SIDES, Factored, factored
 from opkiln.schedules.lowering.faults import Faults
 from opkiln.schedules.lowering.filters import mended, zero_filled
 from opkiln.schedules.lowering.nodes import Access, Affine, Given, Limit, Lowered, Position, Watch
-from opkiln.schedules.lowering.static import is_index
-from opkiln.schedules.lowering.units import Read, plain_read, unit_type
+from opkiln.schedules.lowering.small_integers import as_floats
+from opkiln.schedules.lowering.static import is_index, to_host
+from opkiln.schedules.lowering.units import Read, is_zero, plain_read, unit_type
 
 # The registers of a CPU hold a tile of no more sums.
 _MOST_SUMS = 4
@@ -100,6 +101,33 @@ class Product:
         """The tests of a side that a CPU makes once for a whole vector. If all hold, the vector is in the interior."""
         return [node for node in self.nodes(side) if isinstance(node, Apply) and _is_bound(node)]
 
+    def positions(self, side: int) -> list[bool]:
+        """For each of its affines, whether that is a value, and not only an address."""
+        values = {node.affine for node in self.nodes(side) if isinstance(node, Position)}
+        return [each in values for each in self.affines(side)]
+
+    def grains(self, side: int) -> list[Expr]:
+        """For each affine that only `bounds` use, a host value whose powers of two divide all its limits; else 1."""
+        bounds, values = self.bounds(side), [each.writes[0].value for each in self.factors[side]]
+        others = walk(*(build.substitute(each, dict.fromkeys(bounds, TRUE)) for each in values))
+        used = {node.affine for node in others if isinstance(node, Access | Position)}
+        found: dict[Affine, Expr] = {each: ONE if each in used else ZERO for each in self.affines(side)}
+        for bound in bounds:
+            is_upper = bound.operands[1].on_host
+            position, limit = bound.operands if is_upper else bound.operands[::-1]
+            limit = build.add(to_host(limit), integer((bound.operation == "le") == is_upper))
+            assert isinstance(position, Position)
+            if position.affine not in used and limit is not ZERO:
+                before = found[position.affine]
+                found[position.affine] = limit if before is ZERO else build.apply("bit_or", before, limit)
+        return list(found.values())
+
+    def is_zero_outside(self, side: int) -> bool:
+        """Whether its factors are 0 wherever one of its `bounds` fails."""
+        values = [each.writes[0].value for each in self.factors[side]]
+        failing = ({INTERIOR: FALSE, bound: FALSE} for bound in self.bounds(side))
+        return all(is_zero(build.substitute(value, case)) for case in failing for value in values)
+
     @cached_property
     def unit_type(self) -> Type | None:
         """See `units.unit_type`. None if matrix units serve it for no type."""
@@ -164,7 +192,7 @@ def _lowered(block: Block, halves: dict[Index, Halves], totals: list[Reduce], su
     def part(value: Expr) -> Lowered:
         return lone_value(epilogue.writes[0].place, value, lowering.names)
 
-    left, right = (list(map(lowering.lower, side)) for side in parts.factors)
+    left, right = ([as_floats(lowering.lower(each)) for each in side] for side in parts.factors)
     factors = tuple(map(part, left)), tuple(map(part, lowering.apart(right, left)))
     steps = () if parts.is_plain else tuple(part(lowering.lower(each)) for each in parts.steps)
     ranges = _ranges(parts)

@@ -57,6 +57,27 @@ def plain_read(factor: Lowered, with_terms: bool = False) -> Read | None:
     return None if item is ZERO else Read(reads[0], item)
 
 
+def is_widened(factor: Lowered) -> bool:
+    """Whether it is a float in memory, converted to another at most once."""
+    value = factor.writes[0].value
+    value = value.value if isinstance(value, Convert) else value
+    stored = value.value if isinstance(value, Widen) else value
+    return isinstance(stored, Access) and stored.type.always("float") and factor.writes[0].value.type.always("float")
+
+
+def is_zero(node: Expr) -> bool:
+    match node:
+        case Const(value=number):
+            return number == 0
+        case Convert(value=value) | Widen(value=value) if not node.quantization:
+            return is_zero(value)
+        case Apply(operation="select", operands=(_, a, b)):
+            return is_zero(a) and is_zero(b)
+        case Apply(operation="sub", operands=(a, b)):
+            return a is b and node.type.always("integer")
+    return False
+
+
 def _held(node: Expr) -> Type:
     """The shortest format that is known to hold a value."""
     match node:

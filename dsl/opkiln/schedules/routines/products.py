@@ -18,7 +18,10 @@ from opkiln.tile.build import binary, coerce, integer, item, member
 from opkiln.tile.library import Library
 from opkiln.tile.nodes import Assign, Do, Expr, Function, Statement, Variable
 from opkiln.tile.reading import Module
-from opkiln.tile.types import I32, Buffer, Value, of_spec
+from opkiln.tile.types import I32, TRUTH, Buffer, Value, of_spec
+
+# For the name of a frame's variant: an affine, by whether it can change from one sum to another, and is a value.
+_LETTERS = {(True, False): "m", (False, False): "s", (True, True): "p", (False, True): "q"}
 
 
 class _FactorBuilder(RoutineBuilder):
@@ -45,18 +48,21 @@ def share(product: Product) -> int:
 def factors_frame(library: Library, product: Product, for_units: bool) -> str:
     """The name of the variant of `frames/factors` that the product needs."""
     is_read = [for_units and bool(product.reads(side)) for side in (0, 1)]
+    has_zeros = [is_read[side] and bool(product.bounds(side)) and product.is_zero_outside(side) for side in (0, 1)]
     sides = {
         name: {
             "affines": list(product.affines(side).values()),
+            "positions": product.positions(side),
             "count": len(factors),
             "is_bounded": bool(product.bounds(side)),
             "is_read": is_read[side],
+            "has_zeros": has_zeros[side],
         }
         for side, (name, factors) in enumerate(zip(SIDES, product.factors, strict=True))
     }
     moving = (
-        "".join("m" if moves else "s" for moves in product.affines(side).values())
-        + "_bounded" * bool(product.bounds(side))
+        "".join(_LETTERS[kind] for kind in zip(product.affines(side).values(), product.positions(side), strict=True))
+        + ("_padded" if has_zeros[side] else "_bounded" * bool(product.bounds(side)))
         + "_read" * is_read[side]
         for side in (0, 1)
     )
@@ -133,14 +139,14 @@ def _copy(library: Module, records: Records, product: Product, side: int, listed
         Variable("at", I32),
         Variable("apart", I32),
     )
-    body = []
+    wanted, body = Variable("wanted", TRUTH), []
     for number, read in enumerate(product.reads(side)):
         to = binary("add", at, binary("mul", integer(number), apart)) if number else at
         source = records.buffer(read.access.tensor), member(listed[read.access.affine], "first")
-        body.append(Do(library.call("start_copy", tiles, to, *source)))
+        body.append(Do(library.call("start_copy", tiles, to, *source, wanted)))
     parameters, purpose = (
-        (records.g, records.data, *listed.values(), tiles, at, apart),
-        "Copies them as they are, for matrix units.",
+        (records.g, records.data, *listed.values(), tiles, at, apart, wanted),
+        "Copies them as they are, for matrix units; or zeros, unless they are `wanted`.",
     )
     return Function(f"{SIDES[side]}_copy", "part", parameters, None, tuple(body), comments=(purpose,))
 

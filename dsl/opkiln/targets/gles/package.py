@@ -37,6 +37,8 @@ _FIXED = {
     "TUNED": 0,
     "PTX": 0,
     "UNITS": 0,
+    "METHOD": 0,
+    "WARP_GROUPS": 0,
     "STREAM": 0,
     "AHEAD": 0,
     "INTERLEAVED": 0,

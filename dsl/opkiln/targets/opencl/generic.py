@@ -84,6 +84,9 @@ class GenericPrinter(Printer):
     def _aligned(self, size: int) -> str:
         return f"ALIGNED({size})"
 
+    def _aligned_local(self) -> str:
+        return "LOCAL_ALIGNED"
+
     def _long_real(self, value: float, type_: Value) -> str:
         return f"REAL({self.type(type_)}, {value!r})"
 

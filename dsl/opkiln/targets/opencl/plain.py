@@ -24,7 +24,7 @@ from opkiln.tile.verifier import verify
 from opkiln_runtime.abi import WORKSPACE, Launch
 
 # Plain source has each primitive in its portable form.
-_PORTABLE = {"TUNED": 0, "PTX": 0, "MMA": 0, "SUB_GROUPS": 0, "SHADER": 0}
+_PORTABLE = {"TUNED": 0, "PTX": 0, "MMA": 0, "WGMMA": 0, "SUB_GROUPS": 0, "SHADER": 0}
 # A build with more geometries than this is printed once, with parameters for the numbers that differ.
 _MOST_COPIES = 4
 _MOST_LISTED = 12

@@ -19,6 +19,7 @@ _FILES = {
     "conversions": "Conversions",
     "lanes": "Lanes and copies",
     "units": "Matrix units",
+    "warp_groups": "Matrix units, by warp groups",
 }
 _MACRO = re.compile(r"((?:^//.*\n)*)^\{% macro (\w+)\(", re.MULTILINE)
 _ONE_LINER = re.compile(r"INLINE [^(]*\((?P<parameters>[^)]*)\) \{\s*(?:(?:return )?(?P<value>[^;{}#]*);)?\s*\}")

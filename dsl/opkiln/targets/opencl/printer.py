@@ -62,6 +62,9 @@ class Printer(c_like.Printer):
     @abstractmethod
     def _aligned(self, size: int) -> str: ...
 
+    def _aligned_local(self) -> str:
+        return self._aligned(_LOCAL_ALIGNMENT)
+
     def type(self, type_: TileType) -> str:
         match type_:
             case Value():
@@ -123,7 +126,7 @@ class Printer(c_like.Printer):
         text = self.declarator(type_, self._declare(variable), variable.by_lane)
         # Vectors have an alignment of their own, which may be larger.
         if isinstance(type_, Array) and type_.space == "local" and not getattr(type_.item, "varies", False):
-            text += f" {self._aligned(_LOCAL_ALIGNMENT)}"
+            text += f" {self._aligned_local()}"
         elif (
             isinstance(type_, Array)
             and variable in self._lent

@@ -31,7 +31,7 @@ from opkiln_runtime.calls.routine import Built
 from opkiln_runtime.steering import Steering, steer
 
 # A package's faster ways, but for those that only some compilers take.
-_FIXED = {"TUNED": 1, "PTX": 0, "MMA": 0, "SUB_GROUPS": 0, "SHADER": 0}
+_FIXED = {"TUNED": 1, "PTX": 0, "MMA": 0, "WGMMA": 0, "SUB_GROUPS": 0, "SHADER": 0}
 GEOMETRY = "packed_geometry"
 _OPENING = f"""\
 #ifdef cl_khr_fp64

@@ -11,6 +11,7 @@ import struct
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -102,6 +103,8 @@ class OpenCLBackend(Backend):
         self.queue = queue
         self.traits = _traits(queue.device)
         self.programs = Programs(queue.context, queue.device)
+        if self.programs.has_warp_groups:
+            self.traits = replace(self.traits, target=self.traits.target._replace(warp_groups=True))
         if _is_rusticl(queue.device):
             # LLVM's inliner copies a struct argument as bytes. Mesa does not count that as a read, and drops the stores
             # before it. Its own inliner is right.

@@ -20,6 +20,15 @@ MOST_REGISTERS = 64
 # LLVM's optimiser makes these of plain integer arithmetic, and Oclgrind cannot run them.
 _NOT_SIMULATED = re.compile(rb"llvm\.(abs|fsh[lr]|ctpop|bitreverse|[su](add|sub|mul)\.(sat|with)|vector\.reduce)\.")
 
+# The driver assembles for sm_90, which lacks Hopper's own instructions. Kernels write those as comments with this mark.
+_LATER = b"//sm_90a "
+_HOPPER_PROBE = """__kernel void probe(__global int *y) {
+    __local int most[226 * 256];
+    most[y[0]] = 1;
+    asm volatile("//sm_90a wgmma.fence.sync.aligned;" ::: "memory");
+    y[0] = most[y[1]];
+}"""
+
 
 # `pyopencl.Program` adds a cache of its own and warns of every build log; the class that it wraps does neither.
 def from_source(context: Any, device: Any, source: str, options: str) -> Any:
@@ -85,6 +94,15 @@ class Programs:
         self._kernels: Bounded[tuple[str, str, tuple[str, ...]], Kernel] = Bounded(_IN_MEMORY)
         self._lock = threading.Lock()
         self.compiled = 0
+        self.has_warp_groups = capability == 90 and self._builds_for_hopper()
+        self.options += ["-DSM_90A=1"] * self.has_warp_groups
+
+    def _builds_for_hopper(self) -> bool:
+        """NVIDIA does not promise that its driver takes such a program, or so much local memory."""
+        try:
+            return b"sm_90a," in self.binary(_HOPPER_PROBE, "probe", ())
+        except (cl.Error, DeviceError):
+            return False
 
     def kernel(self, source: str, name: str, options: tuple[str, ...]) -> Kernel:
         key = source, name, options
@@ -107,6 +125,9 @@ class Programs:
             if drivers.kind(self._device) == "simulator" and _NOT_SIMULATED.search(self._binary(program)):
                 unoptimised = f"{flags} -cl-opt-disable -Dalways_inline="
                 program = from_source(self._context, self._device, self._preamble + source, unoptimised)
+            if drivers.compute_capability(self._device) == 90 and _LATER in (text := self._binary(program)):
+                text = text.replace(_LATER, b"").replace(b".target sm_90,", b".target sm_90a,")
+                program = _from_binary(self._context, self._device, text, flags)
             kernel = _kernel(program, name)
         except (cl.Error, DeviceError) as error:
             raise DeviceError(f"{self._device.name} could not build kernel {name} with {flags}:\n{error}") from None

@@ -3,10 +3,13 @@
 // left_is_interior.
 
 typedef struct { Affine left_0, left_1, left_2, left_3, right_0; } Affines;
+// VALUES has two bits for each affine that is not only an address. If those are alike in all lanes, so are the reads' masks.
 #define LEFT_AFFINES 4
 #define LEFT_FACTORS 1
+#define LEFT_VALUES 207
 #define RIGHT_AFFINES 1
 #define RIGHT_FACTORS 1
+#define RIGHT_VALUES 0
 #define SUMS 1
 #define PLAIN true
 #define SHARE 1
@@ -48,20 +51,20 @@ INLINE void finish(const Geometry *g, Buffers data, Point p, i32 live, LANES(Sum
 }
 
 // The same for a vector. Each affine has its `own` part in the lanes, and one that they all share.
-INLINE void many_right(const Geometry *g, Buffers data, ix_v *own, ix *facts, ix *shared, LANES(Sum) *to) {
-    const Listed at_0 = shifted(own, facts, shared, 0);
-    to[0] = AS(LANES(Sum), right_factor(g, data, at_0));
-}
-
-// The same for a vector. Each affine has its `own` part in the lanes, and one that they all share.
 INLINE void many_left(const Geometry *g, Buffers data, ix_v *own, ix *facts, ix *shared, LANES(Sum) *to) {
     const Listed at_0 = shifted(own, facts, shared, 0);
     const Listed at_1 = shifted(own, facts, shared, 1);
     const Listed at_2 = shifted(own, facts, shared, 2);
     const Listed at_3 = shifted(own, facts, shared, 3);
-    if (seldom(!left_is_interior(g, data, at_0, at_1, at_2, at_3)))
+    if (GPU || seldom(!left_is_interior(g, data, at_0, at_1, at_2, at_3)))
         to[0] = AS(LANES(Sum), left_factor(g, data, at_0, at_1, at_2, at_3, false));
     else to[0] = AS(LANES(Sum), left_factor(g, data, at_0, at_1, at_2, at_3, true));
+}
+
+// The same for a vector. Each affine has its `own` part in the lanes, and one that they all share.
+INLINE void many_right(const Geometry *g, Buffers data, ix_v *own, ix *facts, ix *shared, LANES(Sum) *to) {
+    const Listed at_0 = shifted(own, facts, shared, 0);
+    to[0] = AS(LANES(Sum), right_factor(g, data, at_0));
 }
 
 // Takes a step of the sums from `at` on. The factors of each side start at i and at j, and lie `high` and `wide` apart.
