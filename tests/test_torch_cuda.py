@@ -106,5 +106,5 @@ def test_the_judge_finds_work_that_is_left_on_another_stream():
 
     options = {"tensors": "torch", "device": "cuda", "types": ["f32"], "examples": 10}
     check(ops.abs, implementation=lambda x: x.abs(), **options)
-    with pytest.raises(AssertionError, match="stream"):
+    with pytest.raises(AssertionError, match="still being written"):
         check(ops.abs, implementation=late, **options)

@@ -17,6 +17,7 @@
 //   TYPE_I               i32 | i64
 //   OPT_has_bias         0 | 1
 //   OPT_score_case_2     0 | 1
+//   OPT_score_case_3     0 | 1
 //   OPT_has_lengths      0 | 1
 //   OPT_causal           0 | 1
 //   OPT_has_mask         0 | 1
@@ -25,7 +26,7 @@
 // ======== y, by the fast kernels ========
 #if BUILD_attention_one_pass_units || BUILD_attention_split_one_pass || BUILD_attention_one_pass
 typedef struct SLOT {
-    SLOT T_wide_t cap, scale; SLOT Nest nest; Affine y_at, v_at, h_at, k_at, bias_at, i_at, lengths_at, mask_at, q_at;
+    SLOT T_wide_t cap, scale, reciprocal; SLOT Nest nest; Affine y_at, v_at, h_at, k_at, bias_at, i_at, lengths_at, mask_at, q_at;
     Reach v_reach, bias_reach, lengths_reach, mask_reach, k_reach, q_reach, y_reach; Divisor by_H_over_G;
     ix y_size, y_per_d, v_per_d, v_per_g, S, v_per_j, E, k_per_e, k_per_g, k_per_j, bias_per_j, span_0_below_zero, offset, L, span_0,
         span_1_below_zero, span_1, mask_per_j, q_per_e, S_minus_one;
@@ -119,16 +120,8 @@ INLINE truth_v counts_at(const Geometry *g, Buffers data, Point p, ix j, i32 liv
 // Their scores, from their sums.
 INLINE T_wide_v score_at(const Geometry *g, Buffers data, Point p, ix j, i32 live, truth inside, T_wide_v dot) {
     const T_wide_v plain = ROUNDED_PRODUCT(T_wide_v, dot, (T_wide_v)(g->scale));
-    T_wide_v y_choice = plain;
-    if (OPT_score_case_2) {
-        // A divisor near the end of the range is scaled, so that its reciprocal is normal.
-        const T_wide_t magnitude = ABS(T_wide_t, g->cap);
-        const T_wide_t scale = (T_wide_t)0x1p100f < magnitude ? (T_wide_t)0x1p-64f : magnitude < (T_wide_t)0x1p-100f ? (T_wide_t)0x1p64f
-            : (T_wide_t)1.0f;
-        const T_wide_t reciprocal = (T_wide_t)1.0f / (g->cap * scale);
-        y_choice = ROUNDED_PRODUCT(T_wide_v, (T_wide_v)(g->cap), TANH(T_wide_v, ROUNDED_PRODUCT(T_wide_v, plain * scale,
-            (T_wide_v)reciprocal)));
-    }
+    const T_wide_v y_choice = OPT_score_case_2 ? ROUNDED_PRODUCT(T_wide_v, (T_wide_v)(g->cap), TANH(T_wide_v, OPT_score_case_3
+        ? ROUNDED_PRODUCT(T_wide_v, plain, (T_wide_v)(g->reciprocal)) : plain / g->cap)) : plain;
     T_wide_v bias_choice = y_choice;
     if (OPT_has_bias) {
         const T_wide_v has_bias_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, along_row(&g->bias_at, p, j, g->bias_per_j, 0),

@@ -51,7 +51,10 @@ def plan(call: Call) -> None:
     if prod(y_extent) > 0:  # Computes y.
         rows_extent, rows_start = y_extent[:3], y_start[:3]
         rows_v_at = affine(v.offset + y_start[3] * v.strides[3], (v.strides[0], 0, 0), rows_start)
-        rows_k_at, g_span = affine(k.offset, (k.strides[0], 0, 0), rows_start), reach(rows_extent, (0, 1, 0)) // floordiv(H, G)
+        rows_k_at = affine(k.offset, (k.strides[0], 0, 0), rows_start)
+        reciprocal = compute("div", T_wide, 1.0, convert(cap, T_wide) if compute("abs", T_wide, convert(cap, T_wide))
+            > 7.888609052210118e-31 and compute("abs", T_wide, convert(cap, T_wide)) < 1.2676506002282294e+30 else 1.0)
+        g_span = reach(rows_extent, (0, 1, 0)) // floordiv(H, G)
         length_span = span_join(span_min(span_max(between(-2147483648, 2147483647) if I_ == "i32" else unbounded(), 0), S), S)
         place_span = reach(rows_extent, (0, 0, 1)) + offset + span_join(length_span - L, 0)
         first_span = span_join(0, place_span - span_[0])
@@ -65,11 +68,14 @@ def plan(call: Call) -> None:
                         at(unalign(mask.strides, M, 4), 2)), rows_start), *affine(q.offset, q.strides[:3], rows_start)),
             (unchanged(v, "v"), unchanged(bias, "bias"), unchanged(lengths, "lengths"), unchanged(mask, "mask"), unchanged(k, "k"),
                 unchanged(q, "q"), changed(y, "y")), options={"TYPE_I": I_, "TYPE_T": T, "OPT_has_bias": bias is not ABSENT,
-                "OPT_score_case_2": convert(cap, "f32") > 0.0, "OPT_has_lengths": lengths is not ABSENT, "OPT_causal": causal,
-                "OPT_has_mask": mask is not ABSENT, "OPT_score_case_1": widen(convert(True, "bool"), "bool")},
-            scalars=(typed(T_wide, cap), typed(T_wide, scale)), values=(y_extent[3], y.strides[3], v.strides[3], v.strides[1], S,
-                v.strides[2], E, k.strides[3], *k.strides[1:3], at(unalign(bias.strides, A, 4), 3), span_[0] < 0, offset, L, span_[0],
-                span_[1] < 0, span_[1], at(unalign(mask.strides, M, 4), 3), q.strides[3], S - 1), divisors=(floordiv(H, G),),
+                "OPT_score_case_2": convert(cap, "f32") > 0.0, "OPT_score_case_3": compute("abs", T_wide, convert(cap, T_wide))
+                > 7.888609052210118e-31 and compute("abs", T_wide, convert(cap, T_wide)) < 1.2676506002282294e+30,
+                "OPT_has_lengths": lengths is not ABSENT, "OPT_causal": causal, "OPT_has_mask": mask is not ABSENT,
+                "OPT_score_case_1": widen(convert(True, "bool"), "bool")},
+            scalars=(typed(T_wide, cap), typed(T_wide, scale), (T_wide, reciprocal)),
+            values=(y_extent[3], y.strides[3], v.strides[3], v.strides[1], S, v.strides[2], E, k.strides[3], *k.strides[1:3],
+                at(unalign(bias.strides, A, 4), 3), span_[0] < 0, offset, L, span_[0], span_[1] < 0, span_[1],
+                at(unalign(mask.strides, M, 4), 3), q.strides[3], S - 1), divisors=(floordiv(H, G),),
             spans=(*g_span, *first_span, *last_span,
                 *(reach(rows_extent, (v.strides[0], 0, 0), v.offset + y_start[3] * v.strides[3]) + between(0, y_extent[3] - 1)
                     * v.strides[3] + g_span * v.strides[1] + between(0, S - 1) * v.strides[2]),
@@ -95,7 +101,7 @@ def plan(call: Call) -> None:
                 buffers=(unchanged(q, "q"), unchanged(k, "k"), unchanged(bias, "bias"), unchanged(lengths, "lengths"),
                     unchanged(mask, "mask"), unchanged(v, "v"), changed(y, "y")),
                 options={"TYPE_I": I_, "TYPE_T": T, "OPT_has_bias": bias is not ABSENT, "OPT_has_lengths": lengths is not ABSENT,
-                    "OPT_causal": causal, "OPT_has_mask": mask is not ABSENT},
+                    "OPT_causal": causal, "OPT_has_mask": mask is not ABSENT}, scalars=(typed(T_wide, cap), typed(T_wide, scale)),
                 values=(S, convert(cap, "f32") > 0.0, E, q.strides[3], *k.strides[1:], at(unalign(bias.strides, A, 4), 3), span_[0] < 0,
                     offset, L, span_[0], span_[1] < 0, span_[1], at(unalign(mask.strides, M, 4), 3), widen(convert(True, "bool"), "bool"),
                     *v.strides[1:3]), spans=(*(reach(y_extent, (0, 1, 0, 0)) // floordiv(H, G)), *span_join(0, y_place_span - span_[0]),
@@ -125,7 +131,7 @@ class AttentionOp(Op):
         optional("lengths", "tensor", "None", type="I"), optional("causal", "bool", "False"),
         optional("span", "ints", "(-1, -1)", length=2), optional("offset", "int", "0"), optional("scale", "scalar", type="f64"),
         optional("cap", "scalar", "0.0", type="f64"), types={"T": FLOAT, "I": ("i32", "i64")}, type_defaults=(("I", "i32"),),
-        digests={"_attention.cl": "a80a3e68", "specs/attention.op": "59a70a25"})
+        digests={"_attention.cl": "910a315e", "specs/attention.op": "59a70a25"})
     if TYPE_CHECKING:
         def __call__(self, q: Any, k: Any, v: Any, mask: Any = None, bias: Any = None, lengths: Any = None, causal: bool = False,
             span: int | Sequence[int] = (-1, -1), offset: int = 0, scale: float = ..., cap: float = 0.0,

@@ -19,7 +19,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, padded, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "297d94e2", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
+DIGESTS = {"prelude.cl": "4c13aa52", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
     "fn_activate_lanes_5bf5e0fa.cl": "f031742e", "fn_activate_lanes_dc28e08d.cl": "b2c419bc", "fn_activate_lanes_e6b49df0.cl": "9594c521",
     "fn_finish_lanes_b3d61287.cl": "f6595faa", "fn_finish_lanes_c798bbdd.cl": "87eac887", "frames/contraction.cl": "860e7c25",
     "frames/factors_m_by_m.cl": "0d59c99b", "frames/factors_pmpm_bounded_by_mpmm_2_by_2_in_1_share_2.cl": "458a6b52",
@@ -35,11 +35,11 @@ DIGESTS = {"prelude.cl": "297d94e2", "fn_activate_198855a8.cl": "36f47c20", "fn_
     "frames/map_coarsened_runs_repeatable.cl": "ab8ab18e", "frames/map_interior.cl": "b656b72f",
     "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5", "frames/map_returns.cl": "44674d1e",
     "frames/map_returns_interior.cl": "8305e2e5", "frames/map_returns_interior_repeatable.cl": "d5ca65b6",
-    "frames/map_returns_repeatable.cl": "b0674172", "frames/one_pass.cl": "10c49581", "frames/recurrence.cl": "3cf25be6",
+    "frames/map_returns_repeatable.cl": "b0674172", "frames/one_pass.cl": "19a260a5", "frames/recurrence.cl": "c531cbc3",
     "frames/recurrence_local.cl": "232db09b", "frames/scan_columns_float_sum.cl": "a086c4df",
     "frames/scan_columns_float_sum_split.cl": "736acfbe", "frames/scan_rows_float_sum.cl": "4b7d9137",
     "frames/scan_rows_float_sum_split.cl": "64e4f714", "frames/short_rows.cl": "316f86bd", "frames/short_rows_interior.cl": "90387857",
-    "frames/sort.cl": "d57abc24", "frames/tables_float_sum.cl": "9fc208cc", "frames/teams.cl": "09f8caad",
+    "frames/sort.cl": "b6d0ea98", "frames/tables_float_sum.cl": "9fc208cc", "frames/teams.cl": "09f8caad",
     "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_interior.cl": "326eaa1d", "frames/teams_columns_split.cl": "9b702773",
     "frames/teams_columns_split_interior.cl": "70580b6c", "frames/teams_interior.cl": "4d11fe3c", "frames/teams_split.cl": "6fe427a3",
     "frames/teams_split_interior.cl": "487670ab", "frames/transpose.cl": "32805ea0", "frames/transpose_interior.cl": "1f5c1926",
@@ -48,7 +48,7 @@ DIGESTS = {"prelude.cl": "297d94e2", "fn_activate_198855a8.cl": "36f47c20", "fn_
     "frames/unit_factors_ppmq_padded_read_by_m_read.cl": "b589656c",
     "frames/unit_factors_pppm_padded_read_by_pm_bounded_read.cl": "6a7fe61a",
     "frames/unit_factors_ppppm_padded_read_by_pm_bounded_read.cl": "12825ae2",
-    "frames/unit_factors_pppppm_padded_read_by_ppppm_bounded_read.cl": "8b11dd76", "frames/units.cl": "83efcdd3"}
+    "frames/unit_factors_pppppm_padded_read_by_ppppm_bounded_read.cl": "8b11dd76", "frames/units.cl": "f10fa69c"}
 
 # The knobs that have one value in this package's kernel language.
 PINNED: dict[str, int] = {}
@@ -269,6 +269,11 @@ def offer(block: Block, suffix: str, schedule: str) -> Kernel:
     return Kernel(block, suffix, schedule, block.stage.target.gpu, block.axes)
 
 
+def local_room(target: Target) -> int:
+    """The bytes of local memory that a group may have. A device with warp groups has more than it reports."""
+    return 226 << 10 if target.warp_groups else target.local_bytes
+
+
 def require_group(kernel: Kernel, size: int) -> None:
     kernel.require(size <= kernel.block.stage.target.largest_group, "the device's work-groups are too small")
 
@@ -461,7 +466,8 @@ def choose_map_lanes(kernel: Kernel, lanes: Lanes, is_stencil: bool) -> int:
     in_words = kernel.gpu and axes[0] >= widest and is_steady(axes, block.extent, steady, 0)
     in_words = in_words and moves_in_words(kernel, lanes.reads, widest) and moves_in_words(kernel, lanes.writes, widest)
     lane_axis = steady_axis(axes, block.extent, steady)
-    across = kernel.knob("ACROSS", int(kernel.gpu and lane_axis > 0 and not in_words))
+    in_pairs = not kernel.shares and axes[0] >= 16 and steps_within(kernel, lanes.writes, 2, 2) and steps_within(kernel, lanes.reads, 0, 2)
+    across = kernel.knob("ACROSS", int(kernel.gpu and lane_axis > 0 and not in_words and not in_pairs))
     vec = widest
     if not kernel.gpu:
         vec = 16 if axes[0] > 8 else 4
@@ -748,10 +754,10 @@ class Matrices:
     turned: bool = False
     patch: Ints = ()
     line: int = 0
-    # For a launch before, which packs factors: its options and work-groups, and the slots where the two sides start.
+    # For a launch before, which packs factors: its options and work-groups, and its four numbers in the `Product`.
     packing: Options = field(default_factory=dict)
     packed_slabs: int = 0
-    packed_at: Ints = (0, 0)
+    packed_at: Ints = (0, 0, 0, 0)
 
 
 def expects_tiles(target: Target, length: int, points: int, sizes: Ints) -> bool:
@@ -1977,15 +1983,16 @@ LEAST_UNIT_ROWS = 4
 LEAST_UNIT_COLUMNS = 16
 MOST_STAGES = 6
 
-# What a device with warp groups lets a kernel have, whatever it reports. Their instructions take so many rows.
-WARP_GROUP_BYTES = 226 << 10
+# The instructions of warp groups take so many rows.
 WARP_GROUP_ROWS = 64
 
-# A side is worth packing from so many rows of the other, and so many terms in all. It may take so many bytes, or twice
-# as many elements as the tensors that it reads.
+# A side is worth packing from so many rows of the other, and so many terms in all.
 LEAST_PACKED_USES = 32
 LEAST_PACKED_TERMS = 1 << 27
-MOST_PACKED_BYTES = 160 << 20
+
+# One that then grows, as an image with overlapping windows does, needs more rows and may take only so many bytes.
+LEAST_GROWN_USES = 192
+MOST_GROWN_BYTES = 64 << 20
 
 
 @dataclass(slots=True)
@@ -2048,8 +2055,11 @@ def gains_by_packing(extent: Ints, rank: int, item: int, side: Shaped, other: Sh
             unaligned = unaligned + 1
         uses = uses * (extent[d] if side.steps[d] == 0 else 1)
     is_copied = side.read_bytes == item and dense == 1 and unaligned == 0
-    fits = packed_bytes(extent, rank, item, side, other) <= max(MOST_PACKED_BYTES, 2 * side.elements * item)
-    return not is_copied and fits and uses >= LEAST_PACKED_USES and math.prod(extent) >= LEAST_PACKED_TERMS
+    pays = uses >= LEAST_PACKED_USES
+    if math.prod(extent) // max(uses, 1) > 2 * side.elements:
+        pays = uses >= LEAST_GROWN_USES and packed_bytes(extent, rank, item, side, other) <= MOST_GROWN_BYTES
+    padding = packed_bytes(extent, rank, item, side, other) // (item * (side.more + 1)) // max(math.prod(extent) // max(uses, 1), 1)
+    return pays and not is_copied and padding <= 16 and math.prod(extent) >= LEAST_PACKED_TERMS
 
 
 def packing(stage: Stage, kind: int, extent: Ints, rank: int, left: Shaped, right: Shaped) -> Packing:
@@ -2155,7 +2165,7 @@ def choose_stages(kernel: Kernel, matrices: Matrices, groups: int, chunk_bytes: 
     height = matrices.tile[0]
     width = matrices.tile[1]
     # A driver may keep a few bytes of local memory for itself.
-    room = WARP_GROUP_BYTES if target.warp_groups else target.local_bytes - CHUNK_BYTES
+    room = local_room(target) - CHUNK_BYTES
     # Small tiles leave room for a second group, if there is one.
     is_shared = target.warp_groups and tile_count_of(matrices, height, width) > target.compute_units
     own = room // 2 - 1024 if is_shared and 3 * 8 * chunk_bytes < room // 2 else room
@@ -2211,13 +2221,19 @@ def fit_units(kernel: Kernel, matrices: Matrices, kind: int, swap: int, left: Sh
     row_steps = chunk_steps(rows_side, row_copy, is_ragged, terms)
     options = {**options, "ROW_STEPS": row_steps, "COLUMN_STEPS": chunk_steps(columns_side, column_copy, is_ragged, terms)}
 
-    slabs = matrices.sizes[2] * ceildiv(matrices.depth, staging[0] * terms)
-    row_slabs = slabs * ceildiv(matrices.sizes[0], height)
-    column_slabs = slabs * ceildiv(matrices.sizes[1], width)
+    slabs = ceildiv(matrices.depth, staging[0] * terms)
+    down = ceildiv(matrices.sizes[0], height)
+    across = ceildiv(matrices.sizes[1], width)
+    # A side that is the same for the whole batch is packed once.
+    rows_apart = 0 if math.prod(still(matrices.batch, rows_side.factor.affines)) == matrices.sizes[2] else down
+    columns_apart = 0 if math.prod(still(matrices.batch, columns_side.factor.affines)) == matrices.sizes[2] else across
+    row_slabs = slabs * max(matrices.sizes[2] * rows_apart, down)
+    column_slabs = slabs * max(matrices.sizes[2] * columns_apart, across)
     packs_rows = int(row_slabs * staging[0] * row_bytes <= row_room)
     packs_columns = int(column_slabs * staging[0] * column_bytes <= column_room)
     matrices.packed_slabs = packs_rows * row_slabs + packs_columns * column_slabs
-    matrices.packed_at = ((rooms_at + swap * rooms[0]) // SLOT_BYTES, (rooms_at + (1 - swap) * rooms[0]) // SLOT_BYTES)
+    matrices.packed_at = ((rooms_at + swap * rooms[0]) // SLOT_BYTES, (rooms_at + (1 - swap) * rooms[0]) // SLOT_BYTES, rows_apart,
+        columns_apart)
     matrices.packing = {**options, "PACKING": packs_rows + 2 * packs_columns}
     matrices.options = {**options, "ROW_COPY": row_copy + packs_rows * COPY_PACKED, "COLUMN_COPY": column_copy + packs_columns
         * COPY_PACKED}
@@ -2319,6 +2335,7 @@ MOST_KEY_PARTS = 64
 GPU_UNIT_GROUPS = 4
 FEW_GPU_QUERIES = 4
 MOST_FEW_DEPTH = 256
+MERGING_GROUP = 256
 
 # From so many rows with the same keys, a GPU takes them in tiles.
 LEAST_TILE_QUERIES = 16
@@ -2431,7 +2448,7 @@ def rows_sharing(kernel: Kernel, keys: Keys) -> int:
     return along * sharing_run(kernel.block, keys, kernel.axes[AXES + 1], MANY_QUERIES)
 
 
-def launch_rows(kernel: Kernel, keys: Keys, tile: Ints, options: Options, parts: int, partials_at: int) -> None:
+def launch_phase(kernel: Kernel, keys: Keys, tile: Ints, options: Options, phase: int, parts: int, partials_at: int) -> None:
     """A group takes a `tile` of at most so many rows and columns."""
     block = kernel.block
     axes = kernel.axes
@@ -2442,14 +2459,18 @@ def launch_rows(kernel: Kernel, keys: Keys, tile: Ints, options: Options, parts:
     block.parts = parts
     if keys.rounded > 0:
         options = {**options, "ROUNDED": keys.rounded}
-    for phase in range(min(parts, 2)):
-        if phase == 1 and kernel.gpu and tile[0] <= FEW_GPU_QUERIES:
-            run = 1
-            rows = 1
-            groups = tile_count(axes, run, rows) * ceildiv(keys.columns, tile[1])
-        nest = tiles(axes, run, rows, (parts, phase, partials_at // SLOT_BYTES))
-        words = (*nest, *place_affines(axes, block.extent, block.affines))
-        launch_with(kernel, groups * parts if phase == 0 else groups, {"GPU": int(kernel.gpu), "RANK": AXES}, options, words)
+    words = (*tiles(axes, run, rows, (parts, phase, partials_at // SLOT_BYTES)), *place_affines(axes, block.extent, block.affines))
+    launch_with(kernel, groups * parts if phase == 0 else groups, {"GPU": int(kernel.gpu), "RANK": AXES}, options, words)
+
+
+def launch_rows(kernel: Kernel, keys: Keys, tile: Ints, options: Options, parts: int, partials_at: int) -> None:
+    """A second launch merges the parts, if there are several. On a GPU, a group deals out those of one row."""
+    launch_phase(kernel, keys, tile, options, 0, parts, partials_at)
+    if parts > 1 and kernel.gpu:
+        kernel.group = power_of_two(min(MERGING_GROUP, kernel.block.stage.target.largest_group))
+        launch_phase(kernel, keys, (1, tile[1]), {"METHOD": 1, "ROWS": 1, "COLUMNS": tile[1], "SPLIT": 1}, 1, parts, partials_at)
+    elif parts > 1:
+        launch_phase(kernel, keys, tile, options, 1, parts, partials_at)
 
 
 def dealt_bytes(group: int, own: int, width: int, item: int) -> int:
@@ -2543,6 +2564,9 @@ def one_pass(block: Block, keys: Keys, rights: Lines, values: Lines) -> bool:
 # On matrix units a score has at most so many terms.
 MOST_UNIT_DEPTH = 128
 
+# From so many keys, warp groups pay for any number of rows, and two of them in a group for many.
+LONG_KEYS = 2048
+
 
 def one_pass_units(block: Block, keys: Keys, rights: Lines, values: Lines, kind: int, most_parts: int = 0, partials_at: int = 0) -> bool:
     """The same on matrix units of a `kind`, or 0. Too few tiles for the device are cut into parts, if those have room."""
@@ -2555,32 +2579,35 @@ def one_pass_units(block: Block, keys: Keys, rights: Lines, values: Lines, kind:
     kernel.require(0 < keys.depth <= MOST_UNIT_DEPTH, "its scores have no terms, or too many")
     sharing = rows_sharing(kernel, keys)
     kernel.prefer(target.matrix_units, "the device has no matrix units")
-    kernel.prefer(sharing >= LEAST_TILE_QUERIES, "few rows share their keys")
+    kernel.prefer(sharing >= LEAST_TILE_QUERIES or (target.warp_groups and keys.length >= LONG_KEYS), "few rows share their keys")
     groups = kernel.knob("WARP_GROUPS", int(target.warp_groups))
     chunks = kernel.knob("CHUNKS", 8 if keys.depth <= 64 else 16)
     width = kernel.knob("COLUMNS", 64 if keys.columns <= 64 else 128)
     is_small = chunks == 8 and width == 64
-    kernel.group = kernel.knob("GROUP", UNIT_GROUP * (2 if groups == 1 and sharing > WARP_GROUP_ROWS else 1))
+    kernel.group = kernel.knob("GROUP", UNIT_GROUP * (2 if groups == 1 and sharing > WARP_GROUP_ROWS and keys.length >= LONG_KEYS else 1))
     own = kernel.knob("ROWS", 4 if groups == 0 and is_small and sharing >= UNIT_GROUP else 2)
-    slab = kernel.knob("SLAB", (128 if keys.rounded == kind else 64) if groups == 1 else 64 if is_small else 32)
+    slab = kernel.knob("SLAB", (128 if keys.rounded == kind and (is_small or kernel.group > UNIT_GROUP) else 64) if groups == 1
+        else 64 if is_small else 32)
+    stages = kernel.knob("STAGES", 3 if groups == 1 else 2)
     require_group(kernel, kernel.group)
     kernel.require(keys.depth <= chunks * UNIT_LANES, "the pinned CHUNKS do not hold a score's terms")
     kernel.require(slab * min(chunks, width // 8) >= kernel.group and (groups == 0 or (own == 2 and slab >= 64)),
         "the pinned tile does not suit the group")
     # The portable form passes two words of each row through local memory. Each column has a float, and one is spare.
-    staged = 2 * slab * (chunks * CHUNK_BYTES + 2 * width) + 4 * (2 * kernel.group * own + width) + 2 * CHUNK_BYTES
-    kernel.require(staged <= (WARP_GROUP_BYTES if target.warp_groups else target.local_bytes), "its tiles do not fit in local memory")
+    height = own * kernel.group // 4
+    stage_bytes = slab * (chunks * CHUNK_BYTES + 2 * width)
+    staged = max(stages * stage_bytes, stage_bytes + height * chunks * CHUNK_BYTES) + 4 * (2 * kernel.group * own + width) + 2 * CHUNK_BYTES
+    kernel.require(staged <= local_room(target), "its tiles do not fit in local memory")
     if not kernel.is_taken():
         return False
     copies = kernel.knob("COPIES", 1)
     options: Options = {"UNITS": kind, "WARP_GROUPS": groups, "VEC": 2, "TEAM": kernel.group, "ROWS": own, "COLUMNS": width,
         "CHUNKS": chunks}
-    options = {**options, "SLAB": slab, "COPIES": copies,
+    options = {**options, "SLAB": slab, "STAGES": stages, "COPIES": copies,
         "ROW_COPY": copies * int(rights.item == 2 and are_whole(kernel, rights, keys.depth, UNIT_LANES))}
     options = {**options, "COLUMN_COPY": copies * int(values.item == 2 and are_whole(kernel, values, keys.columns, UNIT_LANES))}
     block.count = math.prod(block.extent)
-    height = own * kernel.group // 4
-    parts = max(min(most_parts, target.compute_units * min(height, sharing) // block.count), 1)
+    parts = max(min(most_parts, target.compute_units * (2 * UNIT_GROUP // kernel.group) * min(height, sharing) // block.count), 1)
     kernel.workspace_end = partials_at + parts * block.count * (keys.columns + 2 * ceildiv(keys.columns, LEAST_COLUMNS)) * SLOT_BYTES
     launch_rows(kernel, keys, (height, width), {**options, "ROUGH_EXP": 1, "SPLIT": int(parts > 1)}, parts, partials_at)
     return True
@@ -2611,7 +2638,7 @@ def in_one_launch(
     """
     target = stage.target
     sharing = LEAST_RECURRENCE_GROUP if target.gpu and not teams else 1
-    fits = state_bytes * sharing <= power_of_two(target.local_bytes)
+    fits = state_bytes * sharing <= power_of_two(local_room(target) if teams else target.local_bytes)
     is_short = points * work <= CPU_LAUNCH_WORK
     is_wide = points >= max(2 * target.compute_units, 4) and not strided
     if target.gpu:
@@ -2629,6 +2656,9 @@ def choose_recurrence_team(kernel: Kernel, pitch: int, shared: int, is_dense: bo
     are_many = kernel.block.count >= RECURRENCE_GROUP * target.compute_units and room >= RECURRENCE_GROUP
     if shared > 0:
         wanted = 1 if is_dense and are_many else power_of_two(min(shared, LARGEST_RECURRENCE_TEAM))
+        # Where teams are many, a member takes several elements for each time that it works out a turn's subscripts.
+        while wanted > 32 and wanted * 16 > shared and kernel.block.count * wanted >= 2048 * target.compute_units:
+            wanted = wanted // 2
         kernel.team = min(kernel.knob("TEAM", wanted), largest)
     kernel.group = kernel.team * power_of_two(min(min(RECURRENCE_GROUP, largest) // kernel.team, room))
 
@@ -2674,7 +2704,7 @@ def recurrence(
     held = 1
     if kernel.gpu:
         choose_recurrence_team(kernel, pitch, shared, writes_densely)
-        options = {"TEAM": kernel.team}
+        options = {"TEAM": kernel.team, "AHEAD": int(unit == 0)}
     else:
         has_rows = len(along) > 0
         for n in range(len(along)):
@@ -2844,18 +2874,21 @@ def scan_split_column(block: Block, axis: int, cut: Split, partials_at: int, rou
     return True
 
 
-# How many entries of its group's local memory a GPU's work-item sorts.
-SORT_HELD = 4
+# How many entries of its group's local memory a GPU's work-item sorts, at least and at most.
+LEAST_SORT_HELD = 4
+MOST_SORT_HELD = 16
 
 # A CPU's work-item has room for at least so many candidates, and for one more of the widest vectors.
 SORT_ROOM = 256
 SORT_LANES = 16
 
 
-def sort_tile(kernel: Kernel) -> int:
-    """How many keys a GPU's group sorts in local memory."""
+def sort_held(kernel: Kernel, length: int, wanted: int, key_bytes: int) -> int:
+    """A GPU's group sorts a whole row in local memory, or many times the `wanted` keys."""
     choose_group(kernel, COLLECTIVE_GROUP)
-    return kernel.group * kernel.knob("HELD", SORT_HELD)
+    most = min((kernel.block.stage.target.local_bytes - 16) // (kernel.group * (key_bytes + 4)), MOST_SORT_HELD)
+    held = power_of_two(min((2 * min(length, 32 * wanted) - 1) // kernel.group, most))
+    return kernel.knob("HELD", max(held, LEAST_SORT_HELD))
 
 
 def survivors(count: int, run: int, wanted: int) -> int:
@@ -2863,25 +2896,31 @@ def survivors(count: int, run: int, wanted: int) -> int:
     return 0 if count <= run else count // run * min(run, wanted) + min(count % run, wanted)
 
 
-def sort_room(kernel: Kernel, length: int, wanted: int) -> int:
+def sort_room(kernel: Kernel, length: int, wanted: int, held: int) -> int:
     """How many keys each side of a stretch of the workspace holds."""
     if kernel.gpu:
-        return survivors(max(length, wanted), sort_tile(kernel), wanted)
+        choose_group(kernel, COLLECTIVE_GROUP)
+        return survivors(max(length, wanted), kernel.group * held, wanted)
     return min(length, max(2 * wanted, SORT_ROOM)) + SORT_LANES
 
 
 def sort_split(stage: Stage, length: int, wanted: int, points: int, key_bytes: int) -> Split:
-    """For the `wanted` best of `length` keys in so many rows. Its parts are stretches: one for each work-item or row."""
+    """For the `wanted` best of `length` keys in so many rows.
+
+    Its parts are stretches: one for each work-item or row. Its one pass is the option HELD, which no window may change.
+    """
     gpu = stage.target.gpu
-    room = sort_room(Kernel(Block(stage, (), (), ()), "sort", "sort", gpu, ()), length, wanted)
+    kernel = Kernel(Block(stage, (), (), ()), "sort", "sort", gpu, ())
+    held = sort_held(kernel, length, wanted, key_bytes) if gpu else 0
     stretches = points if gpu else min(points, ITEMS_PER_CORE * stage.target.compute_units)
-    return Split((), False, False, stretches, max(stretches * 2 * room * (key_bytes + 4), SLOT_BYTES))
+    return Split((held,), False, False, stretches, max(stretches * 2 * sort_room(kernel, length, wanted, held) * (key_bytes + 4),
+            SLOT_BYTES))
 
 
 def sort_rows(block: Block, axis: int, length: int, last: int, cut: Split, workspace_at: int) -> bool:
     """Finds the `last` best of each row's `length` keys. It takes every block."""
     kernel = offer_along(block, "sort", "sort", axis)
-    room = sort_room(kernel, length, last)
+    room = sort_room(kernel, length, last, cut.passes[0])
     count = kernel.axes[0]
     use_workspace(block, cut, workspace_at)
     block.spans = (*block.spans, 2 * count)
@@ -2889,7 +2928,7 @@ def sort_rows(block: Block, axis: int, length: int, last: int, cut: Split, works
         nest = tiles(kernel.axes, count, 1, (room, 0, workspace_at // SLOT_BYTES))
         launch(kernel, min(block.count // count, cut.most_parts), {"VEC": kernel.knob("VEC", SORT_LANES)}, nest)
         return True
-    tile = sort_tile(kernel)
+    tile = kernel.group * cut.passes[0]
     kept = 0
     phase = 0
     while count > 0:

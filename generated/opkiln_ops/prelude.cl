@@ -57,7 +57,7 @@
 #ifndef STREAM
 #define STREAM 0
 #endif
-// How many bytes beyond each dense read a CPU starts to fetch; 0: none.
+// How many bytes beyond each dense read a CPU starts to fetch; 0: none. On a GPU, whether it reads ahead in a recurrence.
 #ifndef AHEAD
 #define AHEAD 0
 #endif
@@ -169,6 +169,10 @@
 #ifndef ROUGH_EXP
 #define ROUGH_EXP 0
 #endif
+// Whether the rows that a GPU's stencil reads are whole, aligned vectors.
+#ifndef WHOLE_ROWS
+#define WHOLE_ROWS 0
+#endif
 // How many vectors of columns the last two take at a time.
 #ifndef CHAINS
 #define CHAINS 1
@@ -251,6 +255,12 @@
 #define UNROLL _Pragma("unroll")
 #define UNROLL_4 _Pragma("unroll 4")
 #define UNROLL_8 _Pragma("unroll 8")
+// Only the reads of many turns at once keep a GPU busy. Asked to unroll them, Intel's driver regroups their float additions.
+#if PTX
+#define UNROLL_TURNS _Pragma("unroll 32")
+#else
+#define UNROLL_TURNS
+#endif
 #define NO_UNROLL _Pragma("unroll 1")
 #define ALIGNED(bytes) __attribute__((aligned(bytes)))
 // Warp groups take the order of a tile's chunks from their addresses.
@@ -270,8 +280,8 @@
 #define KERNEL(name) __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1), intel_vec_len_hint(1))) void name##_cpu
 #elif !GPU
 #define KERNEL(name) __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void name##_cpu
-#elif NVIDIA && RAGGED && TEAM > 1
-// Given a group's size, the compiler saves registers by waiting for one read at a time. A long row needs many in flight.
+#elif NVIDIA && (RAGGED && TEAM > 1 || AHEAD)
+// Given a group's size, the compiler saves registers by waiting for one read at a time. Long rows and loops need many in flight.
 #define KERNEL(name) __kernel void name##_gpu
 #elif defined(cl_intel_vec_len_hint)
 // Intel's CPU driver can mix up work-items when it runs several of a GPU form's in one vector.
@@ -2760,7 +2770,7 @@ INLINE uint pair_of(float low, float high) {
 }
 
 // Starts to copy 16 aligned bytes, or to write zeros.
-// They have arrived after a commit for each slab that is fetched ahead, a wait and a barrier.
+// They have arrived after a commit, a wait for all but some `later` commits, and a barrier.
 #define START_COPY(t, tiles, at, buffer, start, wanted) CAT(start_copy_, UNSIGNED_OF(t))(tiles, at, \
     (__global const UNSIGNED_OF(t) *)(buffer), start, wanted)
 INLINE void start_copy_u8(__local uint *tiles, int at, __global const u8 *buffer, Offset from, bool wanted) {
@@ -2810,9 +2820,13 @@ INLINE void commit_copies(void) {
 #endif
 }
 
-INLINE void await_copies(void) {
+INLINE void await_copies(int later) {
 #if MMA
-    asm volatile("cp.async.wait_group %0;" :: "n"(STAGES > 2 ? STAGES - 2 - WARP_GROUPS : 0) : "memory");
+    if (later == 0) asm volatile("cp.async.wait_group 0;" ::: "memory");
+    if (later == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
+    if (later == 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
+    if (later == 3) asm volatile("cp.async.wait_group 3;" ::: "memory");
+    if (later == 4) asm volatile("cp.async.wait_group 4;" ::: "memory");
 #endif
 #if WGMMA
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -2894,6 +2908,13 @@ INLINE void await_products(bool but_last) {
 #if WGMMA
     if (but_last) asm volatile("//sm_90a wgmma.wait_group.sync.aligned 1;" ::: "memory");
     else asm volatile("//sm_90a wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#endif
+}
+
+// A barrier that the two warp groups of a group may reach at different places.
+INLINE void change_turns(void) {
+#if WGMMA
+    asm volatile("bar.sync 0;" ::: "memory");
 #endif
 }
 
@@ -4646,8 +4667,8 @@ typedef struct {
     ix rows, columns, depth;
     // For matrix units, the sum's first axis is padded. This is its true extent.
     ix line;
-    // Where in the workspace the sides start that are packed for them.
-    ix packed_rows, packed_columns, tile_rows, tile_columns;
+    // Where in the workspace the sides start that are packed for them, and how many tiles lie between those of one batch and the next.
+    ix packed_rows, packed_columns, rows_apart, columns_apart, tile_rows, tile_columns;
     Divisor across, down;
     // The output's axes are 3 of columns, 3 of rows and 2 of the batch.
     Axes axes;

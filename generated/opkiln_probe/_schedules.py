@@ -18,7 +18,7 @@ from opkiln_runtime.abi import WORKSPACE, Call, Launch, Layout, Target
 from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor, fits_32_bits, flag, geometry, is_steady, lead_with,
     place_affines, place_boxes, power_of_two, reach, span, steady_axis, step, sub, tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "838fa0c7", "frames/general.cl": "ee4a7e4d", "frames/general_lanes_returns.cl": "0db10b3d",
+DIGESTS = {"prelude.cl": "44d53153", "frames/general.cl": "ee4a7e4d", "frames/general_lanes_returns.cl": "0db10b3d",
     "frames/map_returns.cl": "44674d1e", "frames/short_rows.cl": "316f86bd", "frames/teams.cl": "09f8caad",
     "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_split.cl": "9b702773", "frames/teams_split.cl": "6fe427a3",
     "frames/transpose.cl": "32805ea0"}
@@ -434,7 +434,8 @@ def choose_map_lanes(kernel: Kernel, lanes: Lanes, is_stencil: bool) -> int:
     in_words = kernel.gpu and axes[0] >= widest and is_steady(axes, block.extent, steady, 0)
     in_words = in_words and moves_in_words(kernel, lanes.reads, widest) and moves_in_words(kernel, lanes.writes, widest)
     lane_axis = steady_axis(axes, block.extent, steady)
-    across = kernel.knob("ACROSS", int(kernel.gpu and lane_axis > 0 and not in_words))
+    in_pairs = not kernel.shares and axes[0] >= 16 and steps_within(kernel, lanes.writes, 2, 2) and steps_within(kernel, lanes.reads, 0, 2)
+    across = kernel.knob("ACROSS", int(kernel.gpu and lane_axis > 0 and not in_words and not in_pairs))
     vec = widest
     if not kernel.gpu:
         vec = 16 if axes[0] > 8 else 4

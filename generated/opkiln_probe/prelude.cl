@@ -57,7 +57,7 @@
 #ifndef STREAM
 #define STREAM 0
 #endif
-// How many bytes beyond each dense read a CPU starts to fetch; 0: none.
+// How many bytes beyond each dense read a CPU starts to fetch; 0: none. On a GPU, whether it reads ahead in a recurrence.
 #ifndef AHEAD
 #define AHEAD 0
 #endif
@@ -169,6 +169,10 @@
 #ifndef ROUGH_EXP
 #define ROUGH_EXP 0
 #endif
+// Whether the rows that a GPU's stencil reads are whole, aligned vectors.
+#ifndef WHOLE_ROWS
+#define WHOLE_ROWS 0
+#endif
 // How many vectors of columns the last two take at a time.
 #ifndef CHAINS
 #define CHAINS 1
@@ -251,6 +255,12 @@
 #define UNROLL _Pragma("unroll")
 #define UNROLL_4 _Pragma("unroll 4")
 #define UNROLL_8 _Pragma("unroll 8")
+// Only the reads of many turns at once keep a GPU busy. Asked to unroll them, Intel's driver regroups their float additions.
+#if PTX
+#define UNROLL_TURNS _Pragma("unroll 32")
+#else
+#define UNROLL_TURNS
+#endif
 #define NO_UNROLL _Pragma("unroll 1")
 #define ALIGNED(bytes) __attribute__((aligned(bytes)))
 // Warp groups take the order of a tile's chunks from their addresses.
@@ -270,8 +280,8 @@
 #define KERNEL(name) __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1), intel_vec_len_hint(1))) void name##_cpu
 #elif !GPU
 #define KERNEL(name) __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void name##_cpu
-#elif NVIDIA && RAGGED && TEAM > 1
-// Given a group's size, the compiler saves registers by waiting for one read at a time. A long row needs many in flight.
+#elif NVIDIA && (RAGGED && TEAM > 1 || AHEAD)
+// Given a group's size, the compiler saves registers by waiting for one read at a time. Long rows and loops need many in flight.
 #define KERNEL(name) __kernel void name##_gpu
 #elif defined(cl_intel_vec_len_hint)
 // Intel's CPU driver can mix up work-items when it runs several of a GPU form's in one vector.

@@ -141,7 +141,7 @@ class If:
     static: bool = False
 
 
-Unrolling = typing.Literal["", "UNROLL", "UNROLL_8", "UNROLL_ON_GPU", "UNROLL_4", "NO_UNROLL"]
+Unrolling = typing.Literal["", "UNROLL", "UNROLL_8", "UNROLL_ON_GPU", "UNROLL_TURNS", "UNROLL_4", "NO_UNROLL"]
 
 
 @dataclass(frozen=True, slots=True)

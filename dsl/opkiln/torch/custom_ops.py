@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import itertools
 import keyword
 import re
@@ -48,14 +49,16 @@ def wrap(op: Op) -> TorchOp:
     """The op on CPU or CUDA tensors: differentiable, and fit for `torch.compile`. The same op gives the same result."""
     if not isinstance(op, Op):
         raise ArgumentError(f"wrap: takes an op, such as opkiln.ops.softmax, not {describe(op)}")
-    _register(op)
+    _register(id(op))
     wrapped: TorchOp = op._in_torch  # type: ignore[attr-defined]
     return wrapped
 
 
 # `torch.compile` runs this and does not trace it. It would then miss a new key in a dict, but finds a new attribute.
+# Torch 2.11 passes on only plain values, so the op comes as its address. The caller keeps it alive.
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _register(op: Op) -> None:
+def _register(address: int) -> None:
+    op: Op = ctypes.cast(address, ctypes.py_object).value
     if hasattr(op, "_in_torch"):
         return
     # torch's caches on disk know an op by its name alone. The module's text names the digests of its specs.

@@ -7,7 +7,9 @@ INLINE void run(const Geometry *g, Buffers data) {
     const i32 number = item_number() / TEAM;
     const ix tile = group_number() * (GROUP / TEAM) + number;
     const Point p = locate(&g->nest, MIN(ix, tile, g->nest.count - 1));
-    compute(g, data, p, 1, (Team){.member = item_number() % TEAM, .active = tile < g->nest.count, .first = number});
+    // With no test in them, the reads of many turns are in flight together.
+    if (tile < g->nest.count)
+        compute(g, data, p, 1, (Team){.member = item_number() % TEAM, .active = true, .first = number});
 #else
     // Without this test, PoCL puts barriers of its own in the steps' loops, and then runs some steps twice.
     const ix tile = group_number() + item_number();

@@ -23,6 +23,91 @@ INLINE void pass_on(const Geometry *g, Buffers data, __global u64 *workspace, ix
     }
 }
 
+// Each work-item's entry n meets its entry `n ^ apart`, and the lesser goes first.
+INLINE void order_own(KEY *keys, i32 *places, i32 apart) {
+    UNROLL for (i32 n = 0; n < HELD; n++) {
+        if (n < (n ^ apart)) {
+            const KEY key = keys[n];
+            const i32 place = places[n];
+            const truth swaps = (keys[n ^ apart] < key) | ((keys[n ^ apart] == key) & (places[n ^ apart] < place));
+            keys[n] = swaps ? keys[n ^ apart] : key;
+            places[n] = swaps ? places[n ^ apart] : place;
+            keys[n ^ apart] = swaps ? key : keys[n ^ apart];
+            places[n ^ apart] = swaps ? place : places[n ^ apart];
+        }
+    }
+}
+
+// The same with entry `n ^ flip` of the work-item whose number differs by `^ apart`.
+INLINE void order_across(KEY *own_keys, i32 *own_places, i32 apart, i32 flip, __local KEY *keys, __local i32 *places) {
+    const i32 item = item_number();
+    KEY other_keys[HELD_LENGTH];
+    i32 other_places[HELD_LENGTH];
+    if (!PTX || apart >= 32) {
+        barrier(CLK_LOCAL_MEM_FENCE);
+        UNROLL for (i32 n = 0; n < HELD; n++) {
+            keys[n * GROUP + item] = own_keys[n];
+            places[n * GROUP + item] = own_places[n];
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+        UNROLL for (i32 n = 0; n < HELD; n++) {
+            other_keys[n] = keys[(n ^ flip) * GROUP + (item ^ apart)];
+            other_places[n] = places[(n ^ flip) * GROUP + (item ^ apart)];
+        }
+    } else {
+#if PTX
+        UNROLL for (i32 n = 0; n < HELD; n++) {
+            other_keys[n] = EXCHANGE(KEY, own_keys[n ^ flip], apart);
+            other_places[n] = EXCHANGE(i32, own_places[n ^ flip], apart);
+        }
+#endif
+    }
+    UNROLL for (i32 n = 0; n < HELD; n++) {
+        const truth my_is_less = (other_keys[n] < own_keys[n]) | ((other_keys[n] == own_keys[n]) & (other_places[n] < own_places[n]));
+        const truth takes = my_is_less == (item < (item ^ apart));
+        own_keys[n] = takes ? other_keys[n] : own_keys[n];
+        own_places[n] = takes ? other_places[n] : own_places[n];
+    }
+}
+
+// Where an entry lies in local memory, so that neither neighbours nor entries that are HELD apart share a bank.
+INLINE i32 slot_of(i32 entry) { return entry ^ ((entry >> 5) & (HELD - 1)); }
+
+// Sorts each `span` entries of local memory, by a bitonic network. A work-item has HELD neighbours in its registers.
+INLINE void sort_spans(i32 span, __local KEY *keys, __local i32 *places) {
+    KEY own_keys[HELD_LENGTH] ALIGNED(128);
+    i32 own_places[HELD_LENGTH] ALIGNED(128);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    UNROLL for (i32 n = 0; n < HELD; n++) {
+        own_keys[n] = keys[slot_of(item_number() * HELD + n)];
+        own_places[n] = places[slot_of(item_number() * HELD + n)];
+    }
+    UNROLL for (i32 level = 0; level < 4; level++) {
+        if ((1 << level) < HELD && (1 << level) < span) {
+            order_own(own_keys, own_places, ((2 << level) - 1) & (HELD - 1));
+            UNROLL for (i32 halvings = 1; halvings < 4; halvings++)
+                order_own(own_keys, own_places, ((1 << level) >> halvings) & (HELD - 1));
+        }
+    }
+    i32 sorted = 1;
+    while (sorted * HELD < span) {
+        order_across(own_keys, own_places, 2 * sorted - 1, HELD - 1, keys, places);
+        i32 distance = sorted / 2;
+        while (distance > 0) {
+            order_across(own_keys, own_places, distance, 0, keys, places);
+            distance = distance / 2;
+        }
+        UNROLL for (i32 halvings = 1; halvings < 5; halvings++) order_own(own_keys, own_places, HELD >> halvings);
+        sorted *= 2;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    UNROLL for (i32 n = 0; n < HELD; n++) {
+        keys[slot_of(item_number() * HELD + n)] = own_keys[n];
+        places[slot_of(item_number() * HELD + n)] = own_places[n];
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+}
+
 // Unsigned integers in the order of the values. The zeros are equal, and so are all NaNs, which are the largest.
 INLINE LANES(KEY) ordinals(LANES(VALUE) values, truth descending) {
     const LANES(KEY) raw = AS(LANES(KEY), values);
@@ -112,47 +197,34 @@ INLINE void run(const Geometry *g, Buffers data, ix length, ix first, ix last, t
         pass_on(g, data, workspace, first, last, tile, own + low - middle, key, place);
     }
 #elif GPU
-    // A group sorts runs in local memory, by a bitonic network. Later launches take what the earlier have kept.
+    // A group sorts runs in local memory. Later launches take what the earlier have kept.
     const i32 span = (i32)g->nest.run;
-    for (i32 entry = item_number(); entry < LOCAL_LENGTH; entry += GROUP) {
-        const ix tile = group_number() * (LOCAL_LENGTH / span) + entry / span;
-        const Point p = moved(locate(&g->nest, MIN(ix, tile, g->nest.count - 1)), entry % span, 0, 0);
-        keys[entry] = HIGHEST(KEY);
-        places[entry] = 2147483647;
-        if (tile < g->nest.count && g->nest.phase == 0 && p.at[0] < length) {
-            keys[entry] = FIRST_LANE(KEY, ordinals(sort_key(g, data, p, 1), descending));
-            places[entry] = (i32)p.at[0];
-        } else if (tile < g->nest.count && g->nest.phase > 0 && p.at[0] < g->nest.extent[0]) {
-            const ix at = (1 - g->nest.phase % 2) * g->nest.parts + p.at[0];
-            keys[entry] = stored_keys[keys_at(&g->nest, tile / g->nest.tiles[0].value) + at];
-            places[entry] = stored_places[places_at(&g->nest, tile / g->nest.tiles[0].value) + at];
+    const ix count = g->nest.phase == 0 ? length : g->nest.extent[0];
+    if (g->nest.phase == 0 && count > 0) {
+        UNROLL_4 for (i32 entry = item_number(); entry < LOCAL_LENGTH; entry += GROUP) {
+            const ix tile = MIN(ix, group_number() * (LOCAL_LENGTH / span) + entry / span, g->nest.count - 1);
+            const Point corner = locate(&g->nest, tile);
+            const ix along = corner.at[0] + (entry & (span - 1));
+            const KEY key = FIRST_LANE(KEY, ordinals(sort_key(g, data, moved(corner, MIN(ix, along, count - 1) - corner.at[0], 0, 0), 1),
+                descending));
+            keys[slot_of(entry)] = along < count ? key : HIGHEST(KEY);
+            places[slot_of(entry)] = along < count ? (i32)along : 2147483647;
+        }
+    } else {
+        UNROLL_4 for (i32 entry = item_number(); entry < LOCAL_LENGTH; entry += GROUP) {
+            const ix tile = MIN(ix, group_number() * (LOCAL_LENGTH / span) + entry / span, g->nest.count - 1);
+            const Point corner = locate(&g->nest, tile);
+            const ix along = corner.at[0] + (entry & (span - 1));
+            const ix at = (1 - g->nest.phase % 2) * g->nest.parts + along;
+            keys[slot_of(entry)] = along < count ? stored_keys[keys_at(&g->nest, tile / g->nest.tiles[0].value) + at] : HIGHEST(KEY);
+            places[slot_of(entry)] = along < count ? stored_places[places_at(&g->nest, tile / g->nest.tiles[0].value) + at] : 2147483647;
         }
     }
-    i32 sorted = 1;
-    while (sorted < span) {
-        i32 distance = sorted;
-        while (distance > 0) {
-            barrier(CLK_LOCAL_MEM_FENCE);
-            for (i32 pair = item_number(); pair < LOCAL_LENGTH / 2; pair += GROUP) {
-                const i32 low = pair + (pair & -distance);
-                const i32 high = low ^ (distance == sorted ? 2 * sorted - 1 : distance);
-                const KEY key = keys[low];
-                const i32 place = places[low];
-                if (keys[high] < key || (keys[high] == key && places[high] < place)) {
-                    keys[low] = keys[high];
-                    places[low] = places[high];
-                    keys[high] = key;
-                    places[high] = place;
-                }
-            }
-            distance = distance / 2;
-        }
-        sorted *= 2;
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
+    sort_spans(span, keys, places);
     for (i32 entry = item_number(); entry < LOCAL_LENGTH; entry += GROUP) {
         const ix tile = group_number() * (LOCAL_LENGTH / span) + entry / span;
-        if (tile < g->nest.count) pass_on(g, data, workspace, first, last, tile, entry % span, keys[entry], places[entry]);
+        if ((entry & (span - 1)) < last && tile < g->nest.count)
+            pass_on(g, data, workspace, first, last, tile, entry & (span - 1), keys[slot_of(entry)], places[slot_of(entry)]);
     }
 #else
     // A work-item gathers a row's keys. When it runs out of room, it keeps the `last` best, which later ones must beat.

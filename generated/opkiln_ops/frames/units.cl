@@ -347,8 +347,8 @@ INLINE ix packed_columns(const Geometry *g, ix slab) { return g->nest.packed_col
 
 // A group packs one slab. Those of the rows come first.
 INLINE void pack_slab(const Geometry *g, Buffers data, const Affines *affines, __local u32 *tiles, __global u64 *workspace) {
-    const ix row_tiles = (PACKING & 1) != 0 ? g->nest.down.value : 0;
-    const ix of_rows = group_count() / (row_tiles + ((PACKING & 2) != 0 ? g->nest.across.value : 0)) * row_tiles;
+    const ix batches = g->nest.axes.each[6].value * g->nest.axes.each[7].value;
+    const ix of_rows = (PACKING & 1) != 0 ? (g->nest.rows_apart != 0 ? batches : 1) * g->nest.down.value * slab_count(g) : 0;
     const truth my_is_of_rows = PACKING == 1 || (PACKING == 3 && group_number() < of_rows);
     if (my_is_of_rows) pack_rows(g, data, affines, tiles, workspace, group_number());
     else pack_columns(g, data, affines, tiles, workspace, group_number() - of_rows);
@@ -469,7 +469,7 @@ INLINE void multiply_tile(const Geometry *g, Buffers data, const Affines *affine
         u32 column_words[COLUMN_SHARE * COLUMN_FACTORS * 4] ALIGNED(128);
         if (stage * SLAB_TERMS < g->nest.depth) {
 #if ROW_COPY == PACKED
-            const ix row_slab = packed_rows(g, (batch * g->nest.down.value + top / ROWS) * slab_count(g) + stage * SLAB_TERMS / SLAB_TERMS);
+            const ix row_slab = packed_rows(g, (batch * g->nest.rows_apart + top / ROWS) * slab_count(g) + stage * SLAB_TERMS / SLAB_TERMS);
             UNROLL for (i32 n = 0; n < ROW_SLAB; n += 4 * GROUP) {
                 if (n + 4 * GROUP <= ROW_SLAB || n + 4 * item_number() < ROW_SLAB)
                     start_copy_u64(tiles, stage * STAGE_WORDS + 4 * item_number() + n, workspace, (Offset)(row_slab + 2 * item_number()) + n
@@ -479,7 +479,7 @@ INLINE void multiply_tile(const Geometry *g, Buffers data, const Affines *affine
             fetch_rows(g, data, affines, rows, row_words, tiles, stage * STAGE_WORDS, stage * SLAB_TERMS);
 #endif
 #if COLUMN_COPY == PACKED
-            const ix column_slab = packed_columns(g, (batch * g->nest.across.value + left / COLUMNS) * slab_count(g) + stage * SLAB_TERMS
+            const ix column_slab = packed_columns(g, (batch * g->nest.columns_apart + left / COLUMNS) * slab_count(g) + stage * SLAB_TERMS
                 / SLAB_TERMS);
             UNROLL for (i32 n = 0; n < COLUMN_SLAB; n += 4 * GROUP) {
                 if (n + 4 * GROUP <= COLUMN_SLAB || n + 4 * item_number() < COLUMN_SLAB)
@@ -509,15 +509,15 @@ INLINE void multiply_tile(const Geometry *g, Buffers data, const Affines *affine
         UNROLL for (i32 n = 0; n < ROW_BLOCKS * BAND; n++) tile[n] = (Sum)0;
         SETTLE(Sum, tile, ROW_BLOCKS * BAND);
         NO_UNROLL for (ix first = start; first < MIN(ix, start + length, g->nest.depth); first += SLAB_TERMS) {
-            await_copies();
+            await_copies(FETCHED - 1);
             barrier(CLK_LOCAL_MEM_FENCE);
-            if (WGMMA)
+            if (WGMMA && !STREAM)
                 multiply(tile, tiles, oldest * STAGE_WORDS, warp / WARPS_ACROSS * ROW_BLOCKS, warp % WARPS_ACROSS * COLUMN_BLOCKS);
             u32 row_words[ROW_SHARE * ROW_FACTORS * 4] ALIGNED(128);
             u32 column_words[COLUMN_SHARE * COLUMN_FACTORS * 4] ALIGNED(128);
             if (first + FETCHED * SLAB_TERMS < g->nest.depth) {
 #if ROW_COPY == PACKED
-                const ix row_slab = packed_rows(g, (batch * g->nest.down.value + top / ROWS) * slab_count(g)
+                const ix row_slab = packed_rows(g, (batch * g->nest.rows_apart + top / ROWS) * slab_count(g)
                     + (first + FETCHED * SLAB_TERMS) / SLAB_TERMS);
                 UNROLL for (i32 n = 0; n < ROW_SLAB; n += 4 * GROUP) {
                     if (n + 4 * GROUP <= ROW_SLAB || n + 4 * item_number() < ROW_SLAB)
@@ -528,7 +528,7 @@ INLINE void multiply_tile(const Geometry *g, Buffers data, const Affines *affine
                 fetch_rows(g, data, affines, rows, row_words, tiles, stage * STAGE_WORDS, first + FETCHED * SLAB_TERMS);
 #endif
 #if COLUMN_COPY == PACKED
-                const ix column_slab = packed_columns(g, (batch * g->nest.across.value + left / COLUMNS) * slab_count(g)
+                const ix column_slab = packed_columns(g, (batch * g->nest.columns_apart + left / COLUMNS) * slab_count(g)
                     + (first + FETCHED * SLAB_TERMS) / SLAB_TERMS);
                 UNROLL for (i32 n = 0; n < COLUMN_SLAB; n += 4 * GROUP) {
                     if (n + 4 * GROUP <= COLUMN_SLAB || n + 4 * item_number() < COLUMN_SLAB)
@@ -540,7 +540,7 @@ INLINE void multiply_tile(const Geometry *g, Buffers data, const Affines *affine
 #endif
             }
             commit_copies();
-            if (!WGMMA)
+            if (!WGMMA || STREAM)
                 multiply(tile, tiles, oldest * STAGE_WORDS, warp / WARPS_ACROSS * ROW_BLOCKS, warp % WARPS_ACROSS * COLUMN_BLOCKS);
             if (first + FETCHED * SLAB_TERMS < g->nest.depth) {
                 UNROLL for (i32 n = 0; n < (ROW_COPY == 0 ? ROW_SHARE : 0); n++) store_rows(g, tiles, stage * STAGE_WORDS, row_words, n);

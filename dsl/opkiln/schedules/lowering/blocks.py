@@ -284,7 +284,7 @@ class BlockLowering:
                 and a.free - b.free - set(self._outer)
                 and any(map(is_function, walk(node)))
             ):
-                return self.times_reciprocal(self.lower(a), self.lower(b))
+                return self._times_reciprocal(self.lower(a), self.lower(b))
             case "floordiv" | "mod", (a, b) if is_index(node) and b.on_host and b not in self._statics:
                 quotient = Quotient(INT, self.lower(a), Host(b))
                 if node.operation == "floordiv":
@@ -296,7 +296,7 @@ class BlockLowering:
             return self._reduction(scalar, may_share=False) if isinstance(scalar, Reduce) else self.lower(scalar)
         return node.rebuilt(self.lower)
 
-    def times_reciprocal(self, a: Expr, b: Expr) -> Expr:
+    def _times_reciprocal(self, a: Expr, b: Expr) -> Expr:
         """`a / b` for a `b` that a loop does not change, well within the error that a division may have.
 
         It is only for operands that come from a function such as `exp`, whose quotient nobody can expect to be exact.

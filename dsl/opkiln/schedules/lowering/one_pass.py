@@ -8,8 +8,8 @@ from functools import cache, cached_property, reduce
 from opkiln.ir import build
 from opkiln.ir.build import ZERO, apply, convert
 from opkiln.ir.conditions import bare
-from opkiln.ir.expressions import TRUE, Apply, Expr, Index, new_index, walk
-from opkiln.ir.products import MultiplyAdd
+from opkiln.ir.expressions import TRUE, Apply, Const, Expr, Index, Named, new_index, walk
+from opkiln.ir.products import MultiplyAdd, RoundedProduct
 from opkiln.ir.program import Block
 from opkiln.ir.types import F32, I32, TRUTH, Type, derive
 from opkiln.passes.analysis.access import roots
@@ -18,8 +18,9 @@ from opkiln.passes.editing import replacing, rewrite
 from opkiln.schedules.lowering.blocks import BlockLowering, lone_value
 from opkiln.schedules.lowering.faults import NO_FAULT
 from opkiln.schedules.lowering.key_ranges import key_range
-from opkiln.schedules.lowering.nodes import Field, Given, Lowered, Option
+from opkiln.schedules.lowering.nodes import Field, Given, Host, Lowered, Option
 from opkiln.schedules.lowering.row_faults import RowFaults
+from opkiln.schedules.lowering.static import to_host
 from opkiln.schedules.lowering.units import Read, is_widened, plain_read, unit_type
 
 # Each doubles the builds that an op can have.
@@ -114,7 +115,7 @@ def lower_parts(found: OnePass, checked: Block, window: tuple[Expr, Expr]) -> Pa
         {name: lowering.lower(value) for name, value in values.items()},
         {**given, **{name: lowering.index(each) for name, each in indices.items()}},
     )
-    parts.values["score_at"] = _with_reciprocals(parts.values["score_at"], lowering)
+    parts.values["score_at"] = _with_reciprocals(parts.values["score_at"])
     parts.values.update(_with_options({name: parts.values[name] for name in ("counts_at", "score_at")}, inside))
     parts.values.update({f"{name}_address": _address(parts.lines.get(name)) for name in ("right", "value")})
     return parts
@@ -134,10 +135,19 @@ def _put(root: Expr, values: dict[Expr, Expr]) -> Expr:
     return visit(root)
 
 
-def _with_reciprocals(score: Expr, lowering: BlockLowering) -> Expr:
+def _with_reciprocals(score: Expr) -> Expr:
+    """A division by a host value becomes a product, well within the error that it may have. The host makes the factor."""
+
     def multiplied(node: Expr) -> Expr:
-        divides = isinstance(node, Apply) and node.operation == "div" and not node.on_host
-        return lowering.times_reciprocal(*node.children) if divides and node.children[1].on_host else node
+        if not (isinstance(node, Apply) and node.operation == "div" and not node.on_host and node.operands[1].on_host):
+            return node
+        dividend, divisor = node.operands[0], to_host(node.operands[1])
+        size = apply("abs", divisor)
+        limits = apply("lt", Const(node.type, 2.0**-100), size), apply("lt", size, Const(node.type, 2.0**100))
+        is_moderate, one = build.all_of(limits), Const(node.type, 1.0)
+        reciprocal = Named(node.type, "reciprocal", apply("div", one, build.select(is_moderate, divisor, one)))
+        product = RoundedProduct(node.type, dividend, Field(node.type, Host(reciprocal)))
+        return build.select(Field(TRUTH, Host(is_moderate)), product, node)
 
     return build.rewriter(multiplied)(score)
 

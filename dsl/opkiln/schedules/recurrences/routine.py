@@ -41,6 +41,8 @@ from opkiln.tile.types import I32, INDEX, Buffer, Value, of_spec
 
 # For each temp of the state: the memory that holds it, and where a vector of points has its own.
 _State = Mapping[ir.Tensor, tuple[Expr, Expr]]
+# The most nodes of a turn that is unrolled.
+_MOST_UNROLLED = 120
 
 
 class RecurrenceBuilder:
@@ -85,8 +87,11 @@ class RecurrenceBuilder:
         self._counters[turns.index] = counter = Variable(turns.index.name, INDEX, named=True)
         body = self._program(turns.body)
         del self._counters[turns.index]
-        # Asked to unroll it, Intel's driver regroups the turns' float additions.
-        return *before, Loop(counter, build.index(0), count, build.index(1), body)
+        steps = [each.lowered for each in turns.body if isinstance(each, Step)]
+        parts = list(ir.walk(*(root for each in steps for root in each.roots)))
+        is_light = len(steps) == len(turns.body) and len(parts) <= _MOST_UNROLLED and not any(n.binds for n in parts)
+        unrolls = is_light and self._lowering.state_bytes is None and not any(each.sweep for each in steps)
+        return *before, Loop(counter, build.index(0), count, build.index(1), body, "UNROLL_TURNS" if unrolls else "")
 
     def _scalar(self, node: ir.Expr) -> tuple[Block, Expr]:
         """A value that all points agree on, after the statements that it needs."""

@@ -31,9 +31,10 @@ _MOST_NODES = 1500
 
 
 class Spaced(Access):
-    """Its lanes are `step` elements apart. Its affine and terms are those of the run's start."""
+    """Its lanes are `step` elements apart. Its affine and terms are those of the run's start, from which it lies `by` further."""
 
     step: int
+    by: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,13 +181,13 @@ class _Lowering(BlockLowering):
         )
         start = super()._access(tensor, build.join(*moved), proved)
         *outer, last = (_stride(tensor, subscript, axis) for axis in range(len(parts)))
-        pairs = [(integer(by), self.lower(stride)) for by, stride in zip(offsets, (*outer, ONE), strict=True) if by]
+        pairs = [(integer(by), self.lower(stride)) for by, stride in zip(offsets[:-1], outer, strict=True) if by]
         terms, factors = (*start.terms, *(n for n, _ in pairs)), (*start.factors, *(n for _, n in pairs))
         self._dense[tensor][apply("eq", last, ONE)] = None
         if self._is_joined:
             self._dense[tensor][apply("eq", outer[-1], self._outer[-1].extent)] = None
         self._sources.add(start.position)
-        return Spaced(tensor.type, tensor, start.affine, terms, factors, start.mask, step)
+        return Spaced(tensor.type, tensor, start.affine, terms, factors, start.mask, step, offsets[-1])
 
     def _step(self, parts: tuple[Expr, ...]) -> int | None:
         """How far a subscript moves along a dense row from lane to lane, if it does nothing else."""

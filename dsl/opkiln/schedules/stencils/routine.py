@@ -71,15 +71,18 @@ class _InsideMemory(Memory):
     def _place(self, access: Access) -> Expr:
         if not isinstance(access, Spaced):
             return super()._place(access)
+        total = build.binary("add", self._start(access), build.index(access.by))
+        return build.make(self.library.record("Strided"), [total, build.index(access.step)])
+
+    def _start(self, access: Spaced) -> Expr:
         total = build.cast(self.position(access.affine, False), OFFSET)
-        total = build.binary("add", total, build.binary("mul", self.along, step := build.index(access.step)))
+        total = build.binary("add", total, build.binary("mul", self.along, build.index(access.step)))
         for term, factor in zip(access.terms, access.factors, strict=True):
             total = build.binary("add", total, build.binary("mul", self.value(term), self.value(factor)))
-        return build.make(self.library.record("Strided"), [total, step])
+        return total
 
     def read(self, access: Access, mask: Expr) -> Expr:
-        if not isinstance(access, Spaced) or access.step > 1 or mask != build.TRUE:
+        if not isinstance(access, Spaced) or access.step > 1 or build.varies(mask):
             return super().read(access, mask)
-        return self.library.call(
-            "read_dense", self.records.buffer(access.tensor), build.member(self._place(access), "at"), self.live
-        )
+        where = self.records.buffer(access.tensor), self._start(access), build.integer(access.by)
+        return self.library.call("read_tap", *where, mask)

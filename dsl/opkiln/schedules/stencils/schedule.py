@@ -6,15 +6,18 @@ time.
 
 from __future__ import annotations
 
-from opkiln.host.intrinsics import item_size
+from opkiln.host.intrinsics import item_size, offset, strides
 from opkiln.host.statements import Guard
+from opkiln.ir import build
 from opkiln.ir.build import apply
+from opkiln.ir.expressions import Expr
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.schedules.abilities import Knobs
 from opkiln.schedules.description import Description, truth
+from opkiln.schedules.lowering.static import to_host
 from opkiln.schedules.routines.body import Body
 from opkiln.schedules.stage import Kernel, Routine, Stage
-from opkiln.schedules.stencils.lowering import Spaced, lower_stencil
+from opkiln.schedules.stencils.lowering import Spaced, StencilLowering, lower_stencil
 
 
 def schedule(stage: Stage) -> Description | None:
@@ -33,7 +36,7 @@ def schedule(stage: Stage) -> Description | None:
         description.guards.append(Guard(is_whole, f"the window cuts axis {channel.name}"))
     description.facts["item"] = item_size(lowering.writes[0].type)
     routine = Routine(stage.name("taps_at"), lowering, lowering.lanes, Body(lowering.inside, lowering.lanes), False)
-    knobs: Knobs = {"cpu": {"VEC": (4, 8, 16)}, **({} if lowering.is_joined else {"gpu": {"VEC": (2, 4, 8)}})}
+    knobs: Knobs = {"cpu": {"VEC": (4, 8, 16)}, **({} if lowering.is_joined else {"gpu": {"VEC": (2, 4, 8, 16)}})}
     purpose = "Dense vectors in the interior, and one point at a time at the border."
     kernel = Kernel(stage.name("taps"), "taps", purpose, routine, knobs)
     halves = any(isinstance(each, Spaced) and each.step == 2 for each in lowering.reads)
@@ -45,5 +48,17 @@ def schedule(stage: Stage) -> Description | None:
         joined=truth(lowering.is_joined),
         halves=truth(halves),
         two_rows=truth(lowering.has_two_rows),
+        grains=build.EMPTY if lowering.is_joined else _grains(description, lowering),
     )
     return description
+
+
+def _grains(description: Description, lowering: StencilLowering) -> Expr:
+    """What must be multiples of VEC for the rows of all taps to be whole, aligned vectors."""
+    found: list[Expr] = []
+    for read in (each for each in lowering.reads if isinstance(each, Spaced) and each.step == 1):
+        shape, rank = read.tensor.shape, build.rank(read.tensor.shape)
+        found += [apply("element", description.affine(read.affine), build.ZERO), offset(read.tensor)]
+        found += [apply("element", shape, last := build.sub(rank, build.ONE))]
+        found += [apply("slice", strides(read.tensor), build.ZERO, last), *map(to_host, read.factors)]
+    return build.join(*dict.fromkeys(found))

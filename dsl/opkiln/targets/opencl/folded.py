@@ -108,6 +108,7 @@ class FoldedPrinter(Printer):
 
     def _unrolling(self, loop: nodes.Loop) -> str:
         kind = "UNROLL" * self._options["GPU"] if loop.unrolling == "UNROLL_ON_GPU" else loop.unrolling
+        kind = "" if kind == "UNROLL_TURNS" else kind
         return f'_Pragma("{_PRAGMAS[kind]}") ' if kind else ""
 
     def _type_test(self, node: TypeTest) -> Text:
