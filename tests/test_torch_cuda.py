@@ -7,10 +7,16 @@ from torch.nn import functional
 
 import opkiln
 from opkiln import ops
+from opkiln.reference.precision import unit_depth
 from opkiln.testing import check
 from opkiln.torch import wrap
 
 pytestmark = pytest.mark.cuda
+product = opkiln.compile("""
+op product(a: bf16[M, K], b: bf16[N, K]) -> (y: f32[M, N]) {
+    for i in M, j in N { y[i, j] = sum(a[i, k] * b[j, k] for k in K) }
+}
+""").product
 
 
 def normal(*shape, **options):
@@ -74,6 +80,16 @@ def test_matrix_units_give_torchs_values(dtype, tolerance):
     a, b = normal(2, 520, 520, dtype=dtype) / 5
     for right in b, b.T, b[:, 1:]:
         torch.testing.assert_close(wrap(ops.matmul)(a, right), (a.double() @ right.double()).to(dtype))
+
+
+def test_a_long_run_on_matrix_units_keeps_to_its_bound():
+    """Each term after the first is just too small for the units to keep."""
+    for exponent in range(22, 28):
+        a = torch.full((128, 4096), 2.0**-exponent * (2 - 2.0**-7), device="cuda", dtype=torch.bfloat16)
+        a[:, 0] = 1
+        exact = a[0].double().sum()
+        errors = (wrap(product)(a, torch.ones_like(a)).double() - exact).abs() / exact
+        assert errors.max() < unit_depth(np.array(4096)) * 2.0**-24
 
 
 def test_torch_takes_a_device_tensor_by_dlpack():

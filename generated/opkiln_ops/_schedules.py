@@ -19,7 +19,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, padded, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "4c13aa52", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
+DIGESTS = {"prelude.cl": "a6a02c38", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
     "fn_activate_lanes_5bf5e0fa.cl": "f031742e", "fn_activate_lanes_dc28e08d.cl": "b2c419bc", "fn_activate_lanes_e6b49df0.cl": "9594c521",
     "fn_finish_lanes_b3d61287.cl": "f6595faa", "fn_finish_lanes_c798bbdd.cl": "87eac887", "frames/contraction.cl": "860e7c25",
     "frames/factors_m_by_m.cl": "0d59c99b", "frames/factors_pmpm_bounded_by_mpmm_2_by_2_in_1_share_2.cl": "458a6b52",
@@ -35,7 +35,7 @@ DIGESTS = {"prelude.cl": "4c13aa52", "fn_activate_198855a8.cl": "36f47c20", "fn_
     "frames/map_coarsened_runs_repeatable.cl": "ab8ab18e", "frames/map_interior.cl": "b656b72f",
     "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5", "frames/map_returns.cl": "44674d1e",
     "frames/map_returns_interior.cl": "8305e2e5", "frames/map_returns_interior_repeatable.cl": "d5ca65b6",
-    "frames/map_returns_repeatable.cl": "b0674172", "frames/one_pass.cl": "19a260a5", "frames/recurrence.cl": "c531cbc3",
+    "frames/map_returns_repeatable.cl": "b0674172", "frames/one_pass.cl": "2bfa9855", "frames/recurrence.cl": "c531cbc3",
     "frames/recurrence_local.cl": "232db09b", "frames/scan_columns_float_sum.cl": "a086c4df",
     "frames/scan_columns_float_sum_split.cl": "736acfbe", "frames/scan_rows_float_sum.cl": "4b7d9137",
     "frames/scan_rows_float_sum_split.cl": "64e4f714", "frames/short_rows.cl": "316f86bd", "frames/short_rows_interior.cl": "90387857",
@@ -294,7 +294,7 @@ def is_narrow(block: Block) -> bool:
     integers = (longest + OVERSHOOT, *block.affines, *block.values, *block.divisors, *block.spans)
     for buffer in block.buffers:
         integers = (*integers, *reach_of(buffer))
-    return fits_32_bits(integers)
+    return fits_32_bits(integers) and ("INDEX" in PINNED or span((0, *block.divisors))[0] == 0)
 
 
 def launch_with(kernel: Kernel, groups: int, form: Options, options: Options, words: Ints) -> None:
@@ -2468,7 +2468,8 @@ def launch_rows(kernel: Kernel, keys: Keys, tile: Ints, options: Options, parts:
     launch_phase(kernel, keys, tile, options, 0, parts, partials_at)
     if parts > 1 and kernel.gpu:
         kernel.group = power_of_two(min(MERGING_GROUP, kernel.block.stage.target.largest_group))
-        launch_phase(kernel, keys, (1, tile[1]), {"METHOD": 1, "ROWS": 1, "COLUMNS": tile[1], "SPLIT": 1}, 1, parts, partials_at)
+        launch_phase(kernel, keys, (1, tile[1]), {"METHOD": 1, "ROWS": 1, "COLUMNS": tile[1], "SPLIT": 1, "MERGING": 1}, 1, parts,
+            partials_at)
     elif parts > 1:
         launch_phase(kernel, keys, tile, options, 1, parts, partials_at)
 
@@ -2481,10 +2482,13 @@ def dealt_bytes(group: int, own: int, width: int, item: int) -> int:
 def deal_out_keys(kernel: Kernel, keys: Keys, rights: Lines, values: Lines, most_parts: int, partials_at: int) -> bool:
     """A GPU's method for few rows."""
     target = kernel.block.stage.target
-    kernel.group = kernel.knob("GROUP", 128 if target.largest_group >= 128 else 64)
+    kernel.block.count = math.prod(kernel.block.extent)
+    # Where groups are few, each takes fewer rows and more keys at a time.
+    is_idle = kernel.block.count * most_parts <= target.compute_units
+    kernel.group = kernel.knob("GROUP", max(power_of_two(min(256 if is_idle else 128, target.largest_group)), 64))
     require_group(kernel, kernel.group)
     width = kernel.knob("COLUMNS", 64 if keys.columns <= 64 else 128)
-    own = min(power_of_two(2 * rows_sharing(kernel, keys) - 1), FEW_GPU_QUERIES)
+    own = min(power_of_two(2 * rows_sharing(kernel, keys) - 1), 1 if is_idle else FEW_GPU_QUERIES)
     while own > 1 and dealt_bytes(kernel.group, own, width, keys.item) > target.local_bytes:
         own = own // 2
     own = kernel.knob("ROWS", own)
@@ -2497,7 +2501,6 @@ def deal_out_keys(kernel: Kernel, keys: Keys, rights: Lines, values: Lines, most
     copy = copies * int(are_whole(kernel, rights, keys.depth, vec) and are_whole(kernel, values, keys.columns, vec))
     options: Options = {"METHOD": 1, "VEC": vec if copy == 1 else 1, "ROWS": own, "COLUMNS": width, "COPIES": copies}
     options = {**options, "ROW_COPY": copy, "COLUMN_COPY": copy, "SPLIT": int(most_parts > 1)}
-    kernel.block.count = math.prod(kernel.block.extent)
     enough = GPU_UNIT_GROUPS * target.compute_units * min(own, rows_sharing(kernel, keys)) // kernel.block.count
     launch_rows(kernel, keys, (own, width), options, min(most_parts, max(enough, 2)), partials_at)
     return True
@@ -2564,7 +2567,7 @@ def one_pass(block: Block, keys: Keys, rights: Lines, values: Lines) -> bool:
 # On matrix units a score has at most so many terms.
 MOST_UNIT_DEPTH = 128
 
-# From so many keys, warp groups pay for any number of rows, and two of them in a group for many.
+# From so many keys, warp groups pay for as few as two rows.
 LONG_KEYS = 2048
 
 
@@ -2579,16 +2582,17 @@ def one_pass_units(block: Block, keys: Keys, rights: Lines, values: Lines, kind:
     kernel.require(0 < keys.depth <= MOST_UNIT_DEPTH, "its scores have no terms, or too many")
     sharing = rows_sharing(kernel, keys)
     kernel.prefer(target.matrix_units, "the device has no matrix units")
-    kernel.prefer(sharing >= LEAST_TILE_QUERIES or (target.warp_groups and keys.length >= LONG_KEYS), "few rows share their keys")
+    kernel.prefer(sharing >= LEAST_TILE_QUERIES or (target.warp_groups and sharing > 1 and keys.length >= LONG_KEYS),
+        "few rows share their keys")
     groups = kernel.knob("WARP_GROUPS", int(target.warp_groups))
     chunks = kernel.knob("CHUNKS", 8 if keys.depth <= 64 else 16)
     width = kernel.knob("COLUMNS", 64 if keys.columns <= 64 else 128)
     is_small = chunks == 8 and width == 64
-    kernel.group = kernel.knob("GROUP", UNIT_GROUP * (2 if groups == 1 and sharing > WARP_GROUP_ROWS and keys.length >= LONG_KEYS else 1))
+    kernel.group = kernel.knob("GROUP", UNIT_GROUP * (2 if groups == 1 and sharing > WARP_GROUP_ROWS and not is_small else 1))
     own = kernel.knob("ROWS", 4 if groups == 0 and is_small and sharing >= UNIT_GROUP else 2)
-    slab = kernel.knob("SLAB", (128 if keys.rounded == kind and (is_small or kernel.group > UNIT_GROUP) else 64) if groups == 1
+    slab = kernel.knob("SLAB", (128 if (keys.rounded == kind and is_small) or kernel.group > UNIT_GROUP else 64) if groups == 1
         else 64 if is_small else 32)
-    stages = kernel.knob("STAGES", 3 if groups == 1 else 2)
+    stages = kernel.knob("STAGES", 3 if kernel.group > UNIT_GROUP else 2)
     require_group(kernel, kernel.group)
     kernel.require(keys.depth <= chunks * UNIT_LANES, "the pinned CHUNKS do not hold a score's terms")
     kernel.require(slab * min(chunks, width // 8) >= kernel.group and (groups == 0 or (own == 2 and slab >= 64)),
@@ -2657,7 +2661,7 @@ def choose_recurrence_team(kernel: Kernel, pitch: int, shared: int, is_dense: bo
     if shared > 0:
         wanted = 1 if is_dense and are_many else power_of_two(min(shared, LARGEST_RECURRENCE_TEAM))
         # Where teams are many, a member takes several elements for each time that it works out a turn's subscripts.
-        while wanted > 32 and wanted * 16 > shared and kernel.block.count * wanted >= 2048 * target.compute_units:
+        while wanted > 32 and wanted * 12 > shared and kernel.block.count * wanted >= 2048 * target.compute_units:
             wanted = wanted // 2
         kernel.team = min(kernel.knob("TEAM", wanted), largest)
     kernel.group = kernel.team * power_of_two(min(min(RECURRENCE_GROUP, largest) // kernel.team, room))

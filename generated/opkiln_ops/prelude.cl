@@ -105,7 +105,7 @@
 #ifndef SWAP
 #define SWAP 0
 #endif
-// Whether a GPU's sort merges two runs that are too long for its local memory.
+// Whether a GPU's sort merges two runs that are too long for its local memory, or its region the parts of its keys.
 #ifndef MERGING
 #define MERGING 0
 #endif
@@ -280,7 +280,7 @@
 #define KERNEL(name) __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1), intel_vec_len_hint(1))) void name##_cpu
 #elif !GPU
 #define KERNEL(name) __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void name##_cpu
-#elif NVIDIA && (RAGGED && TEAM > 1 || AHEAD)
+#elif NVIDIA && (RAGGED && TEAM > 1 || AHEAD || PACKING)
 // Given a group's size, the compiler saves registers by waiting for one read at a time. Long rows and loops need many in flight.
 #define KERNEL(name) __kernel void name##_gpu
 #elif defined(cl_intel_vec_len_hint)
@@ -3057,12 +3057,12 @@ INLINE ix divide(ix number, Divisor by) {
 // What is left of a number that has this quotient.
 INLINE ix left_over(ix number, Divisor by, ix my_quotient) { return number - my_quotient * by.value; }
 
-// Floor division.
+// Floor division. Only a shader has 32-bit indices with a negative divisor.
 INLINE ix quotient(ix number, Divisor by) {
-    if (INDEX == 32 && by.value > 0) {
+    if (INDEX == 32) {
         const i32 negative = (i32)number >> 31;
         const u32 size = AS(u32, (i32)number ^ negative);
-        return (ix)(AS(i32, (upper_half_u32(size, (u32)by.multiplier) + size) >> (u32)by.shift) ^ negative);
+        return (ix)(AS(i32, (upper_half_u32(size, (u32)by.multiplier) + size) >> (u32)by.shift) ^ negative) & -((ix)(by.value > 0));
     }
     return FLOORDIV(ix, number, by.value);
 }
@@ -3073,12 +3073,13 @@ INLINE ix of_axis(const PerAxis *axes, ix d) {
         ? axes->at[5] : d == 6 ? axes->at[6] : d == 7 ? axes->at[7] : 0;
 }
 
-// Floor division.
+// Floor division. Only a shader has 32-bit indices with a negative divisor.
 INLINE ix_v quotient_lanes(ix_v number, Divisor by) {
-    if (INDEX == 32 && by.value > 0) {
+    if (INDEX == 32) {
         const i32_v negative = CAST(i32_v, number) >> 31;
         const u32_v size = AS(u32_v, CAST(i32_v, number) ^ negative);
-        return CAST(ix_v, AS(i32_v, (upper_half_u32_v(size, (u32)by.multiplier) + size) >> (u32)by.shift) ^ negative);
+        return CAST(ix_v, AS(i32_v, (upper_half_u32_v(size, (u32)by.multiplier) + size) >> (u32)by.shift) ^ negative)
+            & -((ix)(by.value > 0));
     }
     return FLOORDIV(ix_v, number, (ix_v)(by.value));
 }

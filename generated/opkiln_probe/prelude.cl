@@ -105,7 +105,7 @@
 #ifndef SWAP
 #define SWAP 0
 #endif
-// Whether a GPU's sort merges two runs that are too long for its local memory.
+// Whether a GPU's sort merges two runs that are too long for its local memory, or its region the parts of its keys.
 #ifndef MERGING
 #define MERGING 0
 #endif
@@ -280,7 +280,7 @@
 #define KERNEL(name) __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1), intel_vec_len_hint(1))) void name##_cpu
 #elif !GPU
 #define KERNEL(name) __kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void name##_cpu
-#elif NVIDIA && (RAGGED && TEAM > 1 || AHEAD)
+#elif NVIDIA && (RAGGED && TEAM > 1 || AHEAD || PACKING)
 // Given a group's size, the compiler saves registers by waiting for one read at a time. Long rows and loops need many in flight.
 #define KERNEL(name) __kernel void name##_gpu
 #elif defined(cl_intel_vec_len_hint)

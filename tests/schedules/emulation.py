@@ -72,7 +72,7 @@ def with_emulation(files):
     prelude = files["prelude.cl"].replace("#define MMA (PTX && NVIDIA >= 80)", f"#define MMA 1\n{EMULATION}")
     prelude = re.sub(r'asm volatile\("ldmatrix.*?"memory"\);', loading, prelude, flags=re.DOTALL)
     prelude = re.sub(r'asm volatile\(\s*#if UNITS.*?"r"\(second\)\);', multiplying, prelude, flags=re.DOTALL)
-    prelude = re.sub(r"#if MMA(\s+asm volatile\(\"cp)", r"#if 0\1", prelude)
+    prelude = re.sub(r"#if MMA(\s+(if .*)?asm volatile\(\"cp)", r"#if 0\1", prelude)
     with_tiles = r"#define \1(a, b, c, d, e, f) \1_(tiles, a, b, c, d, e, f)\nINLINE void \1_(__local uint *tiles, "
     prelude = re.sub(r"INLINE void (multiply_matrices_\w+)\(", with_tiles, prelude)
     roomy = {

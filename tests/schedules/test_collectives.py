@@ -160,6 +160,14 @@ def test_selection_is_stable_through_every_launch(gpu, rows, length, k):
     assert_array_equal(op(x, k, largest=False).indices, np.argsort(x, kind="stable")[:, :k])
 
 
+@pytest.mark.parametrize("held", [4, 16])
+def test_a_gpu_s_work_items_sort_their_own_entries_too(held):
+    op = steered(ops.top_k, True, "sort", GROUP=64, HELD=held)
+    for length in (2, 3, 9, 100, 2500):
+        x = integers(-30, 30, 3, length).astype("f4")
+        assert_array_equal(op(x, length, largest=False).indices, np.argsort(x, kind="stable"))
+
+
 @pytest.mark.parametrize("length", [0, 2])
 def test_ranks_and_bins_beyond_the_elements_read_none(length):
     x = integers(0, 9, length)

@@ -236,8 +236,8 @@ def test_only_matrices_of_some_size_are_taken(ops, gpu, m, k, n, taken):
     one = opkiln.device().tensor(np.zeros(k + 512, np.float32))
     a, b = one.strided((1, m, k), (0, 1, 1), 0), one.strided((1, k, n), (0, 1, 1), 0)
     launches = steer(ops.product, Steering(gpu=gpu)).plan(a, b).kernels
-    # A CPU takes a few rows with vectors along the sum.
-    assert (launches[0].schedule == "contraction") == (taken or (not gpu and k > 0 and 1 in (m, n)))
+    # A few rows are taken with vectors along the sum.
+    assert (launches[0].schedule == "contraction") == (taken or (k > 0 and 1 in (m, n)))
 
 
 @pytest.mark.parametrize(

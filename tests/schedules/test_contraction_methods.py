@@ -1,4 +1,4 @@
-"""A CPU's methods for few rows, for windows that overlap and for short integers. Every sum is exact."""
+"""The methods for few rows, for windows that overlap and for short integers. Every sum is exact."""
 
 import random
 import re
@@ -59,6 +59,38 @@ def test_few_rows_have_vectors_along_the_sum(ops, rows, depth, columns):
     x, w = whole(2, rows, depth), whole(2, columns, depth)
     assert options_of(ops.rows, x, w, dtype="f32")["METHOD"] == 1
     assert_array_equal(ops.rows(x, w, dtype="f32"), x @ w.mT)
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "dtype", "options"),
+    [
+        (1, 1300, 70, np.float32, {"VEC": 4, "ROWS": 1, "STEPS": 1}),
+        (7, 4112, 65, np.int8, {"VEC": 16, "ROWS": 4, "STEPS": 1}),
+    ],
+)
+def test_a_gpu_s_teams_take_a_few_rows(ops, rows, depth, columns, dtype, options):
+    x, w, result = whole(2, rows, depth, dtype=dtype), whole(2, columns, depth, dtype=dtype), f"{dtype(0).dtype.kind}32"
+    op = pinned(ops.rows, True, CHAINS=2)
+    assert options_of(op, x, w, dtype=result).items() >= {"METHOD": 1, **options}.items()
+    assert_array_equal(op(x, w, dtype=result), np.float32(x) @ w.mT)
+    shifted = opkiln.device().tensor(np.roll(w, 1, -1))[..., 1:-15]
+    assert options_of(op, x[..., :-16], shifted, dtype=result)["STEPS"] == 3
+    assert_array_equal(op(x[..., :-16], shifted, dtype=result), np.float32(x[..., :-16]) @ w[..., :-16].mT)
+
+
+def test_a_gpu_s_teams_unpack_weights():
+    x, w = whole(2, 250), np.random.default_rng(0).integers(0, 256, (70, 8, 16), np.uint8)
+    call = x, w, whole(70, 8), w[:, :4, 0].copy()
+    op = pinned(opkiln.ops.dense_4bit, True)
+    assert options_of(op, *call)["METHOD"] == 1
+    assert_array_equal(op(*call), opkiln.ops.dense_4bit.reference(*call))
+
+
+@pytest.mark.parametrize(("order", "vec"), [((0, 1, 2, 3, 4, 5), 1), ((0, 3, 4, 5, 1, 2), 4)])
+def test_a_gpu_takes_short_sums_side_by_side(ops, order, vec):
+    op = pinned(ops.filter, True, CHAINS=4)
+    for image, step in (((2, 72, 1, 1, 7, 70), (1, 1, 1)), ((3, 20, 1, 1, 13, 30), (1, 2, 2))):
+        assert filtered(op, order, image, (1, 1, 3, 3), step).items() >= {"METHOD": 2, "VEC": vec}.items()
 
 
 def test_a_lane_s_long_sum_is_blocked(ops):

@@ -26,6 +26,13 @@ op ranged(weights: f32[L, H, E], values: f32[S, G, E], state: f32[S, G, D], low:
     }
 }
 
+op divided(q: f32[L, E], k: f32[S, E], v: f32[S, D], by: f32) -> (y: f32[L, D]) {
+    temp score: f32[L, S]
+    for i in L, j in S { score[i, j] = sum(q[i, e] * k[j, e] for e in E) / by }
+    let p = softmax(score)
+    for i in L, d in D { y[i, d] = sum(p[i, j] * v[j, d] for j in S) }
+}
+
 # A mask of -inf, and a term that is no product.
 op banded(q: f32[L, E], k: f32[S, E], v: f32[S, D], reach: int) -> (y: f32[L, D]) {
     temp score: f32[L, S]
@@ -38,10 +45,11 @@ op banded(q: f32[L, E], k: f32[S, E], v: f32[S, D], reach: int) -> (y: f32[L, D]
     }
 }
 """
-KERNELS = [(form, schedule) for form in ("cpu", "gpu") for schedule in ("one_pass", "split_one_pass")]
+KERNELS = [(form, schedule) for form in ("cpu", "gpu", "few") for schedule in ("one_pass", "split_one_pass")]
 KNOBS = {
     "cpu": {"ROWS": 6, "COLUMNS": 128, "INDEX": 32},
-    "gpu": {"ROWS": 4, "COLUMNS": 64, "GROUP": 64, "INDEX": 32},
+    "gpu": {"METHOD": 0, "ROWS": 4, "COLUMNS": 64, "GROUP": 64, "INDEX": 32},
+    "few": {"METHOD": 1, "ROWS": 2, "COLUMNS": 64, "GROUP": 64, "INDEX": 32},
 }
 
 
@@ -55,16 +63,16 @@ def ranged(request, ops):
     return forced(ops.ranged, *request.param)
 
 
-@pytest.fixture(scope="module", params=KERNELS[::3], ids="-".join)
+@pytest.fixture(scope="module", params=[*KERNELS[::3], KERNELS[4]], ids="-".join)
 def banded(request, ops):
     return forced(ops.banded, *request.param)
 
 
 def forced(op, form, schedule):
     """Short levels let a few hundred keys fill them all."""
-    name = f"{op.definition.name}_{schedule}_{form}"
+    name = f"{op.definition.name}_{schedule}_{'cpu' if form == 'cpu' else 'gpu'}"
     knobs = {(name, knob): value for knob, value in KNOBS[form].items()}
-    steered = steer(op, Steering(form == "gpu", frozenset([name]), knobs, options={"LEVEL_SIZE": 4}))
+    steered = steer(op, Steering(form != "cpu", frozenset([name]), knobs, options={"LEVEL_SIZE": 4}))
 
     def run(*arguments, **options):
         assert {each.schedule for each in steered.plan(*arguments, **options).kernels} == {schedule}
@@ -115,6 +123,19 @@ def assert_close(actual, expected):
 def test_tiles_may_hang_over_every_edge(ranged, sizes):
     call = ranged_call(*sizes)
     assert_close(ranged(*call), plain_ranged(*call))
+
+
+def test_few_rows_read_aligned_keys_in_vectors(ops):
+    call, name = ranged_call(2, 6, 2, 300, 72, 100), "ranged_one_pass_gpu"
+    op = steer(ops.ranged, Steering(True, frozenset([name])))
+    assert {"-DMETHOD=1", "-DROW_COPY=1", "-DVEC=4"} <= set(op.plan(*call).kernels[0].options)
+    assert_close(op(*call), plain_ranged(*call))
+
+
+@pytest.mark.parametrize("divisor", [3.0, -0.7, 1e-35, 1e38])
+def test_a_score_may_be_divided_by_any_number(ops, divisor):
+    q, k, v = normal(9, 4) * np.float32(min(abs(divisor), 1e37)), normal(20, 4), normal(20, 3)
+    assert_close(forced(ops.divided, "cpu", "one_pass")(q, k, v, divisor), ops.divided.reference(q, k, v, divisor))
 
 
 def test_any_strides_will_do(ranged):

@@ -101,6 +101,18 @@ def test_tiles_may_hang_over_every_edge_and_no_weight_is_narrowed(specs, sizes, 
     assert_close(on_units(specs.ranged, *arguments, options=options), plain(*arguments))
 
 
+def test_warp_groups_have_a_portable_form(specs):
+    arguments = *call(140, 330, 40, 56), 200
+    assert_close(on_units(specs.ranged, *arguments, WARP_GROUPS=1, GROUP=256, SLAB=64, STAGES=3), plain(*arguments))
+
+
+def test_few_tiles_are_cut_along_their_keys(specs):
+    arguments, kernels = (*call(5, 2100, 64, 64), 2000), ["ranged_one_pass_units_gpu", "ranged_split_one_pass_gpu"]
+    op = steer(specs.ranged, Steering(True, frozenset(kernels)))
+    assert [each.name for each in op.plan(*arguments).kernels] == kernels[:1] * 2
+    assert_close(op(*arguments), plain(*arguments))
+
+
 def test_nothing_of_a_key_that_a_row_leaves_out_reaches_it(specs):
     q, k, v = call(20, 150, 13, 5)
     k[145], v[141, 0], v[138, 1] = np.nan, np.nan, np.inf
@@ -157,6 +169,7 @@ def test_only_short_factors_go_to_the_units(specs):
 
     assert schedule("f16") == schedule("bf16", depth=128) == "one_pass_units"
     assert schedule("f32") == schedule("f16", depth=256) == schedule("f16", rows=8) == "one_pass"
+    assert schedule("f16", target=GPU._replace(warp_groups=True)) == "one_pass_units"
     assert schedule("f16", target=GPU._replace(matrix_units=False)) == "one_pass"
 
 
@@ -183,7 +196,10 @@ def test_grouped_heads_are_copied_out_of_a_cache_where_that_is_aligned(first, co
     k, v = (device.tensor(each)[held[1:]] for each in cache)
     found = on_units(ops.attention, q, k, v, options=[f"ROW_COPY={copies}", f"COLUMN_COPY={copies}"])
     for b, h in np.ndindex(2, 6):
-        assert_allclose(found[b, h], plain(q[b, h] / 4, *cache[held][:, b, h // 3], 70), rtol=2.0**-10, atol=1e-5)
+        keys, values = cache[held][:, b, h // 3]
+        # The spec rounds each weight, and the result.
+        errors = abs(found[b, h] - plain(q[b, h] / 4, keys, values, 70))
+        assert (errors <= 2.0**-10 * plain(q[b, h] / 4, keys, abs(values), 70)).all()
 
 
 def test_the_plain_source_fits_a_gpus_local_memory_and_runs_by_itself(specs):

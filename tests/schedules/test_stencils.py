@@ -54,6 +54,13 @@ def test_a_row_may_have_no_interior_or_a_ragged_one(width):
     assert_as_reference(op, x)
 
 
+@pytest.mark.parametrize(("first", "stop", "whole"), [(0, 96, 1), (8, 88, 1), (1, 89, 0), (0, 95, 0)])
+def test_a_gpu_s_taps_share_aligned_vectors_where_rows_are_whole(first, stop, whole):
+    x, op = opkiln.device().tensor(pixels(40, 96))[:, first:stop], steer(specs.binomial, Steering(True))
+    assert f"-DWHOLE_ROWS={whole}" in op.plan(x).kernels[0].options
+    np.testing.assert_array_equal(op(x).numpy(), specs.binomial.reference(x.numpy()))
+
+
 @pytest.mark.parametrize("height", [1, 2, 3, 4, 5, 40])
 def test_rows_go_in_pairs_whatever_their_number(height):
     kernel = "darkest_taps_cpu"

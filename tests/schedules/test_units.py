@@ -64,7 +64,7 @@ def on_units(op, *arguments, stage="", options=(), knobs=None, levels=64, **name
         (name, knob): value for knob, value in ({"ROWS": 32, "COLUMNS": 64, "STAGES": 2} | (knobs or {})).items()
     }
     op = steer(op, Steering(True, frozenset([name]), settings, options={"LEVEL_SIZE": levels}))
-    launch = op.plan(*arguments, **named).kernels[0]
+    launch = op.plan(*arguments, **named).kernels[1 if (knobs or {}).get("PACKS") else 0]
     assert launch.name == name
     assert {f"-D{each}" for each in options} <= set(launch.options)
     return np.asarray(op(*arguments, **named))
@@ -86,6 +86,9 @@ def launches(op, *arguments, target=GPU, **named):
         (37, 1103, 21, (0, 0), {"STAGES": 4}),
         (5, 200, 72, (1, 2), {"ROWS": 16, "STAGES": 3, "CHUNKS": 8}),
         (70, 13, 24, (2, 0), {"ROWS": 16, "SWAP": 1}),
+        (150, 136, 136, (1, 2), {"WARP_GROUPS": 1, "ROWS": 128, "COLUMNS": 128, "STAGES": 3}),
+        (300, 75, 69, (3, 3), {"PACKS": 3}),
+        (70, 72, 21, (3, 1), {"PACKS": 3, "SWAP": 1, "WARP_GROUPS": 1, "ROWS": 64, "STAGES": 3}),
     ],
 )
 def test_sizes_need_not_fill_a_tile_or_a_chunk(specs, rows, depth, columns, copies, knobs):
@@ -146,13 +149,29 @@ def test_a_cast_and_small_integers_are_short_enough(specs):
     assert_array_equal(on_units(specs.mixed, x, w, options=["UNITS=2"]), expected)
 
 
-@pytest.mark.parametrize(("layout", "channels", "stage"), [("NHWC", 16, "_2"), ("NCHW", 3, "_1")])
-def test_a_convolution_has_zeros_beyond_its_border(layout, channels, stage):
+@pytest.mark.parametrize(
+    ("layout", "channels", "stage", "packs"), [("NHWC", 16, "_2", 2), ("NCHW", 3, "_1", 0), ("NCHW", 3, "_1", 3)]
+)
+def test_a_convolution_has_zeros_beyond_its_border(layout, channels, stage, packs):
     x, w, bias = halves(2, channels, 7, 5), halves(20, channels, 3, 3), halves(20)
     expected = torch.nn.functional.conv2d(*(torch.tensor(each).float() for each in (x, w, bias)), padding=1).numpy()
     order = (0, 2, 3, 1) if layout == "NHWC" else (0, 1, 2, 3)
-    found = on_units(ops.conv2d, x.transpose(order).copy(), w, bias, stage=stage, pad=1, layout=layout)
+    found = on_units(
+        ops.conv2d, x.transpose(order).copy(), w, bias, stage=stage, knobs={"PACKS": packs}, pad=1, layout=layout
+    )
     assert_array_equal(found, expected.transpose(order))
+
+
+def test_only_what_would_be_computed_for_many_tiles_is_packed():
+    def packed(op, *shapes, **named):
+        first = launches(op, *(("f16", each) for each in shapes), **named)[0]
+        return next((int(each[-1]) for each in first.options if each.startswith("-DPACKING=")), 0)
+
+    assert packed(ops.matmul, (4096, 4096), (4096, 4096)) == packed(ops.matmul, (31, 33), (33, 35)) == 0
+    assert packed(ops.matmul, (4001, 4003), (4003, 3997)) == 3
+    assert packed(ops.conv2d, (32, 14, 14, 256), (256, 256, 3, 3), layout="NHWC") == 2
+    # An image would take nine times its size.
+    assert packed(ops.conv2d, (512, 256, 56, 56), (256, 256, 3, 3)) == 1
 
 
 def test_nothing_is_narrowed(specs, files):

@@ -26,10 +26,11 @@ from opkiln.schedules.routines.geometry import lay_out
 from opkiln.schedules.routines.hooks import Hook
 from opkiln.schedules.routines.lanes import NO_LANES, along_loops
 from opkiln.schedules.stage import Framed, Lowering, Routine, Stage
+from opkiln.schedules.vectors import TILE_GROUP
 
 _KNOBS: Knobs = {
     "cpu": {"VEC": (4, 8, 16), "ROWS": (4, 6), "COLUMNS": (128, 256), "PANEL": (12, 144)},
-    "gpu": {"METHOD": (0, 1), "GROUP": (64, 128), "ROWS": (1, 2, 4, 8), "COLUMNS": (64, 128), "COPIES": (0, 1)},
+    "gpu": {"METHOD": (0, 1), **TILE_GROUP, "ROWS": (1, 2, 4, 8), "COLUMNS": (64, 128), "COPIES": (0, 1)},
 }
 _UNIT_TILES = {"GROUP": (128, 256), "ROWS": (2, 4), "COLUMNS": (64, 128), "CHUNKS": (8, 16), "SLAB": (32, 64, 128)}
 _UNIT_KNOBS: Knobs = {"gpu": {"WARP_GROUPS": (0, 1), "COPIES": (0, 1), "STAGES": (2, 3), **_UNIT_TILES}}

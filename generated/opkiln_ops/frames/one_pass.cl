@@ -446,9 +446,9 @@ INLINE void take_run(const Geometry *g, Buffers data, Point corner, Tile tile, i
         commit_products();
 #if WGMMA
         add_weighted(words, sums, tiles, stage);
+        if (IN_TURNS) await_copies(STAGES - 3);
         fetch_stage(g, data, corner, tile, start, key + (STAGES - 1) * KEYS, stop, free, rights, stored_values, tiles);
 #endif
-        if (IN_TURNS) await_copies(STAGES - 2);
         await_products(false);
         settle_f32(scores, ROWS * KEYS / 4);
         settle_f32(sums, ROWS * COLUMNS / 4);
@@ -680,7 +680,7 @@ INLINE LANES(Real) value_vector(const Geometry *g, Buffers data, Point p, Tile t
 // Each team has a state of its own for all rows.
 INLINE void deal_out_keys(const Geometry *g, Buffers data, Point corner, Tile tile, State state, __global const Right *rights,
     __global const Value *stored_values, __local Dot *operands, __local Real *weights) {
-#if FEW
+#if FEW && !MERGING
     const i32 item = item_number();
     for (i32 inner = item; inner < (tile.first < tile.last ? (i32)depth_of(g, data) : 0); inner += GROUP) {
         UNROLL for (i32 i = 0; i < ROWS; i++)
@@ -1064,7 +1064,7 @@ INLINE void take_keys_alone(const Geometry *g, Buffers data, Point corner, Tile 
 
 // Team i gets the state of row i over the keys of all teams.
 INLINE void join_teams(const Geometry *g, Buffers data, Tile tile, State state, i32 level, __local Real *values) {
-    NO_UNROLL for (i32 i = 0; i < (FEW ? tile.count : 0); i++) {
+    NO_UNROLL for (i32 i = 0; i < (FEW ? (ROWS == 1 ? 1 : tile.count) : 0); i++) {
         const i32 at = (i * DOWN + tile.y) * (COLUMNS + 2);
         if (tile.x == 0) {
             values[at] = state.tops[level * ROWS + i];
@@ -1096,9 +1096,10 @@ INLINE void join_teams(const Geometry *g, Buffers data, Tile tile, State state, 
                 merged[j] += found.all * (LANES(Real))fade;
             }
         }
-        state.tops[level * ROWS + tile.y] = top;
-        state.totals[level * ROWS + tile.y] = total;
-        UNROLL for (i32 j = 0; j < OWN_VECTORS; j++) state.sums[(level * ROWS + tile.y) * OWN_VECTORS + j] = merged[j];
+        state.tops[level * ROWS + (ROWS > 1 ? tile.y : 0)] = top;
+        state.totals[level * ROWS + (ROWS > 1 ? tile.y : 0)] = total;
+        UNROLL for (i32 j = 0; j < OWN_VECTORS; j++)
+            state.sums[(level * ROWS + (ROWS > 1 ? tile.y : 0)) * OWN_VECTORS + j] = merged[j];
     }
 }
 
@@ -1106,7 +1107,7 @@ INLINE void join_teams(const Geometry *g, Buffers data, Tile tile, State state, 
 // the workspace, and its second merges those.
 INLINE void run(const Geometry *g, Buffers data, truth filtered, truth normalised, __global const Right *rights,
     __global const Value *stored_values, __local Dot *operands, __local Real *weights, __local Real *values, __global u64 *workspace) {
-    const truth merges = SPLIT && UNITS == 0 && g->nest.phase == 1;
+    const truth merges = GPU ? MERGING : SPLIT && g->nest.phase == 1;
     const ix parts = SPLIT && !merges ? g->nest.parts : 1;
     // Under a causal mask the last rows have the most keys, so they start first.
     const ix number = UNITS ? group_count() - 1 - group_number() : group_number();
@@ -1119,7 +1120,7 @@ INLINE void run(const Geometry *g, Buffers data, truth filtered, truth normalise
     ix low = HIGHEST(ix);
     ix high = 0;
     // Where warps can exchange registers, a team shares this loop.
-    for (i32 row = UNITS && PTX ? item_number() : 0; row < count; row += PTX ? TEAM : 1) {
+    for (i32 row = UNITS && PTX ? item_number() : 0; row < (merges ? 0 : count); row += PTX ? TEAM : 1) {
         const Point p = moved(corner, row % along, row / along, 0);
         if (first_key(g, data, p) < stop_key(g, data, p)) {
             low = MIN(ix, low, first_key(g, data, p));
@@ -1148,23 +1149,23 @@ INLINE void run(const Geometry *g, Buffers data, truth filtered, truth normalise
     const State state = {tops, totals, sums};
     const i32 rows = min_i32(OWN_ROWS, (count + ROWS - 1) / ROWS * ROWS);
     const ix turns = (last - first + KEYS - 1) / KEYS;
-    i32 highest_level = turns >= TURNS * TURNS * TURNS ? 3 : turns >= TURNS * TURNS ? 2 : turns >= TURNS ? 1 : 0;
+    i32 highest_level = merges ? 0 : turns >= TURNS * TURNS * TURNS ? 3 : turns >= TURNS * TURNS ? 2 : turns >= TURNS ? 1 : 0;
     const i32 first_row = FEW ? 0 : tile.y * OWN_ROWS;
     i32 own = min_i32(OWN_ROWS, count - first_row);
     __global Real *partials = (__global Real *)workspace;
     if (merges) {
-        NO_UNROLL for (i32 i = 0; i < own; i++) {
+        NO_UNROLL for (i32 i = 0; i < (GPU ? 1 : own); i++) {
             const ix at = partials_for(g, data, point_of(corner, tile, first_row + i), tile, 0);
             const ix apart = partials_for(g, data, corner, tile, 1) - partials_for(g, data, corner, tile, 0);
             Real top = LOWEST(Real);
-            UNROLL_4 for (ix other = FEW ? tile.y : 0; other < g->nest.parts; other += FEW ? DOWN : 1)
+            UNROLL_4 for (ix other = tile.y; other < g->nest.parts; other += DOWN)
                 top = MAX(Real, top, partials[at + other * apart]);
             Real total = (Real)0;
-            UNROLL_4 for (ix other = FEW ? tile.y : 0; other < g->nest.parts; other += FEW ? DOWN : 1)
+            UNROLL_4 for (ix other = tile.y; other < g->nest.parts; other += DOWN)
                 total += partials[at + other * apart + 1] * fading(g, data, partials[at + other * apart], top);
             LANES(Real) merged[OWN_VECTORS];
             UNROLL for (i32 j = 0; j < OWN_VECTORS; j++) merged[j] = (LANES(Real))0;
-            UNROLL_4 for (ix other = FEW ? tile.y : 0; other < g->nest.parts; other += FEW ? DOWN : 1) {
+            UNROLL_4 for (ix other = tile.y; other < g->nest.parts; other += DOWN) {
                 const Real fade = fading(g, data, partials[at + other * apart], top) * (unit(partials[at + other * apart + 1])
                     * per_unit(total));
                 UNROLL for (i32 j = 0; j < OWN_VECTORS; j++) {
@@ -1185,14 +1186,16 @@ INLINE void run(const Geometry *g, Buffers data, truth filtered, truth normalise
     own = my_is_written ? 0 : own;
     highest_level = my_is_written ? 0 : highest_level;
 #else
-    NO_UNROLL for (i32 level = 0; level < (merges ? 0 : highest_level + 1); level++) clear(state, level, rows);
+    if (!merges) {
+        NO_UNROLL for (i32 level = 0; level < highest_level + 1; level++) clear(state, level, rows);
 #if FEW
-    deal_out_keys(g, data, corner, tile, state, rights, stored_values, operands, weights);
+        deal_out_keys(g, data, corner, tile, state, rights, stored_values, operands, weights);
 #elif GPU
-    take_keys_together(g, data, corner, tile, state, operands, weights, values);
+        take_keys_together(g, data, corner, tile, state, operands, weights, values);
 #else
-    take_keys_alone(g, data, corner, tile, state, rows);
+        take_keys_alone(g, data, corner, tile, state, rows);
 #endif
+    }
 #endif
     NO_UNROLL for (i32 level = 0; level < highest_level; level++) empty_level(g, data, state, level, rows);
 #if FEW

@@ -61,7 +61,9 @@ class Parts:
             if not is_widened(part) or not (read := plain_read(part, with_terms=True)):
                 continue
             pairs = sorted(zip(read.access.terms, read.access.factors, strict=True), key=lambda n: n[0] is not along)
-            if all([term for term, _ in pairs if index in walk(term)] == [index] for index in (along, self.names["key"])):
+            if all(
+                [term for term, _ in pairs if index in walk(term)] == [index] for index in (along, self.names["key"])
+            ):
                 terms, factors = zip(*pairs, strict=True)
                 found[name] = replace(read, access=replace(read.access, terms=terms, factors=factors))
         return found

@@ -124,6 +124,8 @@ def _for_units(total: Scalar, held: Scalar, stored: Scalar) -> Scalar:
 def _is_moved(node: Expr, read: Access) -> Expr:
     """The host condition under which a factor that the units can take is a read's element, or its code."""
     match node:
+        case Access() if node is read and read.type.always("float"):
+            return TRUE
         case Widen(value=value) | Apply(operation="code", operands=(value,)) if value is read:
             return build.apply("not", build.type_test(read.type, [Scalar.BOOL]))
         case Convert(value=value) if node.type.wide == node.type and not node.type.ever("bool"):

@@ -10,8 +10,8 @@ import re
 import struct
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from types import SimpleNamespace
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
