@@ -1,4 +1,4 @@
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pyopencl as cl
 import pytest
@@ -31,6 +31,6 @@ def test_the_device_clock_spans_the_runs_that_count():
     queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
     source, target = (cl.Buffer(context, cl.mem_flags.READ_WRITE, 1 << 20) for _ in range(2))
     events = []
-    gpu = SimpleNamespace(kind="gpu", queue=queue, wait=queue.finish)
+    gpu = Mock(kind="gpu", queue=queue, wait=queue.finish)
     seconds = timing.device_stopwatch(gpu, lambda: events.append(cl.enqueue_copy(queue, target, source)))(3)
     assert 3 * seconds >= 0.999e-9 * (events[-1].profile.end - events[-3].profile.start) > 0

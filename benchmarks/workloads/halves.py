@@ -1,8 +1,9 @@
 """Products, convolutions and attention in 16 and 8 bits, beside torch on an NVIDIA GPU."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -71,7 +72,7 @@ def _convolution(
     return setting.job(getattr(ops, name), arguments, "torch", peer)
 
 
-def _attention(setting: Setting, queries: int, keys: int, size: int, causal: bool, flash: bool) -> Job:
+def _attention(setting: Setting, name: str, queries: int, keys: int, size: int, causal: bool) -> Job:
     batch, heads = max(16384 // keys // setting.shrink, 1), max(16 // setting.shrink, 1)
     (q, k, v), tensors = setting.data(*((batch, heads, length, size) for length in (queries, keys, keys)))
 
@@ -82,8 +83,9 @@ def _attention(setting: Setting, queries: int, keys: int, size: int, causal: boo
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             return by_default()
 
-    name, peer = ("FlashAttention-2", by_flash) if flash else ("torch", by_default)
-    return setting.job(ops.attention, {"q": q, "k": k, "v": v, "causal": causal}, name, peer)
+    op = ops.attention if name == "attention" else getattr(specs("attention"), name)
+    job = setting.job(op, {"q": q, "k": k, "v": v, "causal": causal}, "torch", by_default)
+    return replace(job, peers={**job.peers, "FlashAttention-2": by_flash})
 
 
 def _flexible(setting: Setting, cap: float, window: int) -> Job:
@@ -148,13 +150,10 @@ def rows(setting: Setting) -> Iterator[Workload]:
     for layout in ("NCHW", "NHWC"):
         for label, name, goal, *shapes in _CONVOLUTIONS:
             yield row(f"`{name}`, {label}, {layout}", goal, _convolution, name, layout, *shapes)
-    for length in (1024, 4096, 16384):
-        for size in (64, 128):
-            for causal in (False, True):
-                label = f"`attention`, {length:,} x {size}{', causal' * causal}"
-                yield row(label, 0.8, _attention, length, length, size, causal, False)
-                yield row(f"{label}, beside flash", 1.2, _attention, length, length, size, causal, True)
-    yield row("`attention`, one token, 16,384 x 128", 1.0, _attention, 1, 16384, 128, False, False)
+    for name, length, size, causal in product(("attention", "rounded"), (1024, 4096, 16384), (64, 128), (False, True)):
+        label = f"`{name}`, {length:,} x {size}{', causal' * causal}"
+        yield row(label, 0.8, _attention, name, length, length, size, causal)
+    yield row("`attention`, one token, 16,384 x 128", 1.0, _attention, "attention", 1, 16384, 128, False)
     yield row("`attention` with a cap, 4,096 x 64", 1.0, _flexible, 30.0, 4096)
     yield row("`attention` with a window, 4,096 x 64", 1.0, _flexible, 0.0, 1024)
     yield row("`capped`, 4,096 x 64", 1.0, _capped)

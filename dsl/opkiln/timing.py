@@ -89,7 +89,7 @@ def device_stopwatch(device: Device, run: Callable[[], object]) -> Stopwatch:
         return host_stopwatch(run, device.wait)
 
     def fill() -> Any:
-        return cl.enqueue_fill_buffer(device.queue, _ballast(device), np.uint32(0), 0, _BALLAST_BYTES)
+        return cl.enqueue_fill_buffer(device.queue, _ballast(device), bytes(4), 0, _BALLAST_BYTES)
 
     @cache
     def fills_a_run() -> float:

@@ -10,7 +10,6 @@
 // them, or with `lengths`, `i + offset + lengths[b] - L`. It sees none after its place if `causal`, and at most
 // `span[0]` before and `span[1]` after it, where -1 is no limit. What it does not see has no effect, even if that is
 // NaN; and if it sees nothing, it gives zeros. A `cap` above 0 turns each product `s` into `cap * tanh(s / cap)`.
-// The weights are rounded to T, as ONNX's are.
 //
 // Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64
@@ -297,8 +296,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             const T_wide_t v_value = WIDEN(T_t, data.v[affine_at(&g->v_at, p) + g2 * g->v_per_g + j * g->v_per_j]);
             const truth average_test = OPT_has_mask ? widen_b8(data.mask[affine_at(&g->mask_at, p) + j * g->mask_per_j])
                 : g->average_applies != 0;
-            if (first <= j && j <= last && average_test)
-                average += WIDEN(T_t, CONVERT(T_t, T_wide_t, EXP(T_wide_t, e_choice - top) / total)) * v_value;
+            if (first <= j && j <= last && average_test) average += EXP(T_wide_t, e_choice - top) / total * v_value;
             CARRY(T_wide_t, average, average_levels, (j + 1));
         }
         ADD_LEVELS(T_wide_t, average, average_levels, g->S);

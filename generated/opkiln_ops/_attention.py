@@ -81,8 +81,7 @@ def plan(call: Call) -> None:
                     * v.strides[3] + g_span * v.strides[1] + between(0, S - 1) * v.strides[2]),
                 *(reach(rows_extent, (k.strides[0], 0, 0), k.offset) + between(0, E - 1) * k.strides[3] + g_span * k.strides[1]
                     + between(0, S - 1) * k.strides[2]), *(span_min(S - 1, last_span) + 1), *span_max(0, first_span)))
-        keys = Keys((1, max(floordiv(H, G), 1), 0), rows_start, y_extent[3], E, S, BYTES[T_wide], rounded=HALF_UNITS if T == "f16"
-            else BRAIN_UNITS if T == "bf16" else 0)
+        keys = Keys((1, max(floordiv(H, G), 1), 0), rows_start, y_extent[3], E, S, BYTES[T_wide])
         right_lines = Lines(BYTES[T], rows_k_at, (k.strides[3], *k.strides[1:3]))
         value_lines = Lines(BYTES[T], rows_v_at, (v.strides[3], *v.strides[1:3]))
         unit_kind = HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else 0
@@ -116,7 +115,6 @@ class AttentionOp(Op):
     them, or with `lengths`, `i + offset + lengths[b] - L`. It sees none after its place if `causal`, and at most
     `span[0]` before and `span[1]` after it, where -1 is no limit. What it does not see has no effect, even if that is
     NaN; and if it sees nothing, it gives zeros. A `cap` above 0 turns each product `s` into `cap * tanh(s / cap)`.
-    The weights are rounded to T, as ONNX's are.
 
     attention<T: float, I: i32 | i64 = i32>(q: T[B, H, L, E], k: T[B, G, S, E], v: T[B, G, S, D], mask: bool[*M]?, bias: T[*A]?,
     lengths: I[B]? in 0..S + 1, causal: bool = false, span: int[2] in -1..1 << 31 = -1, offset: int in -(1 << 31)..1 << 31 = 0,
@@ -131,7 +129,7 @@ class AttentionOp(Op):
         optional("lengths", "tensor", "None", type="I"), optional("causal", "bool", "False"),
         optional("span", "ints", "(-1, -1)", length=2), optional("offset", "int", "0"), optional("scale", "scalar", type="f64"),
         optional("cap", "scalar", "0.0", type="f64"), types={"T": FLOAT, "I": ("i32", "i64")}, type_defaults=(("I", "i32"),),
-        digests={"_attention.cl": "910a315e", "specs/attention.op": "59a70a25"})
+        digests={"_attention.cl": "fc2843e4", "specs/attention.op": "a6aca733"})
     if TYPE_CHECKING:
         def __call__(self, q: Any, k: Any, v: Any, mask: Any = None, bias: Any = None, lengths: Any = None, causal: bool = False,
             span: int | Sequence[int] = (-1, -1), offset: int = 0, scale: float = ..., cap: float = 0.0,

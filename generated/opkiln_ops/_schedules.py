@@ -19,7 +19,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, padded, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "a6a02c38", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
+DIGESTS = {"prelude.cl": "917fba9a", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
     "fn_activate_lanes_5bf5e0fa.cl": "f031742e", "fn_activate_lanes_dc28e08d.cl": "b2c419bc", "fn_activate_lanes_e6b49df0.cl": "9594c521",
     "fn_finish_lanes_b3d61287.cl": "f6595faa", "fn_finish_lanes_c798bbdd.cl": "87eac887", "frames/contraction.cl": "860e7c25",
     "frames/factors_m_by_m.cl": "0d59c99b", "frames/factors_pmpm_bounded_by_mpmm_2_by_2_in_1_share_2.cl": "458a6b52",
@@ -78,6 +78,12 @@ WORD_BYTES = 16
 # An output of this size would not stay in a CPU's caches, so reading its old lines into them only wastes time.
 STREAM_BYTES = 12 << 20
 LINE_BYTES = 64
+
+# What a group may have on Hopper, less a kilobyte for the driver.
+WARP_GROUP_LOCAL_BYTES = 226 << 10
+
+# Places in a workspace of no more slots than this fit 32 bits.
+NARROW_SLOTS = 1 << 29
 
 # A core's own prefetcher stops at the end of a page. Fetching this many bytes ahead hides that.
 FAR_AHEAD = 1024
@@ -271,7 +277,7 @@ def offer(block: Block, suffix: str, schedule: str) -> Kernel:
 
 def local_room(target: Target) -> int:
     """The bytes of local memory that a group may have. A device with warp groups has more than it reports."""
-    return 226 << 10 if target.warp_groups else target.local_bytes
+    return WARP_GROUP_LOCAL_BYTES if target.warp_groups else target.local_bytes
 
 
 def require_group(kernel: Kernel, size: int) -> None:
@@ -300,7 +306,8 @@ def is_narrow(block: Block) -> bool:
 def launch_with(kernel: Kernel, groups: int, form: Options, options: Options, words: Ints) -> None:
     """`words` are those of the geometry, from the nest to the boxes."""
     block = kernel.block
-    index_bits = kernel.knob("INDEX", 32) if "INDEX" in PINNED or (is_narrow(block) and kernel.workspace_end < 1 << 32) else 64
+    index_bits = (kernel.knob("INDEX", 32) if "INDEX" in PINNED or (is_narrow(block) and kernel.workspace_end // SLOT_BYTES < NARROW_SLOTS)
+        else 64)
     for buffer in block.buffers:
         words = (*words, *(NO_REACH if buffer.changes else reach_of(buffer)))
     for n in range(len(block.divisors)):
@@ -2891,8 +2898,8 @@ def sort_held(kernel: Kernel, length: int, wanted: int, key_bytes: int) -> int:
     """A GPU's group sorts a whole row in local memory, or many times the `wanted` keys."""
     choose_group(kernel, COLLECTIVE_GROUP)
     most = min((kernel.block.stage.target.local_bytes - 16) // (kernel.group * (key_bytes + 4)), MOST_SORT_HELD)
-    held = power_of_two(min((2 * min(length, 32 * wanted) - 1) // kernel.group, most))
-    return kernel.knob("HELD", max(held, LEAST_SORT_HELD))
+    held = kernel.knob("HELD", power_of_two((2 * min(length, 32 * wanted) - 1) // kernel.group))
+    return max(power_of_two(min(held, most)), LEAST_SORT_HELD)
 
 
 def survivors(count: int, run: int, wanted: int) -> int:

@@ -3008,8 +3008,8 @@ INLINE void multiply_tiles_f32(f32 *sums, int at, int count, __local const uint 
 INLINE void multiply_by_tile(float *sums, int count, const uint *rows, int from, __local const uint *tiles, int at, bool turned,
     bool adds) {
     const ulong columns = described(tiles, at, turned ? COLUMNS / 8 : CHUNKS);
-#define BY_TILE(s, a, b, n, count, operands, last) asm volatile("//sm_90a " WIDE_PRODUCT(count) " {" PLACES_##n "}, " operands last \
-    : SUMS_##n("+f", s) : SUMS_4("r", a), "l"(b))
+#define BY_TILE(s, a, b, HOW_MANY, count, operands, last) asm volatile("//sm_90a " WIDE_PRODUCT(count) \
+    " {" PLACES_##HOW_MANY "}, " operands last : SUMS_##HOW_MANY("+f", s) : SUMS_4("r", a), "l"(b))
     if (count == 64 && turned) BY_TILE(sums, rows + from, columns, 32, 64, "{%32, %33, %34, %35}, %36, ", "1, 1, 1, 1;");
     else if (count == 64 && adds) BY_TILE(sums, rows + from, columns, 32, 64, "{%32, %33, %34, %35}, %36, ", "1, 1, 1, 0;");
     else if (count == 64) BY_TILE(sums, rows + from, columns, 32, 64, "{%32, %33, %34, %35}, %36, ", "0, 1, 1, 0;");

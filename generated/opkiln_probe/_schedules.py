@@ -52,6 +52,9 @@ WORD_BYTES = 16
 STREAM_BYTES = 12 << 20
 LINE_BYTES = 64
 
+# Places in a workspace of no more slots than this fit 32 bits.
+NARROW_SLOTS = 1 << 29
+
 # A core's own prefetcher stops at the end of a page. Fetching this many bytes ahead hides that.
 FAR_AHEAD = 1024
 
@@ -268,7 +271,8 @@ def is_narrow(block: Block) -> bool:
 def launch_with(kernel: Kernel, groups: int, form: Options, options: Options, words: Ints) -> None:
     """`words` are those of the geometry, from the nest to the boxes."""
     block = kernel.block
-    index_bits = kernel.knob("INDEX", 32) if "INDEX" in PINNED or (is_narrow(block) and kernel.workspace_end < 1 << 32) else 64
+    index_bits = (kernel.knob("INDEX", 32) if "INDEX" in PINNED or (is_narrow(block) and kernel.workspace_end // SLOT_BYTES < NARROW_SLOTS)
+        else 64)
     for buffer in block.buffers:
         words = (*words, *(NO_REACH if buffer.changes else reach_of(buffer)))
     for n in range(len(block.divisors)):

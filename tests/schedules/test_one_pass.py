@@ -126,10 +126,10 @@ def test_tiles_may_hang_over_every_edge(ranged, sizes):
 
 
 def test_few_rows_read_aligned_keys_in_vectors(ops):
-    call, name = ranged_call(2, 6, 2, 300, 72, 100), "ranged_one_pass_gpu"
-    op = steer(ops.ranged, Steering(True, frozenset([name])))
+    call = normal(3, 72), normal(300, 72), normal(300, 100) + 1, 8.0
+    op = steer(ops.divided, Steering(True, frozenset(["divided_one_pass_gpu"])))
     assert {"-DMETHOD=1", "-DROW_COPY=1", "-DVEC=4"} <= set(op.plan(*call).kernels[0].options)
-    assert_close(op(*call), plain_ranged(*call))
+    assert_close(op(*call), ops.divided.reference(*call))
 
 
 @pytest.mark.parametrize("divisor", [3.0, -0.7, 1e-35, 1e38])

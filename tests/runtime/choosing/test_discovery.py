@@ -112,9 +112,9 @@ def test_unregistered_drivers_are_added_after_the_users_own(tmp_path, monkeypatc
 def test_nvidias_option_goes_only_to_a_compiler_that_takes_it(extensions, limits_registers):
     listed = gpu("Some GPU")
     vars(listed).update(version="", driver_version="", single_fp_config=0, extensions=extensions)
-    vars(listed).update(compute_capability_major_nv=9, compute_capability_minor_nv=0)
+    vars(listed).update(compute_capability_major_nv=8, compute_capability_minor_nv=6)
     options = programs.Programs(None, listed).options
-    assert "-DNVIDIA=90" in options
+    assert "-DNVIDIA=86" in options
     assert any(option.startswith("-cl-nv-") for option in options) == limits_registers
 
 

@@ -56,7 +56,7 @@ def _is_lowest(value: Expr) -> bool:
 
 
 def _orders(test: Expr, holds: bool, chosen: Expr) -> Iterator[tuple[Expr, bool, Expr, list[_Order]]]:
-    """The comparisons of integers that follow from a test: each with its value, the host condition, and what it says."""
+    """The comparisons of integers that follow from a test: each with its value, host condition and meaning."""
     if not isinstance(test, Apply):
         return
     if test.operation == ("or" if holds else "and"):

@@ -138,7 +138,7 @@ def _put(root: Expr, values: dict[Expr, Expr]) -> Expr:
 
 
 def _with_reciprocals(score: Expr) -> Expr:
-    """A division by a host value becomes a product, well within the error that it may have. The host makes the factor."""
+    """A division by a host value becomes a product, well within its allowed error. The host makes the factor."""
 
     def multiplied(node: Expr) -> Expr:
         if not (isinstance(node, Apply) and node.operation == "div" and not node.on_host and node.operands[1].on_host):

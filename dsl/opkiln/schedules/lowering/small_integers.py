@@ -1,4 +1,4 @@
-"""Turns the difference of two small integers, such as an unpacked weight and its zero point, into a float by its bits."""
+"""Turns the difference of two small integers, such as a weight and its zero point, into a float by its bits."""
 
 from __future__ import annotations
 

@@ -31,7 +31,7 @@ _MOST_NODES = 1500
 
 
 class Spaced(Access):
-    """Its lanes are `step` elements apart. Its affine and terms are those of the run's start, from which it lies `by` further."""
+    """Its lanes are `step` elements apart. It lies `by` past the start of its run, whose affine and terms it has."""
 
     step: int
     by: int
