@@ -52,3 +52,12 @@ def test_one_op_can_be_chosen(spec, capsys):
 def test_a_wrong_option_is_explained(spec, capsys, options, status, message):
     assert main(["check", spec, *options]) == status
     assert message in capsys.readouterr().err
+
+
+def test_a_type_leaves_the_type_of_an_index_open(tmp_path, capsys):
+    path = tmp_path / "typed.op"
+    path.write_text("op shift<T: float, I: i32 | i64>(x: T[N], i: I[N]) -> (y: T[N]) {\n y = x if i > 0 else 0\n}")
+    assert main(["check", str(path), *BRIEF, "--jobs", "1", "--type", "f16"]) == 0
+    assert "shift: ok (8 cases" in capsys.readouterr().out
+    assert main(["check", str(path), *BRIEF, "--jobs", "1", "--type", "u8"]) == 1
+    assert "no op has the kernels and types" in capsys.readouterr().err

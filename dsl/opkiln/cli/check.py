@@ -23,7 +23,8 @@ from opkiln.testing.checking import campaign
 from opkiln.testing.checking.campaign import Job
 from opkiln.testing.checking.repro import Origin, attribute
 from opkiln.testing.checking.settings import PROFILES, Settings
-from opkiln.testing.drawing.subject import kernels_of
+from opkiln.testing.drawing.statics import domains_among
+from opkiln.testing.drawing.subject import kernels_of, subject_of
 from opkiln.testing.mutation import planting
 from opkiln.testing.mutation.trials import Verdict
 from opkiln.testing.running import oclgrind
@@ -123,12 +124,12 @@ def _chosen(modules: dict[Path, Module], names: list[str]) -> list[tuple[Path, M
 
 def _jobs(chosen: list[tuple[Path, Module]], settings: Settings) -> Iterator[Job]:
     """Leaves out the ops that have none of the kernels or types that were asked for."""
-    types, count = set(map(str, settings.types)), 0
+    count = 0
     for path, module in chosen:
         name = module.ops[0].name
         op = getattr(from_files(generate([module], target=_language(settings))), name)
         names = {word for kernel in kernels_of(op) for word in (kernel.name, kernel.schedule)}
-        typed = all(len(domain) == 1 or types.intersection(domain) for domain in op.definition.type_variables.values())
+        typed = domains_among(subject_of(op), settings.types) is not None
         if typed and (not settings.kernels or names.intersection(settings.kernels)):
             count += 1
             yield Job(op, Origin(attribute(f"opkiln.load({str(path)!r})", name), settings.device), settings)

@@ -130,7 +130,7 @@ def for_launches(precision: Precision, launches: Iterable[Launch]) -> Precision:
             # Two f16s hold 21 bits of a weight that is scaled by 2^15, and each may lose 2^-25 of that.
             in_halves = "-DUNITS=1" in launch.options and "-DROUNDED=1" not in launch.options
             rough = _rough_in_halves if in_halves else _exponential
-            exponentials: dict[str, Any] = {"exp": rough, "exp2": ELEMENTWISE["exp2"].ulp + 4 * in_halves}
+            exponentials: dict[str, Limit] = {"exp": rough, "exp2": ELEMENTWISE["exp2"].ulp + 4 * in_halves}
             precision = replace(precision, sum_depth=_depth_in_pieces, ulp={**precision.ulp, **exponentials})
             precision = replace(precision, least_weight=2.0**-39) if in_halves else precision
         if any(each.startswith("-DROUNDED=") for each in launch.options):

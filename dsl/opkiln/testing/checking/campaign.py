@@ -22,6 +22,7 @@ from opkiln.testing.coverage.variants import Chooser
 from opkiln.testing.drawing import cases, solving
 from opkiln.testing.drawing.cases import Case
 from opkiln.testing.drawing.partial_calls import PartialCall
+from opkiln.testing.drawing.statics import domains_among
 from opkiln.testing.drawing.subject import Kernel, Subject, subject_of
 from opkiln.testing.running import oclgrind
 from opkiln.testing.running.findings import Finding, Outcome, Tally
@@ -205,10 +206,10 @@ class Survey:
         job, subject = self.job, self.job.subject
         if kept := database.read(subject, entry):
             case, steering = kept.case, kept.steering
-            domains = subject.op.definition.type_variables
-            types = {each for name, each in case.types.items() if len(domains.get(name, ())) > 1}
+            domains = domains_among(subject, job.settings.types)
+            typed = domains is not None and all(case.types[name] in allowed for name, allowed in domains.items())
             elsewhere = job.settings.kernels and all(each.name not in (steering.kernels or ()) for each in job.kernels)
-            if elsewhere or not types <= set(job.settings.types):
+            if elsewhere or not typed:
                 return None
             harness = Harness(subject, steer(job.op, steering), job.settings.device)
             if harness.supports(case):

@@ -47,6 +47,13 @@ class Coverage:
         self.uses.update((name, self._gpu if gpu is None else gpu, each.bits) for name, each in statics.types.items())
 
 
+def domains_among(subject: Subject, among: Collection[Scalar]) -> dict[str, list[Scalar]] | None:
+    """What each type variable may be. One that can be none of those types keeps its own, unless that goes for all."""
+    domains = {name: [BY_NAME[each] for each in own] for name, own in subject.op.definition.type_variables.items()}
+    kept = {name: [each for each in own if each in among] for name, own in domains.items() if len(own) > 1}
+    return None if kept and not any(kept.values()) else {name: kept.get(name) or own for name, own in domains.items()}
+
+
 def draw_statics(
     subject: Subject, coverage: Coverage, among: Collection[Scalar], fixed: Choices, *, freely: bool = False
 ) -> Statics | None:
@@ -62,12 +69,9 @@ def draw_statics(
                 options = [default.value]
             choices[name] = coverage.pick([name], options, freely=freely)
     choices |= fixed
-    types = {}
-    for name, domain in subject.op.definition.type_variables.items():
-        allowed = [BY_NAME[each] for each in domain if BY_NAME[each] in among or len(domain) == 1]
-        if not allowed:
-            return None
-        types[name] = coverage.pick_type(name, allowed, freely=freely)
+    if (domains := domains_among(subject, among)) is None:
+        return None
+    types = {name: coverage.pick_type(name, allowed, freely=freely) for name, allowed in domains.items()}
     # One `dtype=` sets all the variables that no tensor has.
     together = cases.open_variables(subject)
     for name in together[1:]:
