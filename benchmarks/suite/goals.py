@@ -45,7 +45,7 @@ GPU_GOALS = (
     Goal("aligned rows against a copy", ("copy",), ("aligned",), least_row=0.9),
     Goal("awkward rows against a copy", ("copy",), ("awkward",), least_row=0.5),
     Goal("against torch eager", ("torch",), MEMORY_BOUND, 1.5, 0.9),
-    Goal("against torch.compile", ("compile",), MEMORY_BOUND, 1.0),
+    Goal("against torch.compile", ("compile",), MEMORY_BOUND, 1.2),
     *_CONTRACTIONS,
 )
 

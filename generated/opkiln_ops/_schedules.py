@@ -48,7 +48,7 @@ DIGESTS = {"prelude.cl": "917fba9a", "fn_activate_198855a8.cl": "36f47c20", "fn_
     "frames/unit_factors_ppmq_padded_read_by_m_read.cl": "b589656c",
     "frames/unit_factors_pppm_padded_read_by_pm_bounded_read.cl": "6a7fe61a",
     "frames/unit_factors_ppppm_padded_read_by_pm_bounded_read.cl": "12825ae2",
-    "frames/unit_factors_pppppm_padded_read_by_ppppm_bounded_read.cl": "8b11dd76", "frames/units.cl": "f10fa69c"}
+    "frames/unit_factors_pppppm_padded_read_by_ppppm_bounded_read.cl": "8b11dd76", "frames/units.cl": "979508cf"}
 
 # The knobs that have one value in this package's kernel language.
 PINNED: dict[str, int] = {}

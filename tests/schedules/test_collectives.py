@@ -229,3 +229,13 @@ def test_a_stepped_scan_takes_eight_axes_that_do_not_merge():
     whole, part = np.arange(3**7 * 9, dtype=np.int32).reshape(*[3] * 7, 9), (slice(2),) * 7
     assert_array_equal(np.asarray(op(opkiln.device().tensor(whole)[part])), op.reference(whole[part]))
     assert "scan" in [each.schedule for each in op.plan(whole[0]).kernels]
+
+
+def test_a_sort_builds_in_a_package_of_its_own():
+    """Its frame names a constant of the reductions, and calls none of them."""
+    spec = """op ranks(x: i32[N]) -> (y: i32[N]) {
+        for n in N { y[n] = count(x[m] < x[n] or m < n and not x[n] < x[m] for m in N) }
+    }"""
+    op, x = steer(opkiln.compile(spec).ranks, Steering(gpu=True)), integers(0, 9, 50).astype("i4")
+    assert "sort" in [launch.schedule for launch in op.plan(x).kernels]
+    assert_array_equal(op(x), np.argsort(np.argsort(x, kind="stable")))

@@ -511,8 +511,6 @@ INLINE void multiply_tile(const Geometry *g, Buffers data, const Affines *affine
         NO_UNROLL for (ix first = start; first < MIN(ix, start + length, g->nest.depth); first += SLAB_TERMS) {
             await_copies(FETCHED - 1);
             barrier(CLK_LOCAL_MEM_FENCE);
-            if (WGMMA && !STREAM)
-                multiply(tile, tiles, oldest * STAGE_WORDS, warp / WARPS_ACROSS * ROW_BLOCKS, warp % WARPS_ACROSS * COLUMN_BLOCKS);
             u32 row_words[ROW_SHARE * ROW_FACTORS * 4] ALIGNED(128);
             u32 column_words[COLUMN_SHARE * COLUMN_FACTORS * 4] ALIGNED(128);
             if (first + FETCHED * SLAB_TERMS < g->nest.depth) {
@@ -540,8 +538,7 @@ INLINE void multiply_tile(const Geometry *g, Buffers data, const Affines *affine
 #endif
             }
             commit_copies();
-            if (!WGMMA || STREAM)
-                multiply(tile, tiles, oldest * STAGE_WORDS, warp / WARPS_ACROSS * ROW_BLOCKS, warp % WARPS_ACROSS * COLUMN_BLOCKS);
+            multiply(tile, tiles, oldest * STAGE_WORDS, warp / WARPS_ACROSS * ROW_BLOCKS, warp % WARPS_ACROSS * COLUMN_BLOCKS);
             if (first + FETCHED * SLAB_TERMS < g->nest.depth) {
                 UNROLL for (i32 n = 0; n < (ROW_COPY == 0 ? ROW_SHARE : 0); n++) store_rows(g, tiles, stage * STAGE_WORDS, row_words, n);
                 UNROLL for (i32 n = 0; n < (COLUMN_COPY == 0 ? COLUMN_SHARE : 0); n++)

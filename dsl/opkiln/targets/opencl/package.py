@@ -78,7 +78,7 @@ class Packager:
         )
         pieces |= {Piece((-1,), "The specs' type variables, and their wide types", each) for each in names.common}
         included |= {path: text for each in kernels for path, text in self._frame(each.frame).items()}
-        return KernelFiles(source, included, frozenset(pieces))
+        return KernelFiles(source, included, frozenset(pieces | self._prelude.named_in(source)))
 
     def _outlined(self, function: Function, kernels: Sequence[Kernel], names: TypeNames, files: dict[str, str]) -> str:
         """A long function goes to one of the `files`, which all ops that have the very same function include."""
@@ -128,7 +128,8 @@ class Packager:
         return {"name": entry.name, "frames": self._frame(kernel.frame), "entry": wrapped(lines)}
 
     def _find_frame_needs(self, name: str, types: Binding) -> set[Piece]:
-        return self._prelude.needs(self._library.frames[name].function("run"), types)
+        named = self._prelude.named_in("".join(self._frame(name).values()))
+        return self._prelude.needs(self._library.frames[name].function("run"), types) | named
 
     def _frame_files(self, name: str) -> dict[str, str]:
         """A frame's text by its path, after that of any frame that it stands within."""

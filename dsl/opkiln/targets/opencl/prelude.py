@@ -86,6 +86,12 @@ class Prelude:
                 found |= self.needs(callee, binding)
         return found
 
+    def named_in(self, text: str) -> set[Piece]:
+        """The declarations that a text uses. It may name a module's constant and call none of its functions."""
+        words = set(re.findall(r"\w+", text))
+        modules = (module for module in self._library.modules[1:] if words.intersection(module.declared))
+        return set[Piece]().union(*map(self._declarations, modules))
+
     def _owner(self, function: Function) -> Module | None:
         owner = self._library.shared.owner(function.name)
         return owner if owner and owner[function.name] is function else None
