@@ -3145,7 +3145,8 @@ INLINE truth in_box(const Box *box, Point p, ix count) {
 }
 
 INLINE truth_v lanes_in_box(const Box *box, Point p) {
-    return EVERY(outer_axes_in(box, p)) & MASK(lanes_from(p.at[0]) >= box->low[0]) & MASK(lanes_from(p.at[0]) < box->high[0]);
+    const ix length = outer_axes_in(box, p) ? MAX(ix, box->high[0] - box->low[0], 0) : 0;
+    return MASK(AS(LANES(UNSIGNED_OF(ix)), lanes_from(p.at[0] - box->low[0])) < (UNSIGNED_OF(ix))length);
 }
 
 // ---- Reads and writes ----
