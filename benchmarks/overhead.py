@@ -169,11 +169,12 @@ def report(title: str, times: Mapping[str, list[float]]) -> None:
 
 
 def bare_first_call(device: opkiln.Device, cache: Path) -> list[str]:
-    """The command that does what `FIRST_CALL` does, with the one binary that it has left in the cache."""
+    """The command that does what `FIRST_CALL` does, with the binary that it has left in the cache."""
     (launch,) = opkiln.ops.softmax.plan(np.ones((8, 128), np.float32), device=device).kernels
-    (entry,) = (cache / "opkiln/programs").iterdir()
     with mock.patch.dict(os.environ, OPKILN_CACHE_DIR=str(cache / "opkiln")):
-        (cache / "binary").write_bytes(storage.load(f"programs/{entry.name}") or b"")
+        kept = [storage.load(f"programs/{entry.name}") or b"" for entry in (cache / "opkiln/programs").iterdir()]
+    (binary,) = (each for each in kept if launch.name.encode() in each)
+    (cache / "binary").write_bytes(binary)
     found = device.queue.device
     grid = launch.groups * launch.group_size, launch.group_size
     words = [found.platform.name, found.name, cache / "binary", launch.geometry.hex(), *grid]

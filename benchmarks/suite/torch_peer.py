@@ -19,8 +19,8 @@ from benchmarks.suite.work import TORCH_TYPES, Work, as_tuple
 from opkiln.timing import Stopwatch, host_stopwatch
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-# About 0.1 ms of a GPU's clock: longer than the host takes to queue one run.
-_HEAD_START_CYCLES = 200_000
+# Cycles of a GPU's clock in which the host may queue one run: about 0.1, 1 and 4 ms.
+_HEAD_STARTS = (200_000, 2_000_000, 8_000_000)
 
 
 def configure(threads: int) -> None:
@@ -105,13 +105,17 @@ def cuda_stopwatch(run: Callable[[], Any]) -> Stopwatch:
     def seconds_each(count: int) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         # While the GPU is kept busy the host queues the runs, so that its own time does not count.
-        torch.cuda._sleep(_HEAD_START_CYCLES * (count + 1))
-        run()
-        start.record()
-        for _ in range(count):
+        for cycles in _HEAD_STARTS:
+            torch.cuda._sleep(cycles * (count + 1))
             run()
-        end.record()
-        end.synchronize()
+            start.record()
+            for _ in range(count):
+                run()
+            end.record()
+            caught_up = start.query()
+            end.synchronize()
+            if not caught_up:
+                break
         return start.elapsed_time(end) / 1000 / count
 
     return seconds_each

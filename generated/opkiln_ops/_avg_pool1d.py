@@ -59,7 +59,7 @@ def plan(call: Call) -> None:
                         * between(-1, 1), kernel[0])
                     - span_join(0, span_max(left_span * between(-1, 1) * between(-1, 1) // between(*dilation_packed) * between(-1, 1), 0)),
                     1), kernel[0], *(left_span + between(0, kernel[0] - 1) * between(*dilation_packed)), kernel[0] - 1), boxes=interior,
-            item=BYTES[T], shares=True, steady=j_at, shares_much=True)
+            item=BYTES[T], shares=True, steady=j_at, shares_much=True, retries=True)
         lanes = Lanes((Access(x_at, factors=(x.strides[len(A)] * dilation[0],)),), (Access(y_at),), BYTES[T])
         (vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True)
             or vectors(block, lanes, "stencil_masked", is_stencil=True, coarsens=True) or general(block))

@@ -79,7 +79,7 @@ def plan(call: Call) -> None:
                         - span_join(0, span_max(left_span * between(-1, 1) * between(-1, 1) // between(*second_dilation_packed)
                             * between(-1, 1), 0)), 1)), *kernel, *(top_span + between(0, kernel[0] - 1) * between(*dilation_packed)),
                 *(left_span + between(0, kernel[1] - 1) * between(*second_dilation_packed)), kernel[0] - 1, kernel[1] - 1), boxes=interior,
-            item=BYTES[T], shares=True, steady=(*i_at, *j_at), shares_much=True)
+            item=BYTES[T], shares=True, steady=(*i_at, *j_at), shares_much=True, retries=True)
         lanes = Lanes((Access(x_at, factors=(x.strides[len(A)] * dilation[0], x.strides[len(A) + 1] * dilation[1])),), (Access(y_at),),
             BYTES[T])
         (vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True)

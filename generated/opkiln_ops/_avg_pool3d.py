@@ -102,7 +102,7 @@ def plan(call: Call) -> None:
                             * between(-1, 1), 0)), 1)), *kernel, *(front_span + between(0, kernel[0] - 1) * between(*dilation_packed)),
                 *(top_span + between(0, kernel[1] - 1) * between(*second_dilation_packed)),
                 *(left_span + between(0, kernel[2] - 1) * between(*third_dilation_packed)), kernel[0] - 1, kernel[1] - 1, kernel[2] - 1),
-            boxes=interior, item=BYTES[T], shares=True, steady=(*h_at, *i_at, *j_at), shares_much=True)
+            boxes=interior, item=BYTES[T], shares=True, steady=(*h_at, *i_at, *j_at), shares_much=True, retries=True)
         lanes = Lanes((Access(x_at, factors=(x.strides[len(A)] * dilation[0], x.strides[len(A) + 1] * dilation[1],
                         x.strides[len(A) + 2] * dilation[2])),), (Access(y_at),), BYTES[T])
         (vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True)

@@ -67,7 +67,8 @@ def plan(call: Call) -> None:
                     * span_max(span_min((exactly(W_count_pad_choice) - left_span) * between(-1, 1) // between(*second_dilation_packed)
                             * between(-1, 1), kernel[1])
                         - span_join(0, span_max(left_span * between(-1, 1) * between(-1, 1) // between(*second_dilation_packed)
-                            * between(-1, 1), 0)), 1))), boxes=interior, item=BYTES[T], costly=True, shares=True, steady=(*i_at, *j_at))
+                            * between(-1, 1), 0)), 1))), boxes=interior, item=BYTES[T], costly=True, shares=True, steady=(*i_at, *j_at),
+            retries=True)
         lanes = Lanes((Access(x_at, factors=(x.strides[len(A)] * dilation[0], x.strides[len(A) + 1] * dilation[1])),), (Access(y_at),),
             BYTES[T])
         (vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True)

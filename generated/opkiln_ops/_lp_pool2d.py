@@ -58,7 +58,7 @@ def plan(call: Call) -> None:
             spans=(p, *kernel, *(reach(y_extent, i_steps) * stride[0] - pad[0] + between(0, kernel[0] - 1) * dilation[0]),
                 *(reach(y_extent, j_steps) * stride[1] - pad[1] + between(0, kernel[1] - 1) * dilation[1]), kernel[0] - 1, kernel[1] - 1),
             boxes=interior, item=BYTES[T], costly=p != 1 and (p <= 2 or (p > 2 and p != 2) or (p > 2 and p == 2)), shares=True,
-            steady=(*i_at, *j_at), shares_much=True)
+            steady=(*i_at, *j_at), shares_much=True, retries=True)
         lanes = Lanes((Access(x_at, factors=(x.strides[len(A)] * dilation[0], x.strides[len(A) + 1] * dilation[1]),
                     unused=not (p == 1 or (p != 1 and p <= 2) or (p != 1 and p > 2))),), (Access(y_at),), BYTES[T])
         (vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True)

@@ -54,7 +54,7 @@ def plan(call: Call) -> None:
                 *(reach(y_extent, q_steps) - columns_layout_difference // 2 + between(0, columns_layout_difference)),
                 *(reach(y_extent, r_steps) - second_layout_difference // 2 + between(0, second_layout_difference)), layout_difference,
                 columns_layout_difference, second_layout_difference), boxes=interior, item=BYTES[T], costly=True, shares=True,
-            steady=(*p_at, *q_at, *r_at), shares_much=True)
+            steady=(*p_at, *q_at, *r_at), shares_much=True, retries=True)
         lanes = Lanes((Access(x_at, factors=x.strides[len(A):]), Access(second_x_at)), (Access(y_at),), BYTES[T])
         (vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True)
             or vectors(block, lanes, "stencil_masked", is_stencil=True, coarsens=True) or general(block))

@@ -121,7 +121,7 @@ def plan(call: Call) -> None:
                 *H_span, *W_span, *(span_min((OH_i_span + H_span + 1) * OH, (i_span + 1) * H) - span_max((OH_i_span + H_span) * OH,
                         i_span * H)), *(span_min((OW_j_span + W_span + 1) * OW, (j_span + 1) * W) - span_max((OW_j_span + W_span) * OW,
                         j_span * W))), faults=("image.op:117: x[*a, u, v, *b] is outside x",), may_fault=True, item=BYTES[T], shares=True,
-            steady=(*i_at, *j_at), shares_much=True)
+            steady=(*i_at, *j_at), shares_much=True, retries=True)
         lanes = Lanes((Access(x_at, factors=x_strides_slice, unused=T not in ("i64", "u64")),
                 Access(x_at, factors=(x.strides[len(A)], *x_strides_slice, x.strides[len(A) + 1]))), (Access(y_at),), BYTES[T])
         vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True) or general(block, anew=True)

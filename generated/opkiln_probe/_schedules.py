@@ -135,6 +135,8 @@ class Block:
     shares: bool = False
     steady: Ints = ()
     shares_much: bool = False
+    # Whether a stencil has a second attempt, which it rarely takes.
+    retries: bool = False
     # The affine of the access whose addresses decide where a row's whole vectors start.
     leader: Ints = ()
     # That of a read which a row's lanes would have to gather, but not lanes that share their subscripts.
@@ -443,6 +445,9 @@ def choose_map_lanes(kernel: Kernel, lanes: Lanes, is_stencil: bool) -> int:
     vec = widest
     if not kernel.gpu:
         vec = 16 if axes[0] > 8 else 4
+    elif across == 1 and block.retries and lanes.item == 4:
+        # With more lanes, the second attempt takes so many registers that too few groups run at once.
+        vec = 4
     elif across == 1:
         vec = 16 if block.shares_much and axes[lane_axis] >= 64 else 8 if axes[lane_axis] >= 8 else 4
     elif not in_words:

@@ -12,6 +12,7 @@ from __future__ import annotations
 from opkiln.ir.expressions import Fold, Reduce, string, walk
 from opkiln.schedules.abilities import Knobs
 from opkiln.schedules.description import Description, truth
+from opkiln.schedules.lowering.nodes import Rarely
 from opkiln.schedules.lowering.static import is_slow
 from opkiln.schedules.maps import lookup
 from opkiln.schedules.routines.lanes import along_outer_axis
@@ -40,6 +41,7 @@ def schedule(block: Description) -> None:
         describe_sharing(block, steady)
         shared = [node for node in nodes if not steady.vary(node)]
         block.facts["shares_much"] = truth(any(is_slow(node) and node.type.ever("float") for node in shared))
+        block.facts["retries"] = truth(has_loops and any(isinstance(node, Rarely) for node in nodes))
     routines = {
         suffix: stage.routine(suffix, stage.fast, lanes, transposes and not steady, steady)
         for suffix, lanes in zip([name, f"{name}_masked"], ways, strict=False)
