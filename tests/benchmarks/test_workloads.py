@@ -40,7 +40,7 @@ def test_a_wrong_result_is_not_timed():
         "`dense`, 16 ",
         "geglu",
         "256 channels, NHWC",
-        "1,024 x 64, causal, beside",
+        "`rounded`, 1,024 x 64, causal",
         "a cap",
         "window",
         "i8",
