@@ -49,11 +49,11 @@ class Coverage:
 
 def domains_among(subject: Subject, among: Collection[Scalar]) -> dict[str, list[Scalar]] | None:
     """What each type variable may be. One that can be none of those types keeps its own, unless that goes for all."""
-    domains = {name: [BY_NAME[each] for each in own] for name, own in subject.op.definition.type_variables.items()}
-    kept: dict[str, list[Scalar]] = {
-        name: [each for each in own if each in among] for name, own in domains.items() if len(own) > 1
-    }
-    return None if kept and not any(kept.values()) else {name: kept.get(name) or own for name, own in domains.items()}
+    variables = subject.op.definition.type_variables
+    kept = {name: [each for each in own if BY_NAME[each] in among] for name, own in variables.items() if len(own) > 1}
+    if kept and not any(kept.values()):
+        return None
+    return {name: [BY_NAME[each] for each in kept.get(name) or own] for name, own in variables.items()}
 
 
 def draw_statics(
