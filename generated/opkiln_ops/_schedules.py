@@ -21,7 +21,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
 
 DIGESTS = {"prelude.cl": "50495fa6", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
     "fn_activate_lanes_5bf5e0fa.cl": "f031742e", "fn_activate_lanes_dc28e08d.cl": "b2c419bc", "fn_activate_lanes_e6b49df0.cl": "9594c521",
-    "fn_finish_lanes_b3d61287.cl": "f6595faa", "fn_finish_lanes_c798bbdd.cl": "87eac887", "frames/contraction.cl": "860e7c25",
+    "fn_finish_lanes_b3d61287.cl": "f6595faa", "fn_finish_lanes_c798bbdd.cl": "87eac887", "frames/contraction.cl": "8b2bd7a8",
     "frames/factors_m_by_m.cl": "0d59c99b", "frames/factors_pmpm_bounded_by_mpmm_2_by_2_in_1_share_2.cl": "458a6b52",
     "frames/factors_ppm_bounded_by_pm_bounded.cl": "ff0df22a", "frames/factors_ppmq_bounded_by_m.cl": "e4d796c7",
     "frames/factors_pppm_bounded_by_pm_bounded.cl": "fd55b371", "frames/factors_ppppm_bounded_by_pm_bounded.cl": "4671dfb6",

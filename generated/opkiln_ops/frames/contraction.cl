@@ -340,12 +340,22 @@ INLINE void multiply_in_teams(const Geometry *g, Buffers data, const Affines *af
     }
     const Team team = {.member = member, .active = true, .scratch = (__local u64 *)scratch, .first = item - member, .stride = 1};
     LANES(Sum) totals[SUMS];
+    // Without shuffles each turn has barriers, and PoCL's compile time multiplies with every copy of them.
+#if PTX
     UNROLL for (i32 n = 0; n < SUMS * ROWS * CHAINS; n++) {
         Sum total = tile[n];
         ACROSS_NEIGHBOURS_SUM(Sum, team, n, total);
-        totals[n / (ROWS * CHAINS)] = n % (ROWS * CHAINS) == 0 || n % (ROWS * CHAINS) == member ? (LANES(Sum))total
-            : totals[n / (ROWS * CHAINS)];
+        const truth my_is_own = n % (ROWS * CHAINS) == 0 || n % (ROWS * CHAINS) == member;
+        totals[n / (ROWS * CHAINS)] = my_is_own ? (LANES(Sum))total : totals[n / (ROWS * CHAINS)];
     }
+#else
+    NO_UNROLL for (i32 n = 0; n < SUMS * ROWS * CHAINS; n++) {
+        Sum total = tile[n];
+        ACROSS_NEIGHBOURS_SUM(Sum, team, n, total);
+        const truth my_is_own = n % (ROWS * CHAINS) == 0 || n % (ROWS * CHAINS) == member;
+        totals[n / (ROWS * CHAINS)] = my_is_own ? (LANES(Sum))total : totals[n / (ROWS * CHAINS)];
+    }
+#endif
     if (member < ROWS * CHAINS && top + member / CHAINS < g->nest.rows && own + member % CHAINS < g->nest.columns)
         finish(g, data, unravel(&g->nest.axes, own + member % CHAINS, top + member / CHAINS, batch), 1, totals, 0, 1);
 #endif
