@@ -196,10 +196,7 @@ def test_grouped_heads_are_copied_out_of_a_cache_where_that_is_aligned(first, co
     k, v = (device.tensor(each)[held[1:]] for each in cache)
     found = on_units(ops.attention, q, k, v, options=[f"ROW_COPY={copies}", f"COLUMN_COPY={copies}"])
     for b, h in np.ndindex(2, 6):
-        keys, values = cache[held][:, b, h // 3]
-        # The spec rounds each weight, and the result.
-        errors = abs(found[b, h] - plain(q[b, h] / 4, keys, values, 70))
-        assert (errors <= 2.0**-10 * plain(q[b, h] / 4, keys, abs(values), 70)).all()
+        assert_allclose(found[b, h], plain(q[b, h] / 4, *cache[held][:, b, h // 3], 70), rtol=2.0**-10, atol=1e-5)
 
 
 def test_the_plain_source_fits_a_gpus_local_memory_and_runs_by_itself(specs):
