@@ -133,4 +133,4 @@ def test_attention_keeps_no_scores():
     backward = opkiln.grad(ops.attention, ("q", "k", "v"))
     short, long = (launches(backward, **dict.fromkeys(("q", "k", "v", "grad_y"), (1, 8, n, 64))) for n in (2048, 4096))
     assert long.workspace_bytes <= 2.01 * short.workspace_bytes
-    assert sum(kernel.schedule == "contraction" for kernel in short.kernels) > len(short.kernels) // 3
+    assert len(long.kernels) == len(short.kernels) < 10

@@ -82,10 +82,10 @@ def plan(call: Call) -> None:
                 *(reach(rows_extent, (k.strides[0], 0, 0), k.offset) + between(0, E - 1) * k.strides[3] + g_span * k.strides[1]
                     + between(0, S - 1) * k.strides[2]), *(span_min(S - 1, last_span) + 1), *span_max(0, first_span)))
         keys = Keys((1, max(floordiv(H, G), 1), 0), rows_start, y_extent[3], E, S, BYTES[T_wide])
-        right_lines = Lines(BYTES[T], rows_k_at, (k.strides[3], *k.strides[1:3]))
-        value_lines = Lines(BYTES[T], rows_v_at, (v.strides[3], *v.strides[1:3]))
+        right_lines = Lines(BYTES[T], E, rows_k_at, (k.strides[3], *k.strides[1:3]))
+        value_lines = Lines(BYTES[T], y_extent[3], rows_v_at, (v.strides[3], *v.strides[1:3]))
         unit_kind = HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else 0
-        if not (one_pass_units(block, keys, right_lines, value_lines, unit_kind, attention_split.most_parts, offsets[0])
+        if not (one_pass_units(block, keys, right_lines, value_lines, right_lines, unit_kind, attention_split.most_parts, offsets[0])
                 or split_one_pass(block, keys, right_lines, value_lines, attention_split, offsets[0])
                 or one_pass(block, keys, right_lines, value_lines)):
             y_place_span = reach(y_extent, (0, 0, 1, 0)) + offset + span_join(length_span - L, 0)

@@ -19,7 +19,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, padded, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "50495fa6", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
+DIGESTS = {"prelude.cl": "cab4c45a", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
     "fn_activate_lanes_5bf5e0fa.cl": "f031742e", "fn_activate_lanes_dc28e08d.cl": "b2c419bc", "fn_activate_lanes_e6b49df0.cl": "9594c521",
     "fn_finish_lanes_b3d61287.cl": "f6595faa", "fn_finish_lanes_c798bbdd.cl": "87eac887", "frames/contraction.cl": "8b2bd7a8",
     "frames/factors_m_by_m.cl": "0d59c99b", "frames/factors_pmpm_bounded_by_mpmm_2_by_2_in_1_share_2.cl": "458a6b52",
@@ -35,7 +35,7 @@ DIGESTS = {"prelude.cl": "50495fa6", "fn_activate_198855a8.cl": "36f47c20", "fn_
     "frames/map_coarsened_runs_repeatable.cl": "ab8ab18e", "frames/map_interior.cl": "b656b72f",
     "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5", "frames/map_returns.cl": "44674d1e",
     "frames/map_returns_interior.cl": "8305e2e5", "frames/map_returns_interior_repeatable.cl": "d5ca65b6",
-    "frames/map_returns_repeatable.cl": "b0674172", "frames/one_pass.cl": "2bfa9855", "frames/recurrence.cl": "c531cbc3",
+    "frames/map_returns_repeatable.cl": "b0674172", "frames/one_pass.cl": "28a67114", "frames/recurrence.cl": "c531cbc3",
     "frames/recurrence_local.cl": "232db09b", "frames/scan_columns_float_sum.cl": "a086c4df",
     "frames/scan_columns_float_sum_split.cl": "736acfbe", "frames/scan_rows_float_sum.cl": "4b7d9137",
     "frames/scan_rows_float_sum_split.cl": "64e4f714", "frames/short_rows.cl": "316f86bd", "frames/short_rows_interior.cl": "90387857",
@@ -2376,25 +2376,29 @@ class Keys:
     item: int
     # The value of ROUNDED.
     rounded: int = 0
+    # If its weights are no softmax's: how many sums each is a function of, and of how many numbers for each key.
+    plain: int = 0
+    statistics: int = 0
 
 
 @dataclass(slots=True)
 class Lines:
     """How a key's operands or values lie in memory, if they are elements of `item` bytes as they stand; else that is 0.
 
-    The first of the `factors` is their step.
+    A key has `length` of them, and the first of the `factors` is their step.
     """
 
     item: int = 0
+    length: int = 0
     affine: Ints = ()
     factors: Ints = ()
 
 
-def are_whole(kernel: Kernel, lines: Lines, length: int, width: int) -> bool:
+def are_whole(kernel: Kernel, lines: Lines, width: int) -> bool:
     """Whether they are aligned vectors."""
     if lines.item == 0:
         return False
-    return lines.factors[0] == 1 and length % width == 0 and aligned(kernel.axes, lines.affine, 0, lines.factors[1:], width)
+    return lines.factors[0] == 1 and lines.length % width == 0 and aligned(kernel.axes, lines.affine, 0, lines.factors[1:], width)
 
 
 def split_keys(stage: Stage, rows: int, columns: int, elements: int) -> Split:
@@ -2510,7 +2514,7 @@ def deal_out_keys(kernel: Kernel, keys: Keys, rights: Lines, values: Lines, most
         return False
     vec = 8 if width == 128 and max(rights.item, values.item) <= 2 else 4
     copies = kernel.knob("COPIES", 1)
-    copy = copies * int(are_whole(kernel, rights, keys.depth, vec) and are_whole(kernel, values, keys.columns, vec))
+    copy = copies * int(are_whole(kernel, rights, vec) and are_whole(kernel, values, vec))
     options: Options = {"METHOD": 1, "VEC": vec if copy == 1 else 1, "ROWS": own, "COLUMNS": width, "COPIES": copies}
     options = {**options, "ROW_COPY": copy, "COLUMN_COPY": copy, "SPLIT": int(most_parts > 1)}
     enough = GPU_UNIT_GROUPS * target.compute_units * min(own, rows_sharing(kernel, keys)) // kernel.block.count
@@ -2527,7 +2531,7 @@ def pass_over_keys(kernel: Kernel, keys: Keys, rights: Lines, values: Lines, par
     kernel.require(len(axes) == 3 * AXES, "it has too many axes")
     kernel.require(keys.depth <= MOST_SCORE_TERMS, "its scores have too many terms")
     sharing = rows_sharing(kernel, keys)
-    if gpu and kernel.knob("METHOD", int(sharing < LEAST_TILE_QUERIES and keys.depth <= MOST_FEW_DEPTH)) == 1:
+    if gpu and keys.plain == 0 and kernel.knob("METHOD", int(sharing < LEAST_TILE_QUERIES and keys.depth <= MOST_FEW_DEPTH)) == 1:
         return deal_out_keys(kernel, keys, rights, values, parts, partials_at)
     width = 128 if keys.columns <= 128 or keys.item > 4 else 256
     own = 4 if sharing <= 4 or sharing == 8 else 6
@@ -2583,8 +2587,12 @@ MOST_UNIT_DEPTH = 128
 LONG_KEYS = 2048
 
 
-def one_pass_units(block: Block, keys: Keys, rights: Lines, values: Lines, kind: int, most_parts: int = 0, partials_at: int = 0) -> bool:
-    """The same on matrix units of a `kind`, or 0. Too few tiles for the device are cut into parts, if those have room."""
+def one_pass_units(block: Block, keys: Keys, rights: Lines, values: Lines, seconds: Lines, kind: int, most_parts: int = 0,
+    partials_at: int = 0) -> bool:
+    """The same on matrix units of a `kind`, or 0. Too few tiles for the device are cut into parts, if those have room.
+
+    The `seconds` are the keys' operands in a score's second sum, or without one, the `rights` again.
+    """
     target = block.stage.target
     kernel = Kernel(block, "one_pass_units", "one_pass_units", target.gpu, row_axes(block, keys))
     kernel.require(kernel.gpu, "the device is no GPU")
@@ -2601,27 +2609,34 @@ def one_pass_units(block: Block, keys: Keys, rights: Lines, values: Lines, kind:
     width = kernel.knob("COLUMNS", 64 if keys.columns <= 64 else 128)
     is_small = chunks == 8 and width == 64
     kernel.group = kernel.knob("GROUP", UNIT_GROUP * (2 if groups == 1 and sharing > WARP_GROUP_ROWS and not is_small else 1))
-    own = kernel.knob("ROWS", 4 if groups == 0 and is_small and sharing >= UNIT_GROUP else 2)
-    slab = kernel.knob("SLAB", (128 if (keys.rounded == kind and is_small) or kernel.group > UNIT_GROUP else 64) if groups == 1
-        else 64 if is_small else 32)
+    own = kernel.knob("ROWS", 4 if groups == 0 and is_small and keys.plain < 2 and sharing >= UNIT_GROUP else 2)
+    dots = max(keys.plain, 1)
+    # The pieces of 128 keys' weights fit in the registers if they are one, or two in turns.
+    is_long = (is_small if keys.rounded == kind and kernel.group == UNIT_GROUP else kernel.group > UNIT_GROUP
+        and (keys.rounded == kind or kind == HALF_UNITS))
+    slab = (128 if is_long else 64) if groups == 1 else 64 if is_small else 32
+    # A second sum needs as many registers again.
+    slab = kernel.knob("SLAB", slab if dots == 1 else 64 if groups == 1 and is_small else 32)
     stages = kernel.knob("STAGES", 3 if kernel.group > UNIT_GROUP else 2)
     require_group(kernel, kernel.group)
     kernel.require(keys.depth <= chunks * UNIT_LANES, "the pinned CHUNKS do not hold a score's terms")
-    kernel.require(slab * min(chunks, width // 8) >= kernel.group and (groups == 0 or (own == 2 and slab >= 64)),
-        "the pinned tile does not suit the group")
-    # The portable form passes two words of each row through local memory. Each column has a float, and one is spare.
+    kernel.require(slab * min(chunks, width // 8) >= kernel.group and (groups == 0 or own == 2), "the pinned tile does not suit the group")
+    # The portable form passes two words of each row through local memory. Each column has a float, as has each statistic
+    # of four tiles of keys, and one is spare.
     height = own * kernel.group // 4
-    stage_bytes = slab * (chunks * CHUNK_BYTES + 2 * width)
-    staged = max(stages * stage_bytes, stage_bytes + height * chunks * CHUNK_BYTES) + 4 * (2 * kernel.group * own + width) + 2 * CHUNK_BYTES
+    stage_bytes = slab * (dots * chunks * CHUNK_BYTES + 2 * width)
+    staged = (max(stages * stage_bytes, stage_bytes + height * chunks * CHUNK_BYTES)
+        + 4 * (2 * kernel.group * own + width + 4 * slab * keys.statistics) + 2 * CHUNK_BYTES)
     kernel.require(staged <= local_room(target), "its tiles do not fit in local memory")
     if not kernel.is_taken():
         return False
     copies = kernel.knob("COPIES", 1)
     options: Options = {"UNITS": kind, "WARP_GROUPS": groups, "VEC": 2, "TEAM": kernel.group, "ROWS": own, "COLUMNS": width,
         "CHUNKS": chunks}
-    options = {**options, "SLAB": slab, "STAGES": stages, "COPIES": copies,
-        "ROW_COPY": copies * int(rights.item == 2 and are_whole(kernel, rights, keys.depth, UNIT_LANES))}
-    options = {**options, "COLUMN_COPY": copies * int(values.item == 2 and are_whole(kernel, values, keys.columns, UNIT_LANES))}
+    copies_rights = (rights.item == 2 and seconds.item == 2 and are_whole(kernel, rights, UNIT_LANES)
+        and are_whole(kernel, seconds, UNIT_LANES))
+    options = {**options, "SLAB": slab, "STAGES": stages, "COPIES": copies, "ROW_COPY": copies * int(copies_rights)}
+    options = {**options, "COLUMN_COPY": copies * int(values.item == 2 and are_whole(kernel, values, UNIT_LANES))}
     block.count = math.prod(block.extent)
     parts = max(min(most_parts, target.compute_units * (2 * UNIT_GROUP // kernel.group) * min(height, sharing) // block.count), 1)
     kernel.workspace_end = partials_at + parts * block.count * (keys.columns + 2 * ceildiv(keys.columns, LEAST_COLUMNS)) * SLOT_BYTES

@@ -2945,9 +2945,9 @@ INLINE ulong described(__local const uint *tiles, int at, int width) {
 }
 #define SUMS_4(kind, s) kind((s)[0]), kind((s)[1]), kind((s)[2]), kind((s)[3])
 #define SUMS_16(kind, s) SUMS_4(kind, s), SUMS_4(kind, s + 4), SUMS_4(kind, s + 8), SUMS_4(kind, s + 12)
+#define PLACES_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define SUMS_32(kind, s) SUMS_16(kind, s), SUMS_16(kind, s + 16)
-#define PLACES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15" \
-    ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define PLACES_32 PLACES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define SUMS_64(kind, s) SUMS_32(kind, s), SUMS_32(kind, s + 32)
 #define PLACES_64 PLACES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
     ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
@@ -3010,6 +3010,9 @@ INLINE void multiply_by_tile(float *sums, int count, const uint *rows, int from,
     const ulong columns = described(tiles, at, turned ? COLUMNS / 8 : CHUNKS);
 #define BY_TILE(s, a, b, HOW_MANY, count, operands, last) asm volatile("//sm_90a " WIDE_PRODUCT(count) \
     " {" PLACES_##HOW_MANY "}, " operands last : SUMS_##HOW_MANY("+f", s) : SUMS_4("r", a), "l"(b))
+    if (count == 32 && turned) BY_TILE(sums, rows + from, columns, 16, 32, "{%16, %17, %18, %19}, %20, ", "1, 1, 1, 1;");
+    else if (count == 32 && adds) BY_TILE(sums, rows + from, columns, 16, 32, "{%16, %17, %18, %19}, %20, ", "1, 1, 1, 0;");
+    else if (count == 32) BY_TILE(sums, rows + from, columns, 16, 32, "{%16, %17, %18, %19}, %20, ", "0, 1, 1, 0;");
     if (count == 64 && turned) BY_TILE(sums, rows + from, columns, 32, 64, "{%32, %33, %34, %35}, %36, ", "1, 1, 1, 1;");
     else if (count == 64 && adds) BY_TILE(sums, rows + from, columns, 32, 64, "{%32, %33, %34, %35}, %36, ", "1, 1, 1, 0;");
     else if (count == 64) BY_TILE(sums, rows + from, columns, 32, 64, "{%32, %33, %34, %35}, %36, ", "0, 1, 1, 0;");

@@ -33,7 +33,7 @@ def data(*shape, dtype=np.float32):
 def assert_guarantees(op):
     for block in blocks(op.body):
         assert not hazards(block)
-        assert one_pass(block, op) or not (misplaced_outermost(block) or misplaced_nested(block))
+        assert one_pass(block, Shapes(op)) or not (misplaced_outermost(block) or misplaced_nested(block))
         assert all(index.extent.on_host for index in block.indices)
         assert all(root.free <= set(block.indices) for root in roots(block))
         assert all(tensor.role != "temp" or tensor in writers(op.body) for tensor in loaded(block))

@@ -4,6 +4,7 @@ import pytest
 import opkiln
 from opkiln.passes import optimize
 from opkiln.passes.analysis.one_pass import one_pass
+from opkiln.passes.analysis.shapes import Shapes
 from tests.passes.specs import Optimized
 
 HEAD = """
@@ -64,7 +65,7 @@ def arguments():
 @pytest.mark.parametrize("body", REGIONS.values(), ids=REGIONS)
 def test_attention_keeps_no_scores_however_it_is_spelled(body):
     optimized = Optimized(HEAD + body + "\n}")
-    assert one_pass(optimized.blocks[-1], optimized.op)
+    assert one_pass(optimized.blocks[-1], Shapes(optimized.op))
     assert all(len(temp.shape.children) < 3 for temp in optimized.temps)
     optimized.agrees(**arguments())
     assert opkiln.compile(HEAD + body + "\n}").f.plan(**arguments()).kernels[-1].schedule == "one_pass"
@@ -73,7 +74,7 @@ def test_attention_keeps_no_scores_however_it_is_spelled(body):
 @pytest.mark.parametrize("body", NO_REGIONS.values(), ids=NO_REGIONS)
 def test_what_only_looks_like_it_is_left(body):
     optimized = Optimized(HEAD + body + "\n}")
-    assert not any(one_pass(block, optimized.op) for block in optimized.blocks)
+    assert not any(one_pass(block, Shapes(optimized.op)) for block in optimized.blocks)
     optimized.agrees(**arguments())
 
 
@@ -88,11 +89,11 @@ def test_a_loss_keeps_no_logits():
         }
     }""")
     assert not optimized.temps
-    assert one_pass(optimized.blocks[0], optimized.op)
+    assert one_pass(optimized.blocks[0], Shapes(optimized.op))
     optimized.agrees(x=arguments()["q"][0], w=arguments()["k"][0])
 
 
 def test_a_target_without_regions_gets_none():
     op = optimize(Optimized(HEAD + REGIONS["one block"] + "\n}").before, regions=False)
     assert len(op.body) > 1
-    assert not any(one_pass(block, op) for block in op.body)
+    assert not any(one_pass(block, Shapes(op)) for block in op.body)

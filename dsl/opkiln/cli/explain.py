@@ -79,6 +79,8 @@ def _notes(kernel: str, schedule: str, stage: Stage, costs: Costs) -> Iterator[s
     yield from (f"quadratic: {sentence}" for sentence in costs.quadratic(stage))
     if schedule == "general":
         yield f"general: {costs.place(stage.block)}{kernel} takes one element at a time, with no vectors"
+    elif stage.region and stage.region.softmax is None:
+        yield f"region: {costs.place(stage.block)}a gradient's weights and their product in one pass; none are kept"
     elif stage.region and stage.region.weighted is None:
         yield f"region: {costs.place(stage.block)}the log-sum-exp of a product in one pass; no scores are kept"
     elif stage.region:

@@ -242,6 +242,10 @@ class Rare(Named):
     """`rarely(value)`. Like a name, it changes no value: it tells the schedules that the condition seldom holds."""
 
 
+class Paired(Named):
+    """A weight for each pair of a row and a key, which a gradient computes in tiles rather than keep it in memory."""
+
+
 class Returned(Named):
     """What the `fn` of this name gave, where it was expanded.
 

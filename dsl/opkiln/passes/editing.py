@@ -17,6 +17,10 @@ class Draft(Tensor):
     """A temp that holds an output's values, and so must round them as the output does."""
 
 
+class Statistic(Tensor):
+    """A temp with a value for each row of a region. Every key reads it, so it stays in memory as it is laid out."""
+
+
 class Temps:
     """Makes temps whose names are new to an op."""
 
@@ -35,8 +39,13 @@ class Temps:
         self, stem: str, indices: Sequence[Index], value: Expr, when: Expr = TRUE, shape: Expr | None = None
     ) -> tuple[Tensor, Block]:
         """A temp that holds a wide value exactly, and the block that fills it."""
-        temp = self.new(stem, derive(_storable, value.type), shape or join(*(index.extent for index in indices)))
+        temp = self.new(stem, stored_type(value.type), shape or join(*(index.extent for index in indices)))
         return temp, Block(tuple(indices), (Store(temp, join(*indices), convert(value, temp.type)),), when)
+
+
+def stored_type(wide: Type) -> Type:
+    """The type of a temp that holds such values exactly."""
+    return derive(_storable, wide)
 
 
 def _storable(wide: Scalar) -> Scalar:

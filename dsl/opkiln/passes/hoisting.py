@@ -13,7 +13,7 @@ from opkiln.passes.analysis.access import can_raise, counters, mentions, roots
 from opkiln.passes.analysis.conditions import both, needed
 from opkiln.passes.analysis.cost import is_heavy, reductions
 from opkiln.passes.analysis.equivalence import pattern
-from opkiln.passes.analysis.one_pass import one_pass
+from opkiln.passes.analysis.one_pass import is_paired, one_pass
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.analysis.softmax import has_weights, is_maximum
 from opkiln.passes.analysis.sweeps import misplaced_nested, misplaced_outermost
@@ -31,7 +31,6 @@ def hoist_reductions(op: Op, regions: bool = False) -> Op:
 
 class _Hoister:
     def __init__(self, op: Op) -> None:
-        self._op = op
         self._temps = Temps(op)
         self._shapes = Shapes(op)
         self._counters = counters(op.body)
@@ -50,8 +49,8 @@ class _Hoister:
         nested = has_weights(*roots(block)) and any(
             len(reductions(node)) > 1 for node in reductions(*roots(block)) if is_maximum(node)
         )
-        while nested:
-            if one_pass(block, self._op):
+        while nested or is_paired(*roots(block)):
+            if one_pass(block, self._shapes):
                 return [*before, block]
             norm = next((node for node in reductions(*roots(block)) if self._is_norm(node, block)), None)
             if norm is None:

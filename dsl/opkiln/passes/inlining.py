@@ -16,7 +16,7 @@ from opkiln.passes.analysis.conditions import both, exclusive, implies, needed
 from opkiln.passes.analysis.cost import contractions, fits, is_heavy, loop_indices, reductions, work
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.analysis.sweeps import outermost, sweep_index
-from opkiln.passes.editing import zero
+from opkiln.passes.editing import Statistic, zero
 from opkiln.passes.forwarding import adopt_indices, forward
 from opkiln.passes.grouping import well_placed
 from opkiln.passes.hazards import hazards
@@ -90,6 +90,8 @@ class _Inliner:
         producers = {n: each for n, each in enumerate(body) if stored(each) & temps}
         if temps & outside or any(isinstance(each, Repeat) for each in producers.values()):
             raise _Kept("a `repeat` stores it")
+        if any(isinstance(each, Statistic) for each in temps):
+            raise _Kept("a region reads it for every key")
         if not temps or not self._define(list(producers.values()), temps):
             raise _Kept("no one block stores all of it, and nothing else")
         uses = {n: _use(n, body, producers) for n, statement in enumerate(body) if loaded(statement) & temps}

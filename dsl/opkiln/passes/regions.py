@@ -41,7 +41,7 @@ def _with_region(body: list[Statement], last: int, op: Op) -> list[Statement] | 
         if not (isinstance(producer := body[first], Block) and _multiplies(producer)):
             continue
         members = _between(body, first, last)
-        if members and (fused := _fused(body, members, last, Shapes(op))) and one_pass(fused, op):
+        if members and (fused := _fused(body, members, last, Shapes(op))) and one_pass(fused, Shapes(op)):
             return [fused if n == last else each for n, each in enumerate(body) if n not in members]
     return None
 

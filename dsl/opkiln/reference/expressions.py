@@ -22,6 +22,7 @@ from opkiln.ir.expressions import (
     Index,
     Load,
     Named,
+    Paired,
     Reduce,
     Symbol,
     Tensor,
@@ -174,7 +175,19 @@ class Evaluator:
                 whole = [reductions.Chunk(spread(terms, shape), spread(included, shape))]
                 return reductions.reduced(node, scalar, self.rules, lambda: whole, extent.nominal)
         chunks = partial(self.chunks, node, scope, term)
-        return reductions.reduced(node, scalar, self.rules, chunks)
+        return self._with_lost_weights(node, scope, reductions.reduced(node, scalar, self.rules, chunks))
+
+    def _with_lost_weights(self, node: Reduce, scope: Scope, total: Any) -> Any:
+        """Each `Paired` weight may be off by a share of the largest."""
+        share = 2 * self.rules.precision.least_weight if self.rules.precision else 0.0
+        if not (share and node.kind == "sum" and node.term.children and isinstance(node.term.children[0], Paired)):
+            return total
+        weights, values = (Apply(node.type, "abs", (each,)) for each in node.term.children)
+        largest = self.value(replace(node, kind="max", term=weights), scope).high
+        lost = share * largest * self.value(replace(node, term=values), scope).high
+        lost = np.where(lost > 0, lost, 0.0)
+        low, high = (np.where(np.isinf(end), end, end + by) for end, by in ((total.low, -lost), (total.high, lost)))
+        return Floats(total.nominal, low, high, total.nan)
 
     def length(self, loop: Index, scope: Scope) -> int:
         """The most values that an index takes."""

@@ -50,7 +50,8 @@ class Precision:
     regroups: bool = False
     # Whether a cast to 16 bits may round its value at another scale, or not at all.
     recasts: bool = False
-    # How much of an exponential may be lost beside its relative error.
+    # How much of an exponential may be lost beside its relative error. A `Paired` weight may lose twice this share
+    # of the largest in its sum.
     least_weight: float = 0.0
 
 

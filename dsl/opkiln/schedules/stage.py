@@ -15,6 +15,7 @@ from opkiln.ir.program import Block, Define, Op
 from opkiln.ir.types import Type, TypeVariable
 from opkiln.passes import sweep_index
 from opkiln.passes.analysis.one_pass import OnePass, one_pass
+from opkiln.passes.analysis.shapes import Shapes
 from opkiln.schedules.abilities import Abilities
 from opkiln.schedules.aliasing import in_place_inputs
 from opkiln.schedules.lowering.blocks import lower_exactly, lower_fast
@@ -154,7 +155,7 @@ class Stage:
     @cached_property
     def region(self) -> OnePass | None:
         """The block's parts, if one pass over its keys can compute it."""
-        return one_pass(self.block, self.op) if self.abilities.regions else None
+        return one_pass(self.block, Shapes(self.op)) if self.abilities.regions else None
 
     @cached_property
     def sweep(self) -> Index | None:

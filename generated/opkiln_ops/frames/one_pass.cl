@@ -56,10 +56,11 @@ typedef struct { Real *tops, *totals; LANES(Real) *sums; } State;
 // So many vectors of each key are read at once.
 #define READS (COLUMNS < 4 * QUAD * VEC ? COLUMNS / (QUAD * VEC) : 4)
 // On matrix units, a warp has ROWS / 2 blocks of 16 rows. Each of the STAGES of local memory has a line of CHUNKS for each key of
-// a tile, and then a line of values for each key of the tile before. The rows' operands pass through all but the first.
+// a tile and each sum, and then a line of values for each key of the tile before. The rows' operands pass through all but the first.
 #define BLOCKS ((ROWS + 1) / 2)
 #define KEY_WORDS (KEYS * CHUNKS * 4)
-#define STAGE_WORDS (KEY_WORDS + KEYS * COLUMNS / 2)
+#define VALUES_AT KEY_WORDS
+#define STAGE_WORDS (VALUES_AT + KEYS * COLUMNS / 2)
 // Without the instructions, lanes also pass their registers through it.
 #define PASSED ((STAGES - 1) * STAGE_WORDS > HEIGHT * CHUNKS * 4 ? STAGES * STAGE_WORDS : STAGE_WORDS + HEIGHT * CHUNKS * 4)
 #define UNIT_WORDS (PTX && MMA ? PASSED : PASSED + GROUP * ROWS * 2)
@@ -202,7 +203,7 @@ INLINE void fetch_stage(const Geometry *g, Buffers data, Point corner, Tile tile
     __global const Right *rights, __global const Value *stored_values, __local u32 *tiles) {
     if (key < stop) fetch_rights(g, data, corner, tile, key, stop, rights, tiles, stage * STAGE_WORDS, true);
     if (key - KEYS < stop)
-        fetch_values(g, data, corner, tile, key - KEYS, stop, stored_values, tiles, stage * STAGE_WORDS + KEY_WORDS, key > start);
+        fetch_values(g, data, corner, tile, key - KEYS, stop, stored_values, tiles, stage * STAGE_WORDS + VALUES_AT, key > start);
     commit_copies();
 }
 
@@ -289,7 +290,7 @@ INLINE void add_weighted(u32 *words, f32 *sums, __local u32 *tiles, i32 stage) {
     settle_u32(words, KEYS / 16 * WEIGHT_WORDS);
     start_products();
     UNROLL for (i32 step = 0; step < KEYS / 16; step++)
-        multiply_step(sums, COLUMNS, words, step * WEIGHT_WORDS, PIECES, tiles, stage * STAGE_WORDS + KEY_WORDS, true, step);
+        multiply_step(sums, COLUMNS, words, step * WEIGHT_WORDS, PIECES, tiles, stage * STAGE_WORDS + VALUES_AT, true, step);
     commit_products();
 }
 
@@ -561,21 +562,21 @@ INLINE truth take_keys_on_units(const Geometry *g, Buffers data, Point corner, T
     const ix low = MIN(ix, MAX(ix, tile.low, tile.first), tile.last);
     const ix high = MAX(ix, MIN(ix, tile.high, tile.last), low);
     const truth my_is_odd = skips_odd_values(g, data, corner, tile, low, high, stored_values, values);
-    const truth my_is_plain = may_write && low < high && high - low <= RUN_KEYS && !my_is_odd;
-    NO_UNROLL for (i32 level = 0; level < (my_is_plain ? 0 : highest_level + 1); level++) clear(state, level, ROWS);
+    const truth my_is_one_run = may_write && low < high && high - low <= RUN_KEYS && !my_is_odd;
+    NO_UNROLL for (i32 level = 0; level < (my_is_one_run ? 0 : highest_level + 1); level++) clear(state, level, ROWS);
     skip_keys(g, data, corner, tile, state, low, high, my_is_odd, values);
     NO_UNROLL for (ix start = low; start < high; start += RUN_KEYS) {
-        u32 lefts[CHUNKS * ROWS] ALIGNED(128);
         const ix stop = MIN(ix, start + RUN_KEYS, high);
         barrier(CLK_LOCAL_MEM_FENCE);
         fetch_stage(g, data, corner, tile, start, start, stop, 0, rights, stored_values, tiles);
+        u32 lefts[CHUNKS * ROWS] ALIGNED(128);
         load_lefts(g, data, corner, tile, lefts, tiles);
         f32 tops[ROWS] ALIGNED(128), totals[ROWS] ALIGNED(128);
         f32 sums[ROWS * COLUMNS / 4] ALIGNED(128);
-        UNROLL for (i32 i = 0; i < ROWS; i++) tops[i] = my_is_plain ? -INFINITY : (f32)state.tops[i];
+        UNROLL for (i32 i = 0; i < ROWS; i++) tops[i] = my_is_one_run ? -INFINITY : (f32)state.tops[i];
         take_run(g, data, corner, tile, start, stop, lefts, tops, totals, sums, rights, stored_values, tiles);
         i32 redone = 0;
-        my_is_written = my_is_plain;
+        my_is_written = my_is_one_run;
         UNROLL for (i32 i = 0; i < ROWS; i++) {
             f32_v spoilt = 0.0f;
             UNROLL for (i32 j = 0; j < OWN_VECTORS; j++) spoilt += held_pair(sums, held_at(i, j, COLUMNS)) * 0.0f;
@@ -599,7 +600,7 @@ INLINE truth take_keys_on_units(const Geometry *g, Buffers data, Point corner, T
                 }
             }
         } else {
-            NO_UNROLL for (i32 level = 0; level < (my_is_plain ? highest_level + 1 : 0); level++) clear(state, level, ROWS);
+            NO_UNROLL for (i32 level = 0; level < (my_is_one_run ? highest_level + 1 : 0); level++) clear(state, level, ROWS);
             UNROLL for (i32 i = 0; i < ROWS; i++) {
                 if (seldom(tops[i] == -INFINITY))
                     totals[i] = (f32)(has_terms(g, data, point_of(corner, tile, tile.y * ROWS + i), start, stop) ? 1 : 0);
@@ -750,13 +751,14 @@ INLINE void take_keys_together(const Geometry *g, Buffers data, Point corner, Ti
     __local Real *weights, __local Real *values) {
 #if GPU && UNITS == 0 && !FEW
     const i32 item = item_number();
-    const ix depth = depth_of(g, data);
     const ix low = MIN(ix, MAX(ix, tile.low, tile.first), tile.last);
     const ix high = MAX(ix, MIN(ix, tile.high, tile.last), low);
     skip_keys(g, data, corner, tile, state, low, high, !tile.filtered && tile.first < tile.last, values);
     for (ix key = low; key < high; key += KEYS) {
         const i32 keys = (i32)MIN(ix, KEYS, high - key);
-        Dot dots[ROWS * OWN_KEYS], own[ROWS * OWN_KEYS];
+        Dot own[ROWS * OWN_KEYS];
+        const ix depth = depth_of(g, data);
+        Dot dots[ROWS * OWN_KEYS];
         UNROLL for (i32 n = 0; n < ROWS * OWN_KEYS; n++) {
             dots[n] = (Dot)0;
             own[n] = (Dot)0;
@@ -954,8 +956,10 @@ RARE void weigh(const Geometry *g, Buffers data, Point corner, Tile tile, State 
 INLINE void take_keys_alone(const Geometry *g, Buffers data, Point corner, Tile tile, State state, i32 rows) {
 #if !GPU
     LANES(Dot) queries[PANEL * TERMS / VEC];
-    LANES(Dot) strip[TERMS * 2];
     LANES(Dot) dots[PANEL * KEY_VECTORS];
+    const ix depth = depth_of(g, data);
+    truth has_queries = false;
+    LANES(Dot) strip[TERMS * 2];
     LANES(Real) weights[ROWS * KEY_VECTORS];
     LANES(Real) values[KEYS * OWN_VECTORS];
     // For each ROWS rows: the keys that have weight in any of them, and those of them that are in the present tile.
@@ -969,8 +973,6 @@ INLINE void take_keys_alone(const Geometry *g, Buffers data, Point corner, Tile 
             highs[band] = MAX(ix, highs[band], MIN(ix, stop_key(g, data, point_of(corner, tile, row)), tile.high));
         }
     }
-    const ix depth = depth_of(g, data);
-    truth has_queries = false;
     for (ix key = tile.first; key < tile.last; key += KEYS) {
         const i32 keys = (i32)MIN(ix, KEYS, tile.last - key);
         const truth odd = copy_values(g, data, corner, tile, key, keys, values);

@@ -7,10 +7,12 @@ weighted = sum(exp(score - top) * value for key)        # or with `/ total`, or 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from math import inf
 
 from opkiln.ir.build import all_of, apply, substitute, type_test
-from opkiln.ir.conditions import bare
+from opkiln.ir.conditions import bare, conjuncts
 from opkiln.ir.expressions import TRUE, Apply, Const, Convert, Expr, Index, Reduce, Symbol, Widen, walk
 from opkiln.ir.products import is_product
 from opkiln.ir.types import Scalar, Type, derive
@@ -75,6 +77,25 @@ def softmax_in(node: Reduce, others: list[Expr], shapes: Shapes) -> tuple[Softma
 
 def is_maximum(node: Expr) -> bool:
     return isinstance(node, Reduce) and node.kind == "max" and node.type.always("float")
+
+
+def masks(score: Expr) -> Iterator[tuple[Expr, bool]]:
+    """What holds wherever a score is not -inf."""
+    match bare(score):
+        case Convert(value=value) | Widen(value=value) if score.type.always("float"):
+            yield from masks(value)
+        case Apply(operation="select", operands=(test, a, b)):
+            for holds, taken, other in ((True, a, b), (False, b, a)):
+                if _is_lowest(other):
+                    yield from conjuncts(test, holds)
+                    yield from masks(taken)
+
+
+def _is_lowest(value: Expr) -> bool:
+    value = bare(value)
+    if isinstance(value, Convert | Widen) and value.type.always("float"):
+        return _is_lowest(value.value)
+    return isinstance(value, Const) and value.value == -inf
 
 
 def _is_exponential(node: Expr) -> bool:

@@ -50,8 +50,8 @@ _MOST_DEPTH = 180
 
 
 class Adjoints:
-    def __init__(self, block: Block, facts: Facts, active: set[Tensor]) -> None:
-        self._block, self._facts = block, facts
+    def __init__(self, block: Block, facts: Facts, active: set[Tensor], stores_flows: bool = True) -> None:
+        self._block, self._facts, self._stores_flows = block, facts, stores_flows
         self._roots = [store.value for store in block.stores]
         self._varying = varying(self._roots, active)
         self.statistics = Statistics(block, facts)
@@ -79,7 +79,7 @@ class Adjoints:
             # Apart, the flows to a scan's term are each a scan.
             if not (self._only_reads(node) and any(isinstance(each, Index) and each.extent.free for each in node.free)):
                 flows = _by_scope(flows)
-            if not self._only_reads(node):
+            if self._stores_flows and not self._only_reads(node):
                 flows = _by_scope([self.summed_to(node, flow) for flow in flows])
                 flows = [
                     self._stored_flow(node, flow) if self._forks(node, flow, arrived) or self._is_deep(flow) else flow

@@ -27,7 +27,7 @@ from opkiln.ir.prover import largest
 from opkiln.ir.types import INT
 from opkiln.passes.analysis.access import mentions
 from opkiln.passes.analysis.shapes import Shapes, host_facts
-from opkiln.passes.editing import Temps, by_serial, unproved, zero
+from opkiln.passes.editing import Temps, by_serial, stored_type, unproved, zero
 from opkiln.passes.gradients.binding import assigning
 
 
@@ -117,10 +117,12 @@ class Facts:
         own = by_serial(level)
         return [*(index for index in model if index in own), *(index for index in own if index not in model)]
 
-    def temp_for(self, name: str, indices: Sequence[Index], value: Expr) -> tuple[Tensor, Expr]:
+    def temp_for(
+        self, name: str, indices: Sequence[Index], value: Expr, kind: type[Tensor] = Tensor
+    ) -> tuple[Tensor, Expr]:
         """A temp for a value at all values of some indices, and what reads it there."""
         sizes = (self.capacity(self.bound(index.extent) or index.extent) for index in indices)
-        temp, _ = self.temps.compute(name, indices, value, shape=join(*sizes))
+        temp = self.temps.new(name, stored_type(value.type), join(*sizes), kind)
         return temp, convert(widen(Load(temp.type, temp, join(*indices), True)), value.type)
 
     def filling(self, indices: Sequence[Index], values: dict[Tensor, Expr], when: Expr) -> Block:

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from functools import reduce
-from math import isfinite
+from math import isfinite, log
 from typing import NamedTuple
 
 from opkiln.ir.build import trip_count
@@ -19,6 +19,7 @@ from opkiln.passes.gradients.activity import smooth_operands
 # A sum of products of powers of values that the shift does not change.
 _Rate = dict[frozenset[tuple[Expr, int]], Fraction]
 _ONE: _Rate = {frozenset(): Fraction(1)}
+_LN_2 = Fraction(log(2))
 # Each answer of so many `rarely`s is tried on its own.
 _MOST_CASES = 3
 
@@ -91,8 +92,12 @@ class _Shift:
                 return _Motion(_product(b.rate, self._rate(node.operands[0], 1)))
             case "exp" if adds:
                 return _Motion(a.rate, True)
+            case "exp2" if adds:
+                return _Motion(_product(a.rate, {frozenset(): _LN_2}), True)
             case "log" if scales:
                 return _Motion(a.rate)
+            case "log2" if scales:
+                return _Motion(_product(a.rate, {frozenset(): 1 / _LN_2}))
         return None
 
     def _reduced(self, node: Reduce, term: _Motion) -> _Motion | None:

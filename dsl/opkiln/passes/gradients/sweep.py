@@ -20,6 +20,7 @@ from opkiln.passes.gradients.boxes import Box, Boxes, indices_over
 from opkiln.passes.gradients.facts import Facts
 from opkiln.passes.gradients.flows import Flow, gradient_type, is_zero, merged
 from opkiln.passes.gradients.gathers import Gather, cases
+from opkiln.passes.gradients.regions import Region
 from opkiln.passes.gradients.tapes import Loops, overwriting, taped
 from opkiln.passes.gradients.tidying import tidied
 
@@ -92,11 +93,38 @@ class Sweep:
             for indirect in (False, True):
                 restores = tuple(restore for _, restore in tapes if restore.indirect == indirect)
                 self.backward += [replace(statement, stores=restores)] if restores else []
-            if not tapes and not loaded(statement) & stored(statement) and (bands := self._banded(statement)):
+            is_plain = not tapes and not loaded(statement) & stored(statement)
+            if is_plain and (statement := self._reverse_region(statement)).when is FALSE:
+                continue
+            if is_plain and (bands := self._banded(statement)):
                 self._reverse_bands(*bands, loops)
             else:
                 self._reverse_block(statement)
         return forward[::-1]
+
+    def _reverse_region(self, block: Block) -> Block:
+        """Gives the block, for the calls in which its gradient is still to be taken."""
+        stores = self._wanted(block)
+        region = (
+            None if self._in_band or not stores else Region.of(replace(block, stores=stores), self._facts, self._active)
+        )
+        derived = region and region.gradient([self._seed(block, store) for store in stores])
+        if not derived:
+            return block
+        self.backward += map(with_own_indices, derived.blocks)
+        for operand, gradient in derived.operands:
+            (temp,) = stored(operand)
+            self._active.add(temp)
+            self._gradients[temp], self._held[temp] = gradient, operand.when
+            self._masked.add(temp)
+            self._reverse_block(operand)
+        self._reverse_block(derived.epilogue)
+        rest = both(block.when, negate(derived.epilogue.when))
+        return replace(block, when=FALSE if impossible(rest) else rest)
+
+    def _wanted(self, block: Block) -> tuple[Store, ...]:
+        stores = [each for each in block.stores if each.tensor in self._active]
+        return tuple(each for each in stores if not exclusive(self._held.get(each.tensor, FALSE), block.when))
 
     def _banded(self, block: Block) -> tuple[Repeat, Expr] | None:
         if self._in_band or not stored(block) & self._active:
@@ -139,11 +167,10 @@ class Sweep:
         return whole and all(implies(user.when, first.when) for user in users)
 
     def _reverse_block(self, original: Block) -> None:
-        stores = [each for each in original.stores if each.tensor in self._active]
-        stores = [each for each in stores if not exclusive(self._held.get(each.tensor, FALSE), original.when)]
+        stores = self._wanted(original)
         if not stores:
             return
-        block = with_shared_indices(replace(original, stores=tuple(stores)))
+        block = with_shared_indices(replace(original, stores=stores))
         flows = [self._seed(block, store) for store in stores]
         for store in stores:
             if store in self._overwriting:

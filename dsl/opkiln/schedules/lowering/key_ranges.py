@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import inf
 
 from opkiln.ir import build
 from opkiln.ir.build import ONE, ZERO, apply
 from opkiln.ir.conditions import bare, conjuncts
-from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Convert, Expr, Index, Widen
+from opkiln.ir.expressions import FALSE, TRUE, Apply, Expr, Index
 from opkiln.ir.polynomials import Polynomials
 from opkiln.passes.analysis.one_pass import OnePass
+from opkiln.passes.analysis.softmax import masks
 from opkiln.schedules.lowering.blocks import NO_INT_WRAPS
 from opkiln.schedules.lowering.static import is_index
 
@@ -23,36 +23,18 @@ def key_range(found: OnePass) -> tuple[Expr, Expr, dict[Expr, tuple[bool, Expr]]
 
     A score of -inf rules a term out too, but only among terms that are the same for all rows.
     """
-    tests = conjuncts(found.condition) if found.filtered else _masks(found.score)
+    tests = conjuncts(found.condition) if found.filtered else masks(found.score)
     start, stop, settled = found.start, found.stop, {}
     for test, holds in tests:
         for comparison, value, chosen, orders in _orders(test, holds, TRUE):
             certain = chosen
-            for order in orders:
+            for order, case in (part for each in orders for part in _simple(each, TRUE, found.key)):
                 low, high, is_exact = _narrowed(start, stop, order, found.key)
-                start, stop = build.select(chosen, low, start), build.select(chosen, high, stop)
-                certain = apply("and", certain, is_exact)
+                applies = apply("and", chosen, case)
+                start, stop = build.select(applies, low, start), build.select(applies, high, stop)
+                certain = apply("and", certain, apply("or", apply("not", case), is_exact))
             settled[comparison] = value, certain
     return start, stop, settled
-
-
-def _masks(score: Expr) -> Iterator[tuple[Expr, bool]]:
-    """What holds wherever a score is not -inf."""
-    match bare(score):
-        case Convert(value=value) | Widen(value=value) if score.type.always("float"):
-            yield from _masks(value)
-        case Apply(operation="select", operands=(test, a, b)):
-            for holds, taken, other in ((True, a, b), (False, b, a)):
-                if _is_lowest(other):
-                    yield from conjuncts(test, holds)
-                    yield from _masks(taken)
-
-
-def _is_lowest(value: Expr) -> bool:
-    value = bare(value)
-    if isinstance(value, Convert | Widen) and value.type.always("float"):
-        return _is_lowest(value.value)
-    return isinstance(value, Const) and value.value == -inf
 
 
 def _orders(test: Expr, holds: bool, chosen: Expr) -> Iterator[tuple[Expr, bool, Expr, list[_Order]]]:
@@ -74,9 +56,30 @@ def _orders(test: Expr, holds: bool, chosen: Expr) -> Iterator[tuple[Expr, bool,
                 yield test, holds, chosen, [(a, b, strict)]
 
 
+def _simple(order: _Order, case: Expr, key: Index) -> Iterator[tuple[_Order, Expr]]:
+    """Orders that together mean the same, each under a host condition. A gradient's keys are in such bounds."""
+    for side, extreme in enumerate(("max", "min")):
+        bound = bare(order[side])  # type: ignore[arg-type]
+        if not isinstance(bound, Apply) or key not in bound.free:
+            continue
+        test = bound.operands[0]
+        if bound.operation == extreme:
+            cases = [case, case]
+        elif bound.operation == "select" and test.on_host:
+            cases = [apply("and", case, test), apply("and", case, apply("not", test))]
+        else:
+            continue
+        for arm, when in zip(bound.operands[-2:], cases, strict=True):
+            yield from _simple((order[0], arm, order[2]) if side else (arm, order[1], order[2]), when, key)
+        return
+    yield order, case
+
+
 def _narrowed(start: Expr, stop: Expr, order: _Order, key: Index) -> tuple[Expr, Expr, Expr]:
     """With the host condition under which the order holds for all keys that are left."""
     a, b, strict = order
+    if key not in a.free | b.free:
+        return start, build.select(apply("lt" if strict else "le", a, b), stop, ZERO), TRUE
     if bare(a) is key and key not in b.free:
         return start, apply("min", stop, b) if strict else build.add(apply("min", build.sub(stop, ONE), b), ONE), TRUE
     if bare(b) is key and key not in a.free:

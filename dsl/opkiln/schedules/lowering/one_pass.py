@@ -25,6 +25,7 @@ from opkiln.schedules.lowering.units import Read, is_widened, plain_read, unit_t
 
 # Each doubles the builds that an op can have.
 _MOST_OPTIONS = 3
+DOTS = ("", "second_")
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,20 @@ class Parts:
         """The body of a hook that gives a value."""
         return lone_value(self.epilogue.writes[0].place, self.values[name], self.epilogue.names)
 
+    @property
+    def dots(self) -> tuple[str, ...]:
+        """What goes before the names that belong to each of the score's sums."""
+        return tuple(each for each in DOTS if f"{each}dot" in self.names)
+
     @cached_property
     def unit_type(self) -> Type:
-        """The format in which matrix units can take both products' factors; else `f32`."""
+        """The format in which matrix units can take all products' factors; else `f32`."""
         step, operands = self.values["add_term"], {self.names["left"], self.names["right"]}
         if not isinstance(step, MultiplyAdd) or set(step.children) != {self.names["sum"], *operands}:
             return F32
         widest = derive(lambda a, b: max(a, b, key=lambda each: each.bits), step.type, self.values["value_at"].type)
-        return unit_type(widest, [self.alone(f"{name}_at") for name in ("left", "right", "value")])
+        factors = [*(dot + side for dot in self.dots for side in ("left", "right")), "value"]
+        return unit_type(widest, [self.alone(f"{name}_at") for name in factors])
 
     @cached_property
     def lines(self) -> dict[str, Read]:
@@ -56,7 +63,8 @@ class Parts:
         Their index is the first term.
         """
         found = {}
-        for name, along in (("right", self.names["inner"]), ("value", self.names["column"])):
+        indices = {f"{dot}right": self.names[f"{dot}inner"] for dot in self.dots} | {"value": self.names["column"]}
+        for name, along in indices.items():
             part = self.alone(f"{name}_at")
             if not is_widened(part) or not (read := plain_read(part, with_terms=True)):
                 continue
@@ -71,14 +79,19 @@ class Parts:
 
 def lower_parts(found: OnePass, checked: Block, window: tuple[Expr, Expr]) -> Parts:
     """`checked` is the block with its checks, and `window` the start and extent of its columns."""
-    real, softmax, dot, (inner,) = found.value.type, found.softmax, found.dot, found.dot.indices
+    real, softmax, dots = found.value.type, found.softmax, dict(zip(DOTS, found.dots, strict=False))
+    dot = found.dots[0]
     column = new_index(found.column.name, window[1])
     at_column = replacing({found.column: build.add(window[0], column)})
-    types: dict[str, Type] = dict.fromkeys(("sum", "left", "right", "dot"), dot.type)
-    types |= dict.fromkeys(("gap", "weighted", "top", "total"), real) | {"fault": I32, "inside": TRUTH}
+    names = ("sum", "left", "right", *(f"{each}dot" for each in dots))
+    types: dict[str, Type] = dict.fromkeys(names, dot.total.type)
+    of_keys = {f"statistic_{n}": each for n, each in enumerate(found.statistics)}
+    types |= dict.fromkeys(("gap", "weighted", "top", "total", *of_keys), real) | {"fault": I32, "inside": TRUTH}
     given = {name: Given(type_, name) for name, type_ in types.items()}
-    statistics: dict[Expr, Expr] = {each: convert(given["top"], each.type) for each in softmax.tops}
-    statistics |= {each: convert(given["total"], each.type) for each in softmax.totals}
+    statistics: dict[Expr, Expr] = {}
+    if softmax:
+        statistics |= {each: convert(given["top"], each.type) for each in softmax.tops}
+        statistics |= {each: convert(given["total"], each.type) for each in softmax.totals}
 
     faults = RowFaults(*map(at_column, roots(checked)), over=column)
     first, stop, settled = key_range(found)
@@ -86,23 +99,27 @@ def lower_parts(found: OnePass, checked: Block, window: tuple[Expr, Expr]) -> Pa
     tests = {test: _settled(test, holds, apply("and", inside, when)) for test, (holds, when) in settled.items()}
     counts = [apply("le", found.start, found.key)] * (found.start is not ZERO)
     counts += [apply("lt", found.key, found.stop)] * (not found.stop.on_host)
+    totals: dict[Expr, Expr] = {each.total: given[f"{name}dot"] for name, each in dots.items()}
+    tests |= {each: convert(given[name], each.type) for name, each in of_keys.items()}
     values = {
-        "depth_of": inner.extent,
+        **{f"{name}_at": convert(each, real) for name, each in of_keys.items()},
         "width_of": column.extent,
         "common_keys": ZERO if found.filtered else found.stop,
         "first_key": first,
         "stop_key": stop,
-        "left_at": found.left,
-        "right_at": found.right,
-        "add_term": _added(given["sum"], dot.term, {found.left: given["left"], found.right: given["right"]}),
+        "add_term": _added(given["sum"], dot.total.term, {dot.left: given["left"], dot.right: given["right"]}),
         "counts_at": build.all_of([*(apply("or", inside, each) for each in counts), _put(found.condition, tests)]),
-        "score_at": convert(_put(found.score, {dot: given["dot"], **tests}), real),
-        "weight_of": convert(
-            build.substitute(softmax.weight, {softmax.gap: convert(given["gap"], softmax.gap.type)}), real
-        ),
+        "score_at": convert(_put(found.score, totals | tests), real),
         "value_at": at_column(found.value),
         "fault_of": build.substitute(unchecked(faults.fault), statistics),
     }
+    indices = {"key": found.key, "column": column}
+    for name, each in dots.items():
+        inner = indices[f"{name}inner"] = each.total.indices[0]
+        values |= {f"{name}depth_of": inner.extent, f"{name}left_at": each.left, f"{name}right_at": each.right}
+    if softmax:
+        gap = convert(given["gap"], softmax.gap.type)
+        values["weight_of"] = convert(build.substitute(softmax.weight, {softmax.gap: gap}), real)
     outer = tuple(index for index in found.block.indices if index is not found.column)
     epilogue = rewrite(
         found.block, replacing(statistics | ({found.weighted: given["weighted"]} if found.weighted else {}))
@@ -111,7 +128,6 @@ def lower_parts(found: OnePass, checked: Block, window: tuple[Expr, Expr]) -> Pa
     lowered = lowering.run(None, {})
     if faults.fault is not NO_FAULT:
         lowered = replace(lowered, fault=given["fault"], fault_messages=tuple(faults.messages), interior_is_safe=False)
-    indices = {"key": found.key, "inner": inner, "column": column}
     parts = Parts(
         lowered,
         {name: lowering.lower(value) for name, value in values.items()},
@@ -119,7 +135,8 @@ def lower_parts(found: OnePass, checked: Block, window: tuple[Expr, Expr]) -> Pa
     )
     parts.values["score_at"] = _with_reciprocals(parts.values["score_at"])
     parts.values.update(_with_options({name: parts.values[name] for name in ("counts_at", "score_at")}, inside))
-    parts.values.update({f"{name}_address": _address(parts.lines.get(name)) for name in ("right", "value")})
+    copied = (*(f"{name}right" for name in dots), "value")
+    parts.values.update({f"{name}_address": _address(parts.lines.get(name)) for name in copied})
     return parts
 
 
