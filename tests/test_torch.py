@@ -237,3 +237,19 @@ def test_a_training_step_compiles_whole_with_dynamic_sizes(fresh_compiler, backe
         assert_close(found := compiled(x, w), expected)
         assert_close(torch.autograd.grad(found, w), torch.autograd.grad(expected, w))
     assert counter.frame_count == 1
+
+
+def test_what_watches_torchs_ops_sees_a_call_that_has_been_made_before():
+    class Watcher(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function.name())
+            return function(*args, **kwargs or {})
+
+    x, seen = torch.ones(3), []
+    wrap(ops.tanh)(x)
+    with Watcher():
+        wrap(ops.tanh)(x)
+    with torch.profiler.profile() as profile:
+        wrap(ops.tanh)(x)
+    for names in seen, [each.name for each in profile.events()]:
+        assert any(name.startswith("opkiln::tanh") for name in names)

@@ -82,7 +82,7 @@ def schedule(stage: Stage, found: OnePass) -> Description:
     parts = lower_parts(found, stage.block, window)
     statistics = [f"statistic_{n}" for n in range(len(found.statistics))]
     kinds = {f"{each}_at": ("p *key live", "A number that each key has for all rows.") for each in statistics} | _HOOKS
-    hooks = [_hook(name, *kind, parts) for name, kind in kinds.items() if name in (*parts.values, "compute")]
+    hooks = [_hook(name, kind[0], kind[1], parts) for name, kind in kinds.items() if name in (*parts.values, "compute")]
     writes = tuple(write for hook in reversed(hooks) for write in hook.body.lowered.writes)
     whole = replace(parts.epilogue, writes=writes)
     lowering = Lowering(whole, lay_out(whole, stage.reserved))

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from opkiln_runtime import Device, Tensor, host
-from opkiln_runtime.abi import Layout
+from opkiln.torch.repeats import Repeat
+from opkiln_runtime import Device, Op, Tensor, host
+from opkiln_runtime.abi import WORKSPACE, Layout
 from opkiln_runtime.backends.cuda.backend import Buffer, CudaBackend
 from opkiln_runtime.backends.cuda.contexts import Context
 from opkiln_runtime.backends.interface import NO_MEMORY, Backend, Memory
+from opkiln_runtime.calls import binding
 from opkiln_runtime.choosing import discovery
 from opkiln_runtime.dtypes import type_name
 from opkiln_runtime.memory.status import Faults, Verdict
@@ -22,13 +24,17 @@ def _memory(tensor: torch.Tensor) -> Memory:
     return Memory(Buffer(tensor.data_ptr(), tensor), tensor.nbytes)
 
 
+def _layout(tensor: torch.Tensor, offset: int) -> Layout:
+    return Layout(type_name(tensor.dtype), tuple(tensor.shape), tensor.stride(), offset)
+
+
 class _TorchsBackend(CudaBackend):
     def __init__(self, context: Context, place: torch.device) -> None:
         super().__init__(context)
         self._place = place
 
     def stream(self) -> Any:
-        return torch.cuda.current_stream(self._place).cuda_stream
+        return torch._C._cuda_getCurrentRawStream(self._place.index)
 
     def allocate(self, size: int) -> Buffer:
         block = torch.empty(size, dtype=torch.uint8, device=self._place)
@@ -43,7 +49,7 @@ class _TorchsFaults(Faults):
         self._place = place
         # Kernels can write the host's pinned memory, and the host can read it without a wait.
         self.idle_word = _memory(pinned := torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True))
-        self._from_graphs = pinned.numpy()
+        self._from_graphs = memoryview(pinned.numpy())
 
     def begin(self) -> Verdict:
         if torch.cuda.is_current_stream_capturing():
@@ -56,17 +62,58 @@ class _TorchsFaults(Faults):
             raise IndexError(verdict.message)
 
     def check_graphs(self) -> None:
-        if status := int(self._from_graphs[0]):
+        if status := self._from_graphs[0]:
             self._from_graphs[0] = 0
             raise IndexError(f"in an earlier replay of a CUDA graph, {self.message(status)}")
 
 
 class Gpu:
     def __init__(self, context: Context, place: torch.device) -> None:
-        self._place, backend = place, _TorchsBackend(context, place)
-        self._faults = _TorchsFaults(backend, place)
+        self._place, self._backend = place, _TorchsBackend(context, place)
+        self._faults = _TorchsFaults(self._backend, place)
         # torch's allocator knows which stream may still be using a block, so it alone keeps any.
-        self._device = Device(backend, self._faults, keeps_memory=False)
+        self._device = Device(self._backend, self._faults, keeps_memory=False)
+
+    def repeat(self, op: Op, given: Mapping[str, Any], dtypes: Mapping[str, torch.dtype]) -> Repeat | None:
+        """For the calls that are like this one, with their tensors in its order; unless they may fault."""
+        tensors = {name: each for name, each in given.items() if isinstance(each, torch.Tensor)}
+        layouts = {
+            name: _layout(each, each.data_ptr() % host.ALIGNMENT // each.itemsize) for name, each in tensors.items()
+        }
+        bound = binding.bind_matched(op.definition, {**given, **layouts}, data=False)
+        outputs = op._planner.outputs(bound)
+        if any(each.dtype not in dtypes for each in outputs.values()):
+            return None
+        routine = op._planner.routine(self._device, bound, None, [*tensors, *outputs])
+        if routine.may_fault:
+            return None
+        # After the outputs come the workspace, the status word, and 0 for all that is absent.
+        slots = {name: slot for slot, name in enumerate([*tensors, *outputs, WORKSPACE])}
+        steps = [
+            (
+                self._backend.launcher(source, launch, token),
+                [*(slots.get(name, -1) for name in launch.buffers), *[-2] * bool(token)],
+            )
+            for launch, _, source, token in routine.built
+        ]
+        made = [(each.shape, dtypes[each.dtype]) for each in outputs.values()]
+        place, scratch, word = self._place, routine.workspace_bytes, self._faults.idle_word.buffer.address
+        check_graphs, current_stream, empty = self._faults.check_graphs, self._backend.stream, torch.empty
+
+        def repeat(addresses: list[int]) -> list[torch.Tensor]:
+            check_graphs()
+            results = []
+            for shape, dtype in made:
+                results.append(result := empty(shape, dtype=dtype, device=place))
+                addresses.append(result.data_ptr())
+            workspace = empty(scratch, dtype=torch.uint8, device=place) if scratch else None
+            addresses += 0 if workspace is None else workspace.data_ptr(), word, 0
+            stream = current_stream()
+            for launcher, own in steps:
+                launcher(stream, [addresses[slot] for slot in own])
+            return results
+
+        return repeat
 
     def viewed(self, values: Sequence[Any]) -> list[Any]:
         """With a device tensor for each of torch's. Those of one storage have one memory, so overlaps are seen."""
@@ -82,9 +129,7 @@ class Gpu:
         if first not in memories:
             memories[first] = Memory(Buffer(start, storage), first - start + storage.nbytes()) if first else NO_MEMORY
         offset = (first - start) // tensor.element_size() + tensor.storage_offset()
-        return Tensor(
-            self._device, memories[first], Layout(type_name(tensor.dtype), tuple(tensor.shape), tensor.stride(), offset)
-        )
+        return Tensor(self._device, memories[first], _layout(tensor, offset))
 
     def result(self, made: Tensor, dtype: torch.dtype) -> torch.Tensor:
         """It owns its storage, and is no view."""

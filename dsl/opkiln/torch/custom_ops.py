@@ -17,11 +17,14 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.library import CustomOpDef
 
 from opkiln.diagnostics import SpecError
+from opkiln.torch.repeats import PLAIN, Key, Repeat, is_watched, keyed
 from opkiln_runtime import ArgumentError, Op, Tensor
 from opkiln_runtime.abi import Layout, Parameter
 from opkiln_runtime.calls import binding, planning, results
+from opkiln_runtime.calls.planner import CACHED_CALLS
 from opkiln_runtime.dtypes import CODES, ITEM_BYTES, describe, numpy_dtype, type_name
 from opkiln_runtime.system import storage
+from opkiln_runtime.system.bounded import Bounded
 
 if TYPE_CHECKING:
     from opkiln.torch.cuda import Gpu
@@ -38,6 +41,8 @@ _SCHEMA_TYPES = {
     "scalar": "Scalar",
     "choice": "str",
 }
+# Tells the keys of calls that come from the dispatcher, with all their values in order.
+_DISPATCHED = object()
 _CPU = torch.device("cpu")
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -86,6 +91,8 @@ class TorchOp(CustomOpDef):  # type: ignore[misc]
         self._inout = tuple(definition.inout)
         spelled = {meaning: word for word, meaning in binding.spellings(definition).items()}
         self._keywords = (*(spelled[each.name] for each in self._parameters), spelled["$dtype"])
+        self._names = (*(each.name for each in self._parameters), "$dtype")
+        self._repeats: Bounded[Key, Repeat | None] = Bounded(CACHED_CALLS)
         self._outputs = type(results.pack(outputs, outputs)) if len(outputs) > 1 else None
         self._backwards: dict[tuple[int, ...], TorchOp] = {}
         self._stem = next(each for n in itertools.count() if (each := f"{name}_{n}" if n else name) not in _names)
@@ -112,6 +119,23 @@ class TorchOp(CustomOpDef):  # type: ignore[misc]
 
     # `torch.compile` traces this method and those that it calls, so they keep to plain Python.
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_direct = not (torch.compiler.is_compiling() or self._inout or is_watched())
+        if is_direct and (call := keyed((*args, *kwargs.values()) if kwargs else args, torch.is_grad_enabled())):
+            key = (call[0], *kwargs)
+            if not (repeat := self._repeats.get(key)):
+                values = self._values(args, kwargs)
+                repeat = self._repeat(key, [*self._keywords[: len(args)], *kwargs], values, len(call[1]))
+                if not repeat:
+                    return self._packed(self._run_in_full(values))
+            made = repeat(call[1])
+            return made[0] if self._outputs is None else self._outputs(*made)
+        return self._packed(self._opoverload(*self._values(args, kwargs)))
+
+    def _packed(self, result: Any) -> Any:
+        return result if self._outputs is None else self._outputs(*result)
+
+    def _values(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """A value for each of the custom op's parameters."""
         name, keywords = self.__name__, self._keywords
         if len(args) > len(self._parameters):
             raise ArgumentError(f"{name}: takes at most {len(self._parameters)} positional arguments")
@@ -143,8 +167,7 @@ class TorchOp(CustomOpDef):  # type: ignore[misc]
                         f"{name}: {word} requires grad, but an op that updates a tensor in place has no gradient: "
                         "call it under torch.no_grad()"
                     )
-        result = self._opoverload(*values)
-        return result if self._outputs is None else self._outputs(*result)
+        return values
 
     def _literal(self, parameter: Parameter, value: Any, given: Sequence[Any]) -> torch.Tensor:
         """A number, in the type of the tensors beside it."""
@@ -163,6 +186,25 @@ class TorchOp(CustomOpDef):  # type: ignore[misc]
         return torch.full((), value, dtype=dtype, device=places[0] if places else "cpu")
 
     def _run(self, *values: Any) -> Any:
+        if not self._inout and (call := keyed(values, tracks=False)):
+            key = call[0], _DISPATCHED
+            if repeat := self._repeats.get(key) or self._repeat(key, self._keywords, values, len(call[1])):
+                made = repeat(call[1])
+                return made[0] if self._outputs is None else tuple(made)
+        return self._run_in_full(values)
+
+    def _repeat(self, key: Key, words: Sequence[str], values: Sequence[Any], tensors: int) -> Repeat | None:
+        """For the calls that give so many tensors, with the values for these `words` in this order."""
+        place = self._place(values)
+        if place.type != "cuda" or key in self._repeats or sum(type(each) in PLAIN for each in values) != tensors:
+            return None
+        from opkiln.torch import cuda  # It needs NVIDIA's bindings.
+
+        named = dict(zip(self._keywords, zip(self._names, values, strict=False), strict=False))
+        given = dict(named[word] for word in words if word in named and named[word][1] is not None)
+        return self._repeats.remember(key, cuda.gpu(place).repeat(self.op, given, _DTYPES))
+
+    def _run_in_full(self, values: Sequence[Any]) -> Any:
         place = self._place(values)
         if place.type == "cuda":
             from opkiln.torch import cuda  # It needs NVIDIA's bindings.
@@ -179,7 +221,8 @@ class TorchOp(CustomOpDef):  # type: ignore[misc]
         return self._call(result, gpu.viewed(values))
 
     def _call(self, result: Callable[[Any], torch.Tensor], arguments: list[Any]) -> Any:
-        options = {self._keywords[-1]: type_name(arguments.pop())} if len(arguments) == len(self._keywords) else {}
+        dtype = arguments.pop() if len(arguments) == len(self._keywords) else None
+        options = {} if dtype is None else {self._keywords[-1]: type_name(dtype)}
         made = self.op(*arguments, **options)
         return tuple(map(result, made)) if self._outputs else None if made is None else result(made)
 
@@ -218,7 +261,7 @@ class TorchOp(CustomOpDef):  # type: ignore[misc]
         device = self._place(values)
         given: dict[str, Any] = {}
         symbolic: dict[str, Any] = {}
-        for name, value in zip([*(each.name for each in self._parameters), "$dtype"], values, strict=False):
+        for name, value in zip(self._names, values, strict=False):
             if isinstance(value, torch.Tensor):
                 # Binding looks only at its type and rank.
                 given[name] = Layout(type_name(value.dtype), (1,) * value.ndim, (0,) * value.ndim)

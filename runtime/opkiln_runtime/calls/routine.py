@@ -39,7 +39,7 @@ class Routine:
         definition: Definition,
     ) -> None:
         self.device = device
-        self._built = built
+        self.built = built
         self.workspace_bytes = workspace_bytes
         pool = device._pool
         fresh = {name: layout for name, layout in outputs.items() if name not in given}
@@ -51,7 +51,7 @@ class Routine:
         self._scratch = 0 if WORKSPACE in given else pool.size_class(workspace_bytes)
         self._takes_turns = WORKSPACE in given and workspace_bytes > 0
         self._checked = any(launch.faults for launch, *_ in built)
-        self._may_fault = any(launch.faults and launch.may_fault for launch, *_ in built)
+        self.may_fault = any(launch.faults and launch.may_fault for launch, *_ in built)
 
         # The order in which `run` appends to the memories. The last one stands for all that are absent.
         names = [*given, *fresh, *[WORKSPACE] * bool(self._scratch), *[_STATUS] * self._checked]
@@ -105,21 +105,21 @@ class Routine:
             memories.append(SHARED_WORKSPACE)
             recorder.workspace_bytes = max(recorder.workspace_bytes, self.workspace_bytes)
         memories.append(NO_MEMORY)
-        for (launch, _, source, token), (_, slots) in zip(self._built, self._steps, strict=True):
+        for (launch, _, source, token), (_, slots) in zip(self.built, self._steps, strict=True):
             recorder.launch(source, launch, token, [memories[slot] for slot in slots[: len(launch.buffers)]])
         reads, writes, updates = (
             [(memories[slot], region) for slot, region in each] for each in (self._reads, self._writes, self._updates)
         )
         inherited = recorder.read(reads)
-        recorder.write(writes, inherited or self._may_fault)
-        recorder.write(updates, inherited or (self._may_fault and self._faults_spoil))
+        recorder.write(writes, inherited or self.may_fault)
+        recorder.write(updates, inherited or (self.may_fault and self._faults_spoil))
         return results
 
     def _run_with_care(self, memories: list[Memory]) -> None:
         faults = self.device._faults
         if self._scratch:
             memories.append(self.device._pool.take(self._scratch))
-        verdict = faults.begin() if self._may_fault else None
+        verdict = faults.begin() if self.may_fault else None
         if self._checked:
             memories.append(verdict.word if verdict else faults.idle_word)
         memories.append(NO_MEMORY)

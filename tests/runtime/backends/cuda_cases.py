@@ -120,7 +120,7 @@ def stream(dev, monkeypatch):
     """Sends torch's CPU tensors the way of CUDA's, on the stream that this gives."""
     stream, zeros = SimpleNamespace(cuda_stream=5), torch.zeros
     monkeypatch.setattr(torch, "zeros", lambda *sizes, pin_memory=False, **named: zeros(*sizes, **named))
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda place: stream)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: stream.cuda_stream, raising=False)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: stream.cuda_stream in driver.capturing)
     gpu = cuda.Gpu(discovery.cuda_context(0), torch.device("cpu"))
     monkeypatch.setattr(cuda, "gpu", lambda place: gpu)
@@ -137,7 +137,7 @@ def test_torchs_tensors_are_used_where_they_lie_on_its_stream(stream):
         _, used, addresses = driver.launched[-1]
         assert (used or 0) == stream.cuda_stream
         assert y.data_ptr() in addresses
-    assert x.untyped_storage().data_ptr() // 128 * 128 in addresses
+    assert x.data_ptr() // 128 * 128 in addresses
     assert set(driver.blocks) <= blocks
 
 
@@ -146,6 +146,28 @@ def test_a_result_has_a_gradient_and_may_be_changed_in_place(stream):
     (ours,) = torch.autograd.grad(wrap(ops.tanh)(x).mul_(3).sum(), x)
     assert_allclose(ours, 3 / torch.cosh(x.detach()) ** 2, rtol=1e-5)
     assert wrap(ops.tanh)(x[:0]).shape == (0, 12)
+
+
+def test_a_repeated_call_tells_its_arguments_apart(stream):
+    x, minus, norm = torch.tensor(X), wrap(ops.sub), wrap(ops.softmax)
+    first, second = (each.name for each in ops.sub.definition.parameters[:2])
+    for _ in range(2):
+        for a, b in (
+            (x[1], x[2]),
+            (x[2], x[1]),
+            (x[:, 1], x[:, 2]),
+            (x[0, 1:6], x[:, 2]),
+            (x[3].double(), x[1].double()),
+        ):
+            assert_array_equal(minus(a, b), a - b)
+            assert_array_equal(minus(**{second: b, first: a}), a - b)
+            assert_array_equal(minus(a, 2), a - 2)
+            assert_array_equal(minus(a, torch._neg_view(b)), a + b)
+        for axis, beta in (0, 0.5), (1, 0.5), (1, 0.25):
+            assert_allclose(norm(x, axis, beta=beta), (x * beta).softmax(axis), rtol=1e-5)
+        assert wrap(ops.cast)(x, dtype=torch.float16).dtype == torch.float16
+        assert wrap(ops.cast)(x, dtype="i32").dtype == torch.int32
+        assert minus(x, x.clone().requires_grad_()).requires_grad
 
 
 def test_an_input_may_overlap_an_inout_tensor(stream):

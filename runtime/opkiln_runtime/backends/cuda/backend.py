@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from opkiln_runtime.abi import Launch
-from opkiln_runtime.backends.cuda.contexts import Context
+from opkiln_runtime.backends.cuda.contexts import Context, failure
 from opkiln_runtime.backends.interface import Backend, Command, Memory, Pinned, Step
 from opkiln_runtime.errors import DeviceError, UnsupportedError
 from opkiln_runtime.host import Array
@@ -24,7 +25,7 @@ _WORD = 8
 _MOST_GRAPHS = 512
 
 # Queues a launch on a stream, with its buffers at these addresses.
-_Launcher = Callable[[Any, Sequence[int]], None]
+Launcher = Callable[[Any, list[int]], None]
 
 
 class Buffer:
@@ -100,30 +101,39 @@ class CudaBackend(Backend):
         if len(launch.geometry) + _WORD * (len(launch.buffers) + 2) > _ARGUMENT_BYTES:
             raise UnsupportedError(f"the arguments of {launch.name} do not fit in CUDA's {_ARGUMENT_BYTES} bytes")
 
-    def _launcher(self, source: str, launch: Launch, token: int) -> _Launcher:
-        call, function = self._context.call, self._context.function(source, launch)
-        geometry, tokens = ctypes.create_string_buffer(launch.geometry), [token] * bool(token)
-        count = len(launch.buffers) + 2 * bool(token)
-        values_type, pointers_type = ctypes.c_uint64 * count, ctypes.c_void_p * (count + 1)
-        grid = launch.groups, 1, 1, launch.group_size, 1, 1, 0
+    def launcher(self, source: str, launch: Launch, token: int) -> Launcher:
+        function, handle = self._context.function(source, launch), self._context.handle
+        geometry, count = ctypes.create_string_buffer(launch.geometry), len(launch.buffers) + bool(token)
+        values = (ctypes.c_uint64 * (count + 1))(*[0] * count, token)
+        first = ctypes.addressof(values)
+        pointers = (ctypes.c_void_p * (count + 2))(
+            ctypes.addressof(geometry), *range(first, first + _WORD * (count + 1), _WORD)
+        )
+        groups, size, arguments, lock = launch.groups, launch.group_size, ctypes.addressof(pointers), threading.Lock()
 
-        # The driver takes a pointer to each argument, and copies them all before it returns.
-        def launcher(stream: Any, addresses: Sequence[int]) -> None:
-            values = values_type(*addresses, *tokens)
-            first = ctypes.addressof(values)
-            pointers = pointers_type(ctypes.addressof(geometry), *range(first, first + _WORD * count, _WORD))
-            call(driver.cuLaunchKernel, function, *grid, stream, ctypes.addressof(pointers), 0)
+        # The driver takes a pointer to each argument, and copies them all before it returns. A launch takes only
+        # microseconds, so this spells out what `Context.call` does.
+        def launcher(stream: Any, addresses: list[int], _kept: object = (geometry, pointers)) -> None:
+            with lock:
+                values[:count] = addresses
+                driver.cuCtxPushCurrent(handle)
+                try:
+                    (status,) = driver.cuLaunchKernel(function, groups, 1, 1, size, 1, 1, 0, stream, arguments, 0)
+                finally:
+                    driver.cuCtxPopCurrent()
+            if status:
+                raise failure("cuLaunchKernel", status)
 
         return launcher
 
     def build(self, source: str, launch: Launch, token: int) -> Step:
-        launcher = self._launcher(source, launch, token)
+        launcher = self.launcher(source, launch, token)
         return lambda memories, slots: launcher(self.stream(), [_address(memories[slot]) for slot in slots])
 
     def pin(self, launches: Sequence[Pinned], relieve: Callable[[], None]) -> Command:
         """As one graph."""
         call = self._context.call
-        launchers = [(self._launcher(*each[:3]), each.token, list(map(_address, each.memories))) for each in launches]
+        launchers = [(self.launcher(*each[:3]), each.token, list(map(_address, each.memories))) for each in launches]
         graphs: Bounded[int, _Graph] = Bounded(_MOST_GRAPHS)
 
         def captured(word: int) -> _Graph:

@@ -21,12 +21,16 @@ _CAPABILITY = (
 _LONGEST_NAME = 256
 
 
+def failure(function: str, status: Any) -> DeviceError:
+    error = OutOfMemoryError if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
+    return error(f"{function} failed: {status.name}")
+
+
 def checked(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls the driver. Its functions give a status, and then their result if they have one."""
     status, *results = function(*arguments)
     if status != driver.CUresult.CUDA_SUCCESS:
-        error = OutOfMemoryError if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
-        raise error(f"{function.__name__} failed: {status.name}")
+        raise failure(function.__name__, status)
     return results[0] if results else None
 
 
@@ -52,14 +56,14 @@ class Context:
         self.number = number
         self._compiler = open_device(listed)
         self.traits = self._compiler.traits
-        self._handle = checked(driver.cuDevicePrimaryCtxRetain, checked(driver.cuDeviceGet, number))
+        self.handle = checked(driver.cuDevicePrimaryCtxRetain, checked(driver.cuDeviceGet, number))
         # No module is ever unloaded, since a user's graph may launch its kernel.
         self._functions: dict[tuple[str, tuple[str, ...]], Any] = {}
         self._loading = threading.Lock()
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """In this context, whichever GPU the thread works with otherwise."""
-        checked(driver.cuCtxPushCurrent, self._handle)
+        checked(driver.cuCtxPushCurrent, self.handle)
         try:
             return checked(function, *arguments)
         finally:
