@@ -5,7 +5,7 @@ from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, QUANTIZED, Ru
     define, fits_32_bits, floordiv, given, inf, limit, mod, optional, place, prod, quantization, reach, replace, require, require_least,
     require_length, reserve, row_major, span_join, typed, unbounded, whole_box)
 from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums,
-    changed, column, contraction, general, packing, row, split, split_column, split_row, unchanged, units)
+    changed, column, contraction, cut_sums, general, packing, row, split, split_column, split_row, unchanged, units)
 
 ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
     "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"]
@@ -49,20 +49,24 @@ def plan(call: Call) -> None:
         * (span_join(constant_choice, w.zero_point) - w.zero_point) * between(0, C) * between(0, K))
     if (target := call.target) is None:
         return
+    short_sum1_f32_or_f64_or_i32 = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
+        else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
     short_sum1_type = "i32" if short_sum1 else "i64"
     short_sum1_i32_or_i64 = "i32" if short_sum1 else {"qu8": "i64", "qi8": "i64"}.get(T, "i32")
-    short_sum1_f32_or_f64_or_i32 = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
-        else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
     short_sum1_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
-        else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
+        else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
     N_value, second_N_value = row_major((N, P, Q))[1], row_major((N, P, Q))[2]
     N_planar_sum = (0 if planar else N_value) * dilation[0] + (second_N_value if planar else 0) * dilation[0]
+    factor_sizes = (N * P * Q, O_ * C * K)
     conv1d_split = split(Stage(call, target, "conv1d"), K, N * U * V, passes=(True,), slots=1, bytes_read=N * P * Q * BYTES[T] + O_ * C * K
         * BYTES[T] + O_ * 4 + O_ * BYTES[B], strided=(abs(N_planar_sum) > 1 or abs(row_major((O_, C, K))[2]) > 1) and V == 1,
-        factor_sizes=(N * P * Q, O_ * C * K))
+        factor_sizes=factor_sizes)
+    planar_choice = floordiv(O_, groups) if not planar else 1
+    conv1d_cut = cut_sums(Stage(call, target, "conv1d"), C * K, N * floordiv(U, floordiv(O_, groups) if planar else 1)
+        * (floordiv(O_, groups) if planar else 1) * floordiv(V, planar_choice) * planar_choice, BYTES[short_sum1_f32_or_f64_or_i32],
+        factor_sizes)
     conv1d_unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8") and short_sum1_type
         == "i32" else 0)
-    planar_choice = floordiv(O_, groups) if not planar else 1
     planar_product = (0 if planar else N_value) * stride[0]
     second_planar_product = (second_N_value if planar else 0) * stride[0]
     conv1d_packing = packing(Stage(call, target, "conv1d"), conv1d_unit_kind,
@@ -78,7 +82,7 @@ def plan(call: Call) -> None:
         Shaped((0, (row_major((O_, C, K))[0] if planar else 0) * (floordiv(O_, groups) if planar else 1), row_major((O_, C, K))[0] if planar
                 else 0, (0 if planar else row_major((O_, C, K))[0]) * planar_choice, 0 if planar else row_major((O_, C, K))[0],
                 *row_major((O_, C, K))[1:]), O_ * C * K, read_bytes=BYTES[T] if (w.zero_point == 0 if T in QUANTIZED else True) else 0))
-    offsets = reserve(call, (max(conv1d_split.workspace_bytes, conv1d_packing.workspace_bytes),), (0,), (0,))
+    offsets = reserve(call, (max(conv1d_split.workspace_bytes, conv1d_cut.workspace_bytes + conv1d_packing.workspace_bytes),), (0,), (0,))
     y_start, y_extent = call.window(y.shape)
     if prod(y_extent) > 0:  # Computes y.
         product_start = (y_start[0], floordiv(y_start[1], floordiv(O_, groups) if planar else 1), 0, floordiv(y_start[2], planar_choice), 0,
@@ -113,10 +117,9 @@ def plan(call: Call) -> None:
         product_w_at = affine(w.offset, (0, (w.strides[0] if planar else 0) * (floordiv(O_, groups) if planar else 1),
                 w.strides[0] if planar else 0, (0 if planar else w.strides[0]) * planar_choice, 0 if planar else w.strides[0],
                 *w.strides[1:]), product_start)
-        N_packed = (N, floordiv(U, floordiv(O_, groups) if planar else 1), floordiv(O_, groups) if planar else 1,
-            floordiv(V, planar_choice), planar_choice, C, K)
-        second_N_packed = (N, floordiv(U, floordiv(O_, groups) if planar else 1), floordiv(O_, groups) if planar else 1,
-            floordiv(V, planar_choice), planar_choice)
+        U_quotient = floordiv(U, floordiv(O_, groups) if planar else 1)
+        N_packed = (N, U_quotient, floordiv(O_, groups) if planar else 1, floordiv(V, planar_choice), planar_choice, C, K)
+        second_N_packed = (N, U_quotient, floordiv(O_, groups) if planar else 1, floordiv(V, planar_choice), planar_choice)
         block = Block(Stage(call, target, "conv1d"), (y_extent[0], floordiv(y_extent[1], floordiv(O_, groups) if planar else 1),
                 floordiv(O_, groups) if planar else 1, floordiv(y_extent[2], planar_choice), planar_choice, C, K),
             (*affine(y.offset, (y.strides[0], y.strides[1] * (floordiv(O_, groups) if planar else 1), y.strides[1],
@@ -145,13 +148,13 @@ def plan(call: Call) -> None:
                 (planar_choice > 0 and mod(y_start[2], planar_choice) == 0 and mod(y_extent[2], planar_choice) == 0,
                     "axis q does not fall into whole groups"),
                 (short_sum1_i32_or_i64 == "i32"
-                    or (short_sum1_f32_or_f64_or_i32 == "i32"
+                    or (short_sum1_f32_or_f64_or_i32_ == "i32"
                         and fits_32_bits((span_join(constant_choice, x.zero_point) - x.zero_point)
                             * (span_join(constant_choice, w.zero_point) - w.zero_point))), "its products may wrap")))
         sums = Sums(Factor((*product_subscript_at, *second_product_subscript_at, *product_x_at), product_x_at, BYTES[T],
                 grains=(P + False, Q + False, 1)), Factor((*third_product_subscript_at, *product_w_at), product_w_at, BYTES[T],
                 grains=(O_ + False, 1)), (OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, RIGHT, RIGHT),
-            BYTES[short_sum1_f32_or_f64_or_i32_], rank=2)
+            BYTES[short_sum1_f32_or_f64_or_i32], rank=2, parts=conv1d_cut.parts, partials_at=offsets[0])
         second_constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255)
             if T == "qu8" else unbounded())
         left_span = span_join(second_constant_choice, x.zero_point) - x.zero_point
@@ -159,7 +162,8 @@ def plan(call: Call) -> None:
         if not (units(block, sums, conv1d_unit_kind,
                     Short(span=left_span, reads=product_x_at, read_bytes=BYTES[T] if (x.zero_point == 0 if T in QUANTIZED else True)
                         else 0), Short(span=right_span, reads=product_w_at, read_bytes=BYTES[T]
-                        if (w.zero_point == 0 if T in QUANTIZED else True) else 0), conv1d_packing.rooms, offsets[0])
+                        if (w.zero_point == 0 if T in QUANTIZED else True) else 0), conv1d_packing.rooms,
+                    offsets[0] + conv1d_cut.workspace_bytes)
                 or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
                     and fits_32_bits(span_join(left_span, right_span) * 65536))):
             interior = limit(whole_box(y_extent), affine(O_ - 1, (0, -1 if planar else 0, 0 if planar else -1), y_start),
@@ -217,7 +221,7 @@ class Conv1dOp(Op):
         optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-        digests={"_conv1d.cl": "48dcf57a", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
+        digests={"_conv1d.cl": "1aaa0b57", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, stride: int | Sequence[int] = (1,), pad: int | Sequence[int] = (0, 0),

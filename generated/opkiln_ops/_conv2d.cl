@@ -209,12 +209,13 @@ KERNEL(conv2d_1_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias
 #elif BUILD_conv2d_1_contraction
 #include "frames/factors_ppmq_bounded_by_m.cl"
 #include "frames/contraction.cl"
-KERNEL(conv2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
+KERNEL(conv2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y,
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->subscript_at, g->subscript_at_2, g->x_at, g->c_at, g->w_at};
     __local T_sum_3_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
     __local T_sum_3_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
-    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, left_tile, right_tile);
+    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, left_tile, right_tile, workspace);
 }
 #endif
 #endif
@@ -663,12 +664,13 @@ KERNEL(conv2d_2_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias
 #elif BUILD_conv2d_2_contraction
 #include "frames/factors_pppm_bounded_by_pm_bounded.cl"
 #include "frames/contraction.cl"
-KERNEL(conv2d_2_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
+KERNEL(conv2d_2_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y,
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->x_at, g->subscript_at_4, g->w_at};
     __local T_sum_6_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
     __local T_sum_6_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
-    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, left_tile, right_tile);
+    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, left_tile, right_tile, workspace);
 }
 #endif
 #endif

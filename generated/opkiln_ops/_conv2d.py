@@ -5,7 +5,7 @@ from ._planning import (ABSENT, BYTES, Call, FLOAT, Ints, Op, Parameter, QUANTIZ
     between, define, fits_32_bits, floordiv, given, inf, ints, limit, mod, optional, place, prod, quantization, reach, replace, require,
     require_least, require_length, reserve, row_major, span_join, typed, unbounded, whole_box)
 from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums,
-    changed, column, contraction, general, packing, row, split, split_column, split_row, unchanged, units)
+    changed, column, contraction, cut_sums, general, packing, row, split, split_column, split_row, unchanged, units)
 
 ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
     "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"]
@@ -59,37 +59,41 @@ def plan(call: Call) -> None:
         * between(0, KH) * between(0, KW))
     if (target := call.target) is None:
         return
+    short_sum1_f32_or_f64_or_i32 = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
+        else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
     short_sum1_type = "i32" if short_sum1 else "i64"
+    short_sum2_f32_or_f64_or_i32 = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum2
+        else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
     short_sum2_type = "i32" if short_sum2 else "i64"
     short_sum1_i32_or_i64 = "i32" if short_sum1 else {"qu8": "i64", "qi8": "i64"}.get(T, "i32")
-    short_sum1_f32_or_f64_or_i32 = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
-        else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
     short_sum1_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
-        else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
-    short_sum2_i32_or_i64 = "i32" if short_sum2 else {"qu8": "i64", "qi8": "i64"}.get(T, "i32")
-    short_sum2_f32_or_f64_or_i32 = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum2
         else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
+    short_sum2_i32_or_i64 = "i32" if short_sum2 else {"qu8": "i64", "qi8": "i64"}.get(T, "i32")
     short_sum2_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum2
-        else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
-    N_product, O_product = N * P * Q * R, O_ * C * KH * KW
-    bytes_read, N_value = N_product * BYTES[T] + O_product * BYTES[T] + O_ * 4 + O_ * BYTES[B], row_major((N, P, Q, R))[3]
-    factor_sizes = (N_product, O_product)
-    conv2d_1_split = split(Stage(call, target, "conv2d_1"), KW, N * U * V * Z, passes=(True,), slots=1, bytes_read=bytes_read,
+        else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
+    N_product, P_N_product, O_product = N * U * V * Z, N * P * Q * R, O_ * C * KH * KW
+    bytes_read, N_value = P_N_product * BYTES[T] + O_product * BYTES[T] + O_ * 4 + O_ * BYTES[B], row_major((N, P, Q, R))[3]
+    factor_sizes = (P_N_product, O_product)
+    conv2d_1_split = split(Stage(call, target, "conv2d_1"), KW, N_product, passes=(True,), slots=1, bytes_read=bytes_read,
         strided=(abs(N_value * dilation[1]) > 1 or abs(row_major((O_, C, KH, KW))[3]) > 1) and Z == 1, factor_sizes=factor_sizes)
+    conv2d_1_cut = cut_sums(Stage(call, target, "conv2d_1"), C * KH * KW, N_product, BYTES[short_sum1_f32_or_f64_or_i32], factor_sizes)
     conv2d_1_unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8")
         and short_sum1_type == "i32" else 0)
     second_N_value, third_N_value, O_value = row_major((N, P, Q, R))[2], row_major((N, P, Q, R))[1], row_major((O_, C, KH, KW))[0]
     O_slice = row_major((O_, C, KH, KW))[1:]
     conv2d_1_packing = packing(Stage(call, target, "conv2d_1"), conv2d_1_unit_kind, (N, U, V, Z, C, KH, KW), 3,
         Shaped((row_major((N, P, Q, R))[0], 0, second_N_value * stride[0], N_value * stride[1], third_N_value, second_N_value * dilation[0],
-                N_value * dilation[1]), N_product, read_bytes=BYTES[T] if (x.zero_point == 0 if T in QUANTIZED else True) else 0),
+                N_value * dilation[1]), P_N_product, read_bytes=BYTES[T] if (x.zero_point == 0 if T in QUANTIZED else True) else 0),
         Shaped((0, O_value, 0, 0, *O_slice), O_product, read_bytes=BYTES[T] if (w.zero_point == 0 if T in QUANTIZED else True) else 0))
     N_planar_sum = (0 if planar else second_N_value) * dilation[1] + (N_value if planar else 0) * dilation[1]
-    conv2d_2_split = split(Stage(call, target, "conv2d_2"), KW, N * U * V * Z, passes=(True,), slots=1, bytes_read=bytes_read,
+    conv2d_2_split = split(Stage(call, target, "conv2d_2"), KW, N_product, passes=(True,), slots=1, bytes_read=bytes_read,
         strided=(abs(N_planar_sum) > 1 or abs(row_major((O_, C, KH, KW))[3]) > 1) and Z == 1, factor_sizes=factor_sizes)
+    planar_choice = floordiv(O_, groups) if not planar else 1
+    second_conv2d_cut = cut_sums(Stage(call, target, "conv2d_2"), C * KH * KW, N * floordiv(U, floordiv(O_, groups) if planar else 1)
+        * (floordiv(O_, groups) if planar else 1) * V * floordiv(Z, planar_choice) * planar_choice, BYTES[short_sum2_f32_or_f64_or_i32],
+        factor_sizes)
     second_conv2d_unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8")
         and short_sum2_type == "i32" else 0)
-    planar_choice = floordiv(O_, groups) if not planar else 1
     stride_planar_sum = (0 if planar else third_N_value) * stride[0] + (second_N_value if planar else 0) * stride[0]
     second_planar_sum = (0 if planar else second_N_value) * stride[1] + (N_value if planar else 0) * stride[1]
     second_conv2d_packing = packing(Stage(call, target, "conv2d_2"), second_conv2d_unit_kind,
@@ -103,13 +107,13 @@ def plan(call: Call) -> None:
                 + ((N_value if planar else 0) * stride[1] if planar else 0) * planar_choice
                 + (0 if planar else (0 if planar else N_value) * C), second_planar_sum if planar else 0, third_N_value if planar
                 else N_value, (0 if planar else third_N_value) * dilation[0] + (second_N_value if planar else 0) * dilation[0],
-                N_planar_sum), N_product, read_bytes=BYTES[T] if (x.zero_point == 0 if T in QUANTIZED else True) else 0),
+                N_planar_sum), P_N_product, read_bytes=BYTES[T] if (x.zero_point == 0 if T in QUANTIZED else True) else 0),
         Shaped((0, (O_value if planar else 0) * (floordiv(O_, groups) if planar else 1), O_value if planar else 0, 0,
                 (0 if planar else O_value) * planar_choice, 0 if planar else O_value, *O_slice), O_product, read_bytes=BYTES[T]
             if (w.zero_point == 0 if T in QUANTIZED else True) else 0))
-    offsets = reserve(call, (max(conv2d_1_split.workspace_bytes, conv2d_1_packing.workspace_bytes) if groups == 1 and planar else 0,
-            max(conv2d_2_split.workspace_bytes, second_conv2d_packing.workspace_bytes) if not (groups == 1 and planar) else 0), (0, 1),
-        (0, 1))
+    offsets = reserve(call, (max(conv2d_1_split.workspace_bytes, conv2d_1_cut.workspace_bytes + conv2d_1_packing.workspace_bytes) if groups
+            == 1 and planar else 0, max(conv2d_2_split.workspace_bytes, second_conv2d_cut.workspace_bytes
+                + second_conv2d_packing.workspace_bytes) if not (groups == 1 and planar) else 0), (0, 1), (0, 1))
     y_start, y_extent = call.window(y.shape)
     if groups == 1 and planar and prod(y_extent) > 0:  # Computes y.
         product_start = ints(*y_start, 0, 0, 0)
@@ -133,11 +137,12 @@ def plan(call: Call) -> None:
                 ("i32", x.zero_point), ("i32", w.zero_point)), values=(P, Q, R),
             spans=(*reach(N_packed, subscript_steps, -pad[0]), *reach(N_packed, second_subscript_steps, -pad[1])),
             assumes=((short_sum1_i32_or_i64 == "i32"
-                    or (short_sum1_f32_or_f64_or_i32 == "i32" and fits_32_bits(constant_span * (between(*constant_choice) - w.zero_point))),
-                    "its products may wrap"),))
+                    or (short_sum1_f32_or_f64_or_i32_ == "i32"
+                        and fits_32_bits(constant_span * (between(*constant_choice) - w.zero_point))), "its products may wrap"),))
         sums = Sums(Factor((*product_subscript_at, *second_product_subscript_at, *product_x_at, *product_c_at), product_x_at, BYTES[T],
                 grains=(Q + False, R + False, 1, P + False)), Factor(product_w_at, product_w_at, BYTES[T]),
-            (OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT), BYTES[short_sum1_f32_or_f64_or_i32_], rank=3)
+            (OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT), BYTES[short_sum1_f32_or_f64_or_i32], rank=3, parts=conv2d_1_cut.parts,
+            partials_at=offsets[0])
         second_constant_choice: Ints = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255)
             if T == "qu8" else unbounded())
         left_span = span_join(second_constant_choice, x.zero_point) - x.zero_point
@@ -145,7 +150,8 @@ def plan(call: Call) -> None:
         right_span = second_constant_choice - w.zero_point
         w_zero_point_choice = BYTES[T] if (w.zero_point == 0 if T in QUANTIZED else True) else 0
         if not (units(block, sums, conv2d_1_unit_kind, Short(span=left_span, reads=product_x_at, read_bytes=x_zero_point_choice),
-                    Short(span=right_span, reads=product_w_at, read_bytes=w_zero_point_choice), conv2d_1_packing.rooms, offsets[0])
+                    Short(span=right_span, reads=product_w_at, read_bytes=w_zero_point_choice), conv2d_1_packing.rooms,
+                    offsets[0] + conv2d_1_cut.workspace_bytes)
                 or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
                     and fits_32_bits(span_join(left_span, right_span) * 65536))):
             interior = limit(whole_box(y_extent), affine(P - 1 + min(0, -(C - 1)), (0, 0, 0, 0), y_start),
@@ -220,10 +226,9 @@ def plan(call: Call) -> None:
         product_w_at = affine(w.offset, (0, (w.strides[0] if planar else 0) * (floordiv(O_, groups) if planar else 1),
                 w.strides[0] if planar else 0, 0, (0 if planar else w.strides[0]) * planar_choice, 0 if planar else w.strides[0],
                 *w.strides[1:]), product_start)
-        N_packed = ints(N, floordiv(U, floordiv(O_, groups) if planar else 1), floordiv(O_, groups) if planar else 1, V,
-            floordiv(Z, planar_choice), planar_choice, C, KH, KW)
-        second_N_packed = (N, floordiv(U, floordiv(O_, groups) if planar else 1), floordiv(O_, groups) if planar else 1, V,
-            floordiv(Z, planar_choice), planar_choice)
+        U_quotient = floordiv(U, floordiv(O_, groups) if planar else 1)
+        N_packed = ints(N, U_quotient, floordiv(O_, groups) if planar else 1, V, floordiv(Z, planar_choice), planar_choice, C, KH, KW)
+        second_N_packed = (N, U_quotient, floordiv(O_, groups) if planar else 1, V, floordiv(Z, planar_choice), planar_choice)
         block = Block(Stage(call, target, "conv2d_2"), (y_extent[0], floordiv(y_extent[1], floordiv(O_, groups) if planar else 1),
                 floordiv(O_, groups) if planar else 1, y_extent[2], floordiv(y_extent[3], planar_choice), planar_choice, C, KH, KW),
             (*affine(y.offset, (y.strides[0], y.strides[1] * (floordiv(O_, groups) if planar else 1), *y.strides[1:3],
@@ -253,13 +258,13 @@ def plan(call: Call) -> None:
                 (planar_choice > 0 and mod(y_start[3], planar_choice) == 0 and mod(y_extent[3], planar_choice) == 0,
                     "axis r does not fall into whole groups"),
                 (short_sum2_i32_or_i64 == "i32"
-                    or (short_sum2_f32_or_f64_or_i32 == "i32"
+                    or (short_sum2_f32_or_f64_or_i32_ == "i32"
                         and fits_32_bits(constant_span * (span_join(constant_choice, w.zero_point) - w.zero_point))),
                     "its products may wrap")))
         sums = Sums(Factor((*product_subscript_at, *second_product_subscript_at, *third_product_subscript_at, *product_x_at), product_x_at,
                 BYTES[T], grains=(P + False, Q + False, R + False, 1)), Factor((*fourth_product_subscript_at, *product_w_at), product_w_at,
                 BYTES[T], grains=(O_ + False, 1)), (OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT,
-                RIGHT), BYTES[short_sum2_f32_or_f64_or_i32_], rank=3)
+                RIGHT), BYTES[short_sum2_f32_or_f64_or_i32], rank=3, parts=second_conv2d_cut.parts, partials_at=offsets[1])
         second_constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255)
             if T == "qu8" else unbounded())
         left_span = span_join(second_constant_choice, x.zero_point) - x.zero_point
@@ -267,7 +272,8 @@ def plan(call: Call) -> None:
         right_span = span_join(second_constant_choice, w.zero_point) - w.zero_point
         w_zero_point_choice = BYTES[T] if (w.zero_point == 0 if T in QUANTIZED else True) else 0
         if not (units(block, sums, second_conv2d_unit_kind, Short(span=left_span, reads=product_x_at, read_bytes=x_zero_point_choice),
-                    Short(span=right_span, reads=product_w_at, read_bytes=w_zero_point_choice), second_conv2d_packing.rooms, offsets[1])
+                    Short(span=right_span, reads=product_w_at, read_bytes=w_zero_point_choice), second_conv2d_packing.rooms,
+                    offsets[1] + second_conv2d_cut.workspace_bytes)
                 or contraction(block, sums, is_short=T in QUANTIZED and short_sum2_type == "i32"
                     and fits_32_bits(span_join(left_span, right_span) * 65536))):
             interior = limit(whole_box(y_extent),
@@ -340,7 +346,7 @@ class Conv2dOp(Op):
         optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-        digests={"_conv2d.cl": "882d666b", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
+        digests={"_conv2d.cl": "0159d23f", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, stride: int | Sequence[int] = (1, 1), pad: int | Sequence[int] = (0, 0, 0, 0),

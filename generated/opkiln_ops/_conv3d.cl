@@ -208,12 +208,13 @@ KERNEL(conv3d_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, 
 #elif BUILD_conv3d_contraction
 #include "frames/factors_ppppm_bounded_by_pm_bounded.cl"
 #include "frames/contraction.cl"
-KERNEL(conv3d_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y) {
+KERNEL(conv3d_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_t) y,
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->subscript_at_4, g->x_at, g->subscript_at_5, g->w_at};
     __local T_sum_3_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
     __local T_sum_3_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
-    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, left_tile, right_tile);
+    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, left_tile, right_tile, workspace);
 }
 #endif
 #endif

@@ -5,7 +5,7 @@ from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, QUANTIZED, Ru
     define, fits_32_bits, floordiv, given, inf, limit, mod, optional, place, prod, quantization, reach, replace, require, require_least,
     require_length, reserve, row_major, span_join, typed, unbounded, whole_box)
 from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums,
-    changed, column, contraction, general, packing, row, split, split_column, split_row, unchanged, units)
+    changed, column, contraction, cut_sums, general, packing, row, split, split_column, split_row, unchanged, units)
 
 ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
     "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"]
@@ -61,21 +61,24 @@ def plan(call: Call) -> None:
         * (span_join(constant_choice, w.zero_point) - w.zero_point) * between(0, C) * between(0, KD) * between(0, KH) * between(0, KW))
     if (target := call.target) is None:
         return
+    short_sum1_f32_or_f64_or_i32 = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
+        else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
     short_sum1_type = "i32" if short_sum1 else "i64"
     short_sum1_i32_or_i64 = "i32" if short_sum1 else {"qu8": "i64", "qi8": "i64"}.get(T, "i32")
-    short_sum1_f32_or_f64_or_i32 = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
-        else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
     short_sum1_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
-        else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
+        else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
     N_product, O_product, N_row_major = N * P * Q * R * S, O_ * C * KD * KH * KW, row_major((N, P, Q, R, S))
     N_planar_sum = (0 if planar else N_row_major[3]) * dilation[2] + (N_row_major[4] if planar else 0) * dilation[2]
-    O_row_major = row_major((O_, C, KD, KH, KW))
+    O_row_major, factor_sizes = row_major((O_, C, KD, KH, KW)), (N_product, O_product)
     conv3d_split = split(Stage(call, target, "conv3d"), KW, N * E * U * V * Z, passes=(True,), slots=1, bytes_read=N_product * BYTES[T]
         + O_product * BYTES[T] + O_ * 4 + O_ * BYTES[B], strided=(abs(N_planar_sum) > 1 or abs(O_row_major[4]) > 1) and Z == 1,
-        factor_sizes=(N_product, O_product))
+        factor_sizes=factor_sizes)
+    planar_choice = floordiv(O_, groups) if not planar else 1
+    conv3d_cut = cut_sums(Stage(call, target, "conv3d"), C * KD * KH * KW, N * floordiv(E, floordiv(O_, groups) if planar else 1)
+        * (floordiv(O_, groups) if planar else 1) * U * V * floordiv(Z, planar_choice) * planar_choice, BYTES[short_sum1_f32_or_f64_or_i32],
+        factor_sizes)
     conv3d_unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8") and short_sum1_type
         == "i32" else 0)
-    planar_choice = floordiv(O_, groups) if not planar else 1
     stride_planar_sum = (0 if planar else N_row_major[1]) * stride[0] + (N_row_major[2] if planar else 0) * stride[0]
     second_planar_sum = (0 if planar else N_row_major[2]) * stride[1] + (N_row_major[3] if planar else 0) * stride[1]
     third_planar_sum = (0 if planar else N_row_major[3]) * stride[2] + (N_row_major[4] if planar else 0) * stride[2]
@@ -95,7 +98,7 @@ def plan(call: Call) -> None:
         Shaped((0, (O_row_major[0] if planar else 0) * (floordiv(O_, groups) if planar else 1), O_row_major[0] if planar else 0, 0, 0,
                 (0 if planar else O_row_major[0]) * planar_choice, 0 if planar else O_row_major[0], *O_row_major[1:]), O_product,
             read_bytes=BYTES[T] if (w.zero_point == 0 if T in QUANTIZED else True) else 0))
-    offsets = reserve(call, (max(conv3d_split.workspace_bytes, conv3d_packing.workspace_bytes),), (0,), (0,))
+    offsets = reserve(call, (max(conv3d_split.workspace_bytes, conv3d_cut.workspace_bytes + conv3d_packing.workspace_bytes),), (0,), (0,))
     y_start, y_extent = call.window(y.shape)
     if prod(y_extent) > 0:  # Computes y.
         product_start = (y_start[0], floordiv(y_start[1], floordiv(O_, groups) if planar else 1), 0, *y_start[2:4],
@@ -149,10 +152,9 @@ def plan(call: Call) -> None:
         product_w_at = affine(w.offset, (0, (w.strides[0] if planar else 0) * (floordiv(O_, groups) if planar else 1),
                 w.strides[0] if planar else 0, 0, 0, (0 if planar else w.strides[0]) * planar_choice, 0 if planar else w.strides[0],
                 *w.strides[1:]), product_start)
-        N_packed = (N, floordiv(E, floordiv(O_, groups) if planar else 1), floordiv(O_, groups) if planar else 1, U, V,
-            floordiv(Z, planar_choice), planar_choice, C, KD, KH, KW)
-        second_N_packed = (N, floordiv(E, floordiv(O_, groups) if planar else 1), floordiv(O_, groups) if planar else 1, U, V,
-            floordiv(Z, planar_choice), planar_choice)
+        E_quotient = floordiv(E, floordiv(O_, groups) if planar else 1)
+        N_packed = (N, E_quotient, floordiv(O_, groups) if planar else 1, U, V, floordiv(Z, planar_choice), planar_choice, C, KD, KH, KW)
+        second_N_packed = (N, E_quotient, floordiv(O_, groups) if planar else 1, U, V, floordiv(Z, planar_choice), planar_choice)
         block = Block(Stage(call, target, "conv3d"), (y_extent[0], floordiv(y_extent[1], floordiv(O_, groups) if planar else 1),
                 floordiv(O_, groups) if planar else 1, *y_extent[2:4], floordiv(y_extent[4], planar_choice), planar_choice, C, KD, KH, KW),
             (*affine(y.offset, (y.strides[0], y.strides[1] * (floordiv(O_, groups) if planar else 1), *y.strides[1:4],
@@ -183,14 +185,14 @@ def plan(call: Call) -> None:
                 (planar_choice > 0 and mod(y_start[4], planar_choice) == 0 and mod(y_extent[4], planar_choice) == 0,
                     "axis s does not fall into whole groups"),
                 (short_sum1_i32_or_i64 == "i32"
-                    or (short_sum1_f32_or_f64_or_i32 == "i32"
+                    or (short_sum1_f32_or_f64_or_i32_ == "i32"
                         and fits_32_bits((span_join(constant_choice, x.zero_point) - x.zero_point)
                             * (span_join(constant_choice, w.zero_point) - w.zero_point))), "its products may wrap")))
         sums = Sums(Factor((*product_subscript_at, *second_product_subscript_at, *third_product_subscript_at, *fourth_product_subscript_at,
                     *product_x_at), product_x_at, BYTES[T], grains=(P + False, Q + False, R + False, S + False, 1)),
             Factor((*fifth_product_subscript_at, *product_w_at), product_w_at, BYTES[T], grains=(O_ + False, 1)),
             (OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, LEFT, RIGHT, RIGHT),
-            BYTES[short_sum1_f32_or_f64_or_i32_], rank=4)
+            BYTES[short_sum1_f32_or_f64_or_i32], rank=4, parts=conv3d_cut.parts, partials_at=offsets[0])
         second_constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255)
             if T == "qu8" else unbounded())
         left_span = span_join(second_constant_choice, x.zero_point) - x.zero_point
@@ -198,7 +200,8 @@ def plan(call: Call) -> None:
         if not (units(block, sums, conv3d_unit_kind,
                     Short(span=left_span, reads=product_x_at, read_bytes=BYTES[T] if (x.zero_point == 0 if T in QUANTIZED else True)
                         else 0), Short(span=right_span, reads=product_w_at, read_bytes=BYTES[T]
-                        if (w.zero_point == 0 if T in QUANTIZED else True) else 0), conv3d_packing.rooms, offsets[0])
+                        if (w.zero_point == 0 if T in QUANTIZED else True) else 0), conv3d_packing.rooms,
+                    offsets[0] + conv3d_cut.workspace_bytes)
                 or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
                     and fits_32_bits(span_join(left_span, right_span) * 65536))):
             interior = limit(whole_box(y_extent),
@@ -279,7 +282,7 @@ class Conv3dOp(Op):
         optional("activation", "choice", '"identity"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-        digests={"_conv3d.cl": "9e1e8cee", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
+        digests={"_conv3d.cl": "7270379b", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, stride: int | Sequence[int] = (1, 1, 1),

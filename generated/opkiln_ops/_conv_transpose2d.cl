@@ -286,13 +286,13 @@ KERNEL(conv_transpose2d_1_units)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) 
 #elif BUILD_conv_transpose2d_1_contraction
 #include "frames/factors_pppppm_bounded_by_ppppm_bounded.cl"
 #include "frames/contraction.cl"
-KERNEL(conv_transpose2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) phases) {
+KERNEL(conv_transpose2d_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_sum_t) phases, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->subscript_at, g->subscript_at_2, g->subscript_at_3, g->subscript_at_4, g->subscript_at_5, g->x_at_2,
         g->subscript_at_6, g->subscript_at_7, g->subscript_at_8, g->subscript_at_9, g->w_at_2};
     __local T_sum_3_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
     __local T_sum_3_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
-    run(g, (Buffers){x, w, phases}, &affines, left_tile, right_tile);
+    run(g, (Buffers){x, w, phases}, &affines, left_tile, right_tile, workspace);
 }
 #endif
 #endif

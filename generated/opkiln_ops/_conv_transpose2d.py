@@ -5,7 +5,7 @@ from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, QUANTIZED, Ru
     define, fits_32_bits, floordiv, given, inf, ints, limit, mod, optional, place, prod, quantization, reach, replace, require,
     require_least, require_length, reserve, row_major, span_join, temp, typed, unbounded, whole_box)
 from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums,
-    changed, column, contraction, general, packing, row, split, split_column, split_row, unchanged, units, vectors)
+    changed, column, contraction, cut_sums, general, packing, row, split, split_column, split_row, unchanged, units, vectors)
 
 ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
     "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"]
@@ -70,9 +70,9 @@ def plan(call: Call) -> None:
         * between(0, max(floordiv((stride[1] - 1) * dilation[1], stride[1]) + 1, 0)))
     if (target := call.target) is None:
         return
-    short_sum1_type = "i32" if short_sum1 else "i64"
     short_sum1_f32_or_f64_or_i32 = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
         else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
+    short_sum1_type = "i32" if short_sum1 else "i64"
     short_sum1_i32_or_i64 = "i32" if short_sum1 else {"qu8": "i64", "qi8": "i64"}.get(T, "i32")
     short_sum1_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
         else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
@@ -87,14 +87,19 @@ def plan(call: Call) -> None:
     second_by_choice = 0 if second_by_column else N_value if planar else 0
     by_sum = (((0 if planar else row_major((N, P, Q, R))[2]) if second_by_column else 0) + -by_choice * dilation[1]
         + ((N_value if planar else 0) if second_by_column else 0) + -second_by_choice * dilation[1])
-    stride_I_product = row_major((I_, M, KH, KW))[3] * stride[1]
+    stride_I_product, factor_sizes = row_major((I_, M, KH, KW))[3] * stride[1], (P_N_product, I_product)
     conv_transpose2d_1_split = split(Stage(call, target, "conv_transpose2d_1"), W if second_by_column else Taps[1], N_product,
         passes=(True,), slots=1, bytes_read=P_N_product * BYTES[T] + I_product * BYTES[T],
         strided=(abs(by_sum) > 1 or abs(-(stride_I_product if second_by_column else 0) + (0 if second_by_column else stride_I_product)) > 1)
-        and third_extents == 1, factor_sizes=(P_N_product, I_product))
+        and third_extents == 1, factor_sizes=factor_sizes)
+    second_by_row = dilation[0] == 1 and Taps[0] > H
+    conv_transpose2d_1_cut = cut_sums(Stage(call, target, "conv_transpose2d_1"),
+        C * (H if second_by_row else Taps[0]) * (W if second_by_column else Taps[1]),
+        N * Phases[0] * Phases[1] * floordiv(extents, M if planar else 1) * (M if planar else 1) * second_extents * floordiv(third_extents,
+            M if not planar else 1) * (M if not planar else 1), BYTES[short_sum1_f32_or_f64_or_i32], factor_sizes)
     conv_transpose2d_1_unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8")
         and short_sum1_type == "i32" else 0)
-    second_by_row, second_N_value = dilation[0] == 1 and Taps[0] > H, row_major((N, P, Q, R))[1]
+    second_N_value = row_major((N, P, Q, R))[1]
     third_by_choice = 0 if second_by_row else 0 if planar else second_N_value
     fourth_by_choice = 0 if second_by_row else row_major((N, P, Q, R))[2] if planar else 0
     second_I_product = row_major((I_, M, KH, KW))[2] * stride[0]
@@ -122,13 +127,14 @@ def plan(call: Call) -> None:
                 -(stride_I_product if second_by_column else 0) + (0 if second_by_column else stride_I_product)), I_product,
             read_bytes=BYTES[T] if (w.zero_point == 0 if T in QUANTIZED else True) else 0))
     offsets = reserve(call, (max(N_product, 0) * BYTES[short_sum1_f32_or_f64_or_i32],
-            max(conv_transpose2d_1_split.workspace_bytes, conv_transpose2d_1_packing.workspace_bytes)), (0, 0), (1, 0))
+            max(conv_transpose2d_1_split.workspace_bytes, conv_transpose2d_1_cut.workspace_bytes
+                + conv_transpose2d_1_packing.workspace_bytes)), (0, 0), (1, 0))
     phases = temp(short_sum1_f32_or_f64_or_i32, (N, *Phases, extents, second_extents, third_extents), offsets[0])
     y_start, y_extent = call.window(y.shape)
     if N_product > 0:  # Computes phases.
-        N_joined = (N, *Phases, floordiv(extents, M if planar else 1), M if planar else 1, second_extents,
-            floordiv(third_extents, M if not planar else 1), M if not planar else 1, C, H if second_by_row else Taps[0],
-            W if second_by_column else Taps[1])
+        extents_quotient = floordiv(third_extents, M if not planar else 1)
+        N_joined = (N, *Phases, floordiv(extents, M if planar else 1), M if planar else 1, second_extents, extents_quotient, M if not planar
+            else 1, C, H if second_by_row else Taps[0], W if second_by_column else Taps[1])
         product_start = (0, 0, 0, floordiv(0, M if planar else 1), 0, 0, floordiv(0, M if not planar else 1), 0, 0, 0, 0)
         x_strides_by_choice = 0 if second_by_row else 0 if planar else x.strides[1]
         fifth_by_choice = 0 if second_by_row else x.strides[2] if planar else 0
@@ -218,8 +224,8 @@ def plan(call: Call) -> None:
                 w_strides_by_choice if planar else stride_by_choice, C_planar_sum, stride_by_choice if planar else w.strides[1],
                 w.strides[0], w_sum, stride_sum), product_start)
         by_difference = (H if second_by_row else Taps[0]) - 1
-        second_N_joined = (N, *Phases, floordiv(extents, M if planar else 1), M if planar else 1, second_extents,
-            floordiv(third_extents, M if not planar else 1), M if not planar else 1)
+        second_N_joined = (N, *Phases, floordiv(extents, M if planar else 1), M if planar else 1, second_extents, extents_quotient,
+            M if not planar else 1)
         N_span, First_packed = reach(second_N_joined, (0, 0, 0, 0, 0, 1, 0, 0)), (First[0], First[0])
         second_N_span, third_N_span = reach(second_N_joined, (0, 0, 0, 1, 0, 0, 0, 0)), reach(second_N_joined, (0, 0, 0, 0, 1, 0, 0, 0))
         First_N_span = span_join(N_span + between(*First_packed), second_N_span * (M if planar else 1) + third_N_span
@@ -279,7 +285,8 @@ def plan(call: Call) -> None:
             Factor((*sixth_product_subscript_at, *seventh_product_subscript_at, *eighth_product_subscript_at, *ninth_product_subscript_at,
                     *second_product_w_at), second_product_w_at, BYTES[T], grains=(KH + False, KW + False, I_ + False, M + False, 1)),
             (OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, LEFT, LEFT, RIGHT,
-                RIGHT, RIGHT, RIGHT, RIGHT), BYTES[short_sum1_f32_or_f64_or_i32], rank=3)
+                RIGHT, RIGHT, RIGHT, RIGHT), BYTES[short_sum1_f32_or_f64_or_i32], rank=3, parts=conv_transpose2d_1_cut.parts,
+            partials_at=offsets[1])
         second_constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255)
             if T == "qu8" else unbounded())
         left_span = span_join(span_join(second_constant_choice, x.zero_point) - x.zero_point, 0)
@@ -287,7 +294,8 @@ def plan(call: Call) -> None:
         if not (units(block, sums, conv_transpose2d_1_unit_kind,
                     Short(span=left_span, reads=second_product_x_at, read_bytes=BYTES[T] if (x.zero_point == 0 if T in QUANTIZED else True)
                         else 0), Short(span=right_span, reads=second_product_w_at, read_bytes=BYTES[T]
-                        if (w.zero_point == 0 if T in QUANTIZED else True) else 0), conv_transpose2d_1_packing.rooms, offsets[1])
+                        if (w.zero_point == 0 if T in QUANTIZED else True) else 0), conv_transpose2d_1_packing.rooms,
+                    offsets[1] + conv_transpose2d_1_cut.workspace_bytes)
                 or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
                     and fits_32_bits(span_join(left_span, right_span) * 65536))):
             extent = (N, *Phases, extents, second_extents, third_extents)
@@ -424,7 +432,7 @@ class ConvTranspose2dOp(Op):
         optional("groups", "int", "1"), optional("activation", "choice", '"identity"', choices=ActivationChoice),
         optional("alpha", "scalar", type="f64"), optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"),),
-        digests={"_conv_transpose2d.cl": "22a7860a", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
+        digests={"_conv_transpose2d.cl": "f28ab88d", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, stride: int | Sequence[int] = (1, 1), pad: int | Sequence[int] = (0, 0, 0, 0),

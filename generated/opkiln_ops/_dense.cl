@@ -217,12 +217,13 @@ KERNEL(dense_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, I
 #elif BUILD_dense_contraction
 #include "frames/factors_m_by_m.cl"
 #include "frames/contraction.cl"
-KERNEL(dense_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(W_t) w, OUTPUT(T_t) y) {
+KERNEL(dense_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(B_t) bias, INPUT(T_t) x, INPUT(W_t) w, OUTPUT(T_t) y,
+    OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->x_at, g->w_at};
     __local T_sum_3_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
     __local T_sum_3_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
-    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, left_tile, right_tile);
+    run(g, (Buffers){w_scale, bias, x, w, y}, &affines, left_tile, right_tile, workspace);
 }
 #endif
 #endif

@@ -5,7 +5,7 @@ from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, QUANTIZED, Ru
     exactly, fits_32_bits, given, inf, optional, place, prod, quantization, replace, require, reserve, row_major, span_join, typed,
     unbounded, zeros)
 from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums,
-    changed, column, contraction, general, packing, row, split, split_column, split_row, unchanged, units)
+    changed, column, contraction, cut_sums, general, packing, row, split, split_column, split_row, unchanged, units)
 
 ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
     "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"]
@@ -34,15 +34,17 @@ def plan(call: Call) -> None:
             if W in QUANTIZED else exactly(0)) * between(0, I_))
     if (target := call.target) is None:
         return
+    short_sum1_f32_or_f64_or_i32 = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
+        else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
     short_sum1_type = "i32" if short_sum1 else "i64"
     short_sum1_i32_or_i64 = "i32" if short_sum1 else {"qi16": "i32"}.get(W, "i64") if T in ("qu8", "qi8") else "i32"
-    short_sum1_f32_or_f64_or_i32 = (("f64" if T == "f64" else "f32" if T in ("f16", "bf16", "f32") else "i32") if short_sum1 else "f64"
+    short_sum1_f32_or_f64_or_i32_ = (("f64" if T == "f64" else "f32" if T in ("f16", "bf16", "f32") else "i32") if short_sum1 else "f64"
         if T == "f64" else "i64" if T == "qi16" else {"qi16": "i64"}.get(W, "i32") if T in ("qu8", "qi8") else "f32")
-    short_sum1_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
-        else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
+    factor_sizes = (prod(A) * I_, O_ * I_)
     dense_split = split(Stage(call, target, "dense"), I_, prod(A) * O_, passes=(True,), slots=1, bytes_read=prod(A) * I_ * BYTES[T]
         + O_ * I_ * BYTES[W] + O_ * 4 + O_ * BYTES[B], strided=abs(row_major((*A, I_))[len(A)]) > 1 or abs(row_major((O_, I_))[1]) > 1,
-        factor_sizes=(prod(A) * I_, O_ * I_))
+        factor_sizes=factor_sizes)
+    dense_cut = cut_sums(Stage(call, target, "dense"), I_, prod(A) * O_, BYTES[short_sum1_f32_or_f64_or_i32], factor_sizes)
     dense_unit_kind = (HALF_UNITS if T == "f16" and W in ("i8", "f16") else BRAIN_UNITS if T == "bf16" and W in ("i8", "bf16")
         else BYTE_UNITS if T in ("qu8", "qi8") and W in ("i8", "qu8", "qi8") and short_sum1_type == "i32" else 0)
     dense_packing = packing(Stage(call, target, "dense"), dense_unit_kind, (*A, O_, I_), 1,
@@ -50,7 +52,7 @@ def plan(call: Call) -> None:
             if (x.zero_point == 0 if T in QUANTIZED else True) else 0),
         Shaped((*zeros(len(A)), *row_major((O_, I_))), O_ * I_, read_bytes=BYTES[W]
             if (True if T in FLOAT else w.zero_point == 0 if W in QUANTIZED else False) else 0))
-    offsets = reserve(call, (max(dense_split.workspace_bytes, dense_packing.workspace_bytes),), (0,), (0,))
+    offsets = reserve(call, (max(dense_split.workspace_bytes, dense_cut.workspace_bytes + dense_packing.workspace_bytes),), (0,), (0,))
     y_start, y_extent = call.window(y.shape)
     if prod(y_extent) > 0:  # Computes y.
         product_start = (*y_start, 0)
@@ -67,11 +69,12 @@ def plan(call: Call) -> None:
             scalars=(("f32", x.scale), ("f32", w.scale), *quantization(bias), typed(T_wide, alpha), typed(T_wide, beta), *quantization(y),
                 ("i32", x.zero_point), ("i32", w.zero_point)),
             assumes=((short_sum1_i32_or_i64 == "i32"
-                    or (short_sum1_f32_or_f64_or_i32 == "i32"
+                    or (short_sum1_f32_or_f64_or_i32_ == "i32"
                         and fits_32_bits((between(*((-32768, 32767) if T == "qi16" else (-128, 127) if T == "qi8" else (0, 255)))
                             - x.zero_point) * w_zero_point_choice)), "its products may wrap"),))
         sums = Sums(Factor(product_x_at, product_x_at, BYTES[T]), Factor(product_w_at, product_w_at, BYTES[W]),
-            (OUTPUT, OUTPUT, OUTPUT, LEFT, RIGHT), BYTES[short_sum1_f32_or_f64_or_i32_], rank=1)
+            (OUTPUT, OUTPUT, OUTPUT, LEFT, RIGHT), BYTES[short_sum1_f32_or_f64_or_i32], rank=1, parts=dense_cut.parts,
+            partials_at=offsets[0])
         left_span = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255) if T == "qu8"
             else unbounded()) - x.zero_point
         right_span = unbounded() if T in FLOAT else w_zero_point_choice
@@ -79,7 +82,7 @@ def plan(call: Call) -> None:
         if not (units(block, sums, dense_unit_kind,
                     Short(span=left_span, reads=product_x_at, read_bytes=BYTES[T] if (x.zero_point == 0 if T in QUANTIZED else True)
                         else 0), Short(span=right_span, reads=product_w_at, read_bytes=item_w_zero_point_choice), dense_packing.rooms,
-                    offsets[0]) or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
+                    offsets[0] + dense_cut.workspace_bytes) or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
                     and fits_32_bits(span_join(left_span, right_span) * 65536))):
             y_at, x_at = place(y, y_start), affine(x.offset, (*x.strides[:len(A)], 0), y_start)
             w_at = affine(w.offset, (*zeros(len(A)), w.strides[0]), y_start)
@@ -119,7 +122,7 @@ class DenseOp(Op):
         optional("beta", "scalar", type="f64"), optional("w_scale", "tensor", "None", type="f32"),
         types={"T": FLOAT + QUANTIZED, "B": ("i32", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16"),
             "W": ("i8", "f16", "bf16", "f32", "f64", "qu8", "qi8", "qi16")}, type_defaults=(("B", "T"), ("W", "T")),
-        digests={"_dense.cl": "f66d9045", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
+        digests={"_dense.cl": "3daa305a", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, activation: ActivationChoice = "identity", alpha: float = ...,

@@ -74,12 +74,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, f32_v su
 #include "frames/factors_pmpm_bounded_by_mpmm_2_by_2_in_1_share_2.cl"
 #include "frames/contraction.cl"
 KERNEL(dense_4bit_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(u8) w, INPUT(u8) zero_points, INPUT(S_t) scales,
-    OUTPUT(T_t) y) {
+    OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->subscript_at, g->x_at, g->subscript_at_2, g->x_at_2, g->w_at, g->b_at, g->zero_points_at, g->scales_at};
     __local f32 left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
     __local f32 right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
-    run(g, (Buffers){bias, x, w, zero_points, scales, y}, &affines, left_tile, right_tile);
+    run(g, (Buffers){bias, x, w, zero_points, scales, y}, &affines, left_tile, right_tile, workspace);
 }
 #endif
 

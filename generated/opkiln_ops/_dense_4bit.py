@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any, Unpack
 from ._planning import (ABSENT, BYTES, Call, Op, Parameter, RunOptions, affine, arguments, at, between, ceildiv, define, limit, optional,
     place, prod, reach, replace, require, reserve, row_major, whole_box, zeros)
-from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, Sums, changed, column, contraction, general, row, split,
-    split_column, split_row, unchanged)
+from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, Sums, changed, column, contraction, cut_sums, general,
+    row, split, split_column, split_row, unchanged)
 
 
 def plan(call: Call) -> None:
@@ -22,11 +22,12 @@ def plan(call: Call) -> None:
     y = call.output("y", T, (*A, O_))
     if (target := call.target) is None:
         return
+    factor_sizes = (prod(A) * I_, O_ * K * H, O_ * ceildiv(K, 2), O_ * K)
     dense_4bit_split = split(Stage(call, target, "dense_4bit"), H, prod(A) * O_, passes=(True,), slots=1,
         bytes_read=O_ * BYTES[T] + prod(A) * I_ * BYTES[T] + O_ * K * H - O_ * (-K // 2) + O_ * K * BYTES[S],
-        strided=abs(row_major((*A, I_))[len(A)] * 2) > 1 or abs(row_major((O_, K, H))[2]) > 1,
-        factor_sizes=(prod(A) * I_, O_ * K * H, O_ * ceildiv(K, 2), O_ * K))
-    offsets = reserve(call, (dense_4bit_split.workspace_bytes,), (0,), (0,))
+        strided=abs(row_major((*A, I_))[len(A)] * 2) > 1 or abs(row_major((O_, K, H))[2]) > 1, factor_sizes=factor_sizes)
+    dense_4bit_cut = cut_sums(Stage(call, target, "dense_4bit"), K * H, prod(A) * O_, 4, factor_sizes)
+    offsets = reserve(call, (max(dense_4bit_split.workspace_bytes, dense_4bit_cut.workspace_bytes),), (0,), (0,))
     y_start, y_extent = call.window(y.shape)
     if prod(y_extent) > 0:  # Computes y.
         product_start, subscript_steps = (*y_start, 0, 0), (*zeros(len(A)), 0, 2 * H, 2)
@@ -49,7 +50,8 @@ def plan(call: Call) -> None:
         if not contraction(block, Sums(Factor((*product_subscript_at, *product_x_at, *second_product_subscript_at, *second_product_x_at),
                         product_x_at, BYTES[T], more=1, grains=(I_ + False, 1, I_ + False, 1)),
                     Factor((*product_w_at, *product_b_at, *product_zero_points_at, *product_scales_at), product_w_at, 1, more=1),
-                    (OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT, RIGHT, RIGHT, RIGHT), 4, rank=2, count=1, share=2)):
+                    (OUTPUT, OUTPUT, LEFT, LEFT, LEFT, LEFT, RIGHT, RIGHT, RIGHT, RIGHT), 4, rank=2, count=1, share=2,
+                    parts=dense_4bit_cut.parts, partials_at=offsets[0])):
             interior = limit(whole_box(y_extent), affine(I_ - 1 + min(0, -2 * H * (K - 1)) + min(0, -2 * (H - 1)) + -1, (*zeros(len(A)), 0),
                     y_start), affine(min(0, 2 * H * (K - 1)) + min(0, 2 * (H - 1)), (*zeros(len(A)), 0), y_start))
             y_at, bias_at = place(y, y_start), affine(bias.offset, (*zeros(len(A)), at(bias.strides, 0)), y_start)
@@ -84,7 +86,7 @@ class Dense4bitOp(Op):
         "zero_points: u8[O, ceildiv(K, 2)]?, bias: T[O]?) -> (y: T[*A, O])", ("y",), Parameter("x", "tensor", "T"),
         Parameter("w", "tensor", "u8"), Parameter("scales", "tensor", "S"), optional("zero_points", "tensor", "None", type="u8"),
         optional("bias", "tensor", "None", type="T"), types={"T": ("f16", "bf16", "f32"), "S": ("f16", "bf16", "f32")},
-        digests={"_dense_4bit.cl": "aa49a3f1", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
+        digests={"_dense_4bit.cl": "0b80c1a3", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, scales: Any, zero_points: Any = None, bias: Any = None,

@@ -791,7 +791,7 @@ KERNEL(fft_conv2d_9_contraction)(GIVEN_GEOMETRY given, INPUT(f32) my_across, INP
     const Affines affines = {g->across_at, g->w_at};
     __local f32 left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
     __local f32 right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
-    run(g, (Buffers){my_across, w, filter_rows}, &affines, left_tile, right_tile);
+    run(g, (Buffers){my_across, w, filter_rows}, &affines, left_tile, right_tile, 0);
 }
 #endif
 
@@ -892,7 +892,7 @@ KERNEL(fft_conv2d_10_contraction)(GIVEN_GEOMETRY given, INPUT(f32) down, INPUT(f
     const Affines affines = {g->down_at, g->filter_rows_at};
     __local f32 left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
     __local f32 right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
-    run(g, (Buffers){down, filter_rows, filters}, &affines, left_tile, right_tile);
+    run(g, (Buffers){down, filter_rows, filters}, &affines, left_tile, right_tile, 0);
 }
 #endif
 
@@ -1021,7 +1021,7 @@ KERNEL(fft_conv2d_11_contraction)(GIVEN_GEOMETRY given, INPUT(f32) spectra, INPU
     const Affines affines = {g->spectra_at, g->filters_at};
     __local f32 left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
     __local f32 right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
-    run(g, (Buffers){spectra, filters, mixed}, &affines, left_tile, right_tile);
+    run(g, (Buffers){spectra, filters, mixed}, &affines, left_tile, right_tile, 0);
 }
 #endif
 

@@ -613,7 +613,7 @@ class FftConv2dOp(Op):
         'layout: Layout = "NCHW") -> (y: f32[N, U, V, Z])', ("y",), Parameter("x", "tensor", "f32"), Parameter("w", "tensor", "f32"),
         optional("bias", "tensor", "None", type="f32"), optional("pad", "ints", "(0, 0, 0, 0)", length=4),
         optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), windows=False,
-        digests={"_fft_conv2d.cl": "a79f8874", "specs/spectral.op": "d9d087f2", "specs/contraction.op": "a0a7596e",
+        digests={"_fft_conv2d.cl": "7e481f3c", "specs/spectral.op": "d9d087f2", "specs/contraction.op": "a0a7596e",
             "specs/activation.op": "edc30976", "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, pad: int | Sequence[int] = (0, 0, 0, 0),

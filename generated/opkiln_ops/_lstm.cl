@@ -77,12 +77,12 @@ KERNEL(lstm_1_units)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(
 #elif BUILD_lstm_1_contraction
 #include "frames/factors_m_by_m.cl"
 #include "frames/contraction.cl"
-KERNEL(lstm_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed) {
+KERNEL(lstm_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->x_at, g->w_at};
     __local T_wide_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
     __local T_wide_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
-    run(g, (Buffers){bias, x, w, fed}, &affines, left_tile, right_tile);
+    run(g, (Buffers){bias, x, w, fed}, &affines, left_tile, right_tile, workspace);
 }
 #endif
 #endif
@@ -275,7 +275,7 @@ KERNEL(lstm_4_contraction)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_wi
     const Affines affines = {g->state_at, g->r_at};
     __local T_wide_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
     __local T_wide_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
-    run(g, (Buffers){fed, state, r, summed}, &affines, left_tile, right_tile);
+    run(g, (Buffers){fed, state, r, summed}, &affines, left_tile, right_tile, 0);
 }
 #endif
 
@@ -1561,7 +1561,7 @@ KERNEL(lstm_8_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) projection_bias, INP
     const Affines affines = {g->hidden_at, g->projection_at};
     __local T_wide_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
     __local T_wide_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
-    run(g, (Buffers){projection_bias, hidden, projection, state, y}, &affines, left_tile, right_tile);
+    run(g, (Buffers){projection_bias, hidden, projection, state, y}, &affines, left_tile, right_tile, 0);
 }
 #endif
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, RunOptions, WIDE, affine, arguments, at, convert, covers, define,
     floordiv, ints, is_exact, limit, optional, place, reach, replace, require, reserve, row_major, temp, typed, whole_box)
 from ._schedules import (Access, BRAIN_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums, changed,
-    column, contraction, general, packing, row, short_rows, split, split_column, split_row, transpose, unchanged, units, vectors)
+    column, contraction, cut_sums, general, packing, row, short_rows, split, split_column, split_row, transpose, unchanged, units, vectors)
 
 
 def plan(call: Call) -> None:
@@ -46,16 +46,19 @@ def plan(call: Call) -> None:
     if (target := call.target) is None:
         return
     norm_choice = max(B * H, 0) * BYTES[T_wide] if not (norm is ABSENT and projection is ABSENT) else 0
+    factor_sizes = (L * B * I_, G * I_)
     lstm_1_split = split(Stage(call, target, "lstm_1"), I_, L * B * G, passes=(True,), slots=1, bytes_read=L * B * I_ * BYTES[T]
         + G * I_ * BYTES[T] + G * BYTES[T], strided=abs(row_major((L, B, I_))[2]) > 1 or abs(row_major((G, I_))[1]) > 1,
-        factor_sizes=(L * B * I_, G * I_))
+        factor_sizes=factor_sizes)
+    lstm_1_cut = cut_sums(Stage(call, target, "lstm_1"), I_, L * B * G, BYTES[T_wide], factor_sizes)
     lstm_1_unit_kind = HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else 0
     lstm_1_packing = packing(Stage(call, target, "lstm_1"), lstm_1_unit_kind, (L, B, G, I_), 1,
         Shaped((*row_major((L, B, I_))[:2], 0, row_major((L, B, I_))[2]), L * B * I_, read_bytes=BYTES[T]),
         Shaped((0, 0, *row_major((G, I_))), G * I_, read_bytes=BYTES[T]))
     offsets = reserve(call, (max(L * B * G, 0) * BYTES[T_wide], max(B * P, 0) * BYTES[T_wide], max(B * H, 0) * BYTES[T_wide],
-            max(B * G, 0) * BYTES[T_wide], norm_choice, norm_choice, max(lstm_1_split.workspace_bytes, lstm_1_packing.workspace_bytes)),
-        (0, 1, 2, 3, 3, 3, 0), (8, 9, 10, 8, 8, 8, 0))
+            max(B * G, 0) * BYTES[T_wide], norm_choice, norm_choice,
+            max(lstm_1_split.workspace_bytes, lstm_1_cut.workspace_bytes + lstm_1_packing.workspace_bytes)), (0, 1, 2, 3, 3, 3, 0),
+        (8, 9, 10, 8, 8, 8, 0))
     fed, state, cell = temp(T_wide, (L, B, G), offsets[0]), temp(T_wide, (B, P), offsets[1]), temp(T_wide, (B, H), offsets[2])
     summed, fresh, hidden = temp(T_wide, (B, G), offsets[3]), temp(T_wide, (B, H), offsets[4]), temp(T_wide, (B, H), offsets[5])
     if L * B * G > 0:  # Computes fed.
@@ -66,9 +69,10 @@ def plan(call: Call) -> None:
             (unchanged(bias, "bias"), unchanged(x, "x"), unchanged(w, "w"), changed(fed)),
             options={"TYPE_T": T, "OPT_has_norm": norm is not ABSENT, "OPT_has_bias": bias is not ABSENT})
         sums = Sums(Factor(product_x_at, product_x_at, BYTES[T]), Factor(product_w_at, product_w_at, BYTES[T]),
-            (OUTPUT, OUTPUT, LEFT, RIGHT), BYTES[T_wide], rank=1)
+            (OUTPUT, OUTPUT, LEFT, RIGHT), BYTES[T_wide], rank=1, parts=lstm_1_cut.parts, partials_at=offsets[6])
         if not (units(block, sums, lstm_1_unit_kind, Short(reads=product_x_at, read_bytes=BYTES[T]),
-                    Short(reads=product_w_at, read_bytes=BYTES[T]), lstm_1_packing.rooms, offsets[6]) or contraction(block, sums)):
+                    Short(reads=product_w_at, read_bytes=BYTES[T]), lstm_1_packing.rooms, offsets[6] + lstm_1_cut.workspace_bytes)
+                or contraction(block, sums)):
             fed_at, x_at, w_at = ints(fed.offset, *fed.strides), (x.offset, *x.strides[:2], 0), (w.offset, 0, 0, w.strides[0])
             bias_at, x_read = ints(bias.offset, 0, 0, at(bias.strides, 0)), Access(x_at, factors=(x.strides[2],))
             w_read = Access(w_at, factors=(w.strides[1],))
@@ -311,7 +315,7 @@ class LstmOp(Op):
         optional("coupled", "bool", "False"), optional("cell_clip", "scalar", "0.0", type="f64"),
         optional("projection_clip", "scalar", "0.0", type="f64"), optional("reverse", "bool", "False"),
         optional("eps", "scalar", "1e-08", type="f64"), types={"T": FLOAT}, windows=False,
-        digests={"_lstm.cl": "2fbb285b", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976",
+        digests={"_lstm.cl": "2d0ce5c1", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, r: Any, bias: Any = None, h0: Any = None, c0: Any = None, peephole: Any = None,

@@ -118,12 +118,12 @@ KERNEL(matmul_units)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(T_t) a, INP
 #elif BUILD_matmul_contraction
 #include "frames/factors_m_by_m.cl"
 #include "frames/contraction.cl"
-KERNEL(matmul_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y) {
+KERNEL(matmul_contraction)(GIVEN_GEOMETRY given, INPUT(f32) w_scale, INPUT(T_t) a, INPUT(T_t) b, OUTPUT(T_t) y, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->a_at, g->b_at};
     __local T_sum_3_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
     __local T_sum_3_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
-    run(g, (Buffers){w_scale, a, b, y}, &affines, left_tile, right_tile);
+    run(g, (Buffers){w_scale, a, b, y}, &affines, left_tile, right_tile, workspace);
 }
 #endif
 #endif

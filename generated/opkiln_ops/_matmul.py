@@ -5,7 +5,7 @@ from ._planning import (ABSENT, BYTES, Call, FLOAT, Ints, Op, Parameter, QUANTIZ
     broadcast, broadcastable, covers, define, each, embed, fits_32_bits, ints, is_exact, limit, mul, neg, optional, place, prod,
     quantization, reach, replace, require, reserve, row_major, shape_of, span, span_join, sub, table, unbounded, whole_box, zeros)
 from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums,
-    changed, column, contraction, general, packing, row, split, split_column, split_row, unchanged, units)
+    changed, column, contraction, cut_sums, general, packing, row, split, split_column, split_row, unchanged, units)
 
 
 def plan(call: Call) -> None:
@@ -45,17 +45,20 @@ def plan(call: Call) -> None:
         * between(0, K))
     if (target := call.target) is None:
         return
+    short_sum1_f32_or_f64_or_i32 = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
+        else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
     short_sum1_type = "i32" if short_sum1 else "i64"
     short_sum1_i32_or_i64 = "i32" if short_sum1 else {"qu8": "i64", "qi8": "i64"}.get(T, "i32")
-    short_sum1_f32_or_f64_or_i32 = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
-        else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
     short_sum1_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
-        else {"qu8": "i64", "qi8": "i64", "qi16": "i64"}.get(T, WIDE[T]))
+        else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
     Batch_max, second_Batch_max = max(len(Batch) - (len(Batch) - len(A_slice)), 0), max(len(Batch) - (len(Batch) - len(second_B_slice)), 0)
+    factor_sizes = (prod(A) * K, prod(B))
     matmul_split = split(Stage(call, target, "matmul"), K, prod(Batch) * prod(Rows) * prod(Columns), passes=(True,), slots=1,
         bytes_read=prod(A) * K * BYTES[T] + prod(B) * BYTES[T] + prod(Columns) * 4,
         strided=abs(at(row_major((*A, K)), len(Rows) + Batch_max)) > 1 or abs(at(row_major(B), second_Batch_max)) > 1,
-        factor_sizes=(prod(A) * K, prod(B)))
+        factor_sizes=factor_sizes)
+    matmul_cut = cut_sums(Stage(call, target, "matmul"), K, prod(Batch) * prod(Rows) * prod(Columns), BYTES[short_sum1_f32_or_f64_or_i32],
+        factor_sizes)
     matmul_unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8") and short_sum1_type
         == "i32" else 0)
     matmul_packing = packing(Stage(call, target, "matmul"), matmul_unit_kind, (*Batch, *Rows, *Columns, K), 1,
@@ -67,7 +70,7 @@ def plan(call: Call) -> None:
                         (1,) * len(second_B_slice))), len(Batch) - len(second_B_slice), len(Batch)), *zeros(len(Rows)),
                 *row_major(B)[second_Batch_max + 1:len(Columns) + (second_Batch_max + 1)], at(row_major(B), second_Batch_max)), prod(B),
             read_bytes=BYTES[T] if (b.zero_point == 0 if T in QUANTIZED else True) else 0))
-    offsets = reserve(call, (max(matmul_split.workspace_bytes, matmul_packing.workspace_bytes),), (0,), (0,))
+    offsets = reserve(call, (max(matmul_split.workspace_bytes, matmul_cut.workspace_bytes + matmul_packing.workspace_bytes),), (0,), (0,))
     y_start, y_extent = call.window(y.shape)
     if prod(y_extent) > 0:  # Computes y.
         product_extent = (*y_extent, K)
@@ -132,18 +135,20 @@ def plan(call: Call) -> None:
             spans=(*(reach((*Batch, *Rows, *Columns), j_ordinal_steps) // between(*span((0, *row_major(Columns))))
                     % between(*span((0, *Columns)))), *span((0, *Columns))),
             assumes=((short_sum1_i32_or_i64 == "i32"
-                    or (short_sum1_f32_or_f64_or_i32 == "i32"
+                    or (short_sum1_f32_or_f64_or_i32_ == "i32"
                         and fits_32_bits((between(*constant_choice) - a.zero_point) * (between(*constant_choice) - b.zero_point))),
                     "its products may wrap"), (covers(product_safe, product_extent), "a read may leave its tensor")))
         sums = Sums(Factor(product_a_at, product_a_at, BYTES[T]), Factor(product_b_at, product_b_at, BYTES[T]),
-            (OUTPUT, OUTPUT, OUTPUT, LEFT, RIGHT), BYTES[short_sum1_f32_or_f64_or_i32_], rank=1)
+            (OUTPUT, OUTPUT, OUTPUT, LEFT, RIGHT), BYTES[short_sum1_f32_or_f64_or_i32], rank=1, parts=matmul_cut.parts,
+            partials_at=offsets[0])
         second_constant_choice = (between(-32768, 32767) if T == "qi16" else between(-128, 127) if T == "qi8" else between(0, 255)
             if T == "qu8" else unbounded())
         left_span, right_span = second_constant_choice - a.zero_point, second_constant_choice - b.zero_point
         if not (units(block, sums, matmul_unit_kind,
                     Short(span=left_span, reads=product_a_at, read_bytes=BYTES[T] if (a.zero_point == 0 if T in QUANTIZED else True)
                         else 0), Short(span=right_span, reads=product_b_at, read_bytes=BYTES[T]
-                        if (b.zero_point == 0 if T in QUANTIZED else True) else 0), matmul_packing.rooms, offsets[0])
+                        if (b.zero_point == 0 if T in QUANTIZED else True) else 0), matmul_packing.rooms,
+                    offsets[0] + matmul_cut.workspace_bytes)
                 or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
                     and fits_32_bits(span_join(left_span, right_span) * 65536))):
             interior = whole_box(y_extent)
@@ -281,7 +286,7 @@ class MatmulOp(Op):
     definition = define(plan, "contraction", "matmul<T: float | quantized>(a: T[*A, K], b: T[*B], w_scale: f32[*B[1:][-1:]]?) "
         "-> (y: T[*Batch, *Rows, *Columns])", ("y",), Parameter("a", "tensor", "T"), Parameter("b", "tensor", "T"),
         optional("w_scale", "tensor", "None", type="f32"), types={"T": FLOAT + QUANTIZED},
-        digests={"_matmul.cl": "b5f2a2c6", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
+        digests={"_matmul.cl": "692c4fd9", "specs/contraction.op": "a0a7596e", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, a: Any, b: Any, w_scale: Any = None, **options: Unpack[RunOptions]) -> Any: ...

@@ -127,12 +127,12 @@ KERNEL(qlstm_1_units)(GIVEN_GEOMETRY given, INPUT(i32) bias, INPUT(qi8) x, INPUT
 #elif BUILD_qlstm_1_contraction
 #include "frames/factors_m_by_m.cl"
 #include "frames/contraction.cl"
-KERNEL(qlstm_1_contraction)(GIVEN_GEOMETRY given, INPUT(i32) bias, INPUT(qi8) x, INPUT(qi8) w, OUTPUT(i16) fed) {
+KERNEL(qlstm_1_contraction)(GIVEN_GEOMETRY given, INPUT(i32) bias, INPUT(qi8) x, INPUT(qi8) w, OUTPUT(i16) fed, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->x_at, g->w_at};
     __local sum_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
     __local sum_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
-    run(g, (Buffers){bias, x, w, fed}, &affines, left_tile, right_tile);
+    run(g, (Buffers){bias, x, w, fed}, &affines, left_tile, right_tile, workspace);
 }
 #endif
 #endif
@@ -389,7 +389,7 @@ KERNEL(qlstm_4_contraction)(GIVEN_GEOMETRY given, INPUT(i16) fed, INPUT(qi8) sta
     const Affines affines = {g->states_at, g->r_at};
     __local sum_2_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
     __local sum_2_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
-    run(g, (Buffers){fed, states, r, summed}, &affines, left_tile, right_tile);
+    run(g, (Buffers){fed, states, r, summed}, &affines, left_tile, right_tile, 0);
 }
 #endif
 #endif
@@ -1355,7 +1355,7 @@ KERNEL(qlstm_7_contraction)(GIVEN_GEOMETRY given, INPUT(i32) projection_bias, IN
     const Affines affines = {g->hidden_at, g->projection_at};
     __local sum_3_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
     __local sum_3_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
-    run(g, (Buffers){projection_bias, hidden, projection, states}, &affines, left_tile, right_tile);
+    run(g, (Buffers){projection_bias, hidden, projection, states}, &affines, left_tile, right_tile, 0);
 }
 #endif
 #endif

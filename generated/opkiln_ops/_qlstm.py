@@ -5,7 +5,7 @@ from ._planning import (ABSENT, BYTES, Call, Op, Parameter, RunOptions, affine, 
     convert, covers, define, exactly, fits_32_bits, floordiv, ints, is_exact, limit, optional, place, quantization, replace, require,
     reserve, row_major, shl, span_join, span_shl, temp, typed, whole_box)
 from ._schedules import (Access, BYTE_UNITS, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums, changed, column,
-    contraction, general, packing, row, short_rows, split, split_column, split_row, transpose, unchanged, units, vectors)
+    contraction, cut_sums, general, packing, row, short_rows, split, split_column, split_row, transpose, unchanged, units, vectors)
 
 
 def plan(call: Call) -> None:
@@ -64,15 +64,17 @@ def plan(call: Call) -> None:
     short_sum3_type = "i32" if short_sum3 else "i64"
     short_sum4_type = "i32" if short_sum4 else "i64"
     short_sum5_type = "i32" if short_sum5 else "i64"
+    factor_sizes = (L * B * I_, G * I_)
     qlstm_1_split = split(Stage(call, target, "qlstm_1"), I_, L * B * G, passes=(True,), slots=1, bytes_read=L * B * I_ + G * I_ + G * 4,
-        strided=abs(row_major((L, B, I_))[2]) > 1 or abs(row_major((G, I_))[1]) > 1, factor_sizes=(L * B * I_, G * I_))
+        strided=abs(row_major((L, B, I_))[2]) > 1 or abs(row_major((G, I_))[1]) > 1, factor_sizes=factor_sizes)
+    qlstm_1_cut = cut_sums(Stage(call, target, "qlstm_1"), I_, L * B * G, BYTES[short_sum1_type], factor_sizes)
     qlstm_1_unit_kind = BYTE_UNITS if short_sum1_type == "i32" else 0
     qlstm_1_packing = packing(Stage(call, target, "qlstm_1"), qlstm_1_unit_kind, (L, B, G, I_), 1,
         Shaped((*row_major((L, B, I_))[:2], 0, row_major((L, B, I_))[2]), L * B * I_, read_bytes=1 if x.zero_point == 0 else 0),
         Shaped((0, 0, *row_major((G, I_))), G * I_, read_bytes=1 if w.zero_point == 0 else 0))
     offsets = reserve(call, (max(L * B * G, 0) * 2, max((L + 1) * B * P, 0), max(B * H, 0) * 2, max(B * G, 0) * 2, max(B * H, 0) * 2,
-            max(B * H, 0), max(qlstm_1_split.workspace_bytes, qlstm_1_packing.workspace_bytes)), (0, 1, 2, 3, 3, 3, 0),
-        (7, 9, 10, 7, 7, 7, 0))
+            max(B * H, 0), max(qlstm_1_split.workspace_bytes, qlstm_1_cut.workspace_bytes + qlstm_1_packing.workspace_bytes)),
+        (0, 1, 2, 3, 3, 3, 0), (7, 9, 10, 7, 7, 7, 0))
     fed, states, cell = temp("i16", (L, B, G), offsets[0]), temp("qi8", (L + 1, B, P), offsets[1]), temp("qi16", (B, H), offsets[2])
     summed, fresh, hidden = temp("i16", (B, G), offsets[3]), temp("qi16", (B, H), offsets[4]), temp("i8", (B, H), offsets[5])
     if L * B * G > 0:  # Computes fed.
@@ -92,10 +94,11 @@ def plan(call: Call) -> None:
             assumes=((short_sum1_type == "i32" or fits_32_bits((between(-128, 127) - x.zero_point) * (between(-128, 127) - w.zero_point)),
                     "its products may wrap"),))
         sums = Sums(Factor(product_x_at, product_x_at, 1), Factor(product_w_at, product_w_at, 1), (OUTPUT, OUTPUT, LEFT, RIGHT),
-            BYTES[short_sum1_type], rank=1)
+            BYTES[short_sum1_type], rank=1, parts=qlstm_1_cut.parts, partials_at=offsets[6])
         left_span, right_span = between(-128, 127) - x.zero_point, between(-128, 127) - w.zero_point
         if not (units(block, sums, qlstm_1_unit_kind, Short(span=left_span, reads=product_x_at, read_bytes=1 if x.zero_point == 0 else 0),
-                    Short(span=right_span, reads=product_w_at, read_bytes=1 if w.zero_point == 0 else 0), qlstm_1_packing.rooms, offsets[6])
+                    Short(span=right_span, reads=product_w_at, read_bytes=1 if w.zero_point == 0 else 0), qlstm_1_packing.rooms,
+                    offsets[6] + qlstm_1_cut.workspace_bytes)
                 or contraction(block, sums, is_short=short_sum1_type == "i32" and fits_32_bits(span_join(left_span, right_span) * 65536))):
             fed_at, x_at, w_at = ints(fed.offset, *fed.strides), (x.offset, *x.strides[:2], 0), (w.offset, 0, 0, w.strides[0])
             bias_at, x_read = ints(bias.offset, 0, 0, at(bias.strides, 0)), Access(x_at, factors=(x.strides[2],))
@@ -384,7 +387,7 @@ class QlstmOp(Op):
         optional("projection_clip", "scalar", "0.0", type="f64"), optional("reverse", "bool", "False"),
         optional("gate_scale", "scalar", "0.000244140625", type="f32"), optional("hidden_scale", "scalar", "0.0078125", type="f32"),
         optional("hidden_zero_point", "int", "0"), windows=False,
-        digests={"_qlstm.cl": "0867d1a4", "specs/quantized_recurrent.op": "1c5d98c1", "specs/fixed_point.op": "f0dd9e92",
+        digests={"_qlstm.cl": "f5b99c61", "specs/quantized_recurrent.op": "1c5d98c1", "specs/fixed_point.op": "f0dd9e92",
             "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, r: Any, bias: Any = None, h0: Any = ..., c0: Any = ..., peephole: Any = None,

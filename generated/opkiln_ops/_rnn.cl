@@ -71,12 +71,12 @@ KERNEL(rnn_1_units)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T
 #elif BUILD_rnn_1_contraction
 #include "frames/factors_m_by_m.cl"
 #include "frames/contraction.cl"
-KERNEL(rnn_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed) {
+KERNEL(rnn_1_contraction)(GIVEN_GEOMETRY given, INPUT(T_t) bias, INPUT(T_t) x, INPUT(T_t) w, OUTPUT(T_wide_t) fed, OUTPUT(u64) workspace) {
     OPEN_GEOMETRY(g, given);
     const Affines affines = {g->x_at, g->w_at};
     __local T_wide_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
     __local T_wide_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
-    run(g, (Buffers){bias, x, w, fed}, &affines, left_tile, right_tile);
+    run(g, (Buffers){bias, x, w, fed}, &affines, left_tile, right_tile, workspace);
 }
 #endif
 #endif
@@ -256,7 +256,7 @@ KERNEL(rnn_3_contraction)(GIVEN_GEOMETRY given, INPUT(T_wide_t) fed, INPUT(T_t) 
     const Affines affines = {g->state_pair_at_2, g->r_at};
     __local T_wide_t left_tile[LEFT_LENGTH] LOCAL_ALIGNED;
     __local T_wide_t right_tile[RIGHT_LENGTH] LOCAL_ALIGNED;
-    run(g, (Buffers){fed, r, state_pair, y}, &affines, left_tile, right_tile);
+    run(g, (Buffers){fed, r, state_pair, y}, &affines, left_tile, right_tile, 0);
 }
 #endif
 #endif

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, RunOptions, WIDE, affine, arguments, at, define, given, inf, ints,
     optional, place, replace, require, reserve, row_major, temp, typed)
 from ._schedules import (Access, BRAIN_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums, changed,
-    column, contraction, general, packing, row, split, split_column, split_row, transpose, unchanged, units, vectors)
+    column, contraction, cut_sums, general, packing, row, split, split_column, split_row, transpose, unchanged, units, vectors)
 
 ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
     "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"]
@@ -27,15 +27,17 @@ def plan(call: Call) -> None:
     y, h = call.output("y", T, (L, B, H)), call.output("h", T, (B, H))
     if (target := call.target) is None:
         return
+    factor_sizes = (L * B * I_, H * I_)
     rnn_1_split = split(Stage(call, target, "rnn_1"), I_, L * B * H, passes=(True,), slots=1,
         bytes_read=H * BYTES[T] + L * B * I_ * BYTES[T] + H * I_ * BYTES[T], strided=abs(row_major((L, B, I_))[2]) > 1
-        or abs(row_major((H, I_))[1]) > 1, factor_sizes=(L * B * I_, H * I_))
+        or abs(row_major((H, I_))[1]) > 1, factor_sizes=factor_sizes)
+    rnn_1_cut = cut_sums(Stage(call, target, "rnn_1"), I_, L * B * H, BYTES[T_wide], factor_sizes)
     rnn_1_unit_kind = HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else 0
     rnn_1_packing = packing(Stage(call, target, "rnn_1"), rnn_1_unit_kind, (L, B, H, I_), 1,
         Shaped((*row_major((L, B, I_))[:2], 0, row_major((L, B, I_))[2]), L * B * I_, read_bytes=BYTES[T]),
         Shaped((0, 0, *row_major((H, I_))), H * I_, read_bytes=BYTES[T]))
     offsets = reserve(call, (max(L * B * H, 0) * BYTES[T_wide], max(2 * B * H, 0) * BYTES[T],
-            max(rnn_1_split.workspace_bytes, rnn_1_packing.workspace_bytes)), (0, 1, 0), (2, 3, 0))
+            max(rnn_1_split.workspace_bytes, rnn_1_cut.workspace_bytes + rnn_1_packing.workspace_bytes)), (0, 1, 0), (2, 3, 0))
     fed, state_pair = temp(T_wide, (L, B, H), offsets[0]), temp(T, (2, B, H), offsets[1])
     if L * B * H > 0:  # Computes fed.
         product_start, product_x_at = ints(0, 0, 0, 0), (x.offset, *x.strides[:2], 0, x.strides[2])
@@ -45,9 +47,10 @@ def plan(call: Call) -> None:
             (unchanged(bias, "bias"), unchanged(x, "x"), unchanged(w, "w"), changed(fed)),
             options={"TYPE_T": T, "OPT_has_bias": bias is not ABSENT})
         sums = Sums(Factor(product_x_at, product_x_at, BYTES[T]), Factor(product_w_at, product_w_at, BYTES[T]),
-            (OUTPUT, OUTPUT, LEFT, RIGHT), BYTES[T_wide], rank=1)
+            (OUTPUT, OUTPUT, LEFT, RIGHT), BYTES[T_wide], rank=1, parts=rnn_1_cut.parts, partials_at=offsets[2])
         if not (units(block, sums, rnn_1_unit_kind, Short(reads=product_x_at, read_bytes=BYTES[T]),
-                    Short(reads=product_w_at, read_bytes=BYTES[T]), rnn_1_packing.rooms, offsets[2]) or contraction(block, sums)):
+                    Short(reads=product_w_at, read_bytes=BYTES[T]), rnn_1_packing.rooms, offsets[2] + rnn_1_cut.workspace_bytes)
+                or contraction(block, sums)):
             fed_at, bias_at, x_at = ints(fed.offset, *fed.strides), (bias.offset, 0, 0, at(bias.strides, 0)), (x.offset, *x.strides[:2], 0)
             w_at, x_read = (w.offset, 0, 0, w.strides[0]), Access(x_at, factors=(x.strides[2],))
             w_read = Access(w_at, factors=(w.strides[1],))
@@ -121,7 +124,7 @@ class RnnOp(Op):
         optional("h0", "tensor", "None", type="T"), optional("reverse", "bool", "False"),
         optional("activation", "choice", '"tanh"', choices=ActivationChoice), optional("alpha", "scalar", type="f64"),
         optional("beta", "scalar", type="f64"), types={"T": FLOAT}, windows=False,
-        digests={"_rnn.cl": "0e408ab8", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976",
+        digests={"_rnn.cl": "9e21d133", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, r: Any, bias: Any = None, h0: Any = None, reverse: bool = False,

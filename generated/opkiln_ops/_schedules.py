@@ -19,13 +19,13 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, padded, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "cab4c45a", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
+DIGESTS = {"prelude.cl": "07c0fd4a", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
     "fn_activate_lanes_5bf5e0fa.cl": "f031742e", "fn_activate_lanes_dc28e08d.cl": "b2c419bc", "fn_activate_lanes_e6b49df0.cl": "9594c521",
-    "fn_finish_lanes_b3d61287.cl": "f6595faa", "fn_finish_lanes_c798bbdd.cl": "87eac887", "frames/contraction.cl": "8b2bd7a8",
-    "frames/factors_m_by_m.cl": "0d59c99b", "frames/factors_pmpm_bounded_by_mpmm_2_by_2_in_1_share_2.cl": "458a6b52",
-    "frames/factors_ppm_bounded_by_pm_bounded.cl": "ff0df22a", "frames/factors_ppmq_bounded_by_m.cl": "e4d796c7",
-    "frames/factors_pppm_bounded_by_pm_bounded.cl": "fd55b371", "frames/factors_ppppm_bounded_by_pm_bounded.cl": "4671dfb6",
-    "frames/factors_pppppm_bounded_by_ppppm_bounded.cl": "445e9379", "frames/general.cl": "ee4a7e4d", "frames/general_lanes.cl": "d1a88c0c",
+    "fn_finish_lanes_b3d61287.cl": "f6595faa", "fn_finish_lanes_c798bbdd.cl": "87eac887", "frames/contraction.cl": "3a423080",
+    "frames/factors_m_by_m.cl": "42cc2178", "frames/factors_pmpm_bounded_by_mpmm_2_by_2_in_1_share_2.cl": "ef494bdf",
+    "frames/factors_ppm_bounded_by_pm_bounded.cl": "4b578b77", "frames/factors_ppmq_bounded_by_m.cl": "ac7a71ca",
+    "frames/factors_pppm_bounded_by_pm_bounded.cl": "347e9cf6", "frames/factors_ppppm_bounded_by_pm_bounded.cl": "7cf51c17",
+    "frames/factors_pppppm_bounded_by_ppppm_bounded.cl": "de5c03a7", "frames/general.cl": "ee4a7e4d", "frames/general_lanes.cl": "d1a88c0c",
     "frames/general_lanes_coarsened.cl": "f9618e97", "frames/general_lanes_coarsened_interior.cl": "02718429",
     "frames/general_lanes_interior_team.cl": "4a43c6d5", "frames/general_lanes_returns.cl": "0db10b3d",
     "frames/general_lanes_returns_interior.cl": "26f83aa6", "frames/general_lanes_team.cl": "fddb2805", "frames/histogram.cl": "ee3e6e25",
@@ -43,12 +43,12 @@ DIGESTS = {"prelude.cl": "cab4c45a", "fn_activate_198855a8.cl": "36f47c20", "fn_
     "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_interior.cl": "326eaa1d", "frames/teams_columns_split.cl": "9b702773",
     "frames/teams_columns_split_interior.cl": "70580b6c", "frames/teams_interior.cl": "4d11fe3c", "frames/teams_split.cl": "6fe427a3",
     "frames/teams_split_interior.cl": "487670ab", "frames/transpose.cl": "32805ea0", "frames/transpose_interior.cl": "1f5c1926",
-    "frames/unit_factors_m_read_by_m.cl": "2a138d7f", "frames/unit_factors_m_read_by_m_read.cl": "4eb84faf",
-    "frames/unit_factors_ppm_padded_read_by_pm_bounded_read.cl": "d37d75a1",
-    "frames/unit_factors_ppmq_padded_read_by_m_read.cl": "b589656c",
-    "frames/unit_factors_pppm_padded_read_by_pm_bounded_read.cl": "6a7fe61a",
-    "frames/unit_factors_ppppm_padded_read_by_pm_bounded_read.cl": "12825ae2",
-    "frames/unit_factors_pppppm_padded_read_by_ppppm_bounded_read.cl": "8b11dd76", "frames/units.cl": "979508cf"}
+    "frames/unit_factors_m_read_by_m.cl": "70913a42", "frames/unit_factors_m_read_by_m_read.cl": "1d7dd763",
+    "frames/unit_factors_ppm_padded_read_by_pm_bounded_read.cl": "58b72ff7",
+    "frames/unit_factors_ppmq_padded_read_by_m_read.cl": "7362bf4f",
+    "frames/unit_factors_pppm_padded_read_by_pm_bounded_read.cl": "fe0438f8",
+    "frames/unit_factors_ppppm_padded_read_by_pm_bounded_read.cl": "14be152d",
+    "frames/unit_factors_pppppm_padded_read_by_ppppm_bounded_read.cl": "5603306f", "frames/units.cl": "5e289a08"}
 
 # The knobs that have one value in this package's kernel language.
 PINNED: dict[str, int] = {}
@@ -703,6 +703,10 @@ LEAST_CPU_PRODUCT = 100
 SHORT_SUM = 512
 LEAST_LONG_SUMS = 16384
 
+# With no more parts, and no more terms in each, a term goes through no more additions than in a sum that is whole.
+MOST_CUTS = 256
+MOST_CUT_TERMS = 128 * 1024
+
 
 @dataclass(slots=True)
 class Factor:
@@ -757,6 +761,8 @@ class Matrices:
     # The axis of the batch that takes a launch for each of its values, or -1; and how many steps a sum has.
     apart: int
     depth: int
+    # How many parts of each sum the workspace has room for.
+    most_parts: int
     # What a method makes of it: its build options; how many rows, columns and batches there are; how many of the first
     # two a work-item or a group has, unless it cannot run; and the rest of the kernel's `Product`.
     options: Options = field(default_factory=dict)
@@ -770,6 +776,8 @@ class Matrices:
     packing: Options = field(default_factory=dict)
     packed_slabs: int = 0
     packed_at: Ints = (0, 0, 0, 0)
+    # How many terms each part of a sum has, if the method can cut it.
+    part_terms: int = 0
 
 
 def expects_tiles(target: Target, length: int, points: int, sizes: Ints) -> bool:
@@ -841,12 +849,34 @@ def leading_read(matrices: Matrices) -> Ints:
     return left.factor.read if leads else right.factor.read
 
 
+def cut_into_parts(matrices: Matrices) -> None:
+    """Each part but the last is a whole number of any slab."""
+    parts = matrices.most_parts
+    matrices.part_terms = matrices.depth
+    if parts > 1 and matrices.depth <= parts * MOST_CUT_TERMS:
+        matrices.part_terms = ceildiv(matrices.depth, parts * 128) * 128
+
+
+def part_count(matrices: Matrices) -> int:
+    return ceildiv(matrices.depth, matrices.part_terms) if matrices.part_terms > 0 else 1
+
+
+def tile_count_of(matrices: Matrices, height: int, width: int) -> int:
+    """Each part of the sums counts."""
+    return matrices.sizes[2] * ceildiv(matrices.sizes[0], height) * ceildiv(matrices.sizes[1], width) * part_count(matrices)
+
+
+def keeps_gpu_busy(kernel: Kernel, matrices: Matrices) -> None:
+    kernel.prefer(math.prod(matrices.outer) >= LEAST_LONG_SUMS or matrices.depth <= SHORT_SUM or part_count(matrices) > 1,
+        "its sums are few and long")
+
+
 def reads_along_sum(side: Side) -> bool:
     return side.step > 2 and abs(step(side.axes, side.factor.read, 3)) < side.step
 
 
 def has_few_runs(matrices: Matrices, most_terms: int) -> bool:
-    return matrices.depth <= most_terms // RUN * max(RUN // matrices.share // 16, 1) * 16
+    return matrices.part_terms <= most_terms // RUN * max(RUN // matrices.share // 16, 1) * 16
 
 
 # How many vectors a CPU's work-item holds between passes, in all: at most 512 KB of its stack.
@@ -976,7 +1006,7 @@ def launch_teams(kernel: Kernel, run: int, options: Options) -> None:
     launch(kernel, team_groups(kernel, run), options, tiles(kernel.axes, run, 1, UNSPLIT))
 
 
-def launch_parts(kernel: Kernel, run: int, options: Options, cut: Split, parts: int, partials_at: int) -> None:
+def launch_parts(kernel: Kernel, run: int, options: Options, cut: Split, parts: int, partials_at: int, skipped: int = -1) -> None:
     """The partial results go from byte `partials_at` of the workspace."""
     kernel.block.parts = parts
     # A kernel counts them in their own type, of at least 4 bytes, from the start of the workspace.
@@ -984,7 +1014,7 @@ def launch_parts(kernel: Kernel, run: int, options: Options, cut: Split, parts: 
     groups = team_groups(kernel, run)
     for phase in range(len(cut.passes) + 1):
         is_last = phase == len(cut.passes)
-        if is_last or cut.passes[phase] != 0:
+        if is_last or (cut.passes[phase] != 0 and phase != skipped):
             # Without a sweep, the last launch only has to combine the parts and write.
             spread = 1 if is_last and not kernel.block.sweeps else parts
             nest = tiles(kernel.axes, run, 1, (parts, phase, partials_at // SLOT_BYTES))
@@ -1123,13 +1153,24 @@ def row_options(kernel: Kernel, lanes: Lanes, largest_group: int, holds: bool, c
     return {"VEC": vec, "STEP": read_step, "TEAM": kernel.team, "HELD": held, "RAGGED": int(ragged)}
 
 
+# Each round may fade a work-item's total, and so add to its error.
+MOST_ONLINE_ROUNDS = 64
+
+
+def with_online(kernel: Kernel, options: Options, spared: int, parts: int) -> Options:
+    """A GPU's row that is read again for each pass can take a softmax's total in the first. That pass is then `spared`."""
+    rounds = ceildiv(longest_loop(kernel.block), parts * kernel.team * kernel.vec)
+    may = kernel.gpu and spared > 0 and options["HELD"] == 0 and 0 < rounds <= MOST_ONLINE_ROUNDS
+    return {**options, "ONLINE": kernel.knob("ONLINE", int(kernel.vec > 1))} if may else options
+
+
 def row_caches(kernel: Kernel, ahead: int, may_stream: bool) -> Options:
     length = longest_loop(kernel.block)
     elements = kernel.block.count * length if kernel.block.sweeps else 0
     return cache_options(kernel, ahead, elements, may_stream and length >= STREAMED_ROW)
 
 
-def row(block: Block, lanes: Lanes, holds: bool = False, costly_values: int = 0, is_busy: bool = False) -> bool:
+def row(block: Block, lanes: Lanes, holds: bool = False, costly_values: int = 0, is_busy: bool = False, spared: int = 0) -> bool:
     """A team for each row. If it `holds` values between passes, a CPU holds only the costly ones."""
     kernel = offer(block, "row", "row")
     length = longest_loop(block)
@@ -1142,11 +1183,11 @@ def row(block: Block, lanes: Lanes, holds: bool = False, costly_values: int = 0,
     # A kernel that goes over its row again fetches the next one meanwhile.
     # One that `is_busy` with a function fetches its output too, where streaming that would be a wait of its own.
     caches = row_caches(kernel, 0 if block.sweeps else FAR_AHEAD, not is_busy)
-    launch_teams(kernel, run, {**options, **caches})
+    launch_teams(kernel, run, with_online(kernel, {**options, **caches}, spared, 1))
     return True
 
 
-def split_row(block: Block, lanes: Lanes, cut: Split, partials_at: int) -> bool:
+def split_row(block: Block, lanes: Lanes, cut: Split, partials_at: int, spared: int = 0) -> bool:
     """Few long rows, each cut into parts."""
     kernel = offer(block, "split_row", "split")
     options = row_options(kernel, lanes, USUAL_ROW_GROUP, False, 0)
@@ -1154,7 +1195,8 @@ def split_row(block: Block, lanes: Lanes, cut: Split, partials_at: int) -> bool:
     if not kernel.is_taken():
         return False
     parts = min(cut.most_parts, max(longest_loop(block) // ROW_PART, LEAST_PARTS))
-    launch_parts(kernel, 1, {**options, **row_caches(kernel, FAR_AHEAD, True)}, cut, parts, partials_at)
+    options = with_online(kernel, {**options, **row_caches(kernel, FAR_AHEAD, True)}, spared, parts)
+    launch_parts(kernel, 1, options, cut, parts, partials_at, spared if "ONLINE" in options and options["ONLINE"] == 1 else -1)
     return True
 
 
@@ -1462,7 +1504,7 @@ def cut_into_tiles(target: Target, matrices: Matrices, most_rows: int, most_colu
     """A work-item has many register tiles, so that each element that it copies serves many sums."""
     rows = matrices.sizes[0]
     columns = matrices.sizes[1]
-    batches = matrices.sizes[2]
+    batches = matrices.sizes[2] * part_count(matrices)
     height = matrices.tile[0]
     width = matrices.tile[1]
     down = ceildiv(rows, most_rows)
@@ -1500,6 +1542,7 @@ def in_tiles(kernel: Kernel, matrices: Matrices, is_short: bool, panel: int, tri
         return False
     terms = 3 if math.prod(left.axes[3:6]) == matrices.depth else 4
     paired = pair(matrices, terms) if is_short else 0
+    cut_into_parts(matrices)
     choose_register_tile(kernel, matrices, filters)
     height = matrices.tile[0]
     width = matrices.tile[1]
@@ -1641,6 +1684,7 @@ def along_output(kernel: Kernel, matrices: Matrices, swap: int, panel: int) -> b
 def on_cpu(kernel: Kernel, matrices: Matrices, is_short: bool, is_unrolled: bool) -> None:
     """Takes the method that the sizes call for. If that cannot run, and is not pinned, tiles are left."""
     target = kernel.block.stage.target
+    cut_into_parts(matrices)
     panel = kernel.knob("PANEL", SMALL_PANEL if target.lanes <= 1 else LARGE_PANEL if has_few_runs(matrices, MOST_TERMS) else MEDIUM_PANEL)
     kernel.require(target.lanes > 1 or panel <= SMALL_PANEL, "the device's private memory is too small")
     left = math.prod(matrices.left.own)
@@ -1655,6 +1699,7 @@ def on_cpu(kernel: Kernel, matrices: Matrices, is_short: bool, is_unrolled: bool
         best = ALONG_SUM
     elif min(left, right) < LEAST_CPU_SIDE and slides and not is_unrolled:
         best = ALONG_OUTPUT
+    matrices.part_terms = 0
     method = kernel.knob("METHOD", best)
     runs = (along_sum(kernel, matrices, swap, panel) if method == ALONG_SUM else method == ALONG_OUTPUT
         and along_output(kernel, matrices, swap, panel))
@@ -1665,6 +1710,40 @@ def on_cpu(kernel: Kernel, matrices: Matrices, is_short: bool, is_unrolled: bool
             kernel.require(kernel.knob("PATCH", 0) == 0, "its windows do not overlap, or are too large for a patch")
             in_tiles(kernel, matrices, is_short, panel, False)
     matrices.options = {**matrices.options, "METHOD": method, "PANEL": panel}
+
+
+# A long sum with a small result is cut into parts. A part has at least so many terms, or fewer where results are very few.
+LEAST_CUT_TERMS = 1024
+LEAST_SMALL_CUT_TERMS = 256
+
+# The side of the tile that a GPU's group, or a CPU's work-item, should have at least.
+GPU_CUT_TILE = 128
+CPU_CUT_TILE = 64
+
+
+@dataclass(slots=True)
+class Cut:
+    """Room for the partial results of so many parts of each sum, or of none. That depends on shapes alone."""
+
+    parts: int
+    workspace_bytes: int
+
+
+def cut_sums(stage: Stage, length: int, points: int, bytes_each: int, sizes: Ints) -> Cut:
+    """For so many `points` with sums of a `length`, over tensors of these `sizes`."""
+    target = stage.target
+    # Each element of the larger factor meets all rows.
+    rows = max(points * length // max(span(sizes)[1], 1), 1)
+    side = GPU_CUT_TILE if target.gpu else CPU_CUT_TILE
+    tiles = max(ceildiv(rows, side) * ceildiv(points, rows * side), 1)
+    least = CPU_PART if not target.gpu else LEAST_SMALL_CUT_TERMS if points < LEAST_LONG_SUMS else LEAST_CUT_TERMS
+    parts = min(target.compute_units // tiles, length // least)
+    is_wide = min(rows, points // rows) >= (LEAST_GPU_SIDE if target.gpu else LEAST_CPU_SIDE)
+    cuts = stage.pinned("contraction", "CUTS", stage.pinned("digits_contraction", "CUTS", int(is_wide and parts > 1)))
+    if stage.pinned("units", "CUTS", cuts) == 0:
+        return Cut(0, 0)
+    parts = min(max(parts, ceildiv(length, MOST_CUT_TERMS), LEAST_PARTS if parts < 2 else 2), MOST_CUTS)
+    return Cut(parts, ceildiv(parts * points * bytes_each, 256) * 256)
 
 
 # A GPU's tiles, by their rows, their columns, the terms of a slab of f32, and the work-items of a group.
@@ -1691,13 +1770,13 @@ def term_bytes(matrices: Matrices, height: int, width: int) -> int:
     return 2 * (height + width + 8) * matrices.item * max(matrices.share, matrices.sums)
 
 
-def best_gpu_tile(target: Target, matrices: Matrices, sizes: Ints) -> int:
+def best_gpu_tile(target: Target, matrices: Matrices) -> int:
     """The one with which the busiest compute unit is done first."""
     best = len(TILE_ROWS) - 1
     least = -1
     is_roomy = matrices.item <= 4 and matrices.share == 1 and matrices.sums == 1 and target.largest_group >= 2 * LEAST_TILE_GROUP
     for n in range(len(TILE_ROWS)):
-        count = sizes[2] * ceildiv(sizes[0], TILE_ROWS[n]) * ceildiv(sizes[1], TILE_COLUMNS[n])
+        count = tile_count_of(matrices, TILE_ROWS[n], TILE_COLUMNS[n])
         time = ceildiv(count, TILES_TOGETHER[n] * target.compute_units) * TILE_TIMES[n]
         fits = is_roomy or TILE_ROWS[n] * TILE_COLUMNS[n] * ceildiv(matrices.sums, 2) <= SMALL_TILE_SUMS
         fits = fits and LEAST_SLAB * term_bytes(matrices, TILE_ROWS[n], TILE_COLUMNS[n]) <= target.local_bytes
@@ -1712,8 +1791,9 @@ def in_gpu_tiles(kernel: Kernel, matrices: Matrices) -> None:
     target = kernel.block.stage.target
     swap = kernel.knob("SWAP", swaps(matrices, LEAST_GPU_SIDE))
     kernel.require(arrange(matrices, swap, leading_read(matrices), True, False), "too many of its axes do not merge")
+    cut_into_parts(matrices)
     kernel.require(has_few_runs(matrices, MOST_TERMS), "its sums are very long")
-    best = best_gpu_tile(target, matrices, matrices.sizes)
+    best = best_gpu_tile(target, matrices)
     height = kernel.knob("ROWS", TILE_ROWS[best])
     width = kernel.knob("COLUMNS", TILE_COLUMNS[best])
     most_terms = min(power_of_two(target.local_bytes // term_bytes(matrices, height, width)), RUN if matrices.share == 1 else 16)
@@ -1725,7 +1805,7 @@ def in_gpu_tiles(kernel: Kernel, matrices: Matrices) -> None:
     kernel.require(slab <= most_terms, "its tiles do not fit in local memory")
     kernel.require(height * width * matrices.sums <= MOST_OWN_SUMS * kernel.group, "the pinned GROUP is too small for the tile")
     kernel.prefer(min(matrices.sizes[0], matrices.sizes[1]) >= LEAST_GPU_SIDE, "its matrices are too narrow")
-    kernel.prefer(math.prod(matrices.outer) >= LEAST_LONG_SUMS or matrices.depth <= SHORT_SUM, "its sums are few and long")
+    keeps_gpu_busy(kernel, matrices)
     matrices.tile = (height, width)
     matrices.options = {**matrices.options, "VEC": kernel.knob("VEC", 1), "ROWS": height, "COLUMNS": width, "SLAB": slab}
 
@@ -1850,6 +1930,9 @@ RIGHT = 2
 # A block takes no more launches.
 MOST_LAUNCHES = 4096
 
+# A CPU's work-item adds up the parts of so many sums.
+CPU_JOINED = 1024
+
 
 def backwards(affines: Ints, extent: Ints, d: int) -> Ints:
     """The same affines, with axis d counted from its end."""
@@ -1887,6 +1970,9 @@ class Sums:
     rank: int = 0
     count: int = 1
     share: int = 1
+    # Those of its `Cut`, and the byte of the workspace at which their room starts, if its kernels take one.
+    parts: int = 0
+    partials_at: int = -1
 
 
 def has_terms(kernel: Kernel, sums: Sums) -> bool:
@@ -1916,7 +2002,8 @@ def as_matrices(block: Block, sums: Sums) -> Matrices:
     apart = collapse(batch, block.affines, ())[2 * AXES + 1] if collapse(summed, block.affines, ())[3] > 1 else -1
     if apart >= 0:
         batch = (*batch[:apart], 1, *batch[apart + 1 :])
-    return Matrices(outer, summed, batch, output_affines, first, second, sums.item, sums.count, sums.share, apart, math.prod(summed))
+    return Matrices(outer, summed, batch, output_affines, first, second, sums.item, sums.count, sums.share, apart, math.prod(summed),
+        sums.parts)
 
 
 def launch_tiles(kernel: Kernel, sums: Sums, matrices: Matrices, turn: int, groups: int, options: Options) -> None:
@@ -1927,8 +2014,8 @@ def launch_tiles(kernel: Kernel, sums: Sums, matrices: Matrices, turn: int, grou
     right = matrices.right
     down = ceildiv(matrices.sizes[0], matrices.tile[0])
     across = ceildiv(matrices.sizes[1], matrices.tile[1])
-    words: Ints = (*matrices.sizes[:2], matrices.depth, matrices.line, *matrices.packed_at, *matrices.tile, *divisor(across),
-        *divisor(down))
+    words: Ints = (*matrices.sizes[:2], matrices.depth, matrices.line, *matrices.packed_at, matrices.part_terms, part_count(matrices))
+    words = (*words, max(sums.partials_at, 0) // SLOT_BYTES, *matrices.tile, *divisor(across), *divisor(down))
     words = (*words, *divisors(matrices.output_axes), int(reads_along_sum(left)), *divisors(left.axes))
     words = (*words, int(reads_along_sum(right)), *divisors(right.axes), int(matrices.turned), *padded(matrices.patch, 5 + 4 * AXES))
     block.count = max(math.prod(matrices.outer), math.prod(matrices.summed), matrices.depth)
@@ -1946,12 +2033,18 @@ def launch_products(kernel: Kernel, sums: Sums, matrices: Matrices) -> bool:
     kernel.require(launches <= MOST_LAUNCHES, "too many of its axes do not merge")
     if not kernel.is_taken():
         return False
-    sizes = matrices.sizes
+    parts = part_count(matrices)
+    points = math.prod(matrices.sizes)
+    options = {**matrices.options, "CUTS": 1} if sums.parts > 0 else matrices.options
+    if sums.partials_at >= 0:
+        kernel.workspace_end = max(kernel.workspace_end, sums.partials_at + sums.parts * sums.count * points * sums.item)
     for turn in range(launches):
         if matrices.packed_slabs > 0:
             launch_tiles(kernel, sums, matrices, turn, matrices.packed_slabs, matrices.packing)
-        count = ceildiv(sizes[0], matrices.tile[0]) * ceildiv(sizes[1], matrices.tile[1]) * sizes[2]
-        launch_tiles(kernel, sums, matrices, turn, count, matrices.options)
+        count = tile_count_of(matrices, matrices.tile[0], matrices.tile[1])
+        launch_tiles(kernel, sums, matrices, turn, count, {**options, "CUT": 1} if parts > 1 else options)
+        if parts > 1:
+            launch_tiles(kernel, sums, matrices, turn, ceildiv(points, kernel.group if kernel.gpu else CPU_JOINED), {**options, "CUT": 2})
     return True
 
 
@@ -2037,6 +2130,15 @@ class Shaped:
     more: int = 0
 
 
+def takes_dots(target: Target) -> bool:
+    return target.byte_dots and not target.matrix_units
+
+
+def has_units(target: Target, kind: int) -> bool:
+    """Dot products of bytes take their factors as matrix units do."""
+    return target.matrix_units or (kind == BYTE_UNITS and target.byte_dots)
+
+
 def packed_bytes(extent: Ints, rank: int, item: int, side: Shaped, other: Shaped) -> int:
     """Enough for any tile, and for `fill_chunks_first`."""
     rows = 1
@@ -2068,9 +2170,10 @@ def gains_by_packing(extent: Ints, rank: int, item: int, side: Shaped, other: Sh
         uses = uses * (extent[d] if side.steps[d] == 0 else 1)
     is_copied = side.read_bytes == item and dense == 1 and unaligned == 0
     pays = uses >= LEAST_PACKED_USES
+    room = packed_bytes(extent, rank, item, side, other)
     if math.prod(extent) // max(uses, 1) > 2 * side.elements:
-        pays = uses >= LEAST_GROWN_USES and packed_bytes(extent, rank, item, side, other) <= MOST_GROWN_BYTES
-    padding = packed_bytes(extent, rank, item, side, other) // (item * (side.more + 1)) // max(math.prod(extent) // max(uses, 1), 1)
+        pays = uses >= LEAST_GROWN_USES and room <= MOST_GROWN_BYTES
+    padding = room // (item * (side.more + 1)) // max(math.prod(extent) // max(uses, 1), 1)
     return pays and not is_copied and padding <= 16 and math.prod(extent) >= LEAST_PACKED_TERMS
 
 
@@ -2078,7 +2181,7 @@ def packing(stage: Stage, kind: int, extent: Ints, rank: int, left: Shaped, righ
     """The last `rank` axes are the sum's."""
     item = 1 if kind == BYTE_UNITS else 2
     sides = 0
-    if kind > 0 and stage.target.matrix_units:
+    if kind > 0 and stage.target.gpu and has_units(stage.target, kind):
         sides = int(gains_by_packing(extent, rank, item, left, right)) + 2 * int(gains_by_packing(extent, rank, item, right, left))
     sides = stage.pinned("units", "PACKS", sides)
     rooms = (packed_bytes(extent, rank, item, left, right) if sides % 2 == 1 else 0, packed_bytes(extent, rank, item, right, left)
@@ -2140,10 +2243,6 @@ def chunk_steps(side: Side, copy: int, is_ragged: bool, terms: int) -> int:
     return steps
 
 
-def tile_count_of(matrices: Matrices, height: int, width: int) -> int:
-    return matrices.sizes[2] * ceildiv(matrices.sizes[0], height) * ceildiv(matrices.sizes[1], width)
-
-
 def choose_unit_tile(kernel: Kernel, matrices: Matrices, copies_both: bool) -> None:
     """The largest whose sums fit the registers, unless that leaves compute units idle. Computing factors takes registers too."""
     sizes = matrices.sizes
@@ -2202,18 +2301,20 @@ def fit_units(kernel: Kernel, matrices: Matrices, kind: int, swap: int, left: Sh
         fits = is_within(rows.span, -128, 127) or is_within(rows.span, 0, 255)
         kernel.require(fits and (is_within(columns.span, -128, 127) or is_within(columns.span, 0, 255)),
             "a zero point takes its factors past 8 bits")
-    else:
-        kernel.require(matrices.depth <= MOST_UNIT_TERMS, "its sums are very long")
-    kernel.prefer(math.prod(matrices.outer) >= LEAST_LONG_SUMS or matrices.depth <= SHORT_SUM, "its sums are few and long")
     kernel.prefer(matrices.sizes[0] >= LEAST_UNIT_ROWS and matrices.sizes[1] >= LEAST_UNIT_COLUMNS, "its matrices are too narrow")
     matrices.line = fill_chunks_first(matrices, terms)
+    cut_into_parts(matrices)
+    kernel.require(kind >= BYTE_UNITS or matrices.part_terms <= MOST_UNIT_TERMS, "its sums are very long")
+    keeps_gpu_busy(kernel, matrices)
+    dots = kernel.knob("BYTE_DOTS", int(takes_dots(block.stage.target))) if kind >= BYTE_UNITS else 0
     copies = kernel.knob("COPIES", 1)
     row_copy = copies * copy_of(rows_side, rows, matrices.line, terms)
     column_copy = copies * copy_of(columns_side, columns, matrices.line, terms)
     row_room = rooms[swap] if row_copy == 0 else 0
     column_room = rooms[1 - swap] if column_copy == 0 else 0
     copies_both = row_copy + row_room > 0 and column_copy + column_room > 0
-    groups = kernel.knob("WARP_GROUPS", int(block.stage.target.warp_groups and matrices.sizes[0] > WARP_GROUP_ROWS // 2))
+    groups = kernel.knob("WARP_GROUPS", int(dots == 0 and block.stage.target.warp_groups and matrices.sizes[0] > WARP_GROUP_ROWS // 2))
+    kernel.require(dots + groups < 2, "warp groups take no dot products")
     if groups == 1:
         choose_warp_group_tile(kernel, matrices, copies_both)
     else:
@@ -2229,7 +2330,7 @@ def fit_units(kernel: Kernel, matrices: Matrices, kind: int, swap: int, left: Sh
     is_ragged = matrices.line % terms != 0
     options: Options = {**matrices.options, "VEC": UNIT_LANES, "UNITS": kind, "WARP_GROUPS": groups, "ROWS": height, "COLUMNS": width}
     options = {**options, "CHUNKS": staging[0], "STAGES": staging[1], "COPIES": copies, "PACKS": int(rooms[0] > 0) + 2 * int(rooms[1] > 0)}
-    options = {**options, "FLAT": int(rows_side.axes[3] == matrices.depth), "RAGGED": int(is_ragged)}
+    options = {**options, "FLAT": int(rows_side.axes[3] == matrices.depth), "RAGGED": int(is_ragged), "BYTE_DOTS": dots}
     row_steps = chunk_steps(rows_side, row_copy, is_ragged, terms)
     options = {**options, "ROW_STEPS": row_steps, "COLUMN_STEPS": chunk_steps(columns_side, column_copy, is_ragged, terms)}
 
@@ -2257,7 +2358,7 @@ def units(block: Block, sums: Sums, kind: int, left: Short, right: Short, rooms:
     kernel = Kernel(block, "units", "units", block.stage.target.gpu, ())
     kernel.require(kernel.gpu, "the device is no GPU")
     kernel.require(kind > 0, "its factors have more than 16 bits, or differ in their format")
-    kernel.prefer(block.stage.target.matrix_units, "the device has no matrix units")
+    kernel.prefer(has_units(block.stage.target, kind), "the device has no matrix units")
     if not (kernel.gpu and kind > 0 and has_terms(kernel, sums)):
         return kernel.is_taken()
     matrices = as_matrices(block, sums)

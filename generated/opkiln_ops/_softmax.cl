@@ -21,18 +21,21 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const ix skew = skew_of(&g->y_at, p);
     // Pass 1: top.
     RUNNING(T_wide_t) top_so_far = (RUNNING(T_wide_t))(LOWEST(T_wide_t));
+    T_wide_t total_top = LOWEST(T_wide_t);
+    T_wide_t total_own = (T_wide_t)0.0f;
     if (runs(team, 0)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
         const T_wide_v x_value = DEQUANTIZE(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach), g->x_scale,
             g->x_zero_point);
         if (GPU && HELD) x_value_held[slot] = x_value;
         TAKE_MAX(T_wide_t, top_so_far, x_value, live, due);
+        if (ONLINE) TAKE_WEIGHTS(T_wide_t, total_top, total_own, x_value, g->beta, live, due);
     });
     T_wide_t top;
     FINISH_MAX(T_wide_t, top, top_so_far);
     COMBINE_ROW_MAX(T_wide_t, team, 0, 0, top);
     // Pass 2: total.
     RUNNING(T_wide_t) total_so_far = (RUNNING(T_wide_t))0.0f, total_levels[3] = {(RUNNING(T_wide_t))0};
-    if (runs(team, 1)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
+    if (!ONLINE && runs(team, 1)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
         FETCH_NEXT_ROW(T_t, data.x, &g->x_at, p, n);
         FETCH_OWN_ROW(T_t, data.y, &g->y_at, p, n);
         T_wide_v x_value;
@@ -50,7 +53,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     ADD_LEVELS(RUNNING(T_wide_t), total_so_far, total_levels, most_count(g->N, VEC));
     T_wide_t total;
     FINISH_SUM(T_wide_t, total, total_so_far);
-    COMBINE_ROW_SUM(T_wide_t, team, 1, 1, total);
+    if (!ONLINE) COMBINE_ROW_SUM(T_wide_t, team, 1, 1, total);
+    if (ONLINE) {
+        COMBINE_WEIGHTS(T_wide_t, team, 0, 1, total_top, top, g->beta, total_own);
+        total = total_own;
+    }
     // A divisor near the end of the range is scaled, so that its reciprocal is normal.
     const T_wide_t magnitude = ABS(T_wide_t, total);
     const T_wide_t scale = (T_wide_t)0x1p100f < magnitude ? (T_wide_t)0x1p-64f : magnitude < (T_wide_t)0x1p-100f ? (T_wide_t)0x1p64f

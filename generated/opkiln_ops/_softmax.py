@@ -32,9 +32,10 @@ def plan(call: Call) -> None:
             values=(N, y.strides[len(A)], x.strides[len(A)]), lengths=(N,), assumes=((y_extent[len(A)] == N, "the window cuts axis n"),),
             item=BYTES[T], sweeps=True, leader=y_at)
         lanes = Lanes((Access(x_at, factors=(x.strides[len(A)],)),), (Access(y_at, factors=(y.strides[len(A)],)),), BYTES[T])
-        if not (short_rows(block, lanes) or split_row(block, lanes, softmax_split, offsets[0])
-                or row(block, lanes, holds=True, costly_values=1, is_busy=True) or split_column(block, lanes, softmax_split, offsets[0])
-                or column(block, lanes, values=2)):
+        beta_choice = 1 if convert(beta, T_wide) >= 1e-30 and convert(beta, T_wide) <= 1e+30 else 0
+        if not (short_rows(block, lanes) or split_row(block, lanes, softmax_split, offsets[0], spared=beta_choice)
+                or row(block, lanes, holds=True, costly_values=1, is_busy=True, spared=beta_choice)
+                or split_column(block, lanes, softmax_split, offsets[0]) or column(block, lanes, values=2)):
             block = replace(block, affines=(*affine(y.offset + y_start[len(A)] * y.strides[len(A)], y_steps, start),
                     *affine(x.offset + y_start[len(A)] * x.strides[len(A)], x_steps, start), *x_at),
                 values=(y_extent[len(A)], y.strides[len(A)], x.strides[len(A)], N))
@@ -51,7 +52,7 @@ class SoftmaxOp(Op):
     definition = define(plan, "softmax",
         "softmax<T: float | quantized>(x: T[*A, N @ axis, *B], axis: int = -1, beta: float in 1e-30.. = 1.0) -> (y: T[*A, N, *B])",
         ("y",), Parameter("x", "tensor", "T"), optional("axis", "int", "-1"), optional("beta", "scalar", "1.0", type="f64"),
-        types={"T": FLOAT + QUANTIZED}, digests={"_softmax.cl": "254a5c86", "specs/softmax.op": "6c2b0548",
+        types={"T": FLOAT + QUANTIZED}, digests={"_softmax.cl": "d593fe06", "specs/softmax.op": "6c2b0548",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, axis: int = -1, beta: float = 1.0, **options: Unpack[RunOptions]) -> Any: ...

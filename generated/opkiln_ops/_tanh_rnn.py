@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from ._planning import (BYTES, Call, FLOAT, Op, Parameter, RunOptions, WIDE, affine, arguments, define, ints, place, replace, require,
     reserve, row_major, temp)
 from ._schedules import (Access, BRAIN_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums, changed,
-    column, contraction, general, packing, row, split, split_column, split_row, transpose, unchanged, units, vectors)
+    column, contraction, cut_sums, general, packing, row, split, split_column, split_row, transpose, unchanged, units, vectors)
 
 
 def plan(call: Call) -> None:
@@ -21,15 +21,18 @@ def plan(call: Call) -> None:
     y, h = call.output("y", T, (L, B, H)), call.output("h", T, (B, H))
     if (target := call.target) is None:
         return
+    factor_sizes = (L * B * I_, H * I_)
     tanh_rnn_1_split = split(Stage(call, target, "tanh_rnn_1"), I_, L * B * H, passes=(True,), slots=1,
         bytes_read=H * BYTES[T] + L * B * I_ * BYTES[T] + H * I_ * BYTES[T], strided=abs(row_major((L, B, I_))[2]) > 1
-        or abs(row_major((H, I_))[1]) > 1, factor_sizes=(L * B * I_, H * I_))
+        or abs(row_major((H, I_))[1]) > 1, factor_sizes=factor_sizes)
+    tanh_rnn_1_cut = cut_sums(Stage(call, target, "tanh_rnn_1"), I_, L * B * H, BYTES[T_wide], factor_sizes)
     tanh_rnn_1_unit_kind = HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else 0
     tanh_rnn_1_packing = packing(Stage(call, target, "tanh_rnn_1"), tanh_rnn_1_unit_kind, (L, B, H, I_), 1,
         Shaped((*row_major((L, B, I_))[:2], 0, row_major((L, B, I_))[2]), L * B * I_, read_bytes=BYTES[T]),
         Shaped((0, 0, *row_major((H, I_))), H * I_, read_bytes=BYTES[T]))
     offsets = reserve(call, (max(L * B * H, 0) * BYTES[T_wide], max(2 * B * H, 0) * BYTES[T],
-            max(tanh_rnn_1_split.workspace_bytes, tanh_rnn_1_packing.workspace_bytes)), (0, 1, 0), (2, 3, 0))
+            max(tanh_rnn_1_split.workspace_bytes, tanh_rnn_1_cut.workspace_bytes + tanh_rnn_1_packing.workspace_bytes)), (0, 1, 0),
+        (2, 3, 0))
     rnn_fed, rnn_state_pair = temp(T_wide, (L, B, H), offsets[0]), temp(T, (2, B, H), offsets[1])
     if L * B * H > 0:  # Computes rnn_fed.
         product_start, product_x_at = ints(0, 0, 0, 0), (x.offset, *x.strides[:2], 0, x.strides[2])
@@ -38,9 +41,10 @@ def plan(call: Call) -> None:
             (*place(rnn_fed, product_start), *affine(bias.offset, (0, 0, bias.strides[0]), product_start), *product_x_at, *product_w_at),
             (unchanged(bias, "bias"), unchanged(x, "x"), unchanged(w, "w"), changed(rnn_fed)), options={"TYPE_T": T})
         sums = Sums(Factor(product_x_at, product_x_at, BYTES[T]), Factor(product_w_at, product_w_at, BYTES[T]),
-            (OUTPUT, OUTPUT, LEFT, RIGHT), BYTES[T_wide], rank=1)
+            (OUTPUT, OUTPUT, LEFT, RIGHT), BYTES[T_wide], rank=1, parts=tanh_rnn_1_cut.parts, partials_at=offsets[2])
         if not (units(block, sums, tanh_rnn_1_unit_kind, Short(reads=product_x_at, read_bytes=BYTES[T]),
-                    Short(reads=product_w_at, read_bytes=BYTES[T]), tanh_rnn_1_packing.rooms, offsets[2]) or contraction(block, sums)):
+                    Short(reads=product_w_at, read_bytes=BYTES[T]), tanh_rnn_1_packing.rooms, offsets[2] + tanh_rnn_1_cut.workspace_bytes)
+                or contraction(block, sums)):
             rnn_fed_at, bias_at = ints(rnn_fed.offset, *rnn_fed.strides), (bias.offset, 0, 0, bias.strides[0])
             x_at, w_at = (x.offset, *x.strides[:2], 0), (w.offset, 0, 0, w.strides[0])
             x_read, w_read = Access(x_at, factors=(x.strides[2],)), Access(w_at, factors=(w.strides[1],))
@@ -108,7 +112,7 @@ class TanhRnnOp(Op):
         "tanh_rnn<T: float>(x: T[L, B, I], w: T[H, I] in -1.0..1.0, r: T[H, H] in -1.0..1.0, bias: T[H], h0: T[B, H]) "
         "-> (y: T[L, B, H], h: T[B, H])", ("y", "h"), Parameter("x", "tensor", "T"), Parameter("w", "tensor", "T"),
         Parameter("r", "tensor", "T"), Parameter("bias", "tensor", "T"), Parameter("h0", "tensor", "T"), types={"T": FLOAT}, windows=False,
-        digests={"_tanh_rnn.cl": "520558a3", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976",
+        digests={"_tanh_rnn.cl": "fb1ff670", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, r: Any, bias: Any, h0: Any, **options: Unpack[RunOptions]) -> Any: ...

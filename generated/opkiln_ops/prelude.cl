@@ -173,6 +173,18 @@
 #ifndef WHOLE_ROWS
 #define WHOLE_ROWS 0
 #endif
+// Whether a softmax's total is taken in the pass that finds its maximum.
+#ifndef ONLINE
+#define ONLINE 0
+#endif
+// Whether a product's sums are cut into parts. 1: this launch leaves each part's in the workspace; 2: it adds those up.
+#ifndef CUT
+#define CUT 0
+#endif
+// Whether bytes go to each work-item's dot products of four, in place of matrix units.
+#ifndef BYTE_DOTS
+#define BYTE_DOTS 0
+#endif
 // How many vectors of columns the last two take at a time.
 #ifndef CHAINS
 #define CHAINS 1
@@ -2769,6 +2781,24 @@ INLINE uint pair_of(float low, float high) {
 #endif
 }
 
+// Adds the products of four bytes, which are signed or not as UNITS says.
+INLINE uint add_bytes(uint sum, uint a, uint b) {
+#if PTX && NVIDIA >= 61
+    if (UNITS == 3) asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    if (UNITS == 4) asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    if (UNITS == 5) asm("dp4a.s32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    if (UNITS == 6) asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+#elif defined(cl_khr_integer_dot_product) && defined(__opencl_c_integer_dot_product_input_4x8bit_packed)
+    if (UNITS == 6) return sum + dot_4x8packed_uu_uint(a, b);
+    return sum + as_uint(UNITS == 3 ? dot_4x8packed_ss_int(a, b) : UNITS == 4 ? dot_4x8packed_us_int(a, b) : dot_4x8packed_su_int(a, b));
+#else
+    const int4 rows = UNITS % 2 ? convert_int4(as_char4(a)) : convert_int4(as_uchar4(a));
+    const int4 products = rows * (UNITS < 5 ? convert_int4(as_char4(b)) : convert_int4(as_uchar4(b)));
+    return sum + as_uint(products.x + products.y + products.z + products.w);
+#endif
+}
+
 // Starts to copy 16 aligned bytes, or to write zeros.
 // They have arrived after a commit, a wait for all but some `later` commits, and a barrier.
 #define START_COPY(t, tiles, at, buffer, start, wanted) CAT(start_copy_, UNSIGNED_OF(t))(tiles, at, \
@@ -4577,6 +4607,38 @@ INLINE ix most_count(ix length, i32 width) { return GPU && HELD ? 0 : (length + 
     } \
 } while (0)
 
+// If ONLINE, a work-item's total of `exp(rate * (score - top))` is for its own maximum so far, and fades as that rises.
+#define FADE_TOTAL(t, total, before, top, rate) total = before == top ? total : total * EXP(t, (before - top) * rate)
+
+#define TAKE_WEIGHTS(t, top, total, given, rate, live, due) do { \
+    const LANES(t) scores_ = SELECT(LANES(t), live_lanes(live) & EVERY(due), given, (LANES(t))(LOWEST(t))); \
+    LANES(t) own_ = scores_; \
+    ACROSS_LANES_MAX(t, own_); \
+    const t best_ = MAX(t, top, FIRST_LANE(t, own_)); \
+    FADE_TOTAL(t, total, top, best_, rate); \
+    top = best_; \
+    own_ = EXP(LANES(t), (scores_ - (LANES(t))(best_ == LOWEST(t) ? (t)0 : best_)) * (LANES(t))rate); \
+    ACROSS_LANES_SUM(t, own_); \
+    total += FIRST_LANE(t, own_); \
+} while (0)
+
+// As `combine_row_sum`, in the first pass. The maximum has the `top_number`, and the work-item's own was `before`.
+#define COMBINE_WEIGHTS(t, team, top_number, number, before, top, rate, total) do { \
+    FADE_TOTAL(t, total, before, top, rate); \
+    if (SPLIT && team.phase > 0) { \
+        for (ix part_ = (ix)team.member; part_ < team.parts; part_ += TEAM) { \
+            t found_ = ((__global t *)team.workspace)[partials_of(team, number, part_, (int)sizeof(t)) + team.point]; \
+            FADE_TOTAL(t, found_, ((__global t *)team.workspace)[partials_of(team, top_number, part_, (int)sizeof(t)) + team.point], top, \
+                rate); \
+            total += found_; \
+        } \
+    } \
+    ACROSS_NEIGHBOURS_SUM(t, team, number, total); \
+    if (SPLIT && team.phase == 0 && leads(team)) \
+        ((__global t *)team.workspace)[partials_of(team, number, team.part, (int)sizeof(t)) + team.point] = total; \
+    total = top == LOWEST(t) ? top - top : total; \
+} while (0)
+
 // A failed read leaves its number, from 1, for the host to raise.
 INLINE void report(__global u32 *status, u32 token, i32 fault) { if (fault != 0) set_once(status, token + (u32)(fault - 1)); }
 
@@ -4673,7 +4735,9 @@ typedef struct {
     // For matrix units, the sum's first axis is padded. This is its true extent.
     ix line;
     // Where in the workspace the sides start that are packed for them, and how many tiles lie between those of one batch and the next.
-    ix packed_rows, packed_columns, rows_apart, columns_apart, tile_rows, tile_columns;
+    ix packed_rows, packed_columns, rows_apart, columns_apart;
+    // If CUT: how many terms each part has, how many parts there are, and where in the workspace their sums start.
+    ix part_terms, parts, partials_at, tile_rows, tile_columns;
     Divisor across, down;
     // The output's axes are 3 of columns, 3 of rows and 2 of the batch.
     Axes axes;
@@ -4682,6 +4746,25 @@ typedef struct {
     ix turned;
     Patch patch;
 } Product;
+
+// Neighbouring groups have the same part of the terms, for different tiles.
+INLINE ix tile_number(const Product *nest) { return CUT ? group_number() % (group_count() / nest->parts) : group_number(); }
+
+INLINE ix part_number(const Product *nest) { return CUT ? group_number() / (group_count() / nest->parts) : 0; }
+
+INLINE ix first_term(const Product *nest) { return part_number(nest) * nest->part_terms; }
+
+INLINE ix own_terms(const Product *nest) { return CUT ? MIN(ix, nest->part_terms, nest->depth - first_term(nest)) : nest->depth; }
+
+// Where the sums of the point p lie among those of one part; and how many points there are.
+INLINE ix point_place(const Axes *axes, Point p) {
+    return p.at[0] + axes->each[0].value * (p.at[1] + axes->each[1].value * (p.at[2] + axes->each[2].value * (p.at[3] + axes->each[3].value
+        * (p.at[4] + axes->each[4].value * (p.at[5] + axes->each[5].value * (p.at[6] + axes->each[6].value * p.at[7]))))));
+}
+
+INLINE ix result_count(const Product *nest) {
+    return nest->rows * nest->columns * nest->axes.each[6].value * nest->axes.each[7].value;
+}
 
 // The point that has these flat numbers on axes 0 to 2, axes 3 to 5, and the batch.
 INLINE Point unravel(const Axes *axes, ix first, ix second, ix batch) {
@@ -4859,13 +4942,12 @@ INLINE u32 word_of(__local u32 *tiles, i32 start, truth of_columns, truth turned
 
 // A sum's bits, with the products of the terms in two words.
 INLINE u32 add_products(u32 sum, u32 a, u32 b) {
-    u32 total = sum;
-    UNROLL for (i32 n = 0; n < CHUNK_TERMS / 4; n++) {
 #if UNITS >= BYTE_UNITS
-        const u32 row = (a >> (u32)(8 * n)) & 255u;
-        const u32 column = (b >> (u32)(8 * n)) & 255u;
-        total += ((UNITS - BYTE_UNITS) % 2 == 1 ? row : (row ^ 128u) - 128u) * (UNITS - BYTE_UNITS >= 2 ? column : (column ^ 128u) - 128u);
-#elif UNITS == BF16_UNITS
+    return add_bytes(sum, a, b);
+#else
+    u32 total = sum;
+    UNROLL for (i32 n = 0; n < 2; n++) {
+#if UNITS == BF16_UNITS
         total = AS(u32, multiply_add_f32(AS(f32, (a >> (u32)(16 * n)) << 16u), AS(f32, (b >> (u32)(16 * n)) << 16u), AS(f32, total)));
 #else
         total = AS(u32, multiply_add_f32(widen_f16(AS(f16, (u16)(a >> (u32)(16 * n)))), widen_f16(AS(f16, (u16)(b >> (u32)(16 * n)))),
@@ -4873,6 +4955,7 @@ INLINE u32 add_products(u32 sum, u32 a, u32 b) {
 #endif
     }
     return total;
+#endif
 }
 
 // ---- Recurrences ----

@@ -18,7 +18,7 @@ from opkiln_runtime.abi import WORKSPACE, Call, Launch, Layout, Target
 from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor, fits_32_bits, flag, geometry, is_steady, lead_with,
     place_affines, place_boxes, power_of_two, reach, span, steady_axis, step, sub, tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "7dc35a9e", "frames/general.cl": "ee4a7e4d", "frames/general_lanes_returns.cl": "0db10b3d",
+DIGESTS = {"prelude.cl": "a8aa14fb", "frames/general.cl": "ee4a7e4d", "frames/general_lanes_returns.cl": "0db10b3d",
     "frames/map_returns.cl": "44674d1e", "frames/short_rows.cl": "316f86bd", "frames/teams.cl": "09f8caad",
     "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_split.cl": "9b702773", "frames/teams_split.cl": "6fe427a3",
     "frames/transpose.cl": "32805ea0"}
@@ -766,7 +766,7 @@ def launch_teams(kernel: Kernel, run: int, options: Options) -> None:
     launch(kernel, team_groups(kernel, run), options, tiles(kernel.axes, run, 1, UNSPLIT))
 
 
-def launch_parts(kernel: Kernel, run: int, options: Options, cut: Split, parts: int, partials_at: int) -> None:
+def launch_parts(kernel: Kernel, run: int, options: Options, cut: Split, parts: int, partials_at: int, skipped: int = -1) -> None:
     """The partial results go from byte `partials_at` of the workspace."""
     kernel.block.parts = parts
     # A kernel counts them in their own type, of at least 4 bytes, from the start of the workspace.
@@ -774,7 +774,7 @@ def launch_parts(kernel: Kernel, run: int, options: Options, cut: Split, parts: 
     groups = team_groups(kernel, run)
     for phase in range(len(cut.passes) + 1):
         is_last = phase == len(cut.passes)
-        if is_last or cut.passes[phase] != 0:
+        if is_last or (cut.passes[phase] != 0 and phase != skipped):
             # Without a sweep, the last launch only has to combine the parts and write.
             spread = 1 if is_last and not kernel.block.sweeps else parts
             nest = tiles(kernel.axes, run, 1, (parts, phase, partials_at // SLOT_BYTES))
@@ -913,13 +913,24 @@ def row_options(kernel: Kernel, lanes: Lanes, largest_group: int, holds: bool, c
     return {"VEC": vec, "STEP": read_step, "TEAM": kernel.team, "HELD": held, "RAGGED": int(ragged)}
 
 
+# Each round may fade a work-item's total, and so add to its error.
+MOST_ONLINE_ROUNDS = 64
+
+
+def with_online(kernel: Kernel, options: Options, spared: int, parts: int) -> Options:
+    """A GPU's row that is read again for each pass can take a softmax's total in the first. That pass is then `spared`."""
+    rounds = ceildiv(longest_loop(kernel.block), parts * kernel.team * kernel.vec)
+    may = kernel.gpu and spared > 0 and options["HELD"] == 0 and 0 < rounds <= MOST_ONLINE_ROUNDS
+    return {**options, "ONLINE": kernel.knob("ONLINE", int(kernel.vec > 1))} if may else options
+
+
 def row_caches(kernel: Kernel, ahead: int, may_stream: bool) -> Options:
     length = longest_loop(kernel.block)
     elements = kernel.block.count * length if kernel.block.sweeps else 0
     return cache_options(kernel, ahead, elements, may_stream and length >= STREAMED_ROW)
 
 
-def row(block: Block, lanes: Lanes, holds: bool = False, costly_values: int = 0, is_busy: bool = False) -> bool:
+def row(block: Block, lanes: Lanes, holds: bool = False, costly_values: int = 0, is_busy: bool = False, spared: int = 0) -> bool:
     """A team for each row. If it `holds` values between passes, a CPU holds only the costly ones."""
     kernel = offer(block, "row", "row")
     length = longest_loop(block)
@@ -932,11 +943,11 @@ def row(block: Block, lanes: Lanes, holds: bool = False, costly_values: int = 0,
     # A kernel that goes over its row again fetches the next one meanwhile.
     # One that `is_busy` with a function fetches its output too, where streaming that would be a wait of its own.
     caches = row_caches(kernel, 0 if block.sweeps else FAR_AHEAD, not is_busy)
-    launch_teams(kernel, run, {**options, **caches})
+    launch_teams(kernel, run, with_online(kernel, {**options, **caches}, spared, 1))
     return True
 
 
-def split_row(block: Block, lanes: Lanes, cut: Split, partials_at: int) -> bool:
+def split_row(block: Block, lanes: Lanes, cut: Split, partials_at: int, spared: int = 0) -> bool:
     """Few long rows, each cut into parts."""
     kernel = offer(block, "split_row", "split")
     options = row_options(kernel, lanes, USUAL_ROW_GROUP, False, 0)
@@ -944,7 +955,8 @@ def split_row(block: Block, lanes: Lanes, cut: Split, partials_at: int) -> bool:
     if not kernel.is_taken():
         return False
     parts = min(cut.most_parts, max(longest_loop(block) // ROW_PART, LEAST_PARTS))
-    launch_parts(kernel, 1, {**options, **row_caches(kernel, FAR_AHEAD, True)}, cut, parts, partials_at)
+    options = with_online(kernel, {**options, **row_caches(kernel, FAR_AHEAD, True)}, spared, parts)
+    launch_parts(kernel, 1, options, cut, parts, partials_at, spared if "ONLINE" in options and options["ONLINE"] == 1 else -1)
     return True
 
 

@@ -173,6 +173,18 @@
 #ifndef WHOLE_ROWS
 #define WHOLE_ROWS 0
 #endif
+// Whether a softmax's total is taken in the pass that finds its maximum.
+#ifndef ONLINE
+#define ONLINE 0
+#endif
+// Whether a product's sums are cut into parts. 1: this launch leaves each part's in the workspace; 2: it adds those up.
+#ifndef CUT
+#define CUT 0
+#endif
+// Whether bytes go to each work-item's dot products of four, in place of matrix units.
+#ifndef BYTE_DOTS
+#define BYTE_DOTS 0
+#endif
 // How many vectors of columns the last two take at a time.
 #ifndef CHAINS
 #define CHAINS 1

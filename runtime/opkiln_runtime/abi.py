@@ -91,6 +91,8 @@ class Target(NamedTuple):
     matrix_units: bool = False
     # Whether they can also use Hopper's `wgmma`, and 226 KB of local memory.
     warp_groups: bool = False
+    # Whether one instruction adds the products of four bytes.
+    byte_dots: bool = False
 
 
 class Launch(NamedTuple):

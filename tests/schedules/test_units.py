@@ -215,3 +215,25 @@ def test_the_bound_covers_a_unit_that_cuts_every_term_off():
     terms[:, 0] = 1
     error = 1 - 4 / terms.sum()
     assert blocked_depth(np.array(4096)) * 2.0**-24 < error < unit_depth(np.array(4096)) * 2.0**-24
+
+
+@pytest.mark.parametrize("first", [np.int8, np.uint8])
+@pytest.mark.parametrize("second", [np.int8, np.uint8])
+def test_dot_products_of_four_bytes_take_either_sign(specs, first, second):
+    random = np.random.default_rng(0)
+    a, b = (random.integers(0, 256, (rows, 208)).astype(each) for rows, each in ((70, first), (150, second)))
+    knobs = {"BYTE_DOTS": 1, "ROWS": 64 if first is second else 16, "COLUMNS": 128}
+    assert_array_equal(
+        on_units(specs.bytes, a, b, knobs=knobs, options=["BYTE_DOTS=1"]), a.astype(int) @ b.astype(int).T
+    )
+
+
+@needs_clang
+def test_a_gpu_without_matrix_units_takes_dot_products_of_bytes(specs):
+    older, shapes = GPU._replace(matrix_units=False, byte_dots=True), [("i8", (2048, 2048))] * 2
+    (launch,) = launches(specs.bytes, *shapes, target=older)
+    ptx = assembled(specs.bytes, opkiln.device(), launch)
+    assert "dp4a.s32.s32" in ptx
+    assert "mma.sync" not in ptx
+    assert launches(specs.bytes, *shapes, target=older._replace(byte_dots=False))[0].schedule == "contraction"
+    assert launches(specs.product, *[("f16", (2048, 2048))] * 2, target=older)[0].schedule == "contraction"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import Reduce
 from opkiln.ir.operations import ELEMENTWISE
 from opkiln.ir.types import Scalar
@@ -122,6 +123,11 @@ def _rough_in_halves(x: Array) -> Array:
     return _exponential(x) + 4
 
 
+def _faded(node: Reduce) -> float:
+    """A softmax's total that is taken with its maximum is multiplied by an exponential up to 68 times."""
+    return 68 * (ELEMENTWISE["exp"].ulp + 0.5) * (getattr(bare(node.term), "operation", "") == "exp")
+
+
 def for_launches(precision: Precision, launches: Iterable[Launch]) -> Precision:
     """The rules for a call that takes these."""
     for launch in launches:
@@ -134,6 +140,8 @@ def for_launches(precision: Precision, launches: Iterable[Launch]) -> Precision:
             exponentials: dict[str, Limit] = {"exp": rough, "exp2": ELEMENTWISE["exp2"].ulp + 4 * in_halves}
             precision = replace(precision, sum_depth=_depth_in_pieces, ulp={**precision.ulp, **exponentials})
             precision = replace(precision, least_weight=2.0**-39) if in_halves else precision
+        if "-DONLINE=1" in launch.options:
+            precision = replace(precision, allowance=_faded)
         if any(each.startswith("-DROUNDED=") for each in launch.options):
             precision = replace(precision, recasts=True)
     return precision

@@ -69,7 +69,8 @@ def _described(stage: Stage, product: Product, prefix: str) -> Description:
         grains = build.pack(*product.grains(side)) if product.bounds(side) else build.EMPTY
         own = listed, block.affine(read.affine), item_size(read.type)
         sides.append(invoke("Factor", *own, more=more, grains=grains))
-    knobs, pinned = _KNOBS, stage.abilities.pinned
+    cut = stage.cut
+    knobs, pinned = _with(_KNOBS, CUTS=bool(cut)), stage.abilities.pinned
     if "ROWS" in pinned:
         knobs = {"gpu": {**_GPU_TILES, "GROUP": (functions.built_in().constant("PINNED_TILE_GROUP"),)}}
     if stage.abilities.counts_rounds:
@@ -82,6 +83,7 @@ def _described(stage: Stage, product: Product, prefix: str) -> Description:
         rank=build.rank(build.join(*(index.extent for index in product.summed))),
         count=integer(len(product.steps)),
         share=integer(share(product) * bool(product.steps)),
+        **({"parts": Member(INT, cut[0], "parts"), "partials_at": cut[1]} if cut else {}),
     )
     sums = label(f"{prefix}sums", sums, always=False)
     if not prefix and (type_ := _unit_type(stage)):
@@ -96,6 +98,25 @@ def _described(stage: Stage, product: Product, prefix: str) -> Description:
         in_digits=truth(prefix),
     )
     return block
+
+
+def _with(knobs: Knobs, **switches: bool) -> Knobs:
+    return {form: {**own, **{name: (0, 1) for name in switches if switches[name]}} for form, own in knobs.items()}
+
+
+def cut(stage: Stage) -> Expr | None:
+    """The planner's `Cut`, if the stage's sums may be long. The workspace is sized before any `repeat` runs."""
+    if stage.in_repeat or stage.region or not stage.products or "ROWS" in stage.abilities.pinned:
+        return None
+    product = stage.products[-1]
+    if all(is_static(index.extent) for index in product.summed):
+        return None
+    length, points = (
+        build.apply("size", build.join(*(n.extent for n in each))) for each in (product.summed, product.outer)
+    )
+    each = build.mul(integer(len(product.steps) or 1), item_size(product.type))
+    sizes = label("factor_sizes", factor_sizes(stage), always=False)
+    return label(f"{stage.prefix}_cut", invoke("cut_sums", stage_record(stage), length, points, each, sizes))
 
 
 def _unit_type(stage: Stage) -> Type | None:
@@ -133,8 +154,9 @@ def _offer_units(block: Description, routine: Routine, product: Product, type_: 
         affines = build.join(*(block.affine(each.access.affine) for each in reads))
         sides.append(invoke("Short", span=span, reads=affines, read_bytes=size))
     purpose = "A sum of products of 16-bit floats or of bytes, on matrix units."
+    knobs = _with(_UNIT_KNOBS, CUTS=bool(stage.cut), BYTE_DOTS=Scalar.I8 in type_.scalars)
     block.offer(
-        Kernel(block.stage.name("units"), "units", purpose, routine, _UNIT_KNOBS),
+        Kernel(block.stage.name("units"), "units", purpose, routine, knobs),
         "units",
         sums,
         label(f"{stage.prefix}_unit_kind", unit_kind(type_)),

@@ -241,7 +241,10 @@ class _Entry:
         tiles = (
             self._local(f"{side}_tile", self._types["Sum"], frame.value(f"{side.upper()}_LENGTH")) for side in SIDES
         )
-        return self._calling(frame, affines, *tiles)
+        workspace = (
+            Variable("workspace", Buffer(_SLOT)) if "CUTS" in self._kernel.knobs["gpu"] else Literal(Buffer(_SLOT), 0)
+        )
+        return self._calling(frame, affines, *tiles, workspace)
 
     def recurrence(self) -> Kernel:
         lowering = self._routine.lowering

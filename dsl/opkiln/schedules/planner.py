@@ -105,11 +105,12 @@ class _Planner:
             in_use = TRUE if self._depends_on_counter(*conditions) else build.any_of(conditions)
             size = build.mul(build.apply("max", build.apply("size", tensor.shape), ZERO), item_size(tensor.type))
             sizes.append(build.select(build.all_of([in_use, self._recurrences.in_memory(tensor)]), size, ZERO))
-        records = {n: (_split(stage), _packing(stage)) for n, stage in enumerate(self._stages)}
-        splits = {number: both for number, both in records.items() if any(both)}
-        for number, both in splits.items():
+        records = {n: (_split(stage), *_for_products(stage)) for n, stage in enumerate(self._stages)}
+        splits = {number: own for number, own in records.items() if any(own)}
+        for number, own in splits.items():
             when = TRUE if self._depends_on_counter(self._blocks[number].when) else self._blocks[number].when
-            needs: list[Expr] = [Member(INT, each, "workspace_bytes") for each in both if each]
+            split, cut, packing = map(_room, own)
+            needs = [each for each in (split, build.add(cut, packing)) if each is not ZERO]
             sizes.append(build.select(when, reduce(partial(build.apply, "max"), needs), ZERO))
         if not sizes:
             return []
@@ -118,9 +119,12 @@ class _Planner:
         offsets = label("offsets", intrinsic("pack_temps", build.pack(*sizes), first, last))
         places = iter(build.apply("element", offsets, integer(number)) for number in range(len(sizes) + 1))
         temps = [host_ir.Place(tensor, tensor.shape, next(places)) for tensor in self._lifetimes]
-        for number, (split, packing) in splits.items():
+        for number, own in splits.items():
             stage, place = self._stages[number], next(places)
-            stage.split, stage.packing = (split, place) if split else None, (packing, place) if packing else None
+            starts = place, place, build.add(place, _room(own[1]))
+            stage.split, stage.cut, stage.packing = (
+                (record, start) if record else None for record, start in zip(own, starts, strict=True)
+            )
         return [*temps, host_ir.Reserve(next(places))]
 
     def _depends_on_counter(self, *values: Expr) -> bool:
@@ -146,8 +150,12 @@ def _split(stage: Stage) -> Expr | None:
     return one_pass.split(stage, stage.region) if stage.region else teams.split(stage)
 
 
-def _packing(stage: Stage) -> Expr | None:
-    return None if isinstance(stage, Collective) else contractions.packing(stage)
+def _for_products(stage: Stage) -> tuple[Expr | None, Expr | None]:
+    return (None, None) if isinstance(stage, Collective) else (contractions.cut(stage), contractions.packing(stage))
+
+
+def _room(record: Expr | None) -> Expr:
+    return Member(INT, record, "workspace_bytes") if record else ZERO
 
 
 def _offers(stage: Stage) -> list[Description]:

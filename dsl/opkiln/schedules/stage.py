@@ -149,7 +149,8 @@ class Stage:
     kernels: list[Kernel] = field(default_factory=list)
     # The planner's `Split`, and where in the workspace a split kernel may leave its partial results.
     split: tuple[Expr, Expr] | None = None
-    # The same for its `Packing`. No call needs both, so they share their bytes.
+    # The same for its `Cut`, and after that its `Packing`. No call needs these and the first, so they share its bytes.
+    cut: tuple[Expr, Expr] | None = None
     packing: tuple[Expr, Expr] | None = None
 
     @cached_property

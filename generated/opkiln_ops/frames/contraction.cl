@@ -71,12 +71,14 @@ INLINE void load_own(Sum *to, i32 at, __local Sum *tile, i32 line, i32 place, i3
 }
 
 // Both factors go through local memory, a slab of terms at a time.
-INLINE void multiply_in_tiles(const Geometry *g, Buffers data, const Affines *affines, __local Sum *left_tile, __local Sum *right_tile) {
+INLINE void multiply_in_tiles(const Geometry *g, Buffers data, const Affines *affines, __local Sum *left_tile, __local Sum *right_tile,
+    __global u64 *workspace) {
 #if GPU && METHOD == 0
-    const ix column_tiles = divide(group_number(), g->nest.across);
+    const ix column_tiles = divide(tile_number(&g->nest), g->nest.across);
     const ix batch = divide(column_tiles, g->nest.down);
-    const ix left = left_over(group_number(), g->nest.across, column_tiles) * COLUMNS;
+    const ix left = left_over(tile_number(&g->nest), g->nest.across, column_tiles) * COLUMNS;
     const ix top = left_over(column_tiles, g->nest.down, batch) * ROWS;
+    const ix depth = own_terms(&g->nest);
     // Each 32 work-items are 4 by 8, and pairs of them load the same bunch, which local memory serves fastest.
     const i32 item = item_number();
     const i32 x = item / 32 % 2 * 8 + item / 2 % 8;
@@ -90,7 +92,7 @@ INLINE void multiply_in_tiles(const Geometry *g, Buffers data, const Affines *af
         note_left(affines, left_rows, LEFT_SIZE / SPREAD, n, false, p);
     }
     Sum left_next[LEFT_FACTORS * (LEFT_SIZE / SPREAD)] ALIGNED(128);
-    const Point left_start = side_point(&g->nest.left.axes, 0, MIN(ix, left_term, g->nest.depth - 1), 0, false);
+    const Point left_start = side_point(&g->nest.left.axes, 0, first_term(&g->nest) + MIN(ix, left_term, depth - 1), 0, false);
     UNROLL for (i32 n = 0; n < LEFT_SIZE / SPREAD; n++)
         one_left(g, data, affines, left_rows, LEFT_SIZE / SPREAD, n, left_start, left_next);
     const i32 right_term = g->nest.right.along_sum != 0 ? item % SLAB : item / SPREAD;
@@ -102,33 +104,35 @@ INLINE void multiply_in_tiles(const Geometry *g, Buffers data, const Affines *af
         note_right(affines, right_rows, RIGHT_SIZE / SPREAD, n, false, p);
     }
     Sum right_next[RIGHT_FACTORS * (RIGHT_SIZE / SPREAD)] ALIGNED(128);
-    const Point right_start = side_point(&g->nest.right.axes, 0, MIN(ix, right_term, g->nest.depth - 1), 0, false);
+    const Point right_start = side_point(&g->nest.right.axes, 0, first_term(&g->nest) + MIN(ix, right_term, depth - 1), 0, false);
     UNROLL for (i32 n = 0; n < RIGHT_SIZE / SPREAD; n++)
         one_right(g, data, affines, right_rows, RIGHT_SIZE / SPREAD, n, right_start, right_next);
     Sum tile[SUMS * OWN_SUMS] ALIGNED(128);
     Sum sums[2 * SUMS * OWN_SUMS];
     i32 turn = 0;
-    for (ix first = 0; first < g->nest.depth; first += STEPS_A_RUN) {
+    for (ix first = 0; first < depth; first += STEPS_A_RUN) {
         UNROLL for (i32 n = 0; n < SUMS * OWN_SUMS; n++) tile[n] = (Sum)0;
-        for (ix slab = first; slab < MIN(ix, first + STEPS_A_RUN, g->nest.depth); slab += SLAB) {
+        for (ix slab = first; slab < MIN(ix, first + STEPS_A_RUN, depth); slab += SLAB) {
             UNROLL for (i32 f = 0; f < LEFT_FACTORS; f++) {
                 UNROLL for (i32 n = 0; n < LEFT_SIZE / SPREAD; n++) {
-                    const Sum value = slab + left_term < g->nest.depth ? left_next[f * (LEFT_SIZE / SPREAD) + n] : (Sum)0;
+                    const Sum value = slab + left_term < depth ? left_next[f * (LEFT_SIZE / SPREAD) + n] : (Sum)0;
                     left_tile[f * LEFT_SLABS + (turn * SLAB + left_term) * LEFT_LINE + left_row + n * SPREAD] = value;
                 }
             }
             UNROLL for (i32 f = 0; f < RIGHT_FACTORS; f++) {
                 UNROLL for (i32 n = 0; n < RIGHT_SIZE / SPREAD; n++) {
-                    const Sum value = slab + right_term < g->nest.depth ? right_next[f * (RIGHT_SIZE / SPREAD) + n] : (Sum)0;
+                    const Sum value = slab + right_term < depth ? right_next[f * (RIGHT_SIZE / SPREAD) + n] : (Sum)0;
                     right_tile[f * RIGHT_SLABS + (turn * SLAB + right_term) * RIGHT_LINE + right_row + n * SPREAD] = value;
                 }
             }
             barrier(CLK_LOCAL_MEM_FENCE);
             // The next terms are on their way while these are multiplied.
-            const Point left_at = side_point(&g->nest.left.axes, 0, MIN(ix, slab + SLAB + left_term, g->nest.depth - 1), 0, false);
+            const Point left_at = side_point(&g->nest.left.axes, 0, first_term(&g->nest) + MIN(ix, slab + SLAB + left_term, depth - 1), 0,
+                false);
             UNROLL for (i32 n = 0; n < LEFT_SIZE / SPREAD; n++)
                 one_left(g, data, affines, left_rows, LEFT_SIZE / SPREAD, n, left_at, left_next);
-            const Point right_at = side_point(&g->nest.right.axes, 0, MIN(ix, slab + SLAB + right_term, g->nest.depth - 1), 0, false);
+            const Point right_at = side_point(&g->nest.right.axes, 0, first_term(&g->nest) + MIN(ix, slab + SLAB + right_term, depth - 1),
+                0, false);
             UNROLL for (i32 n = 0; n < RIGHT_SIZE / SPREAD; n++)
                 one_right(g, data, affines, right_rows, RIGHT_SIZE / SPREAD, n, right_at, right_next);
             UNROLL for (i32 term = 0; term < SLAB; term++) {
@@ -150,7 +154,7 @@ INLINE void multiply_in_tiles(const Geometry *g, Buffers data, const Affines *af
                         OWN_COLUMNS);
 #endif
                 }
-                if (PLAIN || slab + term < g->nest.depth) {
+                if (PLAIN || slab + term < depth) {
                     UNROLL for (i32 i = 0; i < OWN_ROWS; i++) {
                         UNROLL for (i32 j = 0; j < OWN_COLUMNS; j++)
                             step_one(g, data, tile, i * OWN_COLUMNS + j, OWN_SUMS, rows, i, OWN_ROWS, columns, j, OWN_COLUMNS);
@@ -159,7 +163,7 @@ INLINE void multiply_in_tiles(const Geometry *g, Buffers data, const Affines *af
             }
             turn ^= 1;
         }
-        const truth last = first + STEPS_A_RUN >= g->nest.depth;
+        const truth last = first + STEPS_A_RUN >= own_terms(&g->nest);
         const i32 my_runs = (i32)(first / STEPS_A_RUN);
         const i32 levels = last || (my_runs + 1) % BASE == 0 ? (last || (DIGITS > 2 && (my_runs + 1) % (BASE * BASE) == 0) ? DIGITS : 2)
             : 1;
@@ -198,7 +202,7 @@ INLINE void multiply_in_tiles(const Geometry *g, Buffers data, const Affines *af
                         : right_tile[s * RIGHT_SLABS + line * RIGHT_LINE + column]);
                 const ix row = top + nth(round, line, DOWN, OWN_ROWS);
                 if (row < g->nest.rows && left + column < g->nest.columns)
-                    finish(g, data, unravel(&g->nest.axes, left + column, row, batch), 1, totals, 0, 1);
+                    finish_part(g, data, workspace, unravel(&g->nest.axes, left + column, row, batch), 1, totals);
             }
         }
     }
@@ -279,9 +283,9 @@ INLINE void column_vector(const Geometry *g, Buffers data, ix *step, ix along, i
 // A team takes CHAINS columns, with vectors along the sum, whose first axis is a whole number of them.
 INLINE void multiply_in_teams(const Geometry *g, Buffers data, const Affines *affines, __local Sum *staged, __local Sum *scratch) {
 #if GPU && METHOD == 1
-    const ix column_tiles = divide(group_number(), g->nest.across);
+    const ix column_tiles = divide(tile_number(&g->nest), g->nest.across);
     const ix batch = divide(column_tiles, g->nest.down);
-    const ix left = left_over(group_number(), g->nest.across, column_tiles) * (GROUP / TEAM * CHAINS);
+    const ix left = left_over(tile_number(&g->nest), g->nest.across, column_tiles) * (GROUP / TEAM * CHAINS);
     const ix top = left_over(column_tiles, g->nest.down, batch) * ROWS;
     const i32 item = neighbour_number();
     const i32 member = item % TEAM;
@@ -365,9 +369,9 @@ INLINE void multiply_in_teams(const Geometry *g, Buffers data, const Affines *af
 // does not move along axes 1 and 2, which make the rows here.
 INLINE void multiply_side_by_side(const Geometry *g, Buffers data, const Affines *affines, __local Sum *staged, __local Sum *scratch) {
 #if GPU && METHOD == 2
-    const ix column_tiles = divide(group_number(), g->nest.across);
+    const ix column_tiles = divide(tile_number(&g->nest), g->nest.across);
     const ix batch = divide(column_tiles, g->nest.down);
-    const ix left = left_over(group_number(), g->nest.across, column_tiles) * COLUMNS;
+    const ix left = left_over(tile_number(&g->nest), g->nest.across, column_tiles) * COLUMNS;
     const ix top = left_over(column_tiles, g->nest.down, batch) * (GROUP * VEC / COLUMNS);
     const i32 item = item_number();
     const i32 count = (i32)g->nest.depth;
@@ -635,7 +639,7 @@ INLINE void step_tile(const Geometry *g, Buffers data, LANES(Sum) *tile, LANES(S
 
 // Writes the results for a work-item's tile. Its rows of sums lie `apart`, and the different sums `further`.
 INLINE void finish_tile(const Geometry *g, Buffers data, Sum *sums, i32 apart, i32 further, ix left, ix top, i32 width, i32 height,
-    ix batch) {
+    ix batch, __global u64 *workspace) {
     const truth turned = g->nest.turned != 0;
     const i32 length = turned ? height : width;
     for (i32 line = 0; line < (turned ? width : height); line++) {
@@ -655,7 +659,7 @@ INLINE void finish_tile(const Geometry *g, Buffers data, Sum *sums, i32 apart, i
                     }
                     totals[s] = total.all;
                 }
-                finish(g, data, moved(first, along, 0, 0), min_i32(VEC, stretch - along), totals, 0, 1);
+                finish_part(g, data, workspace, moved(first, along, 0, 0), min_i32(VEC, stretch - along), totals);
             }
             done += stretch;
         }
@@ -663,7 +667,8 @@ INLINE void finish_tile(const Geometry *g, Buffers data, Sum *sums, i32 apart, i
 }
 
 // A work-item has many register tiles, so that each element that it copies serves many sums.
-INLINE void multiply_in_panels(const Geometry *g, Buffers data, const Affines *affines, ix left, ix top, i32 width, i32 height, ix batch) {
+INLINE void multiply_in_panels(const Geometry *g, Buffers data, const Affines *affines, ix left, ix top, i32 width, i32 height, ix batch,
+    __global u64 *workspace) {
 #if !GPU && METHOD == 0
     // The panel has a line of terms for each row, and the strip a line of columns for each term. A register tile may
     // hang over their edges, where it works on zeros or on the last row again.
@@ -687,18 +692,19 @@ INLINE void multiply_in_panels(const Geometry *g, Buffers data, const Affines *a
             panel[f * PANEL_LENGTH + n] = (LANES(Sum))0;
     }
 #endif
-    for (ix first = 0; first < g->nest.depth; first += STEPS_A_RUN) {
-        const i32 depth = (i32)MIN(ix, STEPS_A_RUN, g->nest.depth - first);
+    for (ix first = 0; first < own_terms(&g->nest); first += STEPS_A_RUN) {
+        const i32 depth = (i32)MIN(ix, STEPS_A_RUN, own_terms(&g->nest) - first);
+        const ix start = first_term(&g->nest) + first;
         const i32 term_vectors = (depth + VEC - 1) / VEC;
-        list_columns(g, affines, lower_terms, true, first, depth, 0, false);
+        list_columns(g, affines, lower_terms, true, start, depth, 0, false);
 #if PAIRED
-        list_columns(g, affines, upper_terms, true, first, depth, 0, true);
+        list_columns(g, affines, upper_terms, true, start, depth, 0, true);
 #endif
 #if PATCH
-        for (i32 term = 0; term < depth; term++) row_terms[term] = in_window(g, first + term);
+        for (i32 term = 0; term < depth; term++) row_terms[term] = in_window(g, start + term);
 #else
         NO_UNROLL for (i32 my_half = 0; my_half < HALVES; my_half++) {
-            list_rows(g, affines, row_terms, true, first, depth, 0, my_half == 1);
+            list_rows(g, affines, row_terms, true, start, depth, 0, my_half == 1);
             if ((SWAP ? g->nest.right.along_sum : g->nest.left.along_sum) != 0)
                 copy_rows(g, data, panel, 0, STEPS_A_RUN / VEC, row_terms, 0, term_vectors, rows, 0, height, false, my_half == 1);
             else
@@ -725,7 +731,7 @@ INLINE void multiply_in_panels(const Geometry *g, Buffers data, const Affines *a
                 UNROLL_4 for (i64 term = 0L; term < (i64)depth; term += 1L)
                     step_tile(g, data, tile, panel, strip, rows, row_terms, row, term);
 #endif
-                const truth last = first + STEPS_A_RUN >= g->nest.depth;
+                const truth last = first + STEPS_A_RUN >= own_terms(&g->nest);
                 const i32 my_runs = (i32)(first / STEPS_A_RUN);
                 const i32 levels = last || (my_runs + 1) % BASE == 0 ? (last || (DIGITS > 2 && (my_runs + 1) % (BASE * BASE) == 0) ? DIGITS
                     : 2) : 1;
@@ -744,7 +750,7 @@ INLINE void multiply_in_panels(const Geometry *g, Buffers data, const Affines *a
             }
         }
     }
-    finish_tile(g, data, (Sum *)sums, ROW_LENGTH * VEC, PANEL * ROW_LENGTH * VEC, left, top, width, height, batch);
+    finish_tile(g, data, (Sum *)sums, ROW_LENGTH * VEC, PANEL * ROW_LENGTH * VEC, left, top, width, height, batch, workspace);
 #endif
 }
 
@@ -783,7 +789,8 @@ INLINE void row_vector(const Geometry *g, Buffers data, ix *step, ix along, ix *
 
 // Vectors run along the sum, whose first axis is a whole number of them. A work-item has up to ROWS rows, too few to be
 // worth a copy of the columns' side.
-INLINE void multiply_along_sum(const Geometry *g, Buffers data, const Affines *affines, ix left, ix top, i32 width, i32 height, ix batch) {
+INLINE void multiply_along_sum(const Geometry *g, Buffers data, const Affines *affines, ix left, ix top, i32 width, i32 height, ix batch,
+    __global u64 *workspace) {
 #if !GPU && METHOD == 1
     const i32 count = (i32)(g->nest.depth / VEC);
     ix row_step[ROW_AFFINES] ALIGNED(128);
@@ -834,7 +841,7 @@ INLINE void multiply_along_sum(const Geometry *g, Buffers data, const Affines *a
             sums[n / CHAINS * MOST_COLUMNS + n % CHAINS * stretch + column] = FIRST_LANE(Sum, total);
         }
     }
-    finish_tile(g, data, sums, MOST_COLUMNS, ROWS * MOST_COLUMNS, left, top, width, height, batch);
+    finish_tile(g, data, sums, MOST_COLUMNS, ROWS * MOST_COLUMNS, left, top, width, height, batch, workspace);
 #endif
 }
 
@@ -864,8 +871,8 @@ INLINE void copy_lines(const Geometry *g, Buffers data, const Affines *affines, 
 
 // Vectors run along axis 0 of the output, which has at least one, and through a patch of the columns' side. The rows' side
 // does not move along axes 1 and 2, which make the rows here. The last vector overlaps the one before.
-INLINE void multiply_along_output(const Geometry *g, Buffers data, const Affines *affines, ix left, ix top, i32 width, i32 height,
-    ix batch) {
+INLINE void multiply_along_output(const Geometry *g, Buffers data, const Affines *affines, ix left, ix top, i32 width, i32 height, ix batch,
+    __global u64 *workspace) {
 #if !GPU && METHOD == 2
     const i32 count = (i32)g->nest.depth;
     const ix last = g->nest.columns - VEC;
@@ -932,21 +939,24 @@ INLINE void multiply_along_output(const Geometry *g, Buffers data, const Affines
 #endif
 }
 
-INLINE void run(const Geometry *g, Buffers data, const Affines *affines, __local Sum *left_tile, __local Sum *right_tile) {
-#if GPU
-    multiply_in_tiles(g, data, affines, left_tile, right_tile);
+INLINE void run(const Geometry *g, Buffers data, const Affines *affines, __local Sum *left_tile, __local Sum *right_tile,
+    __global u64 *workspace) {
+#if CUT == 2
+    join_parts(g, data, workspace);
+#elif GPU
+    multiply_in_tiles(g, data, affines, left_tile, right_tile, workspace);
     multiply_in_teams(g, data, affines, left_tile, right_tile);
     multiply_side_by_side(g, data, affines, left_tile, right_tile);
 #else
-    const ix column_tiles = divide(group_number(), g->nest.across);
+    const ix column_tiles = divide(tile_number(&g->nest), g->nest.across);
     const ix batch = divide(column_tiles, g->nest.down);
-    const ix left = left_over(group_number(), g->nest.across, column_tiles) * g->nest.tile_columns;
+    const ix left = left_over(tile_number(&g->nest), g->nest.across, column_tiles) * g->nest.tile_columns;
     const ix top = left_over(column_tiles, g->nest.down, batch) * g->nest.tile_rows;
     const i32 width = (i32)MIN(ix, g->nest.tile_columns, g->nest.columns - left);
     const i32 height = (i32)MIN(ix, g->nest.tile_rows, g->nest.rows - top);
     // Only the one that METHOD names does anything.
-    multiply_in_panels(g, data, affines, left, top, width, height, batch);
-    multiply_along_sum(g, data, affines, left, top, width, height, batch);
-    multiply_along_output(g, data, affines, left, top, width, height, batch);
+    multiply_in_panels(g, data, affines, left, top, width, height, batch, workspace);
+    multiply_along_sum(g, data, affines, left, top, width, height, batch, workspace);
+    multiply_along_output(g, data, affines, left, top, width, height, batch, workspace);
 #endif
 }

@@ -35,7 +35,8 @@
 // In the end it holds 16 lines of sums from each warp. The padding spreads those over the banks.
 #define SUM_LINE (COLUMNS + 8)
 #define SUM_WORDS (16 * WARPS_DOWN * SUM_LINE)
-#define TILES_LENGTH (PACKING ? STAGE_WORDS : STAGES * STAGE_WORDS > SUMS * SUM_WORDS ? STAGES * STAGE_WORDS : SUMS * SUM_WORDS)
+#define TILES_LENGTH (CUT == 2 ? 1 : PACKING ? STAGE_WORDS : STAGES * STAGE_WORDS > SUMS * SUM_WORDS ? STAGES * STAGE_WORDS \
+    : SUMS * SUM_WORDS)
 #define ROW_SLAB (ROW_FACTORS * ROW_WORDS)
 #define COLUMN_SLAB (COLUMN_FACTORS * COLUMN_WORDS)
 // Two sums with the same rows are one product, if their columns lie one after the other.
@@ -362,7 +363,29 @@ INLINE void pack_slab(const Geometry *g, Buffers data, const Affines *affines, _
 INLINE void multiply(Sum *tile, __local u32 *tiles, i32 rows_at, i32 down, i32 my_across) {
     const i32 lane = item_number() % 32;
     const i32 columns_at = rows_at + ROW_FACTORS * ROW_WORDS;
-#if WGMMA
+#if BYTE_DOTS
+    // A work-item has the same sums as on the units. It takes a chunk of each of its rows and columns at a time.
+    NO_UNROLL for (i32 chunk = 0; chunk < CHUNKS; chunk++) {
+        u32 rows[ROW_FACTORS * ROW_BLOCKS * 8] ALIGNED(128);
+        UNROLL for (i32 n = 0; n < ROW_FACTORS * ROW_BLOCKS * 2; n++) {
+            const i32 line = (down * 2 + n % (ROW_BLOCKS * 2)) * 8 + lane / 4;
+            copy_4_u32(rows, n * 4, tiles, rows_at + n / (ROW_BLOCKS * 2) * ROW_WORDS + chunk_at(line, chunk, CHUNKS));
+        }
+        UNROLL for (i32 j = 0; j < BAND / 2; j++) {
+            const i32 s = j / (COLUMN_BLOCKS * 4);
+            const i32 line = (my_across * 2 + j / 2 % (COLUMN_BLOCKS * 2)) * 8 + lane % 4 * 2 + j % 2;
+            u32 column[4] ALIGNED(128);
+            copy_4_u32(column, 0, tiles, columns_at + (((SWAP ? LEFT_OF : RIGHT_OF) >> 4 * s) & 15) * COLUMN_WORDS + chunk_at(line, chunk,
+                CHUNKS));
+            UNROLL for (i32 i = 0; i < ROW_BLOCKS * 2; i++) {
+                const i32 at = i / 2 * BAND + j / 2 * 4 + i % 2 * 2 + j % 2;
+                UNROLL for (i32 w = 0; w < 4; w++)
+                    tile[at] = AS(Sum, add_bytes(AS(u32, tile[at]), rows[((((SWAP ? RIGHT_OF : LEFT_OF) >> 4 * s) & 15) * ROW_BLOCKS * 2
+                        + i) * 4 + w], column[w]));
+            }
+        }
+    }
+#elif WGMMA
     start_products();
     UNROLL for (i32 step = 0; step < CHUNKS / 2; step++) {
         const i32 row_line = line_at(false, ROW_COPY == ALONG_SIDE, ROWS, down & -4, step, 0);
@@ -411,7 +434,8 @@ INLINE void multiply(Sum *tile, __local u32 *tiles, i32 rows_at, i32 down, i32 m
 }
 
 // One band of 16 rows from each warp at a time goes through local memory, so that a work-item writes a vector of neighbours.
-INLINE void finish_bands(const Geometry *g, Buffers data, Sum *tile, __local u32 *tiles, ix top, ix left, ix batch) {
+INLINE void finish_bands(const Geometry *g, Buffers data, __global u64 *workspace, Sum *tile, __local u32 *tiles, ix top, ix left,
+    ix batch) {
     const i32 item = item_number();
     const i32 corner = (item / 32 / WARPS_ACROSS * 16 + item % 32 / 4) * SUM_LINE + item / 32 % WARPS_ACROSS * COLUMN_BLOCKS * 16 + item % 4
         * 2;
@@ -443,7 +467,7 @@ INLINE void finish_bands(const Geometry *g, Buffers data, Sum *tile, __local u32
                     UNROLL for (i32 n = 0; n < VEC; n++) total.lane[n] = found[n];
                     totals[s] = AS(LANES(Sum), total.all);
                 }
-                finish(g, data, p, live, totals, 0, 1);
+                finish_part(g, data, workspace, p, live, totals);
                 column += live;
             }
         }
@@ -452,46 +476,49 @@ INLINE void finish_bands(const Geometry *g, Buffers data, Sum *tile, __local u32
 
 // While the units multiply one slab, the next ones are on their way.
 INLINE void multiply_tile(const Geometry *g, Buffers data, const Affines *affines, __local u32 *tiles, __global u64 *workspace) {
-    const ix lines = divide(group_number(), g->nest.across);
+    const ix lines = divide(tile_number(&g->nest), g->nest.across);
     const ix batch = divide(lines, g->nest.down);
     const ix band = left_over(lines, g->nest.down, batch) / BAND_TILES * BAND_TILES;
     const ix height = MIN(ix, BAND_TILES, g->nest.down.value - band);
-    const ix number = group_number() - (batch * g->nest.down.value + band) * g->nest.across.value;
+    const ix number = tile_number(&g->nest) - (batch * g->nest.down.value + band) * g->nest.across.value;
     const ix left = number / height * COLUMNS;
     const ix top = (band + number % height) * ROWS;
     ix rows[(ROW_SHARE + 1) * ROW_AFFINES] ALIGNED(128);
     list_rows(g, affines, rows, top, batch);
     ix columns[(COLUMN_SHARE + 1) * COLUMN_AFFINES] ALIGNED(128);
     list_columns(g, affines, columns, left, batch);
+    const ix origin = first_term(&g->nest);
+    const ix stop = origin + own_terms(&g->nest);
     i32 stage = 0;
     while (stage < FETCHED) {
         u32 row_words[ROW_SHARE * ROW_FACTORS * 4] ALIGNED(128);
         u32 column_words[COLUMN_SHARE * COLUMN_FACTORS * 4] ALIGNED(128);
-        if (stage * SLAB_TERMS < g->nest.depth) {
+        if (origin + stage * SLAB_TERMS < stop) {
 #if ROW_COPY == PACKED
-            const ix row_slab = packed_rows(g, (batch * g->nest.rows_apart + top / ROWS) * slab_count(g) + stage * SLAB_TERMS / SLAB_TERMS);
+            const ix row_slab = packed_rows(g, (batch * g->nest.rows_apart + top / ROWS) * slab_count(g) + (origin + stage * SLAB_TERMS)
+                / SLAB_TERMS);
             UNROLL for (i32 n = 0; n < ROW_SLAB; n += 4 * GROUP) {
                 if (n + 4 * GROUP <= ROW_SLAB || n + 4 * item_number() < ROW_SLAB)
                     start_copy_u64(tiles, stage * STAGE_WORDS + 4 * item_number() + n, workspace, (Offset)(row_slab + 2 * item_number()) + n
                         / 2, true);
             }
 #else
-            fetch_rows(g, data, affines, rows, row_words, tiles, stage * STAGE_WORDS, stage * SLAB_TERMS);
+            fetch_rows(g, data, affines, rows, row_words, tiles, stage * STAGE_WORDS, origin + stage * SLAB_TERMS);
 #endif
 #if COLUMN_COPY == PACKED
-            const ix column_slab = packed_columns(g, (batch * g->nest.columns_apart + left / COLUMNS) * slab_count(g) + stage * SLAB_TERMS
-                / SLAB_TERMS);
+            const ix column_slab = packed_columns(g, (batch * g->nest.columns_apart + left / COLUMNS) * slab_count(g)
+                + (origin + stage * SLAB_TERMS) / SLAB_TERMS);
             UNROLL for (i32 n = 0; n < COLUMN_SLAB; n += 4 * GROUP) {
                 if (n + 4 * GROUP <= COLUMN_SLAB || n + 4 * item_number() < COLUMN_SLAB)
                     start_copy_u64(tiles, stage * STAGE_WORDS + ROW_SLAB + 4 * item_number() + n, workspace,
                         (Offset)(column_slab + 2 * item_number()) + n / 2, true);
             }
 #else
-            fetch_columns(g, data, affines, columns, column_words, tiles, stage * STAGE_WORDS + ROW_SLAB, stage * SLAB_TERMS);
+            fetch_columns(g, data, affines, columns, column_words, tiles, stage * STAGE_WORDS + ROW_SLAB, origin + stage * SLAB_TERMS);
 #endif
         }
         commit_copies();
-        if (stage * SLAB_TERMS < g->nest.depth) {
+        if (origin + stage * SLAB_TERMS < stop) {
             UNROLL for (i32 n = 0; n < (ROW_COPY == 0 ? ROW_SHARE : 0); n++) store_rows(g, tiles, stage * STAGE_WORDS, row_words, n);
             UNROLL for (i32 n = 0; n < (COLUMN_COPY == 0 ? COLUMN_SHARE : 0); n++)
                 store_columns(g, tiles, stage * STAGE_WORDS + ROW_SLAB, column_words, n);
@@ -505,15 +532,15 @@ INLINE void multiply_tile(const Geometry *g, Buffers data, const Affines *affine
     Sum earlier[ROW_BLOCKS * BAND];
     const i32 place = (i32)MIN(ix, g->nest.rows, 0);
     const ix length = UNITS >= BYTE_UNITS ? g->nest.depth : UNIT_RUN;
-    NO_UNROLL for (ix start = 0; start < g->nest.depth; start += length) {
+    NO_UNROLL for (ix start = origin; start < stop; start += length) {
         UNROLL for (i32 n = 0; n < ROW_BLOCKS * BAND; n++) tile[n] = (Sum)0;
         SETTLE(Sum, tile, ROW_BLOCKS * BAND);
-        NO_UNROLL for (ix first = start; first < MIN(ix, start + length, g->nest.depth); first += SLAB_TERMS) {
+        NO_UNROLL for (ix first = start; first < MIN(ix, start + length, stop); first += SLAB_TERMS) {
             await_copies(FETCHED - 1);
             barrier(CLK_LOCAL_MEM_FENCE);
             u32 row_words[ROW_SHARE * ROW_FACTORS * 4] ALIGNED(128);
             u32 column_words[COLUMN_SHARE * COLUMN_FACTORS * 4] ALIGNED(128);
-            if (first + FETCHED * SLAB_TERMS < g->nest.depth) {
+            if (first + FETCHED * SLAB_TERMS < stop) {
 #if ROW_COPY == PACKED
                 const ix row_slab = packed_rows(g, (batch * g->nest.rows_apart + top / ROWS) * slab_count(g)
                     + (first + FETCHED * SLAB_TERMS) / SLAB_TERMS);
@@ -539,7 +566,7 @@ INLINE void multiply_tile(const Geometry *g, Buffers data, const Affines *affine
             }
             commit_copies();
             multiply(tile, tiles, oldest * STAGE_WORDS, warp / WARPS_ACROSS * ROW_BLOCKS, warp % WARPS_ACROSS * COLUMN_BLOCKS);
-            if (first + FETCHED * SLAB_TERMS < g->nest.depth) {
+            if (first + FETCHED * SLAB_TERMS < stop) {
                 UNROLL for (i32 n = 0; n < (ROW_COPY == 0 ? ROW_SHARE : 0); n++) store_rows(g, tiles, stage * STAGE_WORDS, row_words, n);
                 UNROLL for (i32 n = 0; n < (COLUMN_COPY == 0 ? COLUMN_SHARE : 0); n++)
                     store_columns(g, tiles, stage * STAGE_WORDS + ROW_SLAB, column_words, n);
@@ -550,18 +577,20 @@ INLINE void multiply_tile(const Geometry *g, Buffers data, const Affines *affine
         }
         await_products(false);
         SETTLE(Sum, tile, ROW_BLOCKS * BAND);
-        if (start > 0) {
+        if (start > origin) {
             UNROLL for (i32 n = 0; n < ROW_BLOCKS * BAND; n++) tile[n] += earlier[place + n];
         }
-        if (start + length < g->nest.depth) {
+        if (start + length < stop) {
             UNROLL for (i32 n = 0; n < ROW_BLOCKS * BAND; n++) earlier[place + n] = tile[n];
         }
     }
-    finish_bands(g, data, tile, tiles, top, left, batch);
+    finish_bands(g, data, workspace, tile, tiles, top, left, batch);
 }
 
 INLINE void run(const Geometry *g, Buffers data, const Affines *affines, __local u32 *tiles, __global u64 *workspace) {
-#if PACKING
+#if CUT == 2
+    join_parts(g, data, workspace);
+#elif PACKING
     pack_slab(g, data, affines, tiles, workspace);
 #else
     multiply_tile(g, data, affines, tiles, workspace);

@@ -21,7 +21,7 @@ from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.editing import unproved
 
 # Within these, a factor of `score - top` is positive and finite in any precision.
-_FACTORS = 1e-30, 1e30
+FACTORS = 1e-30, 1e30
 
 
 @dataclass(frozen=True)
@@ -158,8 +158,8 @@ def _gap(weight: Expr) -> tuple[Expr, Expr] | None:
         inner, factor = node.children if divides or node.children[1].on_host else node.children[::-1]
         if not factor.on_host:
             return None
-        low, high = (Const(factor.type, each) for each in _FACTORS)
-        if not (isinstance(known := bare(factor), Const) and _FACTORS[0] <= float(known.value) <= _FACTORS[1]):
+        low, high = (Const(factor.type, each) for each in FACTORS)
+        if not (isinstance(known := bare(factor), Const) and FACTORS[0] <= float(known.value) <= FACTORS[1]):
             falls = all_of([falls, apply("le", low, factor), apply("le", factor, high)])
         node = bare(inner)
     return (node, falls) if is_maximum(bare(node.operands[1])) else None

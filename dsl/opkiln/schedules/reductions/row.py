@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from opkiln.ir.expressions import integer
+from opkiln.ir import build
+from opkiln.ir.expressions import TRUE, Const, Expr, integer
+from opkiln.passes.analysis.softmax import FACTORS
 from opkiln.schedules.abilities import Knobs
 from opkiln.schedules.description import Description, truth
+from opkiln.schedules.lowering.static import to_host
 from opkiln.schedules.reductions import teams
 from opkiln.schedules.routines.lanes import along_outer_axis, along_shared_loops
+from opkiln.schedules.routines.online import Online
 from opkiln.schedules.routines.strides import is_strided, leading_access
 from opkiln.schedules.stage import Kernel
 from opkiln.schedules.vectors import CPU_WIDTHS, GPU_WIDTHS, STREAM, Strides
@@ -32,19 +36,30 @@ def schedule(block: Description) -> None:
         purpose = "A work-item for each short row. A group writes its rows together."
         kernel = Kernel(stage.name("short_rows"), "short_rows", purpose, routine, _SHORT_KNOBS)
         block.offer(kernel, "short_rows", record)
+    online = None if stage.abilities.counts_rounds else routine.body.online
+    spared = {"spared": _spared(online)} if online else {}
     if stage.split:
         purpose = "Few long rows, each cut into parts."
-        kernel = Kernel(stage.name("split_row"), "split", purpose, routine, _knobs(False, 0))
-        block.offer(kernel, "split_row", record, *stage.split, false=["holds"])
+        kernel = Kernel(stage.name("split_row"), "split", purpose, routine, _knobs(False, 0, online))
+        block.offer(kernel, "split_row", record, *stage.split, false=["holds"], **spared)
     costly = routine.body.held_costly
     purpose = "A team for each row, with vectors along it."
-    kernel = Kernel(stage.name("row"), "row", purpose, routine, _knobs(holds, costly))
+    kernel = Kernel(stage.name("row"), "row", purpose, routine, _knobs(holds, costly, online))
     facts = {"holds": truth(holds), "costly_values": integer(costly), "is_busy": truth(routine.body.is_busy)}
-    block.offer(kernel, "row", record, false=["holds"] * (not holds), **facts)
+    block.offer(kernel, "row", record, false=["holds"] * (not holds), **facts, **spared)
 
 
-def _knobs(holds: bool, cpu_values: int) -> Knobs:
+def _spared(online: Online) -> Expr:
+    """The number of the pass, if the weights fall with the score; else 0."""
+    rate = to_host(online.rate)
+    low, high = (Const(rate.type, each) for each in FACTORS)
+    falls = build.all_of([build.apply("le", low, rate), build.apply("le", rate, high)])
+    return build.select(TRUE if rate is Const(rate.type, 1.0) else falls, integer(online.number), build.ZERO)
+
+
+def _knobs(holds: bool, cpu_values: int, online: Online | None) -> Knobs:
     held = teams.held_knobs(holds, cpu_values)
+    held["gpu"] |= {"ONLINE": (0, 1)} if online else {}
     return {
         "cpu": {"VEC": CPU_WIDTHS, "STEP": (0, 1), **held["cpu"], **STREAM},
         "gpu": {"VEC": GPU_WIDTHS, "STEP": (0, 1), "GROUP": teams.GROUP_SIZES, "TEAM": teams.SIZES, **held["gpu"]},

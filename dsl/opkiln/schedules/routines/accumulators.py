@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from opkiln.ir.expressions import Const, Reduce
+from opkiln.ir.types import Type
 from opkiln.schedules.routines.values import operation
 from opkiln.tile import build
 from opkiln.tile.nodes import Array, Assign, Block, Do, Expr, Let, Literal, Statement, Variable
@@ -118,3 +119,28 @@ class Running:
         if identity.isdecimal():
             return Literal(Value(self._type), int(identity))
         return build.extreme(identity.removesuffix("(T)"), self._type)
+
+
+class RunningWeights:
+    """The state of a softmax's total, which has the `name`, in the builds that take it along with the maximum."""
+
+    def __init__(self, library: Module, name: str, type_: Type, rate: Expr) -> None:
+        self._library, self._type, self._rate = library, of_spec(type_), rate
+        self._top, self._total = (
+            Variable(f"{name}_{each}", Value(self._type), mutable=True) for each in ("top", "own")
+        )
+        self.used = library.value("ONLINE")
+
+    def start(self) -> list[Statement]:
+        return [Let(self._top, build.extreme("lowest", self._type)), Let(self._total, Literal(self._total.type, 0))]
+
+    def take(self, score: Expr, turn: Round) -> Block:
+        call = self._library.call("take_weights", self._top, self._total, score, self._rate, turn.live, turn.due)
+        return build.branch(self.used, [Do(call)])
+
+    def share(self, team: Expr, numbers: tuple[int, int], top: Expr, result: Variable) -> Block:
+        """`numbers` are those of the maximum's partial results, and of the total's."""
+        operands = *map(build.integer, numbers), self._top, top, self._rate, self._total
+        return build.branch(
+            self.used, [Do(self._library.call("combine_weights", team, *operands)), Assign(result, self._total)]
+        )

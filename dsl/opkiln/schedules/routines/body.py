@@ -9,6 +9,7 @@ from opkiln.ir.expressions import Expr, walk
 from opkiln.schedules.lowering.nodes import Access, Lowered
 from opkiln.schedules.lowering.static import Statics, is_function, is_slow
 from opkiln.schedules.routines.lanes import Lanes
+from opkiln.schedules.routines.online import Online, online_total
 from opkiln.schedules.routines.placement import Placement
 
 
@@ -31,6 +32,10 @@ class Body:
     @property
     def passes(self) -> int:
         return len(self.placement.passes)
+
+    @cached_property
+    def online(self) -> Online | None:
+        return online_total(self.placement.passes) if self.lanes.along == "shared" else None
 
     @cached_property
     def _kept(self) -> list[Expr]:

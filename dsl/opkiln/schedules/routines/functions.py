@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress
+from itertools import accumulate, compress
 
 from opkiln.ir import expressions as ir
 from opkiln.ir import types as ir_types
@@ -29,7 +29,7 @@ from opkiln.schedules.lowering.nodes import (
 )
 from opkiln.schedules.lowering.static import Statics, conjuncts, is_slow
 from opkiln.schedules.routines import values
-from opkiln.schedules.routines.accumulators import Round, Running, partials
+from opkiln.schedules.routines.accumulators import Round, Running, RunningWeights, partials
 from opkiln.schedules.routines.body import Body, calls_function
 from opkiln.schedules.routines.hooks import Hook
 from opkiln.schedules.routines.lanes import Lanes
@@ -102,7 +102,10 @@ class RoutineBuilder:
         self._tested: dict[Scope, list[ir.Expr]] = {}
         # The rare test that leads to a scope, and that nothing within it need make again.
         self._rare: dict[Scope, Rarely] = {}
-        self._partials = 0
+        # The number of each shared reduction's first partial result.
+        shared = [node for each in self._placement.passes for node in each.reductions]
+        self._partials = dict(zip(shared, accumulate(map(partials, shared), initial=0), strict=False))
+        self._weights: RunningWeights | None = None
         self._skew: Expr = build.index(0)
         self.p = Variable("p", library.record("Point"))
         self.live = Variable("live", I32)
@@ -224,12 +227,23 @@ class RoutineBuilder:
         need, names = self._static(each.need), ", ".join(state.result.name for state in running)
         statements: list[Statement] = [Comment(f"Pass {number + 1}: {names}.")]
         statements += [line for state in running for line in state.start()]
+        online = self._body.online
+        if online and number == 0:
+            self._weights = RunningWeights(
+                library, self._naming(online.total), online.total.type, self._value(online.rate, root)
+            )
+            statements += self._weights.start()
+            body += self._weights.take(self._value(online.top.term, each.scope), self._rounds[each.scope])
+        spared = self._weights if online and number == online.number else None
+        need = build.unary("not", spared.used) if spared else need
         statements += build.branch(build.all_of(need, self._runs(number)), [replace(loop, body=tuple(body))])
         most = library.call("most_count", loop.call.operands[1], library.value("VEC") if in_row else build.integer(1))
         for node, state in zip(each.reductions, running, strict=True):
-            statements += [*state.finish(most), *state.share(self.team, self.live, number, self._partials, need)]
-            self._partials += partials(node)
+            statements += [*state.finish(most), *state.share(self.team, self.live, number, self._partials[node], need)]
             self.pair_bytes += state.pair_bytes
+        if online and spared:
+            numbers = self._partials[online.top], self._partials[online.total]
+            statements += spared.share(self.team, numbers, self._value(online.top, root), running[0].result)
         return statements
 
     def _static(self, node: ir.Expr) -> Expr:
@@ -550,7 +564,7 @@ def _with_fns(body: Body, records: Records) -> Body:
         return body
     new = replace(body, lowered=lowered)
     passes = [[(each.level, each.need, len(each.reductions)) for each in one.placement.passes] for one in (body, new)]
-    return new if passes[0] == passes[1] and not new.held and new.steady == body.steady else body
+    return new if passes[0] == passes[1] and not new.held and not body.online and new.steady == body.steady else body
 
 
 def _is_leaf(node: ir.Expr) -> bool:

@@ -24,7 +24,14 @@ _TYPES = {
     # A field's number; where the messages start; and whether there is a reason, which C never tells.
     "BufferName": "int ", "Faults": "int ", "Guards": "bool ", "str | None": "bool ",
 }  # fmt: skip
-_MEMBERS = {"gpu": "bool", "matrix_units": "bool", "warp_groups": "bool", "shape": "Ints", "strides": "Ints"}
+_MEMBERS = {
+    "gpu": "bool",
+    "matrix_units": "bool",
+    "warp_groups": "bool",
+    "byte_dots": "bool",
+    "shape": "Ints",
+    "strides": "Ints",
+}
 # A call from C is neither steered nor tuned.
 _METHODS = {
     "knob": ("{2}", "int"),

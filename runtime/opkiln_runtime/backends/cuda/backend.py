@@ -115,7 +115,7 @@ class CudaBackend(Backend):
         # microseconds, so this spells out what `Context.call` does.
         def launcher(stream: Any, addresses: list[int], _kept: object = (geometry, pointers)) -> None:
             with lock:
-                values[:count] = addresses
+                values[:count] = addresses  # type: ignore[assignment]
                 driver.cuCtxPushCurrent(handle)
                 try:
                     (status,) = driver.cuLaunchKernel(function, groups, 1, 1, size, 1, 1, 0, stream, arguments, 0)

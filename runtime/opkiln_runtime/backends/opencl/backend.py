@@ -60,6 +60,7 @@ def _traits(device: Any) -> Traits:
         lanes=max(device.native_vector_width_float, 1),
         # PoCL's CUDA device tells its compute capability too, but takes no inline PTX.
         matrix_units="cl_nv_pragma_unroll" in device.extensions and drivers.compute_capability(device) >= 80,
+        byte_dots="cl_khr_integer_dot_product" in device.extensions or drivers.compute_capability(device) >= 61,
     )
     return Traits(
         name=device.name.strip(),
