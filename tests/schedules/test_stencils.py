@@ -88,6 +88,20 @@ def test_rows_that_are_not_dense_go_to_another_kernel():
 def test_sums_of_bytes_are_taken_in_16_bits_with_literal_weights():
     text = specs.binomial.files("_binomial.cl")
     inside = text[text.index("void compute_inside") : text.index("void compute(")]
-    assert "(i16_v)36 * " in inside
-    assert inside.count("const u8_v x_read") == 6 * 5, "two rows share their taps"
+    assert " * (i16_v)6" in inside
+    assert inside.count("const u8_v x_read") == 6 * 2, "two rows share their taps, and five columns two sums"
     assert not any(word in inside for word in ("i32_v", "i64_v", "gather", "table"))
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+@pytest.mark.parametrize(("name", "dtype"), [("boxed", np.float32), ("opened", np.uint8)])
+def test_chained_stencils_are_one_launch_with_no_temp(name, dtype, gpu):
+    op = steer(getattr(specs, name), Steering(gpu, frozenset({f"{name}_taps_{'gpu' if gpu else 'cpu'}"})))
+    for shape in (2, 37, 88), (3, 21, 43), (1, 3, 2):
+        x = pixels(*shape).astype(dtype)
+        assert schedules(op, x) == ["taps"]
+        assert op.plan(x).workspace_bytes == 0
+        assert_as_reference(op, x)
+    x, window = pixels(2, 37, 88).astype(dtype), np.s_[1:, 1:30, 9:]
+    np.testing.assert_array_equal(op(x, window=window)[window], op.reference(x)[window])
+    assert_as_reference(getattr(specs, name), x.transpose(0, 2, 1))

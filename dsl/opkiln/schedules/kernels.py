@@ -176,7 +176,8 @@ class _Entry:
     def taps(self) -> Kernel:
         lowering = self._routine.lowering
         assert isinstance(lowering, StencilLowering)
-        return self._calling(self._frame("taps", two_rows=lowering.has_two_rows))
+        self._name = "taps" + f"_{lowering.rows}_rows" * (lowering.rows > 1)
+        return self._calling(self._library.frame(self._name, "taps", together=lowering.rows))
 
     def transpose(self) -> Kernel:
         frame = self._frame("transpose", interior=self._interior)

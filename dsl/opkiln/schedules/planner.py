@@ -32,6 +32,7 @@ from opkiln.schedules.routines.lanes import NO_LANES
 from opkiln.schedules.routines.names import spelled
 from opkiln.schedules.stage import Kernel, Stage
 from opkiln.schedules.stencils import schedule as taps
+from opkiln.schedules.stencils.chains import chain_stencils
 
 _LONGEST_STEM = 48
 
@@ -48,6 +49,7 @@ class Scheduled:
 def schedule(op: Op, reserved: frozenset[str], abilities: Abilities) -> Scheduled:
     """`op` has been through the passes. Kernels avoid the `reserved` identifiers."""
     op = collectives.for_forms(op, abilities)
+    op = op if abilities.widths else chain_stencils(op, reserved)
     op = settle_products(choose_accumulators(_with_static_dimensions_inlined(op)))
     # A driver that counts a work-item's rounds would stop a long recurrence.
     return _Planner(op if abilities.counts_rounds else gather_recurrences(op), reserved, abilities).run()

@@ -14,6 +14,7 @@ from opkiln.ir.polynomials import collected
 from opkiln.ir.program import Block
 from opkiln.ir.prover import Prover
 from opkiln.passes.analysis.access import can_raise, loads, roots
+from opkiln.passes.analysis.cost import work
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.editing import replacing, rewrite
 from opkiln.passes.ownership import uses
@@ -25,9 +26,11 @@ from opkiln.schedules.routines.lanes import Lanes, closed
 from opkiln.schedules.stage import Lowering
 from opkiln.schedules.stencils.borders import Interior, interior_of
 from opkiln.schedules.stencils.narrow_integers import Narrower
+from opkiln.schedules.stencils.sharing import with_shared_columns
 from opkiln.schedules.stencils.unrolling import unrolled, without_names
 
 _MOST_NODES = 1500
+_MOST_ROWS = 8
 
 
 class Spaced(Access):
@@ -44,8 +47,9 @@ class StencilLowering(Lowering):
     lanes: Lanes
     # Whether the lanes run through the last two indices, as through a row of pixels and their channels.
     is_joined: bool
-    # Whether the interior's routine writes two rows, which share most of their taps.
-    has_two_rows: bool
+    # How many rows the interior's routine writes, which share most of their taps; and its work for each point.
+    rows: int
+    work: float
 
 
 def lower_stencil(block: Block, shapes: Shapes, reserved: frozenset[str]) -> StencilLowering | None:
@@ -63,8 +67,8 @@ def lower_stencil(block: Block, shapes: Shapes, reserved: frozenset[str]) -> Ste
     # The stencil schedule serves loops well, unless their subscripts have borders.
     if can_raise(*nodes) or len(nodes) > _MOST_NODES or (has_loops and not interior.had_borders):
         return None
-    two_rows = _with_next_row(interior.block, is_joined)
-    lowering = _Lowering(two_rows or interior.block, is_joined)
+    tile, rows = _with_next_rows(interior.block, is_joined)
+    lowering = _Lowering(tile, is_joined)
     inside = lowering.inside()
     lanes = lowering.lanes(inside)
     is_dense = all(isinstance(each.place, Spaced) and each.place.step == 1 for each in inside.writes)
@@ -79,16 +83,29 @@ def lower_stencil(block: Block, shapes: Shapes, reserved: frozenset[str]) -> Ste
         guards=lowering.guards,
         interior_is_safe=True,
     )
-    return StencilLowering(whole, lay_out(whole, reserved), inside, anywhere, lanes, is_joined, bool(two_rows))
+    return StencilLowering(
+        whole, lay_out(whole, reserved), inside, anywhere, lanes, is_joined, rows, work(*roots(tile)) / rows
+    )
 
 
-def _with_next_row(block: Block, is_joined: bool) -> Block | None:
-    """The block for two rows at once, if that saves a quarter of their reads."""
-    if len(block.indices) < 2 + is_joined or (row := block.indices[-2 - is_joined]).vector:
-        return None
-    below = rewrite(block, replacing({row: build.add(row, ONE)}), block.indices)
-    both = replace(block, stores=(*block.stores, *below.stores))
-    return both if 2 * len(loads(both)) <= 3 * len(loads(block)) else None
+def _with_next_rows(block: Block, is_joined: bool) -> tuple[Block, int]:
+    """The block for some rows at once. Two must save a quarter of the reads, and each doubling a sixth of the work."""
+    block = block if is_joined else with_shared_columns(block)
+    rows = 1
+    while (
+        rows < _MOST_ROWS and len(block.indices) >= 2 + is_joined and not (row := block.indices[-2 - is_joined]).vector
+    ):
+        below = rewrite(block, replacing({row: build.add(row, integer(rows))}), block.indices)
+        both = replace(block, stores=(*block.stores, *below.stores))
+        gains = (
+            2 * len(loads(both)) <= 3 * len(loads(block))
+            if rows == 1
+            else 3 * work(*roots(both)) <= 5 * work(*roots(block))
+        )
+        if not gains or (rows > 1 and len(list(walk(*roots(both)))) > _MOST_NODES):
+            break
+        block, rows = both, 2 * rows
+    return block, rows
 
 
 def _has_plain_channels(interior: Interior) -> bool:

@@ -7,6 +7,7 @@ from functools import cache
 
 from opkiln.ir.expressions import Apply, Const, Convert, Expr, Widen
 from opkiln.ir.types import Scalar, Type, fixed
+from opkiln.schedules.stencils.sharing import Between
 
 # The least and the greatest value.
 _Range = tuple[int, int]
@@ -68,7 +69,7 @@ class Narrower:
                 return _join(*(each.limits for each in stored.type.scalars))
             case Convert(value=value):
                 return self._range(value)
-            case Apply(operation="select", operands=(_, a, b)):
+            case Apply(operation="select", operands=(_, a, b)) | Between(low=a, high=b):
                 return _join(self._range(a), self._range(b))
             case Apply(operation="neg" | "abs", operands=(a,)) if ends := self._range(a):
                 return (-ends[1], -ends[0]) if node.operation == "neg" else (0, max(map(abs, ends)))
@@ -82,6 +83,9 @@ class Narrower:
             return self._named(node, self.visit(node.value))
         if isinstance(node, Convert):
             return self._named(node, self._narrow(node.value))
+        if isinstance(node, Between):
+            low = self._narrow(node.low)
+            return Between(low.type, low, _cast(self._narrow(node.high), low.type), node.by, node.span)
         operation = node.operation.removesuffix("_sat") if isinstance(node, Apply) else "cast"
         operands = node.operands[operation == "select" :] if isinstance(node, Apply) else ()
         ends = _join(*map(self._range, (node, *operands)))

@@ -13,6 +13,7 @@ from opkiln.schedules.routines.placement import Placed, Scope
 from opkiln.schedules.routines.records import Records
 from opkiln.schedules.stencils.lowering import Spaced, StencilLowering
 from opkiln.schedules.stencils.narrow_integers import Narrow
+from opkiln.schedules.stencils.sharing import Between
 from opkiln.tile import build
 from opkiln.tile.nodes import Expr, Function, Statement, Variable
 from opkiln.tile.reading import Module
@@ -23,7 +24,7 @@ def stencil_hooks(library: Module, records: Records, lowering: StencilLowering, 
     written = ", ".join(dict.fromkeys(each.tensor.name for each in lowering.writes))
     inside = _InsideBuilder(library, records, lowering, fns)
     border = RoutineBuilder(library, records, Body(lowering.border, NO_LANES), fns)
-    what = "a vector of the interior" + " and the one below it" * lowering.has_two_rows
+    what = "a vector of the interior" + f" in each of {lowering.rows} rows" * (lowering.rows > 1)
     where = f"Writes {written} for {what}, so far `along` the run that starts at p."
     return {
         "compute_inside": inside.function("compute_inside", [inside.p, inside.along], where),
@@ -42,6 +43,9 @@ class _InsideBuilder(RoutineBuilder):
 
     def _evaluate(self, placed: Placed, scope: Scope) -> tuple[list[Statement], Expr]:
         node = placed.node
+        if isinstance(node, Between):
+            ends = (self._value(each, scope) for each in node.children)
+            return [], self._library.call("between", *ends, build.integer(node.by), build.integer(node.span))
         if not isinstance(node, Narrow):
             return super()._evaluate(placed, scope)
         operands = [self._value(each, scope) for each in node.operands]

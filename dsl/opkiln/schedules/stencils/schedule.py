@@ -10,7 +10,7 @@ from opkiln.host.intrinsics import item_size, offset, strides
 from opkiln.host.statements import Guard
 from opkiln.ir import build
 from opkiln.ir.build import apply
-from opkiln.ir.expressions import Expr
+from opkiln.ir.expressions import Expr, integer
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.schedules.abilities import Knobs
 from opkiln.schedules.description import Description, truth
@@ -18,6 +18,7 @@ from opkiln.schedules.lowering.static import to_host
 from opkiln.schedules.routines.body import Body
 from opkiln.schedules.stage import Kernel, Routine, Stage
 from opkiln.schedules.stencils.lowering import Spaced, StencilLowering, lower_stencil
+from opkiln.schedules.stencils.sharing import LEAST_LANES
 
 
 def schedule(stage: Stage) -> Description | None:
@@ -36,7 +37,7 @@ def schedule(stage: Stage) -> Description | None:
         description.guards.append(Guard(is_whole, f"the window cuts axis {channel.name}"))
     description.facts["item"] = item_size(lowering.writes[0].type)
     routine = Routine(stage.name("taps_at"), lowering, lowering.lanes, Body(lowering.inside, lowering.lanes), False)
-    knobs: Knobs = {"cpu": {"VEC": (4, 8, 16)}, **({} if lowering.is_joined else {"gpu": {"VEC": (2, 4, 8, 16)}})}
+    knobs: Knobs = {form: {"VEC": (LEAST_LANES, 8, 16)} for form in ("cpu", "gpu")[: 2 - lowering.is_joined]}
     purpose = "Dense vectors in the interior, and one point at a time at the border."
     kernel = Kernel(stage.name("taps"), "taps", purpose, routine, knobs)
     halves = any(isinstance(each, Spaced) and each.step == 2 for each in lowering.reads)
@@ -47,7 +48,7 @@ def schedule(stage: Stage) -> Description | None:
         false=false,
         joined=truth(lowering.is_joined),
         halves=truth(halves),
-        two_rows=truth(lowering.has_two_rows),
+        together=integer(lowering.rows),
         grains=build.EMPTY if lowering.is_joined else _grains(description, lowering),
     )
     return description
