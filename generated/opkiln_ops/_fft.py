@@ -77,7 +77,7 @@ def plan(call: Call) -> None:
             BYTES[T_wide])
         recurrence(block, lanes, Bits, rereads=True)
     if not fft_repeat_1_fused:
-        for t in range(Bits):
+        for t in call.turns(Bits):
             if Rows == 4 and M > 0:  # Computes cosines, sines.
                 extent, cosines_at, n_at = ints(M), ints(cosines.offset + (3 - t % 2) * cosines.strides[0], cosines.strides[1]), ints(0, 1)
                 side, M_min = 2 + t % 2, min(max(shr(M, t + 1), 0), M - 1)
@@ -158,7 +158,7 @@ def plan(call: Call) -> None:
                 block = replace(block, affines=(*p_pair_at, *affine(0, (*zeros(len(A)), 1, *zeros(len(B))), start), *re_at, *q_pair_at,
                         *im_at), values=(N,))
                 general(block, anew=True)
-        for turn in range(Turns):
+        for turn in call.turns(Turns):
             t_ = mod(turn - convert(convolves, "int"), Rounds + 1)
             joined = (2 if t_ < Passes[0] else 3 if t_ < Passes[0] + Passes[1] else 5 if t_ < Passes[0] + Passes[1] + Passes[2]
                 else 7 if t_ < Passes[0] + Passes[1] + Passes[2] + Passes[3] else 4) if t_ < Rounds else 1

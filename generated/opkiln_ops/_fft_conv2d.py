@@ -147,7 +147,7 @@ def plan(call: Call) -> None:
                 shares=True, steady=(*c_at, *i_at, *j_at))
             lanes = Lanes((Access(x_at),), (Access(rows_re_pair_at), Access(rows_im_pair_at)), 4)
             vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, lanes, "map_masked", coarsens=True) or general(block)
-        for t in range(Across[0] + Across[1] + Across[2] + Across[3] + Across[4]):
+        for t in call.turns(Across[0] + Across[1] + Across[2] + Across[3] + Across[4]):
             if H * FW * N * C > 0:  # Computes rows_re_pair, rows_im_pair.
                 FW_extent = ints(H, FW, N, C)
                 rows_re_pair_at = ints(rows_re_pair.offset + (1 - t % 2) * rows_re_pair.strides[0], *rows_re_pair.strides[1:])
@@ -244,7 +244,7 @@ def plan(call: Call) -> None:
                 block = replace(block, affines=(*x_re_pair_at, 0, 1, 0, 0, 0, 0, 0, 1, 0, 0, *rows_re_pair_at, *x_im_pair_at,
                         *rows_im_pair_at), values=(H, FW, Across_remainder >= 0 and Across_remainder < 2))
                 general(block, anew=True)
-        for second_t in range(Down[0] + Down[1] + Down[2] + Down[3] + Down[4]):
+        for second_t in call.turns(Down[0] + Down[1] + Down[2] + Down[3] + Down[4]):
             if FH * Half * N * C > 0:  # Computes x_re_pair, x_im_pair.
                 FH_extent = ints(FH, Half, N, C)
                 x_re_pair_at = ints(x_re_pair.offset + (1 - second_t % 2) * x_re_pair.strides[0], *x_re_pair.strides[1:])
@@ -321,7 +321,7 @@ def plan(call: Call) -> None:
             + reach(FH_extent, (0, 0, 1, 0, 0, 0, 0)), boxes=interior, item=4, shares=True, steady=(*part_at, *source_at, *band_at, *j_at))
         lanes = Lanes((Access(x_re_pair_at), Access(x_im_pair_at)), (Access(spectra_at),), 4)
         vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, lanes, "map_masked", coarsens=True) or general(block)
-    for band in range(Bands):
+    for band in call.turns(Bands):
         if 2 * KH * Band * C * O_ > 0:  # Computes filter_rows.
             product_across_at = (across.offset + band * across.strides[0], across.strides[1], 0, across.strides[2], 0, 0, across.strides[3])
             product_w_at = (w.offset, 0, w.strides[2], 0, w.strides[1], w.strides[0], w.strides[3])
@@ -440,7 +440,7 @@ def plan(call: Call) -> None:
             outer_lanes = Lanes((), (Access(y_re_pair_at), Access(y_im_pair_at)), 4)
             (vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, outer_lanes, "map_masked", coarsens=True)
                 or general(block))
-        for third_t in range(Down[0] + Down[1] + Down[2] + Down[3] + Down[4]):
+        for third_t in call.turns(Down[0] + Down[1] + Down[2] + Down[3] + Down[4]):
             if FH * Half * N * O_ > 0:  # Computes y_re_pair, y_im_pair.
                 FH_extent = ints(FH, Half, N, O_)
                 y_re_pair_at = ints(y_re_pair.offset + (1 - third_t % 2) * y_re_pair.strides[0], *y_re_pair.strides[1:])
@@ -534,7 +534,7 @@ def plan(call: Call) -> None:
             outer_lanes = Lanes((), (Access(whole_re_pair_at), Access(whole_im_pair_at)), 4)
             (vectors(block, lanes, "map", shares=True, coarsens=True) or vectors(block, outer_lanes, "map_masked", coarsens=True)
                 or general(block))
-        for fourth_t in range(Across[0] + Across[1] + Across[2] + Across[3] + Across[4]):
+        for fourth_t in call.turns(Across[0] + Across[1] + Across[2] + Across[3] + Across[4]):
             if OH * FW * N * O_ > 0:  # Computes whole_re_pair, whole_im_pair.
                 FW_extent = ints(OH, FW, N, O_)
                 whole_re_pair_at = ints(whole_re_pair.offset + (1 - fourth_t % 2) * whole_re_pair.strides[0], *whole_re_pair.strides[1:])

@@ -205,7 +205,7 @@ def plan(call: Call) -> None:
         lanes = Lanes((), (Access(nms_kept_at), Access(nms_kept_corners_at), Access(second_nms_kept_corners_at),
                 Access(third_nms_kept_corners_at), Access(fourth_nms_kept_corners_at)), max(4, BYTES[T_wide]))
         vectors(block, lanes, "map") or general(block)
-    for nms_t in range(nms_Words):
+    for nms_t in call.turns(nms_Words):
         # Computes nms_open.
         extent = ints(64)
         extent_limit = limit(whole_box(extent), (K - 1 - nms_t * 64, -1))

@@ -32,9 +32,9 @@ def plan(call: Call) -> None:
     if N * groups > 0:  # Computes gains, centres, factors.
         extent = (N, groups)
         interior = limit(whole_box(extent), (C - 1, 0, -M))
-        for axis in range(len(S)):
+        for axis in call.turns(len(S)):
             interior = limit(interior, (dot(mul(zeros(len(S)), S), embed((1,), axis, len(S))), 0, 0))
-        for axis in range(len(S)):
+        for axis in call.turns(len(S)):
             interior = limit(interior, (at(S, axis) - 1 + dot(mul(zeros(len(S)), S), neg(embed((1,), axis, len(S)))), 0, 0))
         interior, box = limit(interior, (0, 0, M)), limit(whole_box(extent), (C - 1, 0, -M))
         second_box, gains_at = limit(whole_box(extent), (0, 0, M)), ints(gains.offset, *gains.strides)
@@ -65,9 +65,9 @@ def plan(call: Call) -> None:
 
     if prod(y_extent) > 0:  # Computes y.
         interior = whole_box(y_extent)
-        for axis in range(len(S)):
+        for axis in call.turns(len(S)):
             interior = limit(interior, affine(dot(mul(zeros(len(S)), S), embed((1,), axis, len(S))), (0, 0, *zeros(len(S))), y_start))
-        for axis in range(len(S)):
+        for axis in call.turns(len(S)):
             interior = limit(interior, affine(at(S, axis) - 1 + dot(mul(zeros(len(S)), S), neg(embed((1,), axis, len(S)))),
                     (0, 0, *zeros(len(S))), y_start))
         y_at, x_at, c_at = place(y, y_start), place(x, y_start), affine(0, (0, 1, *zeros(len(S))), y_start)

@@ -98,7 +98,7 @@ def plan(call: Call) -> None:
             options={"TYPE_T": T, "OPT_has_c0": c0 is not ABSENT}, item=BYTES[T_wide])
         lanes = Lanes((Access(c0_at, unused=c0 is ABSENT),), (Access(cell_at),), BYTES[T_wide])
         transpose(block, lanes) or vectors(block, lanes, "map", coarsens=True) or general(block)
-    for step_ in range(L):
+    for step_ in call.turns(L):
         if B * G > 0:  # Computes summed.
             product_start = ints(0, 0, 0)
             t = L - 1 - step_ if reverse else step_

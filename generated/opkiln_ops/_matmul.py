@@ -75,23 +75,23 @@ def plan(call: Call) -> None:
     if prod(y_extent) > 0:  # Computes y.
         product_extent = (*y_extent, K)
         product_safe = whole_box(product_extent)
-        for axis in range(Batch_max):
+        for axis in call.turns(Batch_max):
             A_min: Ints = each(lambda a, b: min(a, b), sub(A_slice, (1,) * len(A_slice)), (1,) * len(A_slice))
             axis_embed = embed(mul(embed((1,), axis, Batch_max), A_min), len(Batch) - len(A_slice), len(Batch))
             product_start = ints(*y_start, 0)
             product_safe = limit(product_safe, affine(0, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns)), 0), product_start))
-        for axis in range(Batch_max):
+        for axis in call.turns(Batch_max):
             K_A_slice: Ints = (*A, K)[:Batch_max]
             A_min = each(lambda a, b: min(a, b), sub(A_slice, (1,) * len(A_slice)), (1,) * len(A_slice))
             axis_embed = embed(mul(neg(embed((1,), axis, Batch_max)), A_min), len(Batch) - len(A_slice), len(Batch))
             product_start = ints(*y_start, 0)
             product_safe = limit(product_safe, affine(at(K_A_slice, axis) - 1, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns)), 0),
                     product_start))
-        for axis in range(len(Rows)):
+        for axis in call.turns(len(Rows)):
             product_start = ints(*y_start, 0)
             product_safe = limit(product_safe, affine(0, (*zeros(len(Batch)), *embed((1,), axis, len(Rows)), *zeros(len(Columns)), 0),
                     product_start))
-        for axis in range(len(Rows)):
+        for axis in call.turns(len(Rows)):
             K_A_slice, product_start = (*A, K)[Batch_max:Batch_max + len(Rows)], ints(*y_start, 0)
             product_safe = limit(product_safe,
                 affine(at(K_A_slice, axis) - 1, (*zeros(len(Batch)), *neg(embed((1,), axis, len(Rows))), *zeros(len(Columns)), 0),
@@ -99,20 +99,20 @@ def plan(call: Call) -> None:
         A_element, Batch_joined = at((*A, K), Batch_max + len(Rows)), (*zeros(len(Batch)), *zeros(len(Rows)), *zeros(len(Columns)), -1)
         product_start = ints(*y_start, 0)
         product_safe = limit(product_safe, affine(A_element - 1, Batch_joined, product_start))
-        for axis in range(second_Batch_max):
+        for axis in call.turns(second_Batch_max):
             B_min: Ints = each(lambda a, b: min(a, b), sub(second_B_slice, (1,) * len(second_B_slice)), (1,) * len(second_B_slice))
             axis_embed = embed(mul(embed((1,), axis, second_Batch_max), B_min), len(Batch) - len(second_B_slice), len(Batch))
             product_safe = limit(product_safe, affine(0, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns)), 0), product_start))
-        for axis in range(second_Batch_max):
+        for axis in call.turns(second_Batch_max):
             B_min = each(lambda a, b: min(a, b), sub(second_B_slice, (1,) * len(second_B_slice)), (1,) * len(second_B_slice))
             axis_embed = embed(mul(neg(embed((1,), axis, second_Batch_max)), B_min), len(Batch) - len(second_B_slice), len(Batch))
             product_safe = limit(product_safe,
                 affine(at(B[:second_Batch_max], axis) - 1, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns)), 0), product_start))
         product_safe = limit(product_safe, affine(at(B, second_Batch_max) - 1, Batch_joined, product_start))
-        for axis in range(len(Columns)):
+        for axis in call.turns(len(Columns)):
             product_safe = limit(product_safe, affine(0, (*zeros(len(Batch)), *zeros(len(Rows)), *embed((1,), axis, len(Columns)), 0),
                     product_start))
-        for axis in range(len(Columns)):
+        for axis in call.turns(len(Columns)):
             Batch_B_slice: Ints = B[second_Batch_max + 1:second_Batch_max + len(Columns) + 1]
             product_safe = limit(product_safe,
                 affine(at(Batch_B_slice, axis) - 1, (*zeros(len(Batch)), *zeros(len(Rows)), *neg(embed((1,), axis, len(Columns))), 0),
@@ -152,85 +152,85 @@ def plan(call: Call) -> None:
                 or contraction(block, sums, is_short=T in QUANTIZED and short_sum1_type == "i32"
                     and fits_32_bits(span_join(left_span, right_span) * 65536))):
             interior = whole_box(y_extent)
-            for axis in range(Batch_max):
+            for axis in call.turns(Batch_max):
                 axis_embed = embed(mul(embed((1,), axis, Batch_max), A_min), len(Batch) - len(A_slice), len(Batch))
                 axis_affine = affine(0, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns))), y_start)
                 interior = limit(interior, axis_affine)
-            for axis in range(Batch_max):
+            for axis in call.turns(Batch_max):
                 K_A_slice = (*A, K)[:Batch_max]
                 axis_embed = embed(mul(neg(embed((1,), axis, Batch_max)), A_min), len(Batch) - len(A_slice), len(Batch))
                 K_affine = affine(at(K_A_slice, axis) - 1, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns))), y_start)
                 interior = limit(interior, K_affine)
-            for axis in range(len(Rows)):
+            for axis in call.turns(len(Rows)):
                 Batch_affine = affine(0, (*zeros(len(Batch)), *embed((1,), axis, len(Rows)), *zeros(len(Columns))), y_start)
                 interior = limit(interior, Batch_affine)
-            for axis in range(len(Rows)):
+            for axis in call.turns(len(Rows)):
                 K_A_slice = (*A, K)[Batch_max:Batch_max + len(Rows)]
                 K_affine = affine(at(K_A_slice, axis) - 1, (*zeros(len(Batch)), *neg(embed((1,), axis, len(Rows))), *zeros(len(Columns))),
                     y_start)
                 interior = limit(interior, K_affine)
             second_Batch_joined = (*zeros(len(Batch)), *zeros(len(Rows)), *zeros(len(Columns)))
             interior = limit(interior, affine(A_element - 1 + min(0, -(K - 1)), second_Batch_joined, y_start))
-            for axis in range(second_Batch_max):
+            for axis in call.turns(second_Batch_max):
                 axis_embed = embed(mul(embed((1,), axis, second_Batch_max), B_min), len(Batch) - len(second_B_slice), len(Batch))
                 axis_affine = affine(0, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns))), y_start)
                 interior = limit(interior, axis_affine)
-            for axis in range(second_Batch_max):
+            for axis in call.turns(second_Batch_max):
                 axis_embed = embed(mul(neg(embed((1,), axis, second_Batch_max)), B_min), len(Batch) - len(second_B_slice), len(Batch))
                 B_affine = affine(at(B[:second_Batch_max], axis) - 1, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns))), y_start)
                 interior = limit(interior, B_affine)
             interior = limit(interior, affine(at(B, second_Batch_max) - 1 + min(0, -(K - 1)), second_Batch_joined, y_start))
-            for axis in range(len(Columns)):
+            for axis in call.turns(len(Columns)):
                 Batch_affine = affine(0, (*zeros(len(Batch)), *zeros(len(Rows)), *embed((1,), axis, len(Columns))), y_start)
                 interior = limit(interior, Batch_affine)
-            for axis in range(len(Columns)):
+            for axis in call.turns(len(Columns)):
                 Batch_B_slice = B[second_Batch_max + 1:second_Batch_max + len(Columns) + 1]
                 axis_Batch_joined = ints(*zeros(len(Batch)), *zeros(len(Rows)), *neg(embed((1,), axis, len(Columns))))
                 interior = limit(interior, affine(at(Batch_B_slice, axis) - 1, axis_Batch_joined, y_start))
-            for axis in range(len(Columns)):
+            for axis in call.turns(len(Columns)):
                 axis_Batch_joined = ints(*zeros(len(Batch)), *zeros(len(Rows)), *neg(embed((1,), axis, len(Columns))))
                 interior = limit(interior, affine(at(Columns, axis) - 1, axis_Batch_joined, y_start))
             box = whole_box(y_extent)
-            for axis in range(Batch_max):
+            for axis in call.turns(Batch_max):
                 axis_embed = embed(mul(embed((1,), axis, Batch_max), A_min), len(Batch) - len(A_slice), len(Batch))
                 axis_affine = affine(0, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns))), y_start)
                 box = limit(box, axis_affine)
-            for axis in range(Batch_max):
+            for axis in call.turns(Batch_max):
                 K_A_slice = (*A, K)[:Batch_max]
                 axis_embed = embed(mul(neg(embed((1,), axis, Batch_max)), A_min), len(Batch) - len(A_slice), len(Batch))
                 K_affine = affine(at(K_A_slice, axis) - 1, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns))), y_start)
                 box = limit(box, K_affine)
             second_box = whole_box(y_extent)
-            for axis in range(len(Rows)):
+            for axis in call.turns(len(Rows)):
                 Batch_affine = affine(0, (*zeros(len(Batch)), *embed((1,), axis, len(Rows)), *zeros(len(Columns))), y_start)
                 second_box = limit(second_box, Batch_affine)
-            for axis in range(len(Rows)):
+            for axis in call.turns(len(Rows)):
                 K_A_slice = (*A, K)[Batch_max:Batch_max + len(Rows)]
                 K_affine = affine(at(K_A_slice, axis) - 1, (*zeros(len(Batch)), *neg(embed((1,), axis, len(Rows))), *zeros(len(Columns))),
                     y_start)
                 second_box = limit(second_box, K_affine)
             third_box = whole_box(y_extent)
-            for axis in range(second_Batch_max):
+            for axis in call.turns(second_Batch_max):
                 axis_embed = embed(mul(embed((1,), axis, second_Batch_max), B_min), len(Batch) - len(second_B_slice), len(Batch))
                 axis_affine = affine(0, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns))), y_start)
                 third_box = limit(third_box, axis_affine)
-            for axis in range(second_Batch_max):
+            for axis in call.turns(second_Batch_max):
                 axis_embed = embed(mul(neg(embed((1,), axis, second_Batch_max)), B_min), len(Batch) - len(second_B_slice), len(Batch))
                 B_affine = affine(at(B[:second_Batch_max], axis) - 1, (*axis_embed, *zeros(len(Rows)), *zeros(len(Columns))), y_start)
                 third_box = limit(third_box, B_affine)
             fourth_box = whole_box(y_extent)
-            for axis in range(len(Columns)):
+            for axis in call.turns(len(Columns)):
                 Batch_affine = affine(0, (*zeros(len(Batch)), *zeros(len(Rows)), *embed((1,), axis, len(Columns))), y_start)
                 fourth_box = limit(fourth_box, Batch_affine)
-            for axis in range(len(Columns)):
+            for axis in call.turns(len(Columns)):
                 Batch_B_slice = B[second_Batch_max + 1:second_Batch_max + len(Columns) + 1]
                 axis_Batch_joined = ints(*zeros(len(Batch)), *zeros(len(Rows)), *neg(embed((1,), axis, len(Columns))))
                 fourth_box = limit(fourth_box, affine(at(Batch_B_slice, axis) - 1, axis_Batch_joined, y_start))
             fifth_box = whole_box(y_extent)
-            for axis in range(len(Columns)):
+            for axis in call.turns(len(Columns)):
                 Batch_affine = affine(0, (*zeros(len(Batch)), *zeros(len(Rows)), *embed((1,), axis, len(Columns))), y_start)
                 fifth_box = limit(fifth_box, Batch_affine)
-            for axis in range(len(Columns)):
+            for axis in call.turns(len(Columns)):
                 axis_Batch_joined = ints(*zeros(len(Batch)), *zeros(len(Rows)), *neg(embed((1,), axis, len(Columns))))
                 fifth_box = limit(fifth_box, affine(at(Columns, axis) - 1, axis_Batch_joined, y_start))
             y_at = place(y, y_start)

@@ -88,7 +88,7 @@ def plan(call: Call) -> None:
         lanes = Lanes((), (Access(kept_at), Access(kept_corners_at), Access(second_kept_corners_at), Access(third_kept_corners_at),
                 Access(fourth_kept_corners_at)), max(4, BYTES[T_wide]))
         vectors(block, lanes, "map") or general(block)
-    for t in range(Words):
+    for t in call.turns(Words):
         # Computes open.
         extent = ints(64)
         extent_limit = limit(whole_box(extent), (K - 1 - t * 64, -1))

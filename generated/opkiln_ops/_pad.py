@@ -24,10 +24,10 @@ def plan(call: Call) -> None:
     y_start, y_extent = call.window(y.shape)
     if prod(y_extent) > 0:  # Computes y.
         interior = whole_box(y_extent)
-        for axis in range(len(P)):
+        for axis in call.turns(len(P)):
             axis_neg: Ints = neg(embed((1,), axis, len(P)))
             interior = limit(interior, affine(dot(before, axis_neg), embed((1,), axis, len(P)), y_start))
-        for axis in range(len(P)):
+        for axis in call.turns(len(P)):
             axis_neg = neg(embed((1,), axis, len(P)))
             interior = limit(interior, affine(at(S, axis) - 1 + dot(before, neg(axis_neg)), axis_neg, y_start))
         y_at, x_at = place(y, y_start), affine(x.offset + dot(before, neg(x.strides)), x.strides, y_start)

@@ -180,7 +180,7 @@ _ON_INTEGERS: dict[str, Callable[..., int]] = {
     "mul": lambda a, b: a * b,
     "floordiv": floordiv,
     "mod": mod,
-    "pow": lambda a, b: pow(a, abs(b), 1 << 64) if b >= 0 or abs(a) == 1 else 0,
+    "pow": lambda a, b: pow(int(a), abs(int(b)), 1 << 64) if b >= 0 or abs(a) == 1 else 0,
     "neg": lambda a: -a,
     "abs": abs,
     "sign": lambda a: (a > 0) - (a < 0),
@@ -190,7 +190,7 @@ _ON_INTEGERS: dict[str, Callable[..., int]] = {
     "bit_or": lambda a, b: a | b,
     "bit_xor": lambda a, b: a ^ b,
     "bit_not": lambda a: ~a,
-    "popcount": int.bit_count,
+    "popcount": lambda a: int(a).bit_count(),
     "shl": lambda a, b: a << (b if 0 <= b < 64 else 64),
     "shr": lambda a, b: a >> (b if 0 <= b < 64 else 64),
 }
@@ -510,7 +510,7 @@ def span(values: Ints) -> Ints:
 
 def _on_spans(a: Ints | int, b: Ints | int, rule: Callable[[int, int, int, int], Ints]) -> Span:
     """A lone integer is the span of that value."""
-    ends = (*((a, a) if isinstance(a, int) else a), *((b, b) if isinstance(b, int) else b))
+    ends = (*(a if isinstance(a, tuple) else (a, a)), *(b if isinstance(b, tuple) else (b, b)))
     return Span(span(rule(*ends))) if fits_32_bits(ends) else unbounded()
 
 

@@ -124,7 +124,7 @@ def plan(call: Call) -> None:
         block = Block(Stage(call, target, "qlstm_3"), (B, H), (*cell_at, *c0_at), (unchanged(c0, "c0"), changed(cell)), item=2)
         lanes = Lanes((Access(c0_at),), (Access(cell_at),), 2)
         transpose(block, lanes) or vectors(block, lanes, "map", coarsens=True) or general(block)
-    for step_ in range(L):
+    for step_ in call.turns(L):
         if B * G > 0:  # Computes summed.
             product_start = ints(0, 0, 0)
             t = L - 1 - step_ if reverse else step_

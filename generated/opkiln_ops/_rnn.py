@@ -67,7 +67,7 @@ def plan(call: Call) -> None:
             options={"TYPE_T": T, "OPT_has_h0": h0 is not ABSENT}, item=BYTES[T])
         lanes = Lanes((Access(h0_at, unused=h0 is ABSENT),), (Access(state_pair_at),), BYTES[T])
         transpose(block, lanes) or vectors(block, lanes, "map", coarsens=True) or general(block)
-    for step_ in range(L):
+    for step_ in call.turns(L):
         if B * H > 0:  # Computes state_pair, y.
             product_start = ints(0, 0, 0)
             t = L - 1 - step_ if reverse else step_

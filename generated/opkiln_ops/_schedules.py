@@ -262,7 +262,9 @@ class Kernel:
         own = [flag(name, value) for name, value in block.options.items()]
         flags = (f"-DBUILD_{stage.name}_{self.suffix}=1", *own, *[f"-D{name}={each}" for name, each in options.items()])
         buffers = (*[buffer.name for buffer in block.buffers], *[WORKSPACE] * (block.parts > 1 or self.workspace_end >= 0))
-        packed = geometry(index_bits, block.scalars, words)
+        zeros = [("u64", 0)] * len(block.scalars)
+        packed = stage.call.packed(words, lambda own, is_first: geometry(index_bits, block.scalars if is_first else zeros, tuple(own)),
+            index_bits // 8)
         rest = buffers, block.faults, block.may_fault, tuple(stage.passed_over)
         stage.call.launch(Launch(self.full_name(), self.schedule, flags, groups, self.group, packed, *rest))
 

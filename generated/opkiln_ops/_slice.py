@@ -28,9 +28,9 @@ def plan(call: Call) -> None:
     y_start, y_extent = call.window(y.shape)
     if prod(y_extent) > 0:  # Computes y.
         interior = whole_box(y_extent)
-        for axis in range(len(S)):
+        for axis in call.turns(len(S)):
             interior = limit(interior, affine(dot(first, embed((1,), axis, len(S))), mul(embed((1,), axis, len(S)), stride), y_start))
-        for axis in range(len(S)):
+        for axis in call.turns(len(S)):
             interior = limit(interior, affine(at(S, axis) - 1 + dot(first, neg(embed((1,), axis, len(S)))),
                     mul(neg(embed((1,), axis, len(S))), stride), y_start))
         y_at, x_at = place(y, y_start), affine(x.offset + dot(first, x.strides), mul(x.strides, stride), y_start)

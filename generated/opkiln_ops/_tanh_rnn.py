@@ -61,7 +61,7 @@ def plan(call: Call) -> None:
             (unchanged(h0, "h0"), changed(rnn_state_pair)), options={"TYPE_T": T}, item=BYTES[T])
         lanes = Lanes((Access(h0_at),), (Access(rnn_state_pair_at),), BYTES[T])
         transpose(block, lanes) or vectors(block, lanes, "map", coarsens=True) or general(block)
-    for rnn_step in range(L):
+    for rnn_step in call.turns(L):
         if B * H > 0:  # Computes rnn_state_pair, y.
             product_start = ints(0, 0, 0)
             second_product_rnn_state_pair_at = (rnn_state_pair.offset + rnn_step % 2 * rnn_state_pair.strides[0], rnn_state_pair.strides[1],

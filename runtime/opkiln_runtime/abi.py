@@ -35,7 +35,7 @@ first work-group, and the token. Its storage blocks are its distinct buffers, in
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
@@ -146,6 +146,15 @@ class Call(Protocol):
 
     def knob(self, kernel: str, name: str, value: int) -> int:
         """A kernel's tunable setting: `value`, unless the call is steered or tuned."""
+
+    def turns(self, count: int) -> Iterator[int]:
+        """The values of a `repeat`'s counter. Each may stand for many, and work as an `int` does for all of those."""
+
+    def packed(self, words: Sequence[int], pack: Callable[[Sequence[int], bool], bytes], word_bytes: int) -> bytes:
+        """The geometry of the next launch, whose words may follow such a counter.
+
+        `pack` lays words out after the scalars, or if its flag is false, after as many zeros.
+        """
 
     def launch(self, launch: Launch) -> None:
         """Queues a launch behind the ones before. Planners leave out those with no work."""

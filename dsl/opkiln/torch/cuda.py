@@ -75,7 +75,7 @@ class Gpu:
         self._device = Device(self._backend, self._faults, keeps_memory=False)
 
     def repeat(self, op: Op, given: Mapping[str, Any], dtypes: Mapping[str, torch.dtype]) -> Repeat | None:
-        """For the calls that are like this one, with their tensors in its order; unless they may fault."""
+        """For the calls that are like this one, with their tensors in its order; unless they may fault or are long."""
         tensors = {name: each for name, each in given.items() if isinstance(each, torch.Tensor)}
         layouts = {
             name: _layout(each, each.data_ptr() % host.ALIGNMENT // each.itemsize) for name, each in tensors.items()
@@ -85,7 +85,7 @@ class Gpu:
         if any(each.dtype not in dtypes for each in outputs.values()):
             return None
         routine = op._planner.routine(self._device, bound, None, [*tensors, *outputs])
-        if routine.may_fault:
+        if routine.may_fault or routine.repeats:
             return None
         # After the outputs come the workspace, the status word, and 0 for all that is absent.
         slots = {name: slot for slot, name in enumerate([*tensors, *outputs, WORKSPACE])}

@@ -32,8 +32,9 @@ class Memory:
 # What a kernel gets for an absent or empty tensor.
 NO_MEMORY = Memory(None, 0)
 
-# Queues one launch. Its buffers are the memories at the given positions.
-Step: TypeAlias = Callable[[Sequence[Memory], Sequence[int]], None]
+# Queues one launch. Its buffers are the memories at the given positions. A third argument, which GLES does not take,
+# is a geometry to use in place of the launch's own.
+Step: TypeAlias = Callable[..., None]
 # Queues work on buffers that are settled. It takes the status word.
 Command: TypeAlias = Callable[[Memory], None]
 

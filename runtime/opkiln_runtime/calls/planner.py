@@ -95,8 +95,12 @@ class Planner:
         try:
             planned = planning.plan_launches(definition, bound, window, target, self.steering.kernels, knobs)
             if self.steering.options:
-                planned = planned._replace(launches=tuple(map(self.steering.applied, planned.launches)))
-            for launch in planned.launches:
+                applied = (
+                    each._replace(launches=tuple(map(self.steering.applied, each.launches)))
+                    for each in planned.stretches
+                )
+                planned = planned._replace(stretches=tuple(applied))
+            for launch in (launch for each in planned.stretches for launch in each.launches):
                 device._backend.vet(launch)
         except UnsupportedError as error:
             raise UnsupportedError(f"{name}: {traits.name} cannot serve this call: {error}") from None
@@ -111,7 +115,9 @@ class Planner:
         while True:
             planned = self.launches(device, bound, window)
             try:
-                built = [self._build_one(device, launch) for launch in planned.launches]
+                built = [
+                    (each, [self._build_one(device, launch) for launch in each.launches]) for each in planned.stretches
+                ]
             except GroupTooLargeError as error:
                 if error.limit >= tried:
                     raise DeviceError(f"{self.definition.name}: {error}") from None

@@ -5,22 +5,31 @@ from __future__ import annotations
 import contextlib
 import math
 import struct
-from collections.abc import Mapping
-from typing import NamedTuple, NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 from opkiln_runtime import layouts
 from opkiln_runtime.abi import Definition, Launch, Layout, Target
 from opkiln_runtime.calls import windows
 from opkiln_runtime.calls.binding import Bound
+from opkiln_runtime.calls.turns import PERIOD, Drift, Moving, Repeats, Stretch
 from opkiln_runtime.calls.windows import Box
 from opkiln_runtime.dtypes import CODES, about, fit_scale, fit_zero_point, type_name
 from opkiln_runtime.errors import ArgumentError, UnsupportedError
 from opkiln_runtime.host import HostTensor
 
+# A shorter loop is planned turn by turn, as is the rest of one after so many stretches that did not repeat.
+LEAST_REPEATED_TURNS = 256
+_MOST_FAILURES = 8
+
 
 class Planned(NamedTuple):
-    launches: tuple[Launch, ...]
+    stretches: tuple[Stretch, ...]
     workspace_bytes: int
+
+    @property
+    def launches(self) -> tuple[Launch, ...]:
+        return tuple(launch for stretch in self.stretches for launch in stretch.written_out())
 
 
 class _Call:
@@ -35,12 +44,17 @@ class _Call:
         self.box: Box | None = None
         self.kernels: frozenset[str] | None = None
         self.knobs: Mapping[tuple[str, str], int] = {}
-        self.launches: list[Launch] = []
+        self.stretches: list[Stretch] = []
+        # Those since the last stretch.
+        self._launches: list[Launch] = []
+        self._drifts: list[Drift] = []
+        self._is_in_stretch = False
         self.workspace_bytes = 0
 
     def run(self) -> None:
         try:
             self.definition.planner(self)
+            self._end_stretch(1)
         except (OverflowError, struct.error) as error:
             self.refuse(f"its sizes or parameters are too large to plan ({error})")
 
@@ -115,7 +129,37 @@ class _Call:
         return self.knobs.get((kernel, name), value)
 
     def launch(self, launch: Launch) -> None:
-        self.launches.append(launch)
+        self._launches.append(launch)
+
+    def packed(self, words: Sequence[Any], pack: Callable[[Sequence[int], bool], bytes], word_bytes: int) -> bytes:
+        if not self._is_in_stretch:
+            return pack(words, True)
+        self._drifts.append(
+            Drift(word_bytes, pack([each.step if type(each) is Moving else 0 for each in words], False))
+        )
+        return pack([each.first if type(each) is Moving else each for each in words], True)
+
+    def turns(self, count: int) -> Iterator[Any]:
+        done, failures = 0, 0
+        # A shader's geometry is a buffer of its own.
+        is_long = (
+            not self._is_in_stretch and count >= LEAST_REPEATED_TURNS and self.target and self.target.language != "gles"
+        )
+        while is_long and count - done >= 2 * PERIOD and failures < _MOST_FAILURES:
+            self._end_stretch(1)
+            repeats, self._is_in_stretch = Repeats((count - done) // PERIOD), True
+            yield from (Moving(done + turn, PERIOD, repeats) for turn in range(PERIOD))
+            self._launches = [
+                each._replace(groups=int(each.groups), group_size=int(each.group_size)) for each in self._launches
+            ]
+            self._end_stretch(repeats.count)
+            done, failures = done + PERIOD * repeats.count, failures + (repeats.count == 1)
+        yield from range(done, count)
+
+    def _end_stretch(self, repeats: int) -> None:
+        if self._launches:
+            self.stretches.append(Stretch(tuple(self._launches), tuple(self._drifts), repeats))
+        self._launches, self._drifts, self._is_in_stretch = [], [], False
 
 
 def infer(definition: Definition, bound: Bound) -> dict[str, Layout]:
@@ -193,7 +237,7 @@ def plan_launches(
     call.target, call.box, call.kernels, call.knobs = target, window, kernels, knobs or {}
     call.run()
     nothing_to_write = window is not None and not math.prod(window.extent)
-    return Planned(() if nothing_to_write else tuple(call.launches), call.workspace_bytes)
+    return Planned(() if nothing_to_write else tuple(call.stretches), call.workspace_bytes)
 
 
 def signature(bound: Bound) -> str:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opkiln_runtime import layouts
 from opkiln_runtime.abi import WORKSPACE, Definition, Launch, Layout
 from opkiln_runtime.backends.interface import NO_MEMORY, Memory, OutOfMemoryError, Step
+from opkiln_runtime.calls.turns import Stretch
 from opkiln_runtime.calls.windows import Box
+from opkiln_runtime.errors import DeviceError
 from opkiln_runtime.memory import spoilage
 from opkiln_runtime.memory.devices import Device, Tensor, layout_key
 from opkiln_runtime.memory.recording import SHARED_WORKSPACE, Recorder
@@ -30,7 +33,7 @@ class Routine:
     def __init__(
         self,
         device: Device,
-        built: Sequence[Built],
+        stretches: Sequence[tuple[Stretch, Sequence[Built]]],
         workspace_bytes: int,
         given: Sequence[str],
         arguments: Mapping[str, Any],
@@ -39,7 +42,10 @@ class Routine:
         definition: Definition,
     ) -> None:
         self.device = device
-        self.built = built
+        self._stretches = stretches
+        # Each launch of a stretch stands here once, however often it `repeats`.
+        self.built = built = [each for _, own in stretches for each in own]
+        self.repeats = any(stretch.repeats > 1 for stretch, _ in stretches)
         self.workspace_bytes = workspace_bytes
         pool = device._pool
         fresh = {name: layout for name, layout in outputs.items() if name not in given}
@@ -56,10 +62,8 @@ class Routine:
         # The order in which `run` appends to the memories. The last one stands for all that are absent.
         names = [*given, *fresh, *[WORKSPACE] * bool(self._scratch), *[_STATUS] * self._checked]
         slots = {name: slot for slot, name in enumerate(names)}
-        self._steps = [
-            (step, [slots.get(name, -1) for name in (*launch.buffers, *[_STATUS] * bool(launch.faults))])
-            for launch, step, *_ in built
-        ]
+        self._slots = slots
+        self._steps = [pair for stretch, own in stretches for pair in self._steps_of(stretch, own)]
         self._reads = [(slots[name], spoilage.region(arguments[name])) for name in given if name in arguments]
         self._writes = [
             (slots[name], spoilage.region(layouts.subscript(layout, window.slices) if window else layout))
@@ -69,7 +73,29 @@ class Routine:
         self._faults_spoil = definition.faults_spoil
         self._simple = not (self._scratch or self._takes_turns or self._checked)
         # Set if queuing this step is all that `run` does on memories without marks.
-        self.only_step = self._steps[0] if self._simple and not fresh and len(built) == 1 else None
+        self.only_step = self._steps[0] if self._simple and not fresh and len(built) == 1 and not self.repeats else None
+
+    def _steps_of(self, stretch: Stretch, built: Sequence[Built]) -> list[tuple[Step, list[int]]]:
+        steps = [
+            (step, [self._slots.get(name, -1) for name in (*launch.buffers, *[_STATUS] * bool(launch.faults))])
+            for launch, step, *_ in built
+        ]
+        relieve = self.device._pool.relieve
+
+        def repeated(memories: Sequence[Memory], _: Sequence[int]) -> None:
+            for geometries in stretch.geometries():
+                for (step, slots), geometry in zip(steps, geometries, strict=True):
+                    try:
+                        step(memories, slots, geometry)
+                    except OutOfMemoryError:
+                        relieve()
+                        try:
+                            step(memories, slots, geometry)
+                        except OutOfMemoryError as error:
+                            # The caller must not try the whole stretch again.
+                            raise DeviceError(*error.args) from None
+
+        return steps if stretch.repeats == 1 else [(repeated, [])]
 
     def run(self, memories: list[Memory]) -> list[Tensor]:
         """Queues the launches, and gives the outputs that it allocated."""
@@ -105,8 +131,9 @@ class Routine:
             memories.append(SHARED_WORKSPACE)
             recorder.workspace_bytes = max(recorder.workspace_bytes, self.workspace_bytes)
         memories.append(NO_MEMORY)
-        for (launch, _, source, token), (_, slots) in zip(self.built, self._steps, strict=True):
-            recorder.launch(source, launch, token, [memories[slot] for slot in slots[: len(launch.buffers)]])
+        for stretch, built in self._stretches:
+            for launch, (_, _, source, token) in zip(stretch.written_out(), itertools.cycle(built)):
+                recorder.launch(source, launch, token, [memories[self._slots.get(name, -1)] for name in launch.buffers])
         reads, writes, updates = (
             [(memories[slot], region) for slot, region in each] for each in (self._reads, self._writes, self._updates)
         )

@@ -168,7 +168,7 @@ class _PlannerText:
                 return [*lines, *self._block("else:", self._lines(otherwise))] if otherwise else lines
             case host.For(counter=counter, count=count, body=body):
                 return self._block(
-                    f"for {text(counter)} in range({text(count)}):", list(dropwhile(not_, self._lines(body)))
+                    f"for {text(counter)} in call.turns({text(count)}):", list(dropwhile(not_, self._lines(body)))
                 )
         assert isinstance(statement, host.Stage), "a record's changes are printed together"
         text.forget()

@@ -24,8 +24,8 @@ _WORD = 8
 # A replay that may fault takes any status word that is free, and has a graph for each.
 _MOST_GRAPHS = 512
 
-# Queues a launch on a stream, with its buffers at these addresses.
-Launcher = Callable[[Any, list[int]], None]
+# Queues a launch on a stream, with its buffers at these addresses, and maybe with another geometry.
+Launcher = Callable[..., None]
 
 
 class Buffer:
@@ -113,8 +113,9 @@ class CudaBackend(Backend):
 
         # The driver takes a pointer to each argument, and copies them all before it returns. A launch takes only
         # microseconds, so this spells out what `Context.call` does.
-        def launcher(stream: Any, addresses: list[int], _kept: object = (geometry, pointers)) -> None:
+        def launcher(stream: Any, addresses: list[int], own: bytes = launch.geometry, _kept: object = pointers) -> None:
             with lock:
+                geometry.raw = own
                 values[:count] = addresses  # type: ignore[assignment]
                 driver.cuCtxPushCurrent(handle)
                 try:
@@ -128,7 +129,9 @@ class CudaBackend(Backend):
 
     def build(self, source: str, launch: Launch, token: int) -> Step:
         launcher = self.launcher(source, launch, token)
-        return lambda memories, slots: launcher(self.stream(), [_address(memories[slot]) for slot in slots])
+        return lambda memories, slots, *geometry: launcher(
+            self.stream(), [_address(memories[slot]) for slot in slots], *geometry
+        )
 
     def pin(self, launches: Sequence[Pinned], relieve: Callable[[], None]) -> Command:
         """As one graph."""

@@ -232,13 +232,16 @@ class OpenCLBackend(Backend):
             limit = f"the device's {self._argument_bytes} bytes of arguments"
             raise UnsupportedError(f"the {len(launch.buffers)} tensors of {launch.name} do not fit in {limit}")
 
+    def _in_buffer(self, geometry: bytes) -> Any:
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+        return self._buffer(flags, len(geometry), np.frombuffer(geometry, np.uint8))
+
     def _kernel(self, source: str, launch: Launch) -> tuple[Kernel, Any, Callable[[Any, int, Any], None]]:
         """A launch's kernel, its first argument, and the function that sets that."""
         geometry: Any = launch.geometry
         options, set_geometry = launch.options, cl.Kernel._set_arg_buf  # type: ignore[attr-defined]
         if len(geometry) > self._room_for_geometry(launch):
-            flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-            geometry = self._buffer(flags, len(geometry), np.frombuffer(geometry, np.uint8))
+            geometry = self._in_buffer(geometry)
             source, options, set_geometry = _migrated(source), (*options, "-DGEOMETRY_IN_BUFFER=1"), cl.Kernel.set_arg
         per_thread = self.programs.kernel(source, launch.name, options)
         info = cl.kernel_work_group_info.WORK_GROUP_SIZE
@@ -250,17 +253,19 @@ class OpenCLBackend(Backend):
         return per_thread, geometry, set_geometry
 
     def build(self, source: str, launch: Launch, token: int) -> Step:
-        per_thread, geometry, set_geometry = self._kernel(source, launch)
+        per_thread, own, set_geometry = self._kernel(source, launch)
         queue, enqueue = self.queue, cl.enqueue_nd_range_kernel
         items, group = (launch.groups * launch.group_size,), (launch.group_size,)
 
         # The hot path. What an instance is told is noted after it is told, so Ctrl-C leaves no false note.
-        def step(memories: Sequence[Memory], slots: Sequence[int]) -> None:
+        def step(memories: Sequence[Memory], slots: Sequence[int], geometry: Any = own) -> None:
             try:
                 instance = per_thread.instance
                 kernel, serials = instance.kernel, instance.serials
                 if instance.geometry is not geometry:
                     instance.geometry = None
+                    if type(geometry) is not type(own):
+                        geometry = self._in_buffer(geometry)
                     set_geometry(kernel, 0, geometry)
                     instance.geometry = geometry
                 position = 0
@@ -282,9 +287,9 @@ class OpenCLBackend(Backend):
             except cl.Error as error:
                 raise self._failure(error) from None
 
-        def ordered_step(memories: Sequence[Memory], slots: Sequence[int]) -> None:
+        def ordered_step(memories: Sequence[Memory], slots: Sequence[int], geometry: Any = own) -> None:
             with self._command():
-                step(memories, slots)
+                step(memories, slots, geometry)
 
         return ordered_step if self._unordered else step
 
