@@ -124,3 +124,21 @@ def test_the_judge_finds_work_that_is_left_on_another_stream():
     check(ops.abs, implementation=lambda x: x.abs(), **options)
     with pytest.raises(AssertionError, match="still being written"):
         check(ops.abs, implementation=late, **options)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 40), (torch.float16, 64), (torch.bfloat16, 128)])
+def test_attentions_gradient_is_torchs(dtype, size):
+    q, k, v, seed = (each.requires_grad_() for each in normal(4, 2, 4, 1333, size, dtype=dtype))
+    wide = [each.detach().double().requires_grad_() for each in (q, k, v)]
+    expected = torch.autograd.grad(functional.scaled_dot_product_attention(*wide, is_causal=True), wide, seed.double())
+    found = torch.autograd.grad(wrap(ops.attention)(q, k, v, causal=True), (q, k, v), seed)
+    for ours, theirs in zip(found, expected, strict=True):
+        torch.testing.assert_close(ours.double(), theirs, atol=3e-5, rtol=torch.finfo(dtype).eps)
+
+
+def test_a_long_loop_of_launches_is_torchs():
+    x, w, r = normal(700, 3, 8), normal(16, 8) / 4, normal(16, 16) / 8
+    state = torch.zeros(3, 16, device="cuda")
+    for row in x:
+        state = torch.tanh(row @ w.T + state @ r.T)
+    torch.testing.assert_close(wrap(ops.rnn)(x, w, r).h, state)

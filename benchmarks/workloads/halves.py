@@ -144,6 +144,8 @@ def rows(setting: Setting) -> Iterator[Workload]:
 
     yield row("`matmul`, 4,096 cubed", 0.9, _matmul, 4096, 4096, 4096)
     yield row("`matmul`, 4,001 x 4,003 x 3,997", 0.6, _matmul, 4001, 4003, 3997)
+    for sizes in ((64, 1 << 20, 64), (768, 16384, 768)):
+        yield row(f"`matmul`, a long sum, {' x '.join(f'{each:,}' for each in sizes)}", 0.9, _matmul, *sizes)
     for count in (1, 16, 64, 2048):
         yield row(f"`dense`, {count:,} against 14,336 x 4,096", 0.9, _dense, count, 14336, 4096)
     yield row("`geglu`, 2,048 rows against 2 x 8,192 x 4,096", 1.0, _gated)

@@ -19,7 +19,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, padded, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "07c0fd4a", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
+DIGESTS = {"prelude.cl": "46051ad9", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
     "fn_activate_lanes_5bf5e0fa.cl": "f031742e", "fn_activate_lanes_dc28e08d.cl": "b2c419bc", "fn_activate_lanes_e6b49df0.cl": "9594c521",
     "fn_finish_lanes_b3d61287.cl": "f6595faa", "fn_finish_lanes_c798bbdd.cl": "87eac887", "frames/contraction.cl": "3a423080",
     "frames/factors_m_by_m.cl": "42cc2178", "frames/factors_pmpm_bounded_by_mpmm_2_by_2_in_1_share_2.cl": "ef494bdf",
@@ -2758,6 +2758,9 @@ LARGEST_RECURRENCE_TEAM = 256
 # The fewest work-items of a GPU's group that each have a point's state to themselves.
 LEAST_RECURRENCE_GROUP = 16
 
+# Points that are too few to hide the wait for memory fetch so many turns ahead.
+LEAD_TURNS = 96
+
 # A CPU's work-item takes at most so many vectors of points through each turn, and so many bytes of their state.
 RECURRENCE_VECTORS = 64
 RECURRENCE_BYTES = 16384
@@ -2839,6 +2842,8 @@ def recurrence(
     if kernel.gpu:
         choose_recurrence_team(kernel, pitch, shared, writes_densely)
         options = {"TEAM": kernel.team, "AHEAD": int(unit == 0)}
+        is_latent = unit == 0 and turns > 2 * LEAD_TURNS and block.count < 2 * RECURRENCE_GROUP * target.compute_units
+        options = {**options, "LEAD": kernel.knob("LEAD", LEAD_TURNS if is_latent else 0)}
     else:
         has_rows = len(along) > 0
         for n in range(len(along)):
