@@ -161,9 +161,7 @@ class _StepBuilder(RoutineBuilder):
                 dict(zip(node.terms, node.factors, strict=True)).get(self._counters[-1]) if self._counters else None
             )
             if per_turn:
-                statements += self._if_built(
-                    node, self._memory(scope).fetch_for_later(node, per_turn, self._counters[-1], self.vectors)
-                )
+                statements += self._if_built(node, self._memory(scope).fetch_for_later(node, per_turn, self.vectors))
         return statements, value
 
     def _statements(self, scope: Scope) -> list[Statement]:
@@ -207,18 +205,9 @@ class _StepMemory(Memory):
     def read_square(self, access: Access) -> Statement:
         return Do(self.library.call("read_square", *self._square(access), self.records.reach(access.tensor)))
 
-    def fetch_for_later(self, access: Access, per_turn: ir.Expr, turn: ir.Expr, vectors: Expr) -> Statement:
+    def fetch_for_later(self, access: Access, per_turn: ir.Expr, vectors: Expr) -> Statement:
         where = self.records.buffer(access.tensor), self._place(access)
-        return Do(
-            self.library.call(
-                "fetch_for_later",
-                *where,
-                self.value(per_turn),
-                self.value(turn),
-                vectors,
-                self.records.reach(access.tensor),
-            )
-        )
+        return Do(self.library.call("fetch_for_later", *where, self.value(per_turn), vectors))
 
     def _square(self, access: Access) -> tuple[Expr, ...]:
         square, index = self.squares[access]
