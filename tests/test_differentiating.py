@@ -13,6 +13,8 @@ from opkiln import ops
 from opkiln.cli import main
 from opkiln.editor.formatting import format_text
 from opkiln.frontend.semantics import analyse
+from opkiln_runtime import layouts
+from tests.schedules.test_units import launches as on_a_gpu
 
 SPEC = """\
 op scaled<T: number>(x: T[*A, N @ axis, *B], w: T[N]?, axis: int = -1) -> (y: T[*A, N, *B], big: bool[*A, N, *B]) {
@@ -134,3 +136,9 @@ def test_attention_keeps_no_scores():
     short, long = (launches(backward, **dict.fromkeys(("q", "k", "v", "grad_y"), (1, 8, n, 64))) for n in (2048, 4096))
     assert long.workspace_bytes <= 2.01 * short.workspace_bytes
     assert len(long.kernels) == len(short.kernels) < 10
+
+
+def test_a_weights_gradient_reads_vectors_beside_each_rows_statistics():
+    x, weight = ("bf16", (16384, 2048)), ("bf16", (2048,))
+    found = on_a_gpu(opkiln.grad(ops.rms_norm), x, weight, grad_y=layouts.contiguous(*x))
+    assert {"-DVEC=4", "-DSTEP=1"} <= set(found[-1].options)

@@ -127,25 +127,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const ix_v root = MIN(ix_v, MAX(ix_v, n & g->minus_runs, (ix_v)0), n);
     const ix_v first = MIN(ix_v, MAX(ix_v, (n + root) & g->M_minus_one, (ix_v)0), (ix_v)(g->M_minus_one_minus_runs));
     const truth_v cosines_inside = EVERY(IS(ix, i32)) | (EVERY(g->sines_in_bounds != 0) & (MASK(0 <= first) & MASK(first < g->M)));
+    const T_wide_v cosines_read = GATHER(T_wide_t, data.cosines, affine_at(&g->cosines_at_2, p) + first * g->cosines_per_first,
+        g->cosines_reach, cosines_inside & live_lanes(live));
     const ix_v sines_place = first + g->my_runs;
     const truth_v cosines_inside_2 = EVERY(IS(ix, i32)) | (EVERY(g->sines_in_bounds != 0) & (MASK(0 <= sines_place)
         & MASK(sines_place < g->M)));
+    const T_wide_v re = GATHER(T_wide_t, data.cosines, affine_at(&g->cosines_at_3, p) + first * g->cosines_per_first, g->cosines_reach,
+        cosines_inside_2 & live_lanes(live));
+    const T_wide_v cosine = GATHER(T_wide_t, data.cosines, affine_at(&g->cosines_at_4, p) + root * g->cosines_per_first, g->cosines_reach,
+        live_lanes(live));
+    const T_wide_v im = GATHER(T_wide_t, data.sines, affine_at(&g->sines_at, p) + first * g->sines_per_first, g->sines_reach,
+        cosines_inside_2 & live_lanes(live));
+    const T_wide_v sine = GATHER(T_wide_t, data.sines, affine_at(&g->sines_at_2, p) + root * g->sines_per_first, g->sines_reach,
+        live_lanes(live));
+    const T_wide_v x = MULTIPLY_ADD(T_wide_v, re, cosine, -ROUNDED_PRODUCT(T_wide_v, im, sine));
+    const T_wide_v sines_read = GATHER(T_wide_t, data.sines, affine_at(&g->sines_at_4, p) + first * g->sines_per_first, g->sines_reach,
+        cosines_inside & live_lanes(live));
+    const T_wide_v y = MULTIPLY_ADD(T_wide_v, re, sine, ROUNDED_PRODUCT(T_wide_v, im, cosine));
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        const T_wide_v cosines_read = GATHER(T_wide_t, data.cosines, at_lanes(&g->cosines_at_2, here) + first * g->cosines_per_first,
-            g->cosines_reach, cosines_inside & live_lanes(live));
-        const T_wide_v re = GATHER(T_wide_t, data.cosines, at_lanes(&g->cosines_at_3, here) + first * g->cosines_per_first,
-            g->cosines_reach, cosines_inside_2 & live_lanes(live));
-        const T_wide_v cosine = GATHER(T_wide_t, data.cosines, at_lanes(&g->cosines_at_4, here) + root * g->cosines_per_first,
-            g->cosines_reach, live_lanes(live));
-        const T_wide_v im = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at, here) + first * g->sines_per_first, g->sines_reach,
-            cosines_inside_2 & live_lanes(live));
-        const T_wide_v sine = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at_2, here) + root * g->sines_per_first, g->sines_reach,
-            live_lanes(live));
-        const T_wide_v x = MULTIPLY_ADD(T_wide_v, re, cosine, -ROUNDED_PRODUCT(T_wide_v, im, sine));
-        const T_wide_v sines_read = GATHER(T_wide_t, data.sines, at_lanes(&g->sines_at_4, here) + first * g->sines_per_first,
-            g->sines_reach, cosines_inside & live_lanes(live));
-        const T_wide_v y = MULTIPLY_ADD(T_wide_v, re, sine, ROUNDED_PRODUCT(T_wide_v, im, cosine));
         WRITE(T_wide_t, data.cosines, across(&g->cosines_at, here, 0), live, cosines_read + x);
         WRITE(T_wide_t, data.sines, across(&g->sines_at_3, here, 0), live, sines_read + y);
     }

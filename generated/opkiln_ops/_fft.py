@@ -321,7 +321,7 @@ class FftOp(Op):
         "fft<T: float>(re: T[*A, N @ axis, *B], im: T[*A, N @ axis, *B]?, axis: int = -1, inverse: bool = false) "
         "-> (real: T[*A, N, *B], imag: T[*A, N, *B])", ("real", "imag"), Parameter("re", "tensor", "T"),
         optional("im", "tensor", "None", type="T"), optional("axis", "int", "-1"), optional("inverse", "bool", "False"), types={"T": FLOAT},
-        windows=False, digests={"_fft.cl": "6574911d", "specs/spectral.op": "d9d087f2", "specs/contraction.op": "a0a7596e",
+        windows=False, digests={"_fft.cl": "6805547a", "specs/spectral.op": "d9d087f2", "specs/contraction.op": "a0a7596e",
             "specs/activation.op": "edc30976", "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, re: Any, im: Any = None, axis: int = -1, inverse: bool = False, **options: Unpack[RunOptions]) -> Any: ...

@@ -257,13 +257,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                     const ix root_product = j2 * root_place;
                     root = root_product - quotient(root_product, g->by_FW) * g->FW;
                 }
-                const f32_v cosine = READ(f32, data.cosines, across(&g->cosines_at, here, root * g->cosines_per_root), live,
-                    g->cosines_reach);
+                const f32 cosine = data.cosines[affine_at(&g->cosines_at, here) + root * g->cosines_per_root];
                 const f32_v im = READ_WHEN(f32, data.rows_im_pair, across(&g->rows_im_pair_at, here, at * g->rows_im_pair_per_at), live,
                     g->rows_im_pair_reach, rows_re_pair_inside);
-                const f32_v sine = READ(f32, data.sines, across(&g->sines_at, here, root * g->sines_per_root), live, g->sines_reach);
-                const f32_v re_cosines = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
-                const f32_v im_rows_re_pair = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
+                const f32 sine = data.sines[affine_at(&g->sines_at, here) + root * g->sines_per_root];
+                const f32_v re_cosines = multiply_add_f32_v(re, (f32_v)cosine, -rounded_product_f32_v(im, (f32_v)sine));
+                const f32_v im_rows_re_pair = multiply_add_f32_v(re, (f32_v)sine, rounded_product_f32_v(im, (f32_v)cosine));
                 x += re_cosines;
                 y += im_rows_re_pair;
             }
@@ -305,11 +304,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                 const ix_v root_product = j2 * root_place;
                 root = root_product - quotient_lanes(root_product, g->by_FW) * g->FW;
             }
-            const f32_v cosine = GATHER(f32, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root, g->cosines_reach,
+            const f32_v cosine = GATHER(f32, data.cosines, affine_at(&g->cosines_at, here) + root * g->cosines_per_root, g->cosines_reach,
                 live_lanes(live));
             const f32_v im = GATHER(f32, data.rows_im_pair, at_lanes(&g->rows_im_pair_at, here) + at * g->rows_im_pair_per_at,
                 g->rows_im_pair_reach, rows_re_pair_inside & live_lanes(live));
-            const f32_v sine = GATHER(f32, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, g->sines_reach,
+            const f32_v sine = GATHER(f32, data.sines, affine_at(&g->sines_at, here) + root * g->sines_per_root, g->sines_reach,
                 live_lanes(live));
             const f32_v re_cosines = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
             const f32_v im_rows_re_pair = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
@@ -527,13 +526,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                     const ix root_product = j * root_place;
                     root = root_product - quotient(root_product, g->by_FH) * g->FH;
                 }
-                const f32_v cosine = READ(f32, data.cosines, across(&g->cosines_at, here, root * g->cosines_per_root), live,
-                    g->cosines_reach);
+                const f32 cosine = data.cosines[affine_at(&g->cosines_at, here) + root * g->cosines_per_root];
                 const f32_v im = READ_WHEN(f32, data.x_im_pair, across(&g->x_im_pair_at, here, at * g->x_im_pair_per_at), live,
                     g->x_im_pair_reach, x_re_pair_inside);
-                const f32_v sine = READ(f32, data.sines, across(&g->sines_at, here, root * g->sines_per_root), live, g->sines_reach);
-                const f32_v re_cosines = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
-                const f32_v im_x_re_pair = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
+                const f32 sine = data.sines[affine_at(&g->sines_at, here) + root * g->sines_per_root];
+                const f32_v re_cosines = multiply_add_f32_v(re, (f32_v)cosine, -rounded_product_f32_v(im, (f32_v)sine));
+                const f32_v im_x_re_pair = multiply_add_f32_v(re, (f32_v)sine, rounded_product_f32_v(im, (f32_v)cosine));
                 x += re_cosines;
                 y += im_x_re_pair;
             }
@@ -573,11 +571,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                 const ix_v root_product = j * root_place;
                 root = root_product - quotient_lanes(root_product, g->by_FH) * g->FH;
             }
-            const f32_v cosine = GATHER(f32, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root, g->cosines_reach,
+            const f32_v cosine = GATHER(f32, data.cosines, affine_at(&g->cosines_at, here) + root * g->cosines_per_root, g->cosines_reach,
                 live_lanes(live));
             const f32_v im = GATHER(f32, data.x_im_pair, at_lanes(&g->x_im_pair_at, here) + at * g->x_im_pair_per_at, g->x_im_pair_reach,
                 x_re_pair_inside & live_lanes(live));
-            const f32_v sine = GATHER(f32, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, g->sines_reach,
+            const f32_v sine = GATHER(f32, data.sines, affine_at(&g->sines_at, here) + root * g->sines_per_root, g->sines_reach,
                 live_lanes(live));
             const f32_v re_cosines = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
             const f32_v im_x_re_pair = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
@@ -609,13 +607,12 @@ __kernel void fft_conv2d_5_general(GIVEN_GEOMETRY given, INPUT(f32) cosines, INP
 
 // ======== Stage 8: my_across ========
 #if BUILD_fft_conv2d_6_map_masked || BUILD_fft_conv2d_6_general
-typedef struct SLOT { SLOT f32 my_FW_as_float; SLOT Nest nest; Affine across_at, part_at, band_at, j_at, v_at; Reach my_across_reach;
+typedef struct SLOT { SLOT f32 my_FW_as_float; SLOT Nest nest; Affine across_at, band_at, j_at, v_at, across_at_2; Reach my_across_reach;
     Divisor by_FW; ix FW_is_zero, Band, FW_over_two, FW; } Geometry;
 typedef struct { __global f32 *my_across; } Buffers;
 
 // Writes across for `live` points from p on.
 INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coarsening) {
-    const ix_v part = at_lanes(&g->part_at, p);
     ix_v halves_choice = (ix_v)0;
     if (g->FW_is_zero == 0) {
         const ix_v band = at_lanes(&g->band_at, p);
@@ -629,7 +626,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const f32_v sine = sinpi_f32_v(halves);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        WRITE(f32, data.my_across, across(&g->across_at, here, 0), live, MASK(part == 0) ? cosine : sine);
+        WRITE(f32, data.my_across, across(&g->across_at, here, 0), live, cosine);
+        WRITE(f32, data.my_across, across(&g->across_at_2, here, 0), live, sine);
     }
 }
 
@@ -1317,13 +1315,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                     const ix root_product = j * root_place;
                     root = root_product - quotient(root_product, g->by_FH) * g->FH;
                 }
-                const f32_v cosine = READ(f32, data.cosines, across(&g->cosines_at, here, root * g->cosines_per_root), live,
-                    g->cosines_reach);
+                const f32 cosine = data.cosines[affine_at(&g->cosines_at, here) + root * g->cosines_per_root];
                 const f32_v im = READ_WHEN(f32, data.y_im_pair, across(&g->y_im_pair_at, here, at * g->y_im_pair_per_at), live,
                     g->y_im_pair_reach, y_re_pair_inside);
-                const f32_v sine = READ(f32, data.sines, across(&g->sines_at, here, root * g->sines_per_root), live, g->sines_reach);
-                const f32_v re_cosines = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
-                const f32_v im_y_re_pair = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
+                const f32 sine = data.sines[affine_at(&g->sines_at, here) + root * g->sines_per_root];
+                const f32_v re_cosines = multiply_add_f32_v(re, (f32_v)cosine, -rounded_product_f32_v(im, (f32_v)sine));
+                const f32_v im_y_re_pair = multiply_add_f32_v(re, (f32_v)sine, rounded_product_f32_v(im, (f32_v)cosine));
                 x += re_cosines;
                 y += im_y_re_pair;
             }
@@ -1363,11 +1360,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                 const ix_v root_product = j * root_place;
                 root = root_product - quotient_lanes(root_product, g->by_FH) * g->FH;
             }
-            const f32_v cosine = GATHER(f32, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root, g->cosines_reach,
+            const f32_v cosine = GATHER(f32, data.cosines, affine_at(&g->cosines_at, here) + root * g->cosines_per_root, g->cosines_reach,
                 live_lanes(live));
             const f32_v im = GATHER(f32, data.y_im_pair, at_lanes(&g->y_im_pair_at, here) + at * g->y_im_pair_per_at, g->y_im_pair_reach,
                 y_re_pair_inside & live_lanes(live));
-            const f32_v sine = GATHER(f32, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, g->sines_reach,
+            const f32_v sine = GATHER(f32, data.sines, affine_at(&g->sines_at, here) + root * g->sines_per_root, g->sines_reach,
                 live_lanes(live));
             const f32_v re_cosines = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
             const f32_v im_y_re_pair = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
@@ -1641,13 +1638,12 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                     const ix root_product = j2 * root_place;
                     root = root_product - quotient(root_product, g->by_FW) * g->FW;
                 }
-                const f32_v cosine = READ(f32, data.cosines, across(&g->cosines_at, here, root * g->cosines_per_root), live,
-                    g->cosines_reach);
+                const f32 cosine = data.cosines[affine_at(&g->cosines_at, here) + root * g->cosines_per_root];
                 const f32_v im = READ_WHEN(f32, data.whole_im_pair, across(&g->whole_im_pair_at, here, at * g->whole_im_pair_per_at), live,
                     g->whole_im_pair_reach, whole_re_pair_inside);
-                const f32_v sine = READ(f32, data.sines, across(&g->sines_at, here, root * g->sines_per_root), live, g->sines_reach);
-                const f32_v re_cosines = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
-                const f32_v im_sines = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));
+                const f32 sine = data.sines[affine_at(&g->sines_at, here) + root * g->sines_per_root];
+                const f32_v re_cosines = multiply_add_f32_v(re, (f32_v)cosine, -rounded_product_f32_v(im, (f32_v)sine));
+                const f32_v im_sines = multiply_add_f32_v(re, (f32_v)sine, rounded_product_f32_v(im, (f32_v)cosine));
                 x += re_cosines;
                 y += im_sines;
             }
@@ -1689,11 +1685,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
                 const ix_v root_product = j2 * root_place;
                 root = root_product - quotient_lanes(root_product, g->by_FW) * g->FW;
             }
-            const f32_v cosine = GATHER(f32, data.cosines, at_lanes(&g->cosines_at, here) + root * g->cosines_per_root, g->cosines_reach,
+            const f32_v cosine = GATHER(f32, data.cosines, affine_at(&g->cosines_at, here) + root * g->cosines_per_root, g->cosines_reach,
                 live_lanes(live));
             const f32_v im = GATHER(f32, data.whole_im_pair, at_lanes(&g->whole_im_pair_at, here) + at * g->whole_im_pair_per_at,
                 g->whole_im_pair_reach, whole_re_pair_inside & live_lanes(live));
-            const f32_v sine = GATHER(f32, data.sines, at_lanes(&g->sines_at, here) + root * g->sines_per_root, g->sines_reach,
+            const f32_v sine = GATHER(f32, data.sines, affine_at(&g->sines_at, here) + root * g->sines_per_root, g->sines_reach,
                 live_lanes(live));
             const f32_v re_cosines = multiply_add_f32_v(re, cosine, -rounded_product_f32_v(im, sine));
             const f32_v im_sines = multiply_add_f32_v(re, sine, rounded_product_f32_v(im, cosine));

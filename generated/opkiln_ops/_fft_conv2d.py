@@ -79,8 +79,8 @@ def plan(call: Call) -> None:
     y_re_pair, y_im_pair = temp("f32", (2, FH, Half, N, O_), offsets[12]), temp("f32", (2, FH, Half, N, O_), offsets[13])
     whole_re_pair, whole_im_pair = temp("f32", (2, OH, FW, N, O_), offsets[14]), temp("f32", (2, OH, FW, N, O_), offsets[15])
     if 4 * max(FH, FW) > 0:  # Computes cosines, sines.
-        extent, cosines_at, row_at, k_at = ints(4, max(FH, FW)), ints(cosines.offset, *cosines.strides), (0, 1, 0), (0, 0, 1)
-        sines_at, k_span, FH_span = ints(sines.offset, *sines.strides), reach(extent, (0, 1)), span_join(FH, FW)
+        extent, cosines_at, row_at, k_at = ints(4, max(FH, FW)), (cosines.offset, *cosines.strides), (0, 1, 0), (0, 0, 1)
+        sines_at, k_span, FH_span = (sines.offset, *sines.strides), reach(extent, (0, 1)), span_join(FH, FW)
         block = Block(Stage(call, target, "fft_conv2d_1"), extent, (*cosines_at, *row_at, *k_at, *sines_at),
             (changed(cosines), changed(sines)), values=(FH, FW),
             spans=(*(((span_join(k_span * between(-1, 1), k_span) + FH_span // 2) % FH_span - FH_span // 2) * 2), *FH_span), item=4,
@@ -154,10 +154,8 @@ def plan(call: Call) -> None:
                 j_at = ints(0, 0, 1, 0, 0)
                 second_rows_re_pair_at = ints(rows_re_pair.offset + t % 2 * rows_re_pair.strides[0], rows_re_pair.strides[1], 0,
                     *rows_re_pair.strides[3:])
-                cosines_at = ints(cosines.offset, 0, 0, 0, 0)
                 rows_im_pair_at = ints(rows_im_pair.offset + t % 2 * rows_im_pair.strides[0], rows_im_pair.strides[1], 0,
                     *rows_im_pair.strides[3:])
-                sines_at = ints(sines.offset, 0, 0, 0, 0)
                 second_rows_im_pair_at = ints(rows_im_pair.offset + (1 - t % 2) * rows_im_pair.strides[0], *rows_im_pair.strides[1:])
                 Across_sum = Across[0] + Across[1]
                 t_choice = (2 if t < Across[0] else 3 if t < Across_sum else 5 if t < Across_sum + Across[2] else 7 if t < Across_sum
@@ -169,8 +167,8 @@ def plan(call: Call) -> None:
                 s_span = span_join(0, j_span - j_span // FW_quotient * FW_quotient)
                 t_span = between(0, t_choice - 1) * (j_span - s_span)
                 block = Block(Stage(call, target, "fft_conv2d_3"), FW_extent,
-                    (*rows_re_pair_at, *j_at, *second_rows_re_pair_at, *cosines_at, *rows_im_pair_at, *sines_at, *second_rows_im_pair_at),
-                    (unchanged(cosines), unchanged(sines), changed(rows_re_pair), changed(rows_im_pair)),
+                    (*rows_re_pair_at, *j_at, *second_rows_re_pair_at, cosines.offset, 0, 0, 0, 0, *rows_im_pair_at, sines.offset, 0, 0, 0,
+                        0, *second_rows_im_pair_at), (unchanged(cosines), unchanged(sines), changed(rows_re_pair), changed(rows_im_pair)),
                     values=(t_choice, floordiv(FW, t_choice) == 0, FW_quotient == 0, FW_quotient, floordiv(FW, t_choice), FW - 1,
                         rows_re_pair.strides[2], t % 2 >= 0 and t % 2 < 2, FW, FW == 0, cosines.strides[1], rows_im_pair.strides[2],
                         sines.strides[1]), divisors=(FW_quotient, floordiv(FW, t_choice), FW),
@@ -179,8 +177,8 @@ def plan(call: Call) -> None:
                                     * floordiv(FW, t_choice)) * t_choice + s_span + between(0, t_choice - 1) * FW_quotient, 0), FW - 1),
                         *t_span, *span_join(0, t_span - t_span // FW * FW)), item=4, shares=True, steady=j_at)
                 lanes = Lanes((Access(second_rows_re_pair_at, factors=(rows_re_pair.strides[2],)),
-                        Access(cosines_at, factors=(cosines.strides[1],)), Access(rows_im_pair_at, factors=(rows_im_pair.strides[2],)),
-                        Access(sines_at, factors=(sines.strides[1],))), (Access(rows_re_pair_at), Access(second_rows_im_pair_at)), 4)
+                        Access(rows_im_pair_at, factors=(rows_im_pair.strides[2],))),
+                    (Access(rows_re_pair_at), Access(second_rows_im_pair_at)), 4)
                 outer_lanes = Lanes((), (Access(rows_re_pair_at), Access(second_rows_im_pair_at)), 4)
                 (vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True)
                     or vectors(block, outer_lanes, "stencil_masked", is_stencil=True, coarsens=True) or general(block))
@@ -250,9 +248,7 @@ def plan(call: Call) -> None:
                 x_re_pair_at = ints(x_re_pair.offset + (1 - second_t % 2) * x_re_pair.strides[0], *x_re_pair.strides[1:])
                 i_at = ints(0, 1, 0, 0, 0)
                 second_x_re_pair_at = ints(x_re_pair.offset + second_t % 2 * x_re_pair.strides[0], 0, *x_re_pair.strides[2:])
-                cosines_at = ints(cosines.offset + cosines.strides[0], 0, 0, 0, 0)
                 x_im_pair_at = ints(x_im_pair.offset + second_t % 2 * x_im_pair.strides[0], 0, *x_im_pair.strides[2:])
-                sines_at = ints(sines.offset + sines.strides[0], 0, 0, 0, 0)
                 second_x_im_pair_at = ints(x_im_pair.offset + (1 - second_t % 2) * x_im_pair.strides[0], *x_im_pair.strides[1:])
                 Down_sum = Down[0] + Down[1]
                 second_t_choice = (2 if second_t < Down[0] else 3 if second_t < Down_sum else 5 if second_t < Down_sum + Down[2]
@@ -264,7 +260,8 @@ def plan(call: Call) -> None:
                 s_span = span_join(0, i_span - i_span // FH_quotient * FH_quotient)
                 t_span = between(0, second_t_choice - 1) * (i_span - s_span)
                 block = Block(Stage(call, target, "fft_conv2d_5"), FH_extent,
-                    (*x_re_pair_at, *i_at, *second_x_re_pair_at, *cosines_at, *x_im_pair_at, *sines_at, *second_x_im_pair_at),
+                    (*x_re_pair_at, *i_at, *second_x_re_pair_at, cosines.offset + cosines.strides[0], 0, 0, 0, 0, *x_im_pair_at,
+                        sines.offset + sines.strides[0], 0, 0, 0, 0, *second_x_im_pair_at),
                     (unchanged(cosines), unchanged(sines), changed(x_re_pair), changed(x_im_pair)),
                     values=(second_t_choice, floordiv(FH, second_t_choice) == 0, FH_quotient == 0, FH_quotient,
                         floordiv(FH, second_t_choice), FH - 1, x_re_pair.strides[1], second_t % 2 >= 0 and second_t % 2 < 2, FH, FH == 0,
@@ -276,22 +273,21 @@ def plan(call: Call) -> None:
                                 * FH_quotient, 0), FH - 1), *t_span, *span_join(0, t_span - t_span // FH * FH)), item=4, shares=True,
                     steady=i_at)
                 lanes = Lanes((Access(second_x_re_pair_at, factors=(x_re_pair.strides[1],)),
-                        Access(cosines_at, factors=(cosines.strides[1],)), Access(x_im_pair_at, factors=(x_im_pair.strides[1],)),
-                        Access(sines_at, factors=(sines.strides[1],))), (Access(x_re_pair_at), Access(second_x_im_pair_at)), 4)
+                        Access(x_im_pair_at, factors=(x_im_pair.strides[1],))), (Access(x_re_pair_at), Access(second_x_im_pair_at)), 4)
                 outer_lanes = Lanes((), (Access(x_re_pair_at), Access(second_x_im_pair_at)), 4)
                 (vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True)
                     or vectors(block, outer_lanes, "stencil_masked", is_stencil=True, coarsens=True) or general(block))
 
-    if Bands * 2 * Band * KW > 0:  # Computes across.
-        Bands_extent, across_at, part_at = (Bands, 2, Band, KW), ints(across.offset, *across.strides), ints(0, 0, 1, 0, 0)
-        band_at, j_at, v_at = ints(0, 1, 0, 0, 0), ints(0, 0, 0, 1, 0), (0, 0, 0, 0, 1)
-        Bands_span = ((reach(Bands_extent, (1, 0, 0, 0)) * Band + reach(Bands_extent, (0, 0, 1, 0))) * reach(Bands_extent, (0, 0, 0, 1))
-            + FW // 2)
-        block = Block(Stage(call, target, "fft_conv2d_6"), Bands_extent, (*across_at, *part_at, *band_at, *j_at, *v_at), (changed(across),),
-            scalars=(typed("f32", FW),), values=(FW == 0, Band, FW // 2, FW), divisors=(FW,),
+    if Bands * Band * KW > 0:  # Computes across.
+        Bands_extent, across_at, band_at = (Bands, Band, KW), ints(across.offset, across.strides[0], *across.strides[2:]), ints(0, 1, 0, 0)
+        j_at, v_at = ints(0, 0, 1, 0), (0, 0, 0, 1)
+        second_across_at = (across.offset + across.strides[1], across.strides[0], *across.strides[2:])
+        Bands_span = (reach(Bands_extent, (1, 0, 0)) * Band + reach(Bands_extent, (0, 1, 0))) * reach(Bands_extent, (0, 0, 1)) + FW // 2
+        block = Block(Stage(call, target, "fft_conv2d_6"), Bands_extent, (*across_at, *band_at, *j_at, *v_at, *second_across_at),
+            (changed(across),), scalars=(typed("f32", FW),), values=(FW == 0, Band, FW // 2, FW), divisors=(FW,),
             spans=(*Bands_span, *((span_join(0, Bands_span - Bands_span // FW * FW) - FW // 2) * 2)), item=4, costly=True, shares=True,
-            steady=(*part_at, *band_at, *j_at, *v_at), shares_much=True)
-        lanes = Lanes((), (Access(across_at),), 4)
+            steady=(*band_at, *j_at, *v_at), shares_much=True)
+        lanes = Lanes((), (Access(across_at), Access(second_across_at)), 4)
         vectors(block, lanes, "map_masked", coarsens=True) or general(block)
 
     if 2 * FH * 2 * KH > 0:  # Computes down.
@@ -446,9 +442,7 @@ def plan(call: Call) -> None:
                 y_re_pair_at = ints(y_re_pair.offset + (1 - third_t % 2) * y_re_pair.strides[0], *y_re_pair.strides[1:])
                 i_at = ints(0, 1, 0, 0, 0)
                 second_y_re_pair_at = ints(y_re_pair.offset + third_t % 2 * y_re_pair.strides[0], 0, *y_re_pair.strides[2:])
-                cosines_at = ints(cosines.offset + 2 * cosines.strides[0], 0, 0, 0, 0)
                 y_im_pair_at = ints(y_im_pair.offset + third_t % 2 * y_im_pair.strides[0], 0, *y_im_pair.strides[2:])
-                sines_at = ints(sines.offset + 2 * sines.strides[0], 0, 0, 0, 0)
                 second_y_im_pair_at = ints(y_im_pair.offset + (1 - third_t % 2) * y_im_pair.strides[0], *y_im_pair.strides[1:])
                 Down_sum = Down[0] + Down[1]
                 third_t_choice = (2 if third_t < Down[0] else 3 if third_t < Down_sum else 5 if third_t < Down_sum + Down[2]
@@ -460,7 +454,8 @@ def plan(call: Call) -> None:
                 s_span = span_join(0, i_span - i_span // FH_quotient * FH_quotient)
                 t_span = between(0, third_t_choice - 1) * (i_span - s_span)
                 block = Block(Stage(call, target, "fft_conv2d_13"), FH_extent,
-                    (*y_re_pair_at, *i_at, *second_y_re_pair_at, *cosines_at, *y_im_pair_at, *sines_at, *second_y_im_pair_at),
+                    (*y_re_pair_at, *i_at, *second_y_re_pair_at, cosines.offset + 2 * cosines.strides[0], 0, 0, 0, 0, *y_im_pair_at,
+                        sines.offset + 2 * sines.strides[0], 0, 0, 0, 0, *second_y_im_pair_at),
                     (unchanged(cosines), unchanged(sines), changed(y_re_pair), changed(y_im_pair)),
                     values=(third_t_choice, floordiv(FH, third_t_choice) == 0, FH_quotient == 0, FH_quotient, floordiv(FH, third_t_choice),
                         FH - 1, y_re_pair.strides[1], third_t % 2 >= 0 and third_t % 2 < 2, FH, FH == 0, cosines.strides[1],
@@ -471,8 +466,7 @@ def plan(call: Call) -> None:
                                 * FH_quotient, 0), FH - 1), *t_span, *span_join(0, t_span - t_span // FH * FH)), item=4, shares=True,
                     steady=i_at)
                 lanes = Lanes((Access(second_y_re_pair_at, factors=(y_re_pair.strides[1],)),
-                        Access(cosines_at, factors=(cosines.strides[1],)), Access(y_im_pair_at, factors=(y_im_pair.strides[1],)),
-                        Access(sines_at, factors=(sines.strides[1],))), (Access(y_re_pair_at), Access(second_y_im_pair_at)), 4)
+                        Access(y_im_pair_at, factors=(y_im_pair.strides[1],))), (Access(y_re_pair_at), Access(second_y_im_pair_at)), 4)
                 outer_lanes = Lanes((), (Access(y_re_pair_at), Access(second_y_im_pair_at)), 4)
                 (vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True)
                     or vectors(block, outer_lanes, "stencil_masked", is_stencil=True, coarsens=True) or general(block))
@@ -541,10 +535,8 @@ def plan(call: Call) -> None:
                 j_at = ints(0, 0, 1, 0, 0)
                 second_whole_re_pair_at = ints(whole_re_pair.offset + fourth_t % 2 * whole_re_pair.strides[0], whole_re_pair.strides[1], 0,
                     *whole_re_pair.strides[3:])
-                cosines_at = ints(cosines.offset + 3 * cosines.strides[0], 0, 0, 0, 0)
                 whole_im_pair_at = ints(whole_im_pair.offset + fourth_t % 2 * whole_im_pair.strides[0], whole_im_pair.strides[1], 0,
                     *whole_im_pair.strides[3:])
-                sines_at = ints(sines.offset + 3 * sines.strides[0], 0, 0, 0, 0)
                 second_whole_im_pair_at = (whole_im_pair.offset + (1 - fourth_t % 2) * whole_im_pair.strides[0], *whole_im_pair.strides[1:])
                 Across_sum = Across[0] + Across[1]
                 fourth_t_choice = (2 if fourth_t < Across[0] else 3 if fourth_t < Across_sum else 5 if fourth_t < Across_sum + Across[2]
@@ -556,8 +548,9 @@ def plan(call: Call) -> None:
                 s_span = span_join(0, j_span - j_span // FW_quotient * FW_quotient)
                 t_span = between(0, fourth_t_choice - 1) * (j_span - s_span)
                 block = Block(Stage(call, target, "fft_conv2d_15"), FW_extent,
-                    (*whole_re_pair_at, *j_at, *second_whole_re_pair_at, *cosines_at, *whole_im_pair_at, *sines_at,
-                        *second_whole_im_pair_at), (unchanged(cosines), unchanged(sines), changed(whole_re_pair), changed(whole_im_pair)),
+                    (*whole_re_pair_at, *j_at, *second_whole_re_pair_at, cosines.offset + 3 * cosines.strides[0], 0, 0, 0, 0,
+                        *whole_im_pair_at, sines.offset + 3 * sines.strides[0], 0, 0, 0, 0, *second_whole_im_pair_at),
+                    (unchanged(cosines), unchanged(sines), changed(whole_re_pair), changed(whole_im_pair)),
                     values=(fourth_t_choice, floordiv(FW, fourth_t_choice) == 0, FW_quotient == 0, FW_quotient,
                         floordiv(FW, fourth_t_choice), FW - 1, whole_re_pair.strides[2], fourth_t % 2 >= 0 and fourth_t % 2 < 2, FW,
                         FW == 0, cosines.strides[1], whole_im_pair.strides[2], sines.strides[1]),
@@ -568,8 +561,8 @@ def plan(call: Call) -> None:
                                 * FW_quotient, 0), FW - 1), *t_span, *span_join(0, t_span - t_span // FW * FW)), item=4, shares=True,
                     steady=j_at)
                 lanes = Lanes((Access(second_whole_re_pair_at, factors=(whole_re_pair.strides[2],)),
-                        Access(cosines_at, factors=(cosines.strides[1],)), Access(whole_im_pair_at, factors=(whole_im_pair.strides[2],)),
-                        Access(sines_at, factors=(sines.strides[1],))), (Access(whole_re_pair_at), Access(second_whole_im_pair_at)), 4)
+                        Access(whole_im_pair_at, factors=(whole_im_pair.strides[2],))),
+                    (Access(whole_re_pair_at), Access(second_whole_im_pair_at)), 4)
                 outer_lanes = Lanes((), (Access(whole_re_pair_at), Access(second_whole_im_pair_at)), 4)
                 (vectors(block, lanes, "stencil", shares=True, is_stencil=True, coarsens=True)
                     or vectors(block, outer_lanes, "stencil_masked", is_stencil=True, coarsens=True) or general(block))
@@ -613,7 +606,7 @@ class FftConv2dOp(Op):
         'layout: Layout = "NCHW") -> (y: f32[N, U, V, Z])', ("y",), Parameter("x", "tensor", "f32"), Parameter("w", "tensor", "f32"),
         optional("bias", "tensor", "None", type="f32"), optional("pad", "ints", "(0, 0, 0, 0)", length=4),
         optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), windows=False,
-        digests={"_fft_conv2d.cl": "7e481f3c", "specs/spectral.op": "d9d087f2", "specs/contraction.op": "a0a7596e",
+        digests={"_fft_conv2d.cl": "a643895f", "specs/spectral.op": "d9d087f2", "specs/contraction.op": "a0a7596e",
             "specs/activation.op": "edc30976", "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, bias: Any = None, pad: int | Sequence[int] = (0, 0, 0, 0),

@@ -64,13 +64,13 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const truth_v scores_choice_inside = MASK(scores_choice < g->P) & MASK(scores_choice_2 < g->Q) & MASK(scores_choice_3 < g->R);
     const truth_v scores_choice_inside_2 = MASK(0 <= scores_choice) & MASK(scores_choice < g->P) & (MASK(0 <= scores_choice_2)
         & MASK(scores_choice_2 < g->Q));
+    const T_v scores_read = GATHER(T_t, data.scores, affine_at(&g->scores_at, p) + scores_index * g->scores_per_step + scores_index_2
+        * g->scores_per_step_2 + scores_index_3 * g->scores_per_step_3, g->scores_reach, scores_choice_inside_2
+        & (MASK(0 <= scores_choice_3) & MASK(scores_choice_3 < g->R)) & live_lanes(live));
+    const T_wide_v scores_value = DEQUANTIZE(T_v, scores_read, g->scores_scale, g->scores_zero_point);
+    const T_wide_v score = SELECT(T_wide_v, scores_choice_inside, scores_value, (T_wide_v)0.0f);
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        const T_v scores_read = GATHER(T_t, data.scores, at_lanes(&g->scores_at, here) + scores_index * g->scores_per_step + scores_index_2
-            * g->scores_per_step_2 + scores_index_3 * g->scores_per_step_3, g->scores_reach, scores_choice_inside_2
-            & (MASK(0 <= scores_choice_3) & MASK(scores_choice_3 < g->R)) & live_lanes(live));
-        const T_wide_v scores_value = DEQUANTIZE(T_v, scores_read, g->scores_scale, g->scores_zero_point);
-        const T_wide_v score = SELECT(T_wide_v, scores_choice_inside, scores_value, (T_wide_v)0.0f);
         WRITE(T_t, data.flat, across(&g->flat_at, here, 0), live, SELECT(T_v, ISNAN(T_wide_v, score),
             (T_v)(CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)-INFINITY, g->scores_scale, g->scores_zero_point)),
             SELECT(T_v, scores_choice_inside, scores_read, (T_v)(CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0.0f, g->scores_scale,
@@ -318,109 +318,108 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     const truth_v deltas_choice_inside = MASK(0 <= deltas_choice_2) & MASK(deltas_choice_2 < g->Q);
     const truth_v deltas_choice_inside_a = MASK(0 <= deltas_choice) & MASK(deltas_choice < g->deltas_size) & deltas_choice_inside;
     const ix_v deltas_choice_3 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_product;
+    const truth_v centre_choice_test = deltas_choice_inside_a & MASK(deltas_choice_3 < g->deltas_size_2);
+    T_wide_v centre_choice = (T_wide_v)0.0f;
+    if (any_lane(centre_choice_test)) {
+        const T_v deltas_read = GATHER(T_t, data.deltas, affine_at(&g->deltas_at, p) + a * g->deltas_per_a + deltas_index
+            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_a
+            & (MASK(0 <= deltas_choice_3) & MASK(deltas_choice_3 < g->deltas_size_2)) & live_lanes(live));
+        const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
+        centre_choice = SELECT(T_wide_v, centre_choice_test, deltas_value, centre_choice);
+    }
     const truth_v anchors_inside = MASK(0 <= a) & MASK(a < g->centre_size);
+    const truth_v length_choice_test = MASK(a < g->centre_size);
+    C_wide_v length_choice = (C_wide_v)0.0f;
+    if (any_lane(length_choice_test)) {
+        const C_wide_v anchors_value = DEQUANTIZE(C_v, GATHER(C_t, data.anchors, affine_at(&g->anchors_at, p) + a * g->anchors_per_a,
+            g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
+        length_choice = SELECT(C_wide_v, length_choice_test, anchors_value, length_choice);
+    }
     const ix_v down_quotient = quotient_lanes(pixel, g->by_W);
     const T_wide_v my_across = CAST(T_wide_v, g->W_is_zero != 0 ? (ix_v)0 : pixel - down_quotient * g->W) / g->spatial_scale;
     const C_T_float_v centre_converted = CAST(C_T_float_v, my_across);
+    const truth_v anchors_choice_test = MASK(a < g->centre_size);
+    C_wide_v anchors_choice = (C_wide_v)0.0f;
+    if (any_lane(anchors_choice_test)) {
+        const C_wide_v anchors_value = DEQUANTIZE(C_v, GATHER(C_t, data.anchors, affine_at(&g->anchors_at_2, p) + a * g->anchors_per_a,
+            g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
+        anchors_choice = SELECT(C_wide_v, anchors_choice_test, anchors_value, anchors_choice);
+    }
+    const C_T_float_v centre_sum = CAST(C_T_float_v, anchors_choice) + centre_converted;
+    const C_T_float_v length = CAST(C_T_float_v, length_choice) + centre_converted - centre_sum + (C_T_float_t)1.0f;
+    const C_T_float_v centre = MULTIPLY_ADD(C_T_float_v, CAST(C_T_float_v, (T_wide_t)0.5f + centre_choice), length, centre_sum);
     const ix_v deltas_place = deltas_product + 2;
     const ix_v deltas_choice_4 = OPT_layout == is_NCHW ? deltas_place : deltas_index;
     const truth_v deltas_choice_inside_2 = MASK(0 <= deltas_choice_4) & MASK(deltas_choice_4 < g->deltas_size) & deltas_choice_inside;
     const ix_v deltas_choice_5 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place;
+    const truth_v reach_choice_test = deltas_choice_inside_2 & MASK(deltas_choice_5 < g->deltas_size_2);
+    T_wide_v reach_choice = (T_wide_v)0.0f;
+    if (any_lane(reach_choice_test)) {
+        const T_v deltas_read = GATHER(T_t, data.deltas, affine_at(&g->deltas_at_2, p) + a * g->deltas_per_a + deltas_index
+            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_2
+            & (MASK(0 <= deltas_choice_5) & MASK(deltas_choice_5 < g->deltas_size_2)) & live_lanes(live));
+        const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
+        reach_choice = SELECT(T_wide_v, reach_choice_test, deltas_value, reach_choice);
+    }
+    const C_T_float_v reach = ROUNDED_PRODUCT(C_T_float_v, (C_T_float_t)0.5f * length,
+        CAST(C_T_float_v, EXP(T_wide_v, MIN(T_wide_v, reach_choice, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f))))));
+    const C_T_float_v x1 = MIN(C_T_float_v, MAX(C_T_float_v, centre + reach - (C_T_float_t)convert_truth_i32(OPT_correct_coords),
+        (C_T_float_v)0.0f), (C_T_float_v)(g->image_size_1_minus_one_as_float));
+    const C_T_float_v x0 = MIN(C_T_float_v, MAX(C_T_float_v, centre - reach, (C_T_float_v)0.0f),
+        (C_T_float_v)(g->image_size_1_minus_one_as_float));
     const ix_v deltas_place_2 = deltas_product + 1;
     const ix_v deltas_choice_6 = OPT_layout == is_NCHW ? deltas_place_2 : deltas_index;
     const truth_v deltas_choice_inside_3 = MASK(0 <= deltas_choice_6) & MASK(deltas_choice_6 < g->deltas_size) & deltas_choice_inside;
     const ix_v deltas_choice_7 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_2;
+    const truth_v centre_choice_test_2 = deltas_choice_inside_3 & MASK(deltas_choice_7 < g->deltas_size_2);
+    T_wide_v centre_choice_2 = (T_wide_v)0.0f;
+    if (any_lane(centre_choice_test_2)) {
+        const T_v deltas_read = GATHER(T_t, data.deltas, affine_at(&g->deltas_at_3, p) + a * g->deltas_per_a + deltas_index
+            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_3
+            & (MASK(0 <= deltas_choice_7) & MASK(deltas_choice_7 < g->deltas_size_2)) & live_lanes(live));
+        const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
+        centre_choice_2 = SELECT(T_wide_v, centre_choice_test_2, deltas_value, centre_choice_2);
+    }
+    const truth_v length_choice_test_2 = MASK(a < g->centre_size);
+    C_wide_v length_choice_2 = (C_wide_v)0.0f;
+    if (any_lane(length_choice_test_2)) {
+        const C_wide_v anchors_value = DEQUANTIZE(C_v, GATHER(C_t, data.anchors, affine_at(&g->anchors_at_3, p) + a * g->anchors_per_a,
+            g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
+        length_choice_2 = SELECT(C_wide_v, length_choice_test_2, anchors_value, length_choice_2);
+    }
     const T_wide_v down = CAST(T_wide_v, down_quotient) / g->spatial_scale;
     const C_T_float_v down_converted = CAST(C_T_float_v, down);
+    const truth_v centre_choice_test_3 = MASK(a < g->centre_size);
+    C_wide_v centre_choice_3 = (C_wide_v)0.0f;
+    if (any_lane(centre_choice_test_3)) {
+        const C_wide_v anchors_value = DEQUANTIZE(C_v, GATHER(C_t, data.anchors, affine_at(&g->anchors_at_4, p) + a * g->anchors_per_a,
+            g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
+        centre_choice_3 = SELECT(C_wide_v, centre_choice_test_3, anchors_value, centre_choice_3);
+    }
+    const C_T_float_v down_sum = CAST(C_T_float_v, centre_choice_3) + down_converted;
+    const C_T_float_v length_down = CAST(C_T_float_v, length_choice_2) + down_converted - down_sum + (C_T_float_t)1.0f;
+    const C_T_float_v centre_down = MULTIPLY_ADD(C_T_float_v, CAST(C_T_float_v, (T_wide_t)0.5f + centre_choice_2), length_down, down_sum);
     const ix_v deltas_place_3 = deltas_product + 3;
     const ix_v deltas_choice_8 = OPT_layout == is_NCHW ? deltas_place_3 : deltas_index;
     const truth_v deltas_choice_inside_4 = MASK(0 <= deltas_choice_8) & MASK(deltas_choice_8 < g->deltas_size) & deltas_choice_inside;
     const ix_v deltas_choice_9 = OPT_layout == is_NCHW ? deltas_index_2 : deltas_place_3;
+    const truth_v reach_choice_test_2 = deltas_choice_inside_4 & MASK(deltas_choice_9 < g->deltas_size_2);
+    T_wide_v reach_choice_2 = (T_wide_v)0.0f;
+    if (any_lane(reach_choice_test_2)) {
+        const T_v deltas_read = GATHER(T_t, data.deltas, affine_at(&g->deltas_at_4, p) + a * g->deltas_per_a + deltas_index
+            * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_4
+            & (MASK(0 <= deltas_choice_9) & MASK(deltas_choice_9 < g->deltas_size_2)) & live_lanes(live));
+        const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
+        reach_choice_2 = SELECT(T_wide_v, reach_choice_test_2, deltas_value, reach_choice_2);
+    }
+    const C_T_float_v reach_down = ROUNDED_PRODUCT(C_T_float_v, (C_T_float_t)0.5f * length_down,
+        CAST(C_T_float_v, EXP(T_wide_v, MIN(T_wide_v, reach_choice_2, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f))))));
+    const C_T_float_v y1 = MIN(C_T_float_v, MAX(C_T_float_v, centre_down + reach_down - (C_T_float_t)convert_truth_i32(OPT_correct_coords),
+        (C_T_float_v)0.0f), (C_T_float_v)(g->image_size_0_minus_one_as_float));
+    const C_T_float_v y0 = MIN(C_T_float_v, MAX(C_T_float_v, centre_down - reach_down, (C_T_float_v)0.0f),
+        (C_T_float_v)(g->image_size_0_minus_one_as_float));
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        const truth_v centre_choice_test = deltas_choice_inside_a & MASK(deltas_choice_3 < g->deltas_size_2);
-        T_wide_v centre_choice = (T_wide_v)0.0f;
-        if (any_lane(centre_choice_test)) {
-            const T_v deltas_read = GATHER(T_t, data.deltas, at_lanes(&g->deltas_at, here) + a * g->deltas_per_a + deltas_index
-                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_a
-                & (MASK(0 <= deltas_choice_3) & MASK(deltas_choice_3 < g->deltas_size_2)) & live_lanes(live));
-            const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
-            centre_choice = SELECT(T_wide_v, centre_choice_test, deltas_value, centre_choice);
-        }
-        const truth_v length_choice_test = MASK(a < g->centre_size);
-        C_wide_v length_choice = (C_wide_v)0.0f;
-        if (any_lane(length_choice_test)) {
-            const C_wide_v anchors_value = DEQUANTIZE(C_v, GATHER(C_t, data.anchors, at_lanes(&g->anchors_at, here) + a * g->anchors_per_a,
-                g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
-            length_choice = SELECT(C_wide_v, length_choice_test, anchors_value, length_choice);
-        }
-        const truth_v anchors_choice_test = MASK(a < g->centre_size);
-        C_wide_v anchors_choice = (C_wide_v)0.0f;
-        if (any_lane(anchors_choice_test)) {
-            const C_wide_v anchors_value = DEQUANTIZE(C_v, GATHER(C_t, data.anchors, at_lanes(&g->anchors_at_2, here) + a
-                * g->anchors_per_a, g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
-            anchors_choice = SELECT(C_wide_v, anchors_choice_test, anchors_value, anchors_choice);
-        }
-        const C_T_float_v centre_sum = CAST(C_T_float_v, anchors_choice) + centre_converted;
-        const C_T_float_v length = CAST(C_T_float_v, length_choice) + centre_converted - centre_sum + (C_T_float_t)1.0f;
-        const C_T_float_v centre = MULTIPLY_ADD(C_T_float_v, CAST(C_T_float_v, (T_wide_t)0.5f + centre_choice), length, centre_sum);
-        const truth_v reach_choice_test = deltas_choice_inside_2 & MASK(deltas_choice_5 < g->deltas_size_2);
-        T_wide_v reach_choice = (T_wide_v)0.0f;
-        if (any_lane(reach_choice_test)) {
-            const T_v deltas_read = GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_2, here) + a * g->deltas_per_a + deltas_index
-                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_2
-                & (MASK(0 <= deltas_choice_5) & MASK(deltas_choice_5 < g->deltas_size_2)) & live_lanes(live));
-            const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
-            reach_choice = SELECT(T_wide_v, reach_choice_test, deltas_value, reach_choice);
-        }
-        const C_T_float_v reach = ROUNDED_PRODUCT(C_T_float_v, (C_T_float_t)0.5f * length,
-            CAST(C_T_float_v, EXP(T_wide_v, MIN(T_wide_v, reach_choice, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f))))));
-        const C_T_float_v x1 = MIN(C_T_float_v, MAX(C_T_float_v, centre + reach - (C_T_float_t)convert_truth_i32(OPT_correct_coords),
-            (C_T_float_v)0.0f), (C_T_float_v)(g->image_size_1_minus_one_as_float));
-        const C_T_float_v x0 = MIN(C_T_float_v, MAX(C_T_float_v, centre - reach, (C_T_float_v)0.0f),
-            (C_T_float_v)(g->image_size_1_minus_one_as_float));
-        const truth_v centre_choice_test_2 = deltas_choice_inside_3 & MASK(deltas_choice_7 < g->deltas_size_2);
-        T_wide_v centre_choice_2 = (T_wide_v)0.0f;
-        if (any_lane(centre_choice_test_2)) {
-            const T_v deltas_read = GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_3, here) + a * g->deltas_per_a + deltas_index
-                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_3
-                & (MASK(0 <= deltas_choice_7) & MASK(deltas_choice_7 < g->deltas_size_2)) & live_lanes(live));
-            const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
-            centre_choice_2 = SELECT(T_wide_v, centre_choice_test_2, deltas_value, centre_choice_2);
-        }
-        const truth_v length_choice_test_2 = MASK(a < g->centre_size);
-        C_wide_v length_choice_2 = (C_wide_v)0.0f;
-        if (any_lane(length_choice_test_2)) {
-            const C_wide_v anchors_value = DEQUANTIZE(C_v, GATHER(C_t, data.anchors, at_lanes(&g->anchors_at_3, here) + a
-                * g->anchors_per_a, g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
-            length_choice_2 = SELECT(C_wide_v, length_choice_test_2, anchors_value, length_choice_2);
-        }
-        const truth_v centre_choice_test_3 = MASK(a < g->centre_size);
-        C_wide_v centre_choice_3 = (C_wide_v)0.0f;
-        if (any_lane(centre_choice_test_3)) {
-            const C_wide_v anchors_value = DEQUANTIZE(C_v, GATHER(C_t, data.anchors, at_lanes(&g->anchors_at_4, here) + a
-                * g->anchors_per_a, g->anchors_reach, anchors_inside & live_lanes(live)), g->anchors_scale, g->anchors_zero_point);
-            centre_choice_3 = SELECT(C_wide_v, centre_choice_test_3, anchors_value, centre_choice_3);
-        }
-        const C_T_float_v down_sum = CAST(C_T_float_v, centre_choice_3) + down_converted;
-        const C_T_float_v length_down = CAST(C_T_float_v, length_choice_2) + down_converted - down_sum + (C_T_float_t)1.0f;
-        const C_T_float_v centre_down = MULTIPLY_ADD(C_T_float_v, CAST(C_T_float_v, (T_wide_t)0.5f + centre_choice_2), length_down,
-            down_sum);
-        const truth_v reach_choice_test_2 = deltas_choice_inside_4 & MASK(deltas_choice_9 < g->deltas_size_2);
-        T_wide_v reach_choice_2 = (T_wide_v)0.0f;
-        if (any_lane(reach_choice_test_2)) {
-            const T_v deltas_read = GATHER(T_t, data.deltas, at_lanes(&g->deltas_at_4, here) + a * g->deltas_per_a + deltas_index
-                * g->deltas_per_step + deltas_index_2 * g->deltas_per_step_2, g->deltas_reach, deltas_choice_inside_4
-                & (MASK(0 <= deltas_choice_9) & MASK(deltas_choice_9 < g->deltas_size_2)) & live_lanes(live));
-            const T_wide_v deltas_value = DEQUANTIZE(T_v, deltas_read, g->deltas_scale, g->deltas_zero_point);
-            reach_choice_2 = SELECT(T_wide_v, reach_choice_test_2, deltas_value, reach_choice_2);
-        }
-        const C_T_float_v reach_down = ROUNDED_PRODUCT(C_T_float_v, (C_T_float_t)0.5f * length_down,
-            CAST(C_T_float_v, EXP(T_wide_v, MIN(T_wide_v, reach_choice_2, (T_wide_v)(LOG(T_wide_t, (T_wide_t)62.5f))))));
-        const C_T_float_v y1 = MIN(C_T_float_v, MAX(C_T_float_v, centre_down + reach_down - (C_T_float_t)convert_truth_i32(
-            OPT_correct_coords), (C_T_float_v)0.0f), (C_T_float_v)(g->image_size_0_minus_one_as_float));
-        const C_T_float_v y0 = MIN(C_T_float_v, MAX(C_T_float_v, centre_down - reach_down, (C_T_float_v)0.0f),
-            (C_T_float_v)(g->image_size_0_minus_one_as_float));
         const T_wide_v top_k_values_value = DEQUANTIZE(T_v, READ(T_t, data.top_k_values, across(&g->top_k_values_at, here, 0), live,
             g->top_k_values_reach), g->scores_scale, g->scores_zero_point);
         const T_wide_v nms_top_k_x_choice = SELECT(T_wide_v, MASK(g->min_size <= MIN(C_T_float_v, x1 - x0, y1 - y0) + (C_T_float_t)1.0f),
@@ -502,7 +501,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const truth_v boxes_index_box_inside = MASK(0 <= CAST(ix_v, box)) & MASK(CAST(ix_v, box) < g->K);
         T_wide_v p2 = (T_wide_v)0.0f;
         if (any_lane(boxes_index_box_inside)) {
-            const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, at_lanes(&g->boxes_at, here) + CAST(ix_v, box) * g->boxes_per_step
+            const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, affine_at(&g->boxes_at, here) + CAST(ix_v, box) * g->boxes_per_step
                 + boxes_index * g->boxes_per_step_2, g->boxes_reach, boxes_index_box_inside & (MASK(0 <= boxes_index)
                 & MASK(boxes_index < 4)) & live_lanes(live));
             p2 = SELECT(T_wide_v, boxes_index_box_inside, boxes_read + CAST(T_wide_v, FLOORDIV(ix_v, boxes_index, (ix_v)2)), p2);
@@ -510,7 +509,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         T_wide_v q = (T_wide_v)0.0f;
         if (any_lane(boxes_index_box_inside)) {
             const ix_v q_place = boxes_index + 2;
-            const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, at_lanes(&g->boxes_at_2, here) + CAST(ix_v, box) * g->boxes_per_step
+            const T_wide_v boxes_read = GATHER(T_wide_t, data.boxes, affine_at(&g->boxes_at_2, here) + CAST(ix_v, box) * g->boxes_per_step
                 + boxes_index * g->boxes_per_step_2, g->boxes_reach, boxes_index_box_inside & (MASK(0 <= q_place) & MASK(q_place < 4))
                 & live_lanes(live));
             q = SELECT(T_wide_v, boxes_index_box_inside, boxes_read + CAST(T_wide_v, FLOORDIV(ix_v, q_place, (ix_v)2)), q);
@@ -795,26 +794,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     // Pass 1: beaten_max.
     i32_v beaten_max = INT_MIN;
     if (runs(team, 0)) EACH_STEP(team, g->beaten_size, s, slot, due, count, {
-        const T_wide_v nms_kept_corners_read = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at, p,
-            s * g->nms_kept_corners_per_s), live, g->nms_kept_corners_reach);
-        const T_wide_v nms_kept_corners_read_2 = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_2, p,
-            s * g->nms_kept_corners_per_s), live, g->nms_kept_corners_reach);
-        const T_wide_v s_difference = nms_kept_corners_read - nms_kept_corners_read_2;
-        const T_wide_v nms_kept_corners_read_3 = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_3, p,
-            s * g->nms_kept_corners_per_s), live, g->nms_kept_corners_reach);
-        const T_wide_v nms_kept_corners_read_4 = READ(T_wide_t, data.nms_kept_corners, across(&g->nms_kept_corners_at_4, p,
-            s * g->nms_kept_corners_per_s), live, g->nms_kept_corners_reach);
-        const T_wide_v gained_union_difference_3 = nms_kept_corners_read_3 - nms_kept_corners_read_4;
-        const T_wide_v common_min = MIN(T_wide_v, nms_corners_read, nms_kept_corners_read);
-        const T_wide_v common_max = MAX(T_wide_v, nms_corners_read_2, nms_kept_corners_read_2);
+        const T_wide_t nms_kept_corners_read = data.nms_kept_corners[affine_at(&g->nms_kept_corners_at, p) + s * g->nms_kept_corners_per_s];
+        const T_wide_t nms_kept_corners_read_2 = data.nms_kept_corners[affine_at(&g->nms_kept_corners_at_2, p) + s
+            * g->nms_kept_corners_per_s];
+        const T_wide_t s_difference = nms_kept_corners_read - nms_kept_corners_read_2;
+        const T_wide_t nms_kept_corners_read_3 = data.nms_kept_corners[affine_at(&g->nms_kept_corners_at_3, p) + s
+            * g->nms_kept_corners_per_s];
+        const T_wide_t nms_kept_corners_read_4 = data.nms_kept_corners[affine_at(&g->nms_kept_corners_at_4, p) + s
+            * g->nms_kept_corners_per_s];
+        const T_wide_t gained_union_difference_3 = nms_kept_corners_read_3 - nms_kept_corners_read_4;
+        const T_wide_v common_min = MIN(T_wide_v, nms_corners_read, (T_wide_v)nms_kept_corners_read);
+        const T_wide_v common_max = MAX(T_wide_v, nms_corners_read_2, (T_wide_v)nms_kept_corners_read_2);
         const T_wide_v common_difference = common_min - common_max;
-        const T_wide_v common_min_2 = MIN(T_wide_v, nms_corners_read_3, nms_kept_corners_read_3);
-        const T_wide_v common_max_2 = MAX(T_wide_v, nms_corners_read_4, nms_kept_corners_read_4);
+        const T_wide_v common_min_2 = MIN(T_wide_v, nms_corners_read_3, (T_wide_v)nms_kept_corners_read_3);
+        const T_wide_v common_max_2 = MAX(T_wide_v, nms_corners_read_4, (T_wide_v)nms_kept_corners_read_4);
         const T_wide_v common_difference_2 = common_min_2 - common_max_2;
         const T_wide_v common = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, common_difference * (T_wide_t)1.0f, (T_wide_v)0.0f),
             MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
-        const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, s_difference * (T_wide_t)1.0f, gained_union_difference_3 * (T_wide_t)1.0f,
-            union_value) - common;
+        const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, (T_wide_v)(s_difference * (T_wide_t)1.0f),
+            (T_wide_v)(gained_union_difference_3 * (T_wide_t)1.0f), union_value) - common;
         const T_wide_v gained_union_choice = SELECT(T_wide_v, MASK(my_union < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking);
         const T_wide_v common_growing = ROUNDED_PRODUCT(T_wide_v,
             MAX(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), common_difference * gained_union_choice,
@@ -829,11 +827,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             ROUNDED_PRODUCT(T_wide_v, nms_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, nms_corners_read_4,
             gained_union_choice)));
         const T_wide_v s_value = MULTIPLY_ADD(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
-            s_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read, gained_union_choice)
-            - ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read_2, gained_union_choice)),
+            s_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, (T_wide_v)nms_kept_corners_read, gained_union_choice)
+            - ROUNDED_PRODUCT(T_wide_v, (T_wide_v)nms_kept_corners_read_2, gained_union_choice)),
             SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), gained_union_difference_3 * gained_union_choice,
-            ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, nms_kept_corners_read_4,
-            gained_union_choice)), gained_union_value);
+            ROUNDED_PRODUCT(T_wide_v, (T_wide_v)nms_kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v,
+            (T_wide_v)nms_kept_corners_read_4, gained_union_choice)), gained_union_value);
         const T_wide_v gained_union = s_value - common_growing;
         const truth_v beaten_test = MASK(g->threshold < SELECT(T_wide_v, MASK(my_union < tiny_sum) | MASK(my_union == (T_wide_t)INFINITY)
             | ISNAN(T_wide_v, my_union), common_growing / gained_union, common / my_union));
@@ -1014,7 +1012,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         if (any_lane(fills)) {
             T_wide_v nms_kept_corners_choice = (T_wide_v)0.0f;
             if (any_lane(nms_corners_inside)) {
-                const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, at_lanes(&g->nms_corners_at, here) + nms_corners_index
+                const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, affine_at(&g->nms_corners_at, here) + nms_corners_index
                     * g->nms_corners_per_step, g->nms_corners_reach, nms_corners_inside & live_lanes(live));
                 nms_kept_corners_choice = SELECT(T_wide_v, nms_corners_inside, nms_corners_read, nms_kept_corners_choice);
             }
@@ -1026,7 +1024,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         if (any_lane(fills)) {
             T_wide_v nms_kept_corners_choice = (T_wide_v)0.0f;
             if (any_lane(nms_corners_inside)) {
-                const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, at_lanes(&g->nms_corners_at_2, here)
+                const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, affine_at(&g->nms_corners_at_2, here)
                     + nms_corners_index * g->nms_corners_per_step, g->nms_corners_reach, nms_corners_inside & live_lanes(live));
                 nms_kept_corners_choice = SELECT(T_wide_v, nms_corners_inside, nms_corners_read, nms_kept_corners_choice);
             }
@@ -1038,7 +1036,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         if (any_lane(fills)) {
             T_wide_v nms_kept_corners_choice_2 = (T_wide_v)0.0f;
             if (any_lane(nms_corners_inside)) {
-                const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, at_lanes(&g->nms_corners_at_3, here)
+                const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, affine_at(&g->nms_corners_at_3, here)
                     + nms_corners_index * g->nms_corners_per_step, g->nms_corners_reach, nms_corners_inside & live_lanes(live));
                 nms_kept_corners_choice_2 = SELECT(T_wide_v, nms_corners_inside, nms_corners_read, nms_kept_corners_choice_2);
             }
@@ -1050,7 +1048,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         if (any_lane(fills)) {
             T_wide_v nms_kept_corners_choice_3 = (T_wide_v)0.0f;
             if (any_lane(nms_corners_inside)) {
-                const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, at_lanes(&g->nms_corners_at_4, here)
+                const T_wide_v nms_corners_read = GATHER(T_wide_t, data.nms_corners, affine_at(&g->nms_corners_at_4, here)
                     + nms_corners_index * g->nms_corners_per_step, g->nms_corners_reach, nms_corners_inside & live_lanes(live));
                 nms_kept_corners_choice_3 = SELECT(T_wide_v, nms_corners_inside, nms_corners_read, nms_kept_corners_choice_3);
             }
@@ -1186,19 +1184,19 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
     }
     const ix_v top_k_values_index = SATURATE(ix_v, i64_v, top_k_values_choice);
     const truth_v top_k_values_inside = MASK(0 <= top_k_values_index) & MASK(top_k_values_index < g->K);
+    T_v confidences_choice = (T_v)(CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0.0f, g->confidences_scale, g->confidences_zero_point));
+    if (any_lane(top_k_values_inside)) {
+        const T_v top_k_values_read = GATHER(T_t, data.top_k_values, affine_at(&g->top_k_values_at, p) + top_k_values_index
+            * g->top_k_values_per_step, g->top_k_values_reach, top_k_values_inside & live_lanes(live));
+        T_v confidences_choice_2 = top_k_values_read;
+        if (OPT_rescales_1) {
+            const T_wide_v top_k_values_value = DEQUANTIZE(T_v, top_k_values_read, g->scores_scale, g->scores_zero_point);
+            confidences_choice_2 = CONVERT_SCALED(T_v, T_wide_v, top_k_values_value, g->confidences_scale, g->confidences_zero_point);
+        }
+        confidences_choice = SELECT(T_v, top_k_values_inside, confidences_choice_2, confidences_choice);
+    }
     UNROLL_ON_GPU for (ix plane = 0; plane < coarsening; plane++) {
         const Point here = moved(p, 0, 0, plane);
-        T_v confidences_choice = (T_v)(CONVERT_SCALED(T_t, T_wide_t, (T_wide_t)0.0f, g->confidences_scale, g->confidences_zero_point));
-        if (any_lane(top_k_values_inside)) {
-            const T_v top_k_values_read = GATHER(T_t, data.top_k_values, at_lanes(&g->top_k_values_at, here) + top_k_values_index
-                * g->top_k_values_per_step, g->top_k_values_reach, top_k_values_inside & live_lanes(live));
-            T_v confidences_choice_2 = top_k_values_read;
-            if (OPT_rescales_1) {
-                const T_wide_v top_k_values_value = DEQUANTIZE(T_v, top_k_values_read, g->scores_scale, g->scores_zero_point);
-                confidences_choice_2 = CONVERT_SCALED(T_v, T_wide_v, top_k_values_value, g->confidences_scale, g->confidences_zero_point);
-            }
-            confidences_choice = SELECT(T_v, top_k_values_inside, confidences_choice_2, confidences_choice);
-        }
         WRITE(T_t, data.confidences, across(&g->confidences_at, here, 0), live, confidences_choice);
     }
 }

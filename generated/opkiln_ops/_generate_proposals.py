@@ -230,14 +230,11 @@ def plan(call: Call) -> None:
             scalars=(typed(T_wide, threshold),), values=(nms_t_min, nms_kept_corners.strides[1]), boxes=(*interior, *box, *second_box),
             lengths=(nms_t_min,), assumes=((is_exact(box) and is_exact(second_box), "a subscript mixes several axes"),), item=1,
             leader=nms_kept_corners_at)
-        nms_kept_corners_read = Access(nms_kept_corners_at, factors=(nms_kept_corners.strides[1],))
-        second_nms_kept_corners_read = Access(second_nms_kept_corners_at, factors=(nms_kept_corners.strides[1],))
-        third_nms_kept_corners_read = Access(third_nms_kept_corners_at, factors=(nms_kept_corners.strides[1],))
-        fourth_nms_kept_corners_read = Access(fourth_nms_kept_corners_at, factors=(nms_kept_corners.strides[1],))
-        lanes = Lanes((nms_kept_corners_read, second_nms_kept_corners_read, third_nms_kept_corners_read, fourth_nms_kept_corners_read), (),
-            BYTES[T_wide])
-        outer_lanes = Lanes((Access(second_top_k_values_at), nms_kept_corners_read, second_nms_kept_corners_read,
-                third_nms_kept_corners_read, fourth_nms_kept_corners_read, Access(nms_corners_at), Access(second_nms_corners_at),
+        lanes = Lanes((Access(nms_kept_corners_at, factors=(nms_kept_corners.strides[1],)),
+                Access(second_nms_kept_corners_at, factors=(nms_kept_corners.strides[1],)),
+                Access(third_nms_kept_corners_at, factors=(nms_kept_corners.strides[1],)),
+                Access(fourth_nms_kept_corners_at, factors=(nms_kept_corners.strides[1],))), (), BYTES[T_wide])
+        outer_lanes = Lanes((Access(second_top_k_values_at), Access(nms_corners_at), Access(second_nms_corners_at),
                 Access(third_nms_corners_at), Access(fourth_nms_corners_at)), (Access(nms_open_at),), max(BYTES[T_wide], 1))
         if not (row(block, lanes) or column(block, outer_lanes)):
             block = replace(block, affines=(*nms_open_at, 0, 1, *second_top_k_values_at, *nms_kept_corners_at, *second_nms_kept_corners_at,
@@ -346,7 +343,7 @@ class GenerateProposalsOp(Op):
         optional("threshold", "scalar", "0.7", type="f64"), optional("min_size", "scalar", "16.0", type="f64"),
         optional("layout", "choice", '"NCHW"', choices=("NCHW", "NHWC")), optional("correct_coords", "bool", "False"),
         types={"T": ("f16", "bf16", "f32", "f64", "qu8", "qi8"), "C": FLOAT + QUANTIZED}, type_defaults=(("C", "T"),), windows=False,
-        digests={"_generate_proposals.cl": "b6c7e67b", "specs/detection.op": "5224edea", "specs/layouts.op": "5342de6a",
+        digests={"_generate_proposals.cl": "af88dd15", "specs/detection.op": "5224edea", "specs/layouts.op": "5342de6a",
             "specs/rescaling.op": "774947be", "specs/sorting.op": "dc8eddcc"})
     if TYPE_CHECKING:
         def __call__(self, scores: Any, deltas: Any, anchors: Any, image_size: int | Sequence[int], spatial_scale: float = 0.0625,

@@ -899,10 +899,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
         T_wide_v own_has_peephole = own;
         if (own_test) {
-            const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
-                g->peephole_reach));
+            const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j]);
             const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-            own_has_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+            own_has_peephole = MULTIPLY_ADD(T_wide_v, (T_wide_v)peephole_value, cell_read, own);
         }
         const T_wide_v own_value = ROUNDED_PRODUCT(T_wide_v, own_has_peephole, (T_wide_v)1.0f);
         if (HELD) own_value_held[slot] = own_value;
@@ -925,9 +924,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         T_wide_v own_cell = own;
         if (OPT_has_peephole) {
             const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-            const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j), live,
-                g->peephole_reach));
-            own_cell = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+            const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at_2, p) + j * g->peephole_per_j]);
+            own_cell = MULTIPLY_ADD(T_wide_v, (T_wide_v)peephole_value, cell_read, own);
         }
         const T_wide_v has_peephole_value = ROUNDED_PRODUCT(T_wide_v, own_cell, (T_wide_v)1.0f);
         if (HELD) has_peephole_value_held[slot] = has_peephole_value;
@@ -950,10 +948,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
             T_wide_v own_has_peephole = own;
             if (own_test) {
-                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
-                    g->peephole_reach));
+                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j]);
                 const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-                own_has_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+                own_has_peephole = MULTIPLY_ADD(T_wide_v, (T_wide_v)peephole_value, cell_read, own);
             }
             own_value = ROUNDED_PRODUCT(T_wide_v, own_has_peephole, (T_wide_v)1.0f);
         }
@@ -986,9 +983,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             T_wide_v own_cell = own;
             if (OPT_has_peephole) {
                 const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j),
-                    live, g->peephole_reach));
-                own_cell = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at_2, p) + j * g->peephole_per_j]);
+                own_cell = MULTIPLY_ADD(T_wide_v, (T_wide_v)peephole_value, cell_read, own);
             }
             has_peephole_value = ROUNDED_PRODUCT(T_wide_v, own_cell, (T_wide_v)1.0f);
         }
@@ -1012,10 +1008,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
             T_wide_v own_f = own;
             if (own_test) {
-                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
-                    g->peephole_reach));
+                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j]);
                 const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-                own_f = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+                own_f = MULTIPLY_ADD(T_wide_v, (T_wide_v)peephole_value, cell_read, own);
             }
             gain_sum += ROUNDED_PRODUCT(T_wide_v, own_f, new_variance_converted);
             CARRY(T_wide_v, gain_sum, gain_sum_levels, (j + 1));
@@ -1032,10 +1027,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
             T_wide_v own_f = own;
             if (own_test) {
-                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
-                    g->peephole_reach));
+                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j]);
                 const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-                own_f = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+                own_f = MULTIPLY_ADD(T_wide_v, (T_wide_v)peephole_value, cell_read, own);
             }
             const T_wide_v gain_difference = ROUNDED_PRODUCT(T_wide_v, own_f, new_variance_converted) - centre_gain;
             variance_sum_4 += gain_difference * gain_difference;
@@ -1062,9 +1056,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             T_wide_v own_peephole = own;
             if (OPT_has_peephole) {
                 const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j),
-                    live, g->peephole_reach));
-                own_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at_2, p) + j * g->peephole_per_j]);
+                own_peephole = MULTIPLY_ADD(T_wide_v, (T_wide_v)peephole_value, cell_read, own);
             }
             growing_sum += ROUNDED_PRODUCT(T_wide_v, own_peephole, new_variance_converted_2);
             CARRY(T_wide_v, growing_sum, growing_sum_levels, (j + 1));
@@ -1082,9 +1075,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             T_wide_v own_peephole = own;
             if (OPT_has_peephole) {
                 const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j),
-                    live, g->peephole_reach));
-                own_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at_2, p) + j * g->peephole_per_j]);
+                own_peephole = MULTIPLY_ADD(T_wide_v, (T_wide_v)peephole_value, cell_read, own);
             }
             const T_wide_v growing_difference = ROUNDED_PRODUCT(T_wide_v, own_peephole, new_variance_converted_2) - centre_variance;
             variance_sum_4 += growing_difference * growing_difference;
@@ -1137,18 +1129,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
         T_wide_v own_has_peephole = own;
         if (own_test) {
-            const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
-                g->peephole_reach));
-            own_has_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own);
+            const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j]);
+            own_has_peephole = MULTIPLY_ADD(T_wide_v, (T_wide_v)peephole_value, cell_read, own);
         }
         T_wide_v forget = own_has_peephole;
         if (OPT_has_norm) {
             const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_has_peephole, new_variance_converted) - standard_choice)
                 * standard_rsqrt;
-            const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, across(&g->norm_at, p, j * g->norm_per_j), live, g->norm_reach));
-            const T_wide_v forget_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, j * g->bias_per_j), live,
-                g->bias_reach)) : (T_wide_v)0.0f;
-            forget = MULTIPLY_ADD(T_wide_v, standard, norm_value, forget_choice);
+            const T_wide_t norm_value = WIDEN(T_t, data.norm[affine_at(&g->norm_at, p) + j * g->norm_per_j]);
+            const T_wide_t forget_choice = OPT_has_bias ? WIDEN(T_t, data.bias[affine_at(&g->bias_at, p) + j * g->bias_per_j])
+                : (T_wide_t)0.0f;
+            forget = MULTIPLY_ADD(T_wide_v, standard, (T_wide_v)norm_value, (T_wide_v)forget_choice);
         }
         const T_wide_v admitted_negated = -forget;
         T_wide_v admitted;
@@ -1158,19 +1149,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             const T_wide_v own_2 = READ(T_wide_t, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach);
             T_wide_v own_cell = own_2;
             if (OPT_has_peephole) {
-                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j),
-                    live, g->peephole_reach));
-                own_cell = MULTIPLY_ADD(T_wide_v, peephole_value, cell_read, own_2);
+                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at_2, p) + j * g->peephole_per_j]);
+                own_cell = MULTIPLY_ADD(T_wide_v, (T_wide_v)peephole_value, cell_read, own_2);
             }
             T_wide_v input = own_cell;
             if (OPT_has_norm) {
                 const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_cell, new_variance_converted_2) - standard_choice_2)
                     * standard_rsqrt_2;
-                const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, across(&g->norm_at_2, p, j * g->norm_per_j), live,
-                    g->norm_reach));
-                const T_wide_v input_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at_2, p, j * g->bias_per_j),
-                    live, g->bias_reach)) : (T_wide_v)0.0f;
-                input = MULTIPLY_ADD(T_wide_v, standard, norm_value, input_choice);
+                const T_wide_t norm_value = WIDEN(T_t, data.norm[affine_at(&g->norm_at_2, p) + j * g->norm_per_j]);
+                const T_wide_t input_choice = OPT_has_bias ? WIDEN(T_t, data.bias[affine_at(&g->bias_at_2, p) + j * g->bias_per_j])
+                    : (T_wide_t)0.0f;
+                input = MULTIPLY_ADD(T_wide_v, standard, (T_wide_v)norm_value, (T_wide_v)input_choice);
             }
             admitted = (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, -input));
         }
@@ -1178,10 +1167,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         T_wide_v candidate = own_2;
         if (OPT_has_norm) {
             const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted_3) - standard_choice_4) * standard_rsqrt_3;
-            const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, across(&g->norm_at_3, p, j * g->norm_per_j), live, g->norm_reach));
-            const T_wide_v candidate_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at_3, p, j * g->bias_per_j),
-                live, g->bias_reach)) : (T_wide_v)0.0f;
-            candidate = MULTIPLY_ADD(T_wide_v, standard, norm_value, candidate_choice);
+            const T_wide_t norm_value = WIDEN(T_t, data.norm[affine_at(&g->norm_at_3, p) + j * g->norm_per_j]);
+            const T_wide_t candidate_choice = OPT_has_bias ? WIDEN(T_t, data.bias[affine_at(&g->bias_at_3, p) + j * g->bias_per_j])
+                : (T_wide_t)0.0f;
+            candidate = MULTIPLY_ADD(T_wide_v, standard, (T_wide_v)norm_value, (T_wide_v)candidate_choice);
         }
         const T_wide_v fresh_value = MULTIPLY_ADD(T_wide_v, (T_wide_t)1.0f / ((T_wide_t)1.0f + EXP(T_wide_v, admitted_negated)), cell_read,
             ROUNDED_PRODUCT(T_wide_v, admitted, TANH(T_wide_v, candidate)));
@@ -1385,10 +1374,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
         T_wide_v own_has_peephole = own;
         if (own_test) {
-            const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
-                g->peephole_reach));
+            const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j]);
             const T_wide_v fresh_read = READ(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
-            own_has_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
+            own_has_peephole = MULTIPLY_ADD(T_wide_v, (T_wide_v)peephole_value, fresh_read, own);
         }
         const T_wide_v variance_value = ROUNDED_PRODUCT(T_wide_v, own_has_peephole, (T_wide_v)1.0f);
         if (HELD) variance_value_held[slot] = variance_value;
@@ -1408,10 +1396,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
             T_wide_v own_has_peephole = own;
             if (own_test) {
-                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
-                    g->peephole_reach));
+                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j]);
                 const T_wide_v fresh_read = READ(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
-                own_has_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
+                own_has_peephole = MULTIPLY_ADD(T_wide_v, (T_wide_v)peephole_value, fresh_read, own);
             }
             variance_value = ROUNDED_PRODUCT(T_wide_v, own_has_peephole, (T_wide_v)1.0f);
         }
@@ -1440,10 +1427,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
             T_wide_v own_fresh = own;
             if (own_test) {
-                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
-                    g->peephole_reach));
+                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j]);
                 const T_wide_v fresh_read = READ(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
-                own_fresh = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
+                own_fresh = MULTIPLY_ADD(T_wide_v, (T_wide_v)peephole_value, fresh_read, own);
             }
             gain_sum += ROUNDED_PRODUCT(T_wide_v, own_fresh, new_variance_converted);
             CARRY(T_wide_v, gain_sum, gain_sum_levels, (j + 1));
@@ -1460,10 +1446,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
             T_wide_v own_fresh = own;
             if (own_test) {
-                const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
-                    g->peephole_reach));
+                const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j]);
                 const T_wide_v fresh_read = READ(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
-                own_fresh = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
+                own_fresh = MULTIPLY_ADD(T_wide_v, (T_wide_v)peephole_value, fresh_read, own);
             }
             const T_wide_v gain_difference = ROUNDED_PRODUCT(T_wide_v, own_fresh, new_variance_converted) - centre_gain;
             variance_sum_2 += gain_difference * gain_difference;
@@ -1481,18 +1466,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach);
         T_wide_v own_has_peephole = own;
         if (own_test) {
-            const T_wide_v peephole_value = WIDEN(T_v, READ(T_t, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
-                g->peephole_reach));
-            own_has_peephole = MULTIPLY_ADD(T_wide_v, peephole_value, fresh_read, own);
+            const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j]);
+            own_has_peephole = MULTIPLY_ADD(T_wide_v, (T_wide_v)peephole_value, fresh_read, own);
         }
         T_wide_v output = own_has_peephole;
         if (OPT_has_norm) {
             const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_has_peephole, new_variance_converted) - standard_choice)
                 * standard_rsqrt;
-            const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, across(&g->norm_at, p, j * g->norm_per_j), live, g->norm_reach));
-            const T_wide_v output_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, j * g->bias_per_j), live,
-                g->bias_reach)) : (T_wide_v)0.0f;
-            output = MULTIPLY_ADD(T_wide_v, standard, norm_value, output_choice);
+            const T_wide_t norm_value = WIDEN(T_t, data.norm[affine_at(&g->norm_at, p) + j * g->norm_per_j]);
+            const T_wide_t output_choice = OPT_has_bias ? WIDEN(T_t, data.bias[affine_at(&g->bias_at, p) + j * g->bias_per_j])
+                : (T_wide_t)0.0f;
+            output = MULTIPLY_ADD(T_wide_v, standard, (T_wide_v)norm_value, (T_wide_v)output_choice);
         }
         if (due) {
             WRITE(T_wide_t, data.hidden, across(&g->hidden_at, p, j * g->hidden_per_j), live,

@@ -190,20 +190,23 @@ def plan(call: Call) -> None:
                 values=(H, fresh.strides[1], convert(cell_clip, "f32") > 0.0, at(peephole.strides, 0), cell.strides[1], summed.strides[1],
                     at(norm.strides, 0), at(bias.strides, 0)), spans=((3 if coupled else 4) - 3,), lengths=(H,), item=BYTES[T_wide],
                 sweeps=True, leader=fresh_at)
+            cell_read, summed_read = Access(cell_at, factors=(cell.strides[1],)), Access(summed_at, factors=(summed.strides[1],))
+            coupled_summed_read = Access(second_summed_at, factors=(summed.strides[1],), unused=coupled)
+            second_summed_read = Access(third_summed_at, factors=(summed.strides[1],))
             lanes = Lanes((Access(peephole_at, factors=(at(peephole.strides, 0),), unused=not (peephole is not ABSENT and f >= 0)),
-                    Access(cell_at, factors=(cell.strides[1],)), Access(summed_at, factors=(summed.strides[1],)),
-                    Access(norm_at, factors=(at(norm.strides, 0),), unused=norm is ABSENT),
+                    cell_read, summed_read, Access(norm_at, factors=(at(norm.strides, 0),), unused=norm is ABSENT),
                     Access(bias_at, factors=(at(bias.strides, 0),), unused=not (norm is not ABSENT and bias is not ABSENT)),
                     Access(second_peephole_at, factors=(at(peephole.strides, 0),), unused=not (not coupled and peephole is not ABSENT)),
-                    Access(second_summed_at, factors=(summed.strides[1],), unused=coupled),
-                    Access(second_norm_at, factors=(at(norm.strides, 0),), unused=not (not coupled and norm is not ABSENT)),
+                    coupled_summed_read, Access(second_norm_at, factors=(at(norm.strides, 0),),
+                        unused=not (not coupled and norm is not ABSENT)),
                     Access(second_bias_at, factors=(at(bias.strides, 0),),
-                        unused=not (not coupled and norm is not ABSENT and bias is not ABSENT)),
-                    Access(third_summed_at, factors=(summed.strides[1],)),
+                        unused=not (not coupled and norm is not ABSENT and bias is not ABSENT)), second_summed_read,
                     Access(third_norm_at, factors=(at(norm.strides, 0),), unused=norm is ABSENT),
                     Access(third_bias_at, factors=(at(bias.strides, 0),), unused=not (norm is not ABSENT and bias is not ABSENT))),
                 (Access(fresh_at, factors=(fresh.strides[1],)),), BYTES[T_wide])
-            short_rows(block, lanes) or row(block, lanes, holds=True) or column(block, lanes, values=3) or general(block)
+            outer_lanes = Lanes((cell_read, summed_read, coupled_summed_read, second_summed_read),
+                (Access(fresh_at, factors=(fresh.strides[1],)),), BYTES[T_wide])
+            short_rows(block, lanes) or row(block, lanes, holds=True) or column(block, outer_lanes, values=3) or general(block)
 
         if not (norm is ABSENT and projection is ABSENT) and B * H > 0:  # Computes hidden, cell.
             hidden_at = ints(hidden.offset, hidden.strides[0])
@@ -220,13 +223,15 @@ def plan(call: Call) -> None:
                 values=(H, hidden.strides[1], at(peephole.strides, 0), fresh.strides[1], summed.strides[1], at(norm.strides, 0),
                     at(bias.strides, 0), cell.strides[1]), spans=((3 if coupled else 4) - 2,), lengths=(H,), item=BYTES[T_wide],
                 sweeps=True, leader=hidden_at)
+            fresh_read, summed_read = Access(fresh_at, factors=(fresh.strides[1],)), Access(summed_at, factors=(summed.strides[1],))
             lanes = Lanes((Access(peephole_at, factors=(at(peephole.strides, 0),),
-                        unused=not (peephole is not ABSENT and (3 if coupled else 4) - 2 >= 0)),
-                    Access(fresh_at, factors=(fresh.strides[1],)), Access(summed_at, factors=(summed.strides[1],)),
+                        unused=not (peephole is not ABSENT and (3 if coupled else 4) - 2 >= 0)), fresh_read, summed_read,
                     Access(norm_at, factors=(at(norm.strides, 0),), unused=norm is ABSENT),
                     Access(bias_at, factors=(at(bias.strides, 0),), unused=not (norm is not ABSENT and bias is not ABSENT))),
                 (Access(hidden_at, factors=(hidden.strides[1],)), Access(cell_at, factors=(cell.strides[1],))), BYTES[T_wide])
-            row(block, lanes, holds=True) or column(block, lanes, values=1) or general(block)
+            outer_lanes = Lanes((fresh_read, summed_read),
+                (Access(hidden_at, factors=(hidden.strides[1],)), Access(cell_at, factors=(cell.strides[1],))), BYTES[T_wide])
+            row(block, lanes, holds=True) or column(block, outer_lanes, values=1) or general(block)
 
         if not (norm is ABSENT and projection is ABSENT) and projection is not ABSENT and B * P > 0:  # Computes state, y.
             product_start = ints(0, 0, 0)
@@ -315,7 +320,7 @@ class LstmOp(Op):
         optional("coupled", "bool", "False"), optional("cell_clip", "scalar", "0.0", type="f64"),
         optional("projection_clip", "scalar", "0.0", type="f64"), optional("reverse", "bool", "False"),
         optional("eps", "scalar", "1e-08", type="f64"), types={"T": FLOAT}, windows=False,
-        digests={"_lstm.cl": "2d0ce5c1", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976",
+        digests={"_lstm.cl": "d95167ec", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, r: Any, bias: Any = None, h0: Any = None, c0: Any = None, peephole: Any = None,

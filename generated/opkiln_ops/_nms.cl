@@ -83,7 +83,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         const truth_v boxes_index_box_inside = MASK(0 <= CAST(ix_v, box)) & MASK(CAST(ix_v, box) < g->N);
         T_wide_v p2 = (T_wide_v)0.0f;
         if (any_lane(boxes_index_box_inside)) {
-            const T_wide_v boxes_value = WIDEN(T_v, GATHER(T_t, data.boxes, at_lanes(&g->boxes_at, here) + CAST(ix_v, box)
+            const T_wide_v boxes_value = WIDEN(T_v, GATHER(T_t, data.boxes, affine_at(&g->boxes_at, here) + CAST(ix_v, box)
                 * g->boxes_per_step + boxes_index * g->boxes_per_step_2, g->boxes_reach, boxes_index_box_inside & (MASK(0 <= boxes_index)
                 & MASK(boxes_index < 4)) & live_lanes(live)));
             p2 = SELECT(T_wide_v, boxes_index_box_inside, boxes_value, p2);
@@ -91,7 +91,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         T_wide_v q = (T_wide_v)0.0f;
         if (any_lane(boxes_index_box_inside)) {
             const ix_v boxes_place = boxes_index + 2;
-            const T_wide_v boxes_value = WIDEN(T_v, GATHER(T_t, data.boxes, at_lanes(&g->boxes_at_2, here) + CAST(ix_v, box)
+            const T_wide_v boxes_value = WIDEN(T_v, GATHER(T_t, data.boxes, affine_at(&g->boxes_at_2, here) + CAST(ix_v, box)
                 * g->boxes_per_step + boxes_index * g->boxes_per_step_2, g->boxes_reach, boxes_index_box_inside & (MASK(0 <= boxes_place)
                 & MASK(boxes_place < 4)) & live_lanes(live)));
             q = SELECT(T_wide_v, boxes_index_box_inside, boxes_value, q);
@@ -373,26 +373,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     // Pass 1: beaten_max.
     i32_v beaten_max = INT_MIN;
     if (runs(team, 0)) EACH_STEP(team, g->beaten_size, s, slot, due, count, {
-        const T_wide_v kept_corners_read = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at, p, s * g->kept_corners_per_s),
-            live, g->kept_corners_reach);
-        const T_wide_v kept_corners_read_2 = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at_2, p, s * g->kept_corners_per_s),
-            live, g->kept_corners_reach);
-        const T_wide_v kept_corners_difference = kept_corners_read - kept_corners_read_2;
-        const T_wide_v kept_corners_read_3 = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at_3, p, s * g->kept_corners_per_s),
-            live, g->kept_corners_reach);
-        const T_wide_v kept_corners_read_4 = READ(T_wide_t, data.kept_corners, across(&g->kept_corners_at_4, p, s * g->kept_corners_per_s),
-            live, g->kept_corners_reach);
-        const T_wide_v s_difference = kept_corners_read_3 - kept_corners_read_4;
-        const T_wide_v common_min = MIN(T_wide_v, corners_read, kept_corners_read);
-        const T_wide_v common_max = MAX(T_wide_v, corners_read_2, kept_corners_read_2);
+        const T_wide_t kept_corners_read = data.kept_corners[affine_at(&g->kept_corners_at, p) + s * g->kept_corners_per_s];
+        const T_wide_t kept_corners_read_2 = data.kept_corners[affine_at(&g->kept_corners_at_2, p) + s * g->kept_corners_per_s];
+        const T_wide_t kept_corners_difference = kept_corners_read - kept_corners_read_2;
+        const T_wide_t kept_corners_read_3 = data.kept_corners[affine_at(&g->kept_corners_at_3, p) + s * g->kept_corners_per_s];
+        const T_wide_t kept_corners_read_4 = data.kept_corners[affine_at(&g->kept_corners_at_4, p) + s * g->kept_corners_per_s];
+        const T_wide_t s_difference = kept_corners_read_3 - kept_corners_read_4;
+        const T_wide_v common_min = MIN(T_wide_v, corners_read, (T_wide_v)kept_corners_read);
+        const T_wide_v common_max = MAX(T_wide_v, corners_read_2, (T_wide_v)kept_corners_read_2);
         const T_wide_v common_difference = common_min - common_max;
-        const T_wide_v common_min_2 = MIN(T_wide_v, corners_read_3, kept_corners_read_3);
-        const T_wide_v common_max_2 = MAX(T_wide_v, corners_read_4, kept_corners_read_4);
+        const T_wide_v common_min_2 = MIN(T_wide_v, corners_read_3, (T_wide_v)kept_corners_read_3);
+        const T_wide_v common_max_2 = MAX(T_wide_v, corners_read_4, (T_wide_v)kept_corners_read_4);
         const T_wide_v common_difference_2 = common_min_2 - common_max_2;
         const T_wide_v common = ROUNDED_PRODUCT(T_wide_v, MAX(T_wide_v, common_difference * (T_wide_t)1.0f, (T_wide_v)0.0f),
             MAX(T_wide_v, common_difference_2 * (T_wide_t)1.0f, (T_wide_v)0.0f));
-        const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, kept_corners_difference * (T_wide_t)1.0f, s_difference * (T_wide_t)1.0f,
-            union_value) - common;
+        const T_wide_v my_union = MULTIPLY_ADD(T_wide_v, (T_wide_v)(kept_corners_difference * (T_wide_t)1.0f),
+            (T_wide_v)(s_difference * (T_wide_t)1.0f), union_value) - common;
         const truth_v beaten_choice_test = EVERY(!IS(T_t, f16)) & (MASK(my_union < tiny_sum) | MASK(my_union == (T_wide_t)INFINITY)
             | ISNAN(T_wide_v, my_union));
         T_wide_v beaten_choice = common / my_union;
@@ -411,11 +407,11 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
                 ROUNDED_PRODUCT(T_wide_v, corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, corners_read_4,
                 gained_union_choice)));
             const T_wide_v kept_corners_value = MULTIPLY_ADD(T_wide_v, SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice),
-                kept_corners_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, kept_corners_read, gained_union_choice)
-                - ROUNDED_PRODUCT(T_wide_v, kept_corners_read_2, gained_union_choice)),
+                kept_corners_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v, (T_wide_v)kept_corners_read, gained_union_choice)
+                - ROUNDED_PRODUCT(T_wide_v, (T_wide_v)kept_corners_read_2, gained_union_choice)),
                 SELECT(T_wide_v, MASK((T_wide_t)1.0f <= gained_union_choice), s_difference * gained_union_choice, ROUNDED_PRODUCT(T_wide_v,
-                kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, kept_corners_read_4, gained_union_choice)),
-                gained_union_value);
+                (T_wide_v)kept_corners_read_3, gained_union_choice) - ROUNDED_PRODUCT(T_wide_v, (T_wide_v)kept_corners_read_4,
+                gained_union_choice)), gained_union_value);
             const T_wide_v gained_union = kept_corners_value - common_growing;
             beaten_choice = SELECT(T_wide_v, beaten_choice_test, common_growing / gained_union, beaten_choice);
         }
@@ -584,7 +580,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         if (any_lane(fills)) {
             T_wide_v kept_corners_choice = (T_wide_v)0.0f;
             if (any_lane(corners_inside)) {
-                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at, here) + corners_index
+                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, affine_at(&g->corners_at, here) + corners_index
                     * g->corners_per_step, g->corners_reach, corners_inside & live_lanes(live));
                 kept_corners_choice = SELECT(T_wide_v, corners_inside, corners_read, kept_corners_choice);
             }
@@ -596,7 +592,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         if (any_lane(fills)) {
             T_wide_v kept_corners_choice = (T_wide_v)0.0f;
             if (any_lane(corners_inside)) {
-                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at_2, here) + corners_index
+                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, affine_at(&g->corners_at_2, here) + corners_index
                     * g->corners_per_step, g->corners_reach, corners_inside & live_lanes(live));
                 kept_corners_choice = SELECT(T_wide_v, corners_inside, corners_read, kept_corners_choice);
             }
@@ -608,7 +604,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         if (any_lane(fills)) {
             T_wide_v kept_corners_choice = (T_wide_v)0.0f;
             if (any_lane(corners_inside)) {
-                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at_3, here) + corners_index
+                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, affine_at(&g->corners_at_3, here) + corners_index
                     * g->corners_per_step, g->corners_reach, corners_inside & live_lanes(live));
                 kept_corners_choice = SELECT(T_wide_v, corners_inside, corners_read, kept_corners_choice);
             }
@@ -620,7 +616,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, ix coars
         if (any_lane(fills)) {
             T_wide_v kept_corners_choice_2 = (T_wide_v)0.0f;
             if (any_lane(corners_inside)) {
-                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, at_lanes(&g->corners_at_4, here) + corners_index
+                const T_wide_v corners_read = GATHER(T_wide_t, data.corners, affine_at(&g->corners_at_4, here) + corners_index
                     * g->corners_per_step, g->corners_reach, corners_inside & live_lanes(live));
                 kept_corners_choice_2 = SELECT(T_wide_v, corners_inside, corners_read, kept_corners_choice_2);
             }
@@ -665,7 +661,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
     const truth_v top_k_indices_inside = MASK(0 <= top_k_indices_index) & MASK(top_k_indices_index < g->K);
     i64_v indices_choice = (i64_v)(-1L);
     if (any_lane(top_k_indices_inside)) {
-        const i64_v top_k_indices_read = GATHER(i64, data.top_k_indices, at_lanes(&g->top_k_indices_at, p) + top_k_indices_index
+        const i64_v top_k_indices_read = GATHER(i64, data.top_k_indices, affine_at(&g->top_k_indices_at, p) + top_k_indices_index
             * g->top_k_indices_per_step, g->top_k_indices_reach, top_k_indices_inside & live_lanes(live));
         indices_choice = SELECT(i64_v, top_k_indices_inside, top_k_indices_read, indices_choice);
     }

@@ -109,13 +109,11 @@ def plan(call: Call) -> None:
             scalars=(typed(T_wide, score_threshold), typed(T_wide, threshold)), values=(min(t * 64, Slots), kept_corners.strides[1]),
             boxes=(*interior, *box, *second_box), lengths=(min(t * 64, Slots),),
             assumes=((is_exact(box) and is_exact(second_box), "a subscript mixes several axes"),), item=1, leader=kept_corners_at)
-        kept_corners_read = Access(kept_corners_at, factors=(kept_corners.strides[1],))
-        second_kept_corners_read = Access(second_kept_corners_at, factors=(kept_corners.strides[1],))
-        third_kept_corners_read = Access(third_kept_corners_at, factors=(kept_corners.strides[1],))
-        fourth_kept_corners_read = Access(fourth_kept_corners_at, factors=(kept_corners.strides[1],))
-        lanes = Lanes((kept_corners_read, second_kept_corners_read, third_kept_corners_read, fourth_kept_corners_read), (), BYTES[T_wide])
-        outer_lanes = Lanes((Access(top_k_values_at), kept_corners_read, second_kept_corners_read, third_kept_corners_read,
-                fourth_kept_corners_read, Access(corners_at), Access(second_corners_at), Access(third_corners_at),
+        lanes = Lanes((Access(kept_corners_at, factors=(kept_corners.strides[1],)),
+                Access(second_kept_corners_at, factors=(kept_corners.strides[1],)),
+                Access(third_kept_corners_at, factors=(kept_corners.strides[1],)),
+                Access(fourth_kept_corners_at, factors=(kept_corners.strides[1],))), (), BYTES[T_wide])
+        outer_lanes = Lanes((Access(top_k_values_at), Access(corners_at), Access(second_corners_at), Access(third_corners_at),
                 Access(fourth_corners_at)), (Access(open_at),), max(BYTES[T_wide], 1))
         if not (row(block, lanes) or column(block, outer_lanes)):
             block = replace(block, affines=(*open_at, 0, 1, *top_k_values_at, *kept_corners_at, *second_kept_corners_at,
@@ -191,7 +189,7 @@ class NmsOp(Op):
         "score_threshold: float = -inf, candidates: int in 0.. = N) -> (indices: i64[limit], count: i64[])", ("indices", "count"),
         Parameter("boxes", "tensor", "T"), Parameter("scores", "tensor", "T"), Parameter("threshold", "scalar", "f64"),
         Parameter("limit", "int"), optional("score_threshold", "scalar", type="f64"), optional("candidates", "int", "N"),
-        types={"T": FLOAT}, windows=False, digests={"_nms.cl": "03f1bc4a", "specs/detection.op": "5224edea", "specs/layouts.op": "5342de6a",
+        types={"T": FLOAT}, windows=False, digests={"_nms.cl": "0d431e71", "specs/detection.op": "5224edea", "specs/layouts.op": "5342de6a",
             "specs/rescaling.op": "774947be", "specs/sorting.op": "dc8eddcc"})
     if TYPE_CHECKING:
         def __call__(self, boxes: Any, scores: Any, threshold: float, limit: int, score_threshold: float = ..., candidates: int = ...,

@@ -794,10 +794,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         const i32_v own = widen_i16_v(READ(i16, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach));
         i32_v product = 0;
         if (product_test) {
-            const qi16_v peephole_read = READ(qi16, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
-                g->peephole_reach);
+            const qi16 peephole_read = data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j];
             const qi16_v cell_read = READ(qi16, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-            product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), sub_i32_v(code_qi16_v(cell_read),
+            product = mul_i32_v((i32_v)(sub_i32(code_qi16(peephole_read), g->peephole_zero_point)), sub_i32_v(code_qi16_v(cell_read),
                 (i32_v)(g->c0_zero_point)));
         }
         const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
@@ -825,9 +824,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         i32_v product = 0;
         if (OPT_has_peephole) {
             const qi16_v cell_read = READ(qi16, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
-            const qi16_v peephole_read = READ(qi16, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j), live,
-                g->peephole_reach);
-            product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), sub_i32_v(code_qi16_v(cell_read),
+            const qi16 peephole_read = data.peephole[affine_at(&g->peephole_at_2, p) + j * g->peephole_per_j];
+            product = mul_i32_v((i32_v)(sub_i32(code_qi16(peephole_read), g->peephole_zero_point)), sub_i32_v(code_qi16_v(cell_read),
                 (i32_v)(g->c0_zero_point)));
         }
         const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
@@ -873,9 +871,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         const i32_v product_converted = sub_i32_v(code_qi16_v(cell_read), (i32_v)(g->c0_zero_point));
         i32_v product = 0;
         if (product_test) {
-            const qi16_v peephole_read = READ(qi16, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
-                g->peephole_reach);
-            product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), product_converted);
+            const qi16 peephole_read = data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j];
+            product = mul_i32_v((i32_v)(sub_i32(code_qi16(peephole_read), g->peephole_zero_point)), product_converted);
         }
         const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
             widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier_as_integer)),
@@ -887,14 +884,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
                 const i32_v standard = CAST(i32_v,
                     floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_2), (i64_v)(g->my_H_as_integer)), total), (i64_v)1024L),
                     root));
-                const qi16_v norm_read = READ(qi16, data.norm, across(&g->norm_at, p, j * g->norm_per_j), live, g->norm_reach);
-                i64_v weighted_choice = (i64_v)0L;
+                const qi16 norm_read = data.norm[affine_at(&g->norm_at, p) + j * g->norm_per_j];
+                i64 weighted_choice = 0L;
                 if (OPT_has_bias) {
-                    const i32_v bias_read = READ(i32, data.bias, across(&g->bias_at, p, j * g->bias_per_j), live, g->bias_reach);
-                    weighted_choice = CAST(i64_v, bias_read);
+                    const i32 bias_read = data.bias[affine_at(&g->bias_at, p) + j * g->bias_per_j];
+                    weighted_choice = (i64)bias_read;
                 }
-                weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
-                    CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
+                weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard), (i64_v)((i64)sub_i32(code_qi16(norm_read), g->norm_zero_point))),
+                    (i64_v)weighted_choice);
             }
             exponent_choice = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
                 (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_as_integer_2))));
@@ -916,9 +913,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             const i32_v own_3 = widen_i16_v(READ(i16, data.summed, across(&g->summed_at_2, p, j * g->summed_per_j), live, g->summed_reach));
             i32_v product_2 = 0;
             if (OPT_has_peephole) {
-                const qi16_v peephole_read = READ(qi16, data.peephole, across(&g->peephole_at_2, p, j * g->peephole_per_j), live,
-                    g->peephole_reach);
-                product_2 = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), product_converted);
+                const qi16 peephole_read = data.peephole[affine_at(&g->peephole_at_2, p) + j * g->peephole_per_j];
+                product_2 = mul_i32_v((i32_v)(sub_i32(code_qi16(peephole_read), g->peephole_zero_point)), product_converted);
             }
             const i32_v own_4 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own_3,
                 widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product_2), (i64_v)(g->multiplier_as_integer)),
@@ -930,14 +926,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
                     const i32_v standard = CAST(i32_v,
                         floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_4), (i64_v)(g->my_H_as_integer)), total_2),
                         (i64_v)1024L), root_2));
-                    const qi16_v norm_read = READ(qi16, data.norm, across(&g->norm_at_2, p, j * g->norm_per_j), live, g->norm_reach);
-                    i64_v weighted_choice = (i64_v)0L;
+                    const qi16 norm_read = data.norm[affine_at(&g->norm_at_2, p) + j * g->norm_per_j];
+                    i64 weighted_choice = 0L;
                     if (OPT_has_bias) {
-                        const i32_v bias_read = READ(i32, data.bias, across(&g->bias_at_2, p, j * g->bias_per_j), live, g->bias_reach);
-                        weighted_choice = CAST(i64_v, bias_read);
+                        const i32 bias_read = data.bias[affine_at(&g->bias_at_2, p) + j * g->bias_per_j];
+                        weighted_choice = (i64)bias_read;
                     }
-                    weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
-                        CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
+                    weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard), (i64_v)((i64)sub_i32(code_qi16(norm_read), g->norm_zero_point))),
+                        (i64_v)weighted_choice);
                 }
                 exponent_choice_2 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
                     (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_as_integer_2))));
@@ -964,14 +960,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
                 const i32_v standard = CAST(i32_v,
                     floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_4), (i64_v)(g->my_H_as_integer)), total_3), (i64_v)1024L),
                     root_3));
-                const qi16_v norm_read = READ(qi16, data.norm, across(&g->norm_at_3, p, j * g->norm_per_j), live, g->norm_reach);
-                i64_v weighted_choice = (i64_v)0L;
+                const qi16 norm_read = data.norm[affine_at(&g->norm_at_3, p) + j * g->norm_per_j];
+                i64 weighted_choice = 0L;
                 if (OPT_has_bias) {
-                    const i32_v bias_read = READ(i32, data.bias, across(&g->bias_at_3, p, j * g->bias_per_j), live, g->bias_reach);
-                    weighted_choice = CAST(i64_v, bias_read);
+                    const i32 bias_read = data.bias[affine_at(&g->bias_at_3, p) + j * g->bias_per_j];
+                    weighted_choice = (i64)bias_read;
                 }
-                weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
-                    CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
+                weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard), (i64_v)((i64)sub_i32(code_qi16(norm_read), g->norm_zero_point))),
+                    (i64_v)weighted_choice);
             }
             exponent_choice_2 = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
                 (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_as_integer_2))));
@@ -1172,10 +1168,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         const i32_v own = widen_i16_v(READ(i16, data.summed, across(&g->summed_at, p, j * g->summed_per_j), live, g->summed_reach));
         i32_v product = 0;
         if (product_test) {
-            const qi16_v peephole_read = READ(qi16, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
-                g->peephole_reach);
+            const qi16 peephole_read = data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j];
             const qi16_v fresh_read = READ(qi16, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
-            product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), sub_i32_v(code_qi16_v(fresh_read),
+            product = mul_i32_v((i32_v)(sub_i32(code_qi16(peephole_read), g->peephole_zero_point)), sub_i32_v(code_qi16_v(fresh_read),
                 (i32_v)(g->c0_zero_point)));
         }
         const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
@@ -1203,9 +1198,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         const i32_v exponent_converted = sub_i32_v(code_qi16_v(fresh_read), (i32_v)(g->c0_zero_point));
         i32_v product = 0;
         if (product_test) {
-            const qi16_v peephole_read = READ(qi16, data.peephole, across(&g->peephole_at, p, j * g->peephole_per_j), live,
-                g->peephole_reach);
-            product = mul_i32_v(sub_i32_v(code_qi16_v(peephole_read), (i32_v)(g->peephole_zero_point)), exponent_converted);
+            const qi16 peephole_read = data.peephole[affine_at(&g->peephole_at, p) + j * g->peephole_per_j];
+            product = mul_i32_v((i32_v)(sub_i32(code_qi16(peephole_read), g->peephole_zero_point)), exponent_converted);
         }
         const i32_v own_2 = widen_i16_v(saturate_i32_i16_v(add_i32_v(own,
             widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, product), (i64_v)(g->multiplier_as_integer)),
@@ -1217,14 +1211,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
                 const i32_v standard = CAST(i32_v,
                     floordiv_i64_v(mul_i64_v(sub_i64_v(mul_i64_v(CAST(i64_v, own_2), (i64_v)(g->my_H_as_integer)), total), (i64_v)1024L),
                     root));
-                const qi16_v norm_read = READ(qi16, data.norm, across(&g->norm_at, p, j * g->norm_per_j), live, g->norm_reach);
-                i64_v weighted_choice = (i64_v)0L;
+                const qi16 norm_read = data.norm[affine_at(&g->norm_at, p) + j * g->norm_per_j];
+                i64 weighted_choice = 0L;
                 if (OPT_has_bias) {
-                    const i32_v bias_read = READ(i32, data.bias, across(&g->bias_at, p, j * g->bias_per_j), live, g->bias_reach);
-                    weighted_choice = CAST(i64_v, bias_read);
+                    const i32 bias_read = data.bias[affine_at(&g->bias_at, p) + j * g->bias_per_j];
+                    weighted_choice = (i64)bias_read;
                 }
-                weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard),
-                    CAST(i64_v, sub_i32_v(code_qi16_v(norm_read), (i32_v)(g->norm_zero_point)))), weighted_choice);
+                weighted = add_i64_v(mul_i64_v(CAST(i64_v, standard), (i64_v)((i64)sub_i32(code_qi16(norm_read), g->norm_zero_point))),
+                    (i64_v)weighted_choice);
             }
             exponent_choice = widen_i16_v(saturate_i64_i16_v(shr_i64_v(add_i64_v(mul_i64_v(CAST(i64_v, saturate_i64_i32_v(weighted)),
                 (i64_v)(g->multiplier_as_integer_2)), (i64_v)(g->exponent_constant)), (i64_v)(g->shift_as_integer_2))));

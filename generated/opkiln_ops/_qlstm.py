@@ -207,20 +207,24 @@ def plan(call: Call) -> None:
                 values=(H, fresh.strides[1], convert(cell_clip, "f32") > 0.0, summed.strides[1], at(peephole.strides, 0), cell.strides[1],
                     at(norm.strides, 0), at(bias.strides, 0)), spans=((3 if coupled else 4) - 3, *span_shl(1, exactly(30) - between(0, 30)),
                     *(exactly(7) - between(0, 6))), lengths=(H,), item=2, sweeps=True, leader=fresh_at)
-            lanes = Lanes((Access(summed_at, factors=(summed.strides[1],)),
-                    Access(peephole_at, factors=(at(peephole.strides, 0),), unused=not (peephole is not ABSENT and f >= 0)),
-                    Access(cell_at, factors=(cell.strides[1],)), Access(norm_at, factors=(at(norm.strides, 0),), unused=norm is ABSENT),
+            summed_read, cell_read = Access(summed_at, factors=(summed.strides[1],)), Access(cell_at, factors=(cell.strides[1],))
+            coupled_summed_read = Access(second_summed_at, factors=(summed.strides[1],), unused=coupled)
+            second_summed_read = Access(third_summed_at, factors=(summed.strides[1],))
+            lanes = Lanes((summed_read, Access(peephole_at, factors=(at(peephole.strides, 0),),
+                        unused=not (peephole is not ABSENT and f >= 0)), cell_read,
+                    Access(norm_at, factors=(at(norm.strides, 0),), unused=norm is ABSENT),
                     Access(bias_at, factors=(at(bias.strides, 0),), unused=not (norm is not ABSENT and bias is not ABSENT)),
-                    Access(second_summed_at, factors=(summed.strides[1],), unused=coupled),
-                    Access(second_peephole_at, factors=(at(peephole.strides, 0),), unused=not (not coupled and peephole is not ABSENT)),
+                    coupled_summed_read, Access(second_peephole_at, factors=(at(peephole.strides, 0),),
+                        unused=not (not coupled and peephole is not ABSENT)),
                     Access(second_norm_at, factors=(at(norm.strides, 0),), unused=not (not coupled and norm is not ABSENT)),
                     Access(second_bias_at, factors=(at(bias.strides, 0),),
-                        unused=not (not coupled and norm is not ABSENT and bias is not ABSENT)),
-                    Access(third_summed_at, factors=(summed.strides[1],)),
+                        unused=not (not coupled and norm is not ABSENT and bias is not ABSENT)), second_summed_read,
                     Access(third_norm_at, factors=(at(norm.strides, 0),), unused=norm is ABSENT),
                     Access(third_bias_at, factors=(at(bias.strides, 0),), unused=not (norm is not ABSENT and bias is not ABSENT))),
                 (Access(fresh_at, factors=(fresh.strides[1],)),), 4)
-            short_rows(block, lanes) or row(block, lanes) or column(block, lanes) or general(block)
+            outer_lanes = Lanes((summed_read, cell_read, coupled_summed_read, second_summed_read),
+                (Access(fresh_at, factors=(fresh.strides[1],)),), 2)
+            short_rows(block, lanes) or row(block, lanes) or column(block, outer_lanes) or general(block)
 
         if B * H > 0:  # Computes hidden, cell.
             hidden_at = ints(hidden.offset, hidden.strides[0])
@@ -263,13 +267,15 @@ def plan(call: Call) -> None:
                 values=(H, hidden.strides[1], summed.strides[1], at(peephole.strides, 0), fresh.strides[1], at(norm.strides, 0),
                     at(bias.strides, 0), cell.strides[1]), spans=((3 if coupled else 4) - 2, *span_shl(1, exactly(30) - between(0, 30)),
                     *(exactly(7) - between(0, 6))), lengths=(H,), item=1, sweeps=True, leader=hidden_at)
-            lanes = Lanes((Access(summed_at, factors=(summed.strides[1],)),
-                    Access(peephole_at, factors=(at(peephole.strides, 0),),
-                        unused=not (peephole is not ABSENT and (3 if coupled else 4) - 2 >= 0)),
-                    Access(fresh_at, factors=(fresh.strides[1],)), Access(norm_at, factors=(at(norm.strides, 0),), unused=norm is ABSENT),
+            summed_read, fresh_read = Access(summed_at, factors=(summed.strides[1],)), Access(fresh_at, factors=(fresh.strides[1],))
+            lanes = Lanes((summed_read, Access(peephole_at, factors=(at(peephole.strides, 0),),
+                        unused=not (peephole is not ABSENT and (3 if coupled else 4) - 2 >= 0)), fresh_read,
+                    Access(norm_at, factors=(at(norm.strides, 0),), unused=norm is ABSENT),
                     Access(bias_at, factors=(at(bias.strides, 0),), unused=not (norm is not ABSENT and bias is not ABSENT))),
                 (Access(hidden_at, factors=(hidden.strides[1],)), Access(cell_at, factors=(cell.strides[1],))), 4)
-            row(block, lanes) or column(block, lanes) or general(block)
+            outer_lanes = Lanes((summed_read, fresh_read),
+                (Access(hidden_at, factors=(hidden.strides[1],)), Access(cell_at, factors=(cell.strides[1],))), 2)
+            row(block, lanes) or column(block, outer_lanes) or general(block)
 
         if projection is not ABSENT and B * P > 0:  # Computes states.
             product_start, product_hidden_at = ints(0, 0, 0), (hidden.offset, hidden.strides[0], 0, hidden.strides[1])
@@ -387,7 +393,7 @@ class QlstmOp(Op):
         optional("projection_clip", "scalar", "0.0", type="f64"), optional("reverse", "bool", "False"),
         optional("gate_scale", "scalar", "0.000244140625", type="f32"), optional("hidden_scale", "scalar", "0.0078125", type="f32"),
         optional("hidden_zero_point", "int", "0"), windows=False,
-        digests={"_qlstm.cl": "f5b99c61", "specs/quantized_recurrent.op": "1c5d98c1", "specs/fixed_point.op": "f0dd9e92",
+        digests={"_qlstm.cl": "31785c46", "specs/quantized_recurrent.op": "1c5d98c1", "specs/fixed_point.op": "f0dd9e92",
             "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, r: Any, bias: Any = None, h0: Any = ..., c0: Any = ..., peephole: Any = None,

@@ -19,7 +19,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, padded, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "46051ad9", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
+DIGESTS = {"prelude.cl": "07c0fd4a", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
     "fn_activate_lanes_5bf5e0fa.cl": "f031742e", "fn_activate_lanes_dc28e08d.cl": "b2c419bc", "fn_activate_lanes_e6b49df0.cl": "9594c521",
     "fn_finish_lanes_b3d61287.cl": "f6595faa", "fn_finish_lanes_c798bbdd.cl": "87eac887", "frames/contraction.cl": "3a423080",
     "frames/factors_m_by_m.cl": "42cc2178", "frames/factors_pmpm_bounded_by_mpmm_2_by_2_in_1_share_2.cl": "ef494bdf",
@@ -35,7 +35,7 @@ DIGESTS = {"prelude.cl": "46051ad9", "fn_activate_198855a8.cl": "36f47c20", "fn_
     "frames/map_coarsened_runs_repeatable.cl": "ab8ab18e", "frames/map_interior.cl": "b656b72f",
     "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5", "frames/map_returns.cl": "44674d1e",
     "frames/map_returns_interior.cl": "8305e2e5", "frames/map_returns_interior_repeatable.cl": "d5ca65b6",
-    "frames/map_returns_repeatable.cl": "b0674172", "frames/one_pass.cl": "28a67114", "frames/recurrence.cl": "c531cbc3",
+    "frames/map_returns_repeatable.cl": "b0674172", "frames/one_pass.cl": "16d61add", "frames/recurrence.cl": "c531cbc3",
     "frames/recurrence_local.cl": "232db09b", "frames/scan_columns_float_sum.cl": "a086c4df",
     "frames/scan_columns_float_sum_split.cl": "736acfbe", "frames/scan_rows_float_sum.cl": "4b7d9137",
     "frames/scan_rows_float_sum_split.cl": "64e4f714", "frames/short_rows.cl": "316f86bd", "frames/short_rows_interior.cl": "90387857",
@@ -1715,7 +1715,7 @@ def on_cpu(kernel: Kernel, matrices: Matrices, is_short: bool, is_unrolled: bool
 
 
 # A long sum with a small result is cut into parts. A part has at least so many terms, or fewer where results are very few.
-LEAST_CUT_TERMS = 1024
+LEAST_CUT_TERMS = 512
 LEAST_SMALL_CUT_TERMS = 256
 
 # The side of the tile that a GPU's group, or a CPU's work-item, should have at least.
@@ -1739,9 +1739,12 @@ def cut_sums(stage: Stage, length: int, points: int, bytes_each: int, sizes: Int
     side = GPU_CUT_TILE if target.gpu else CPU_CUT_TILE
     tiles = max(ceildiv(rows, side) * ceildiv(points, rows * side), 1)
     least = CPU_PART if not target.gpu else LEAST_SMALL_CUT_TERMS if points < LEAST_LONG_SUMS else LEAST_CUT_TERMS
-    parts = min(target.compute_units // tiles, length // least)
+    # A GPU's compute unit has room for two small tiles.
+    together = 2 if target.gpu and 4 * points <= side * side else 1
+    parts = min(together * target.compute_units // tiles, length // least)
+    pays = parts >= (LEAST_PARTS if target.gpu and points >= LEAST_LONG_SUMS else 2)
     is_wide = min(rows, points // rows) >= (LEAST_GPU_SIDE if target.gpu else LEAST_CPU_SIDE)
-    cuts = stage.pinned("contraction", "CUTS", stage.pinned("digits_contraction", "CUTS", int(is_wide and parts > 1)))
+    cuts = stage.pinned("contraction", "CUTS", stage.pinned("digits_contraction", "CUTS", int(is_wide and pays)))
     if stage.pinned("units", "CUTS", cuts) == 0:
         return Cut(0, 0)
     parts = min(max(parts, ceildiv(length, MOST_CUT_TERMS), LEAST_PARTS if parts < 2 else 2), MOST_CUTS)
@@ -2714,9 +2717,8 @@ def one_pass_units(block: Block, keys: Keys, rights: Lines, values: Lines, secon
     kernel.group = kernel.knob("GROUP", UNIT_GROUP * (2 if groups == 1 and sharing > WARP_GROUP_ROWS and not is_small else 1))
     own = kernel.knob("ROWS", 4 if groups == 0 and is_small and keys.plain < 2 and sharing >= UNIT_GROUP else 2)
     dots = max(keys.plain, 1)
-    # The pieces of 128 keys' weights fit in the registers if they are one, or two in turns.
-    is_long = (is_small if keys.rounded == kind and kernel.group == UNIT_GROUP else kernel.group > UNIT_GROUP
-        and (keys.rounded == kind or kind == HALF_UNITS))
+    # The registers hold the weights of 128 keys only if each is one piece.
+    is_long = keys.rounded == kind and (is_small or kernel.group > UNIT_GROUP)
     slab = (128 if is_long else 64) if groups == 1 else 64 if is_small else 32
     # A second sum needs as many registers again.
     slab = kernel.knob("SLAB", slab if dots == 1 else 64 if groups == 1 and is_small else 32)
@@ -2757,9 +2759,6 @@ LARGEST_RECURRENCE_TEAM = 256
 
 # The fewest work-items of a GPU's group that each have a point's state to themselves.
 LEAST_RECURRENCE_GROUP = 16
-
-# Points that are too few to hide the wait for memory fetch so many turns ahead.
-LEAD_TURNS = 96
 
 # A CPU's work-item takes at most so many vectors of points through each turn, and so many bytes of their state.
 RECURRENCE_VECTORS = 64
@@ -2842,8 +2841,6 @@ def recurrence(
     if kernel.gpu:
         choose_recurrence_team(kernel, pitch, shared, writes_densely)
         options = {"TEAM": kernel.team, "AHEAD": int(unit == 0)}
-        is_latent = unit == 0 and turns > 2 * LEAD_TURNS and block.count < 2 * RECURRENCE_GROUP * target.compute_units
-        options = {**options, "LEAD": kernel.knob("LEAD", LEAD_TURNS if is_latent else 0)}
     else:
         has_rows = len(along) > 0
         for n in range(len(along)):

@@ -177,10 +177,6 @@
 #ifndef ONLINE
 #define ONLINE 0
 #endif
-// How many turns ahead a GPU's recurrence brings its reads into the cache; 0: it does not.
-#ifndef LEAD
-#define LEAD 0
-#endif
 // Whether a product's sums are cut into parts. 1: this launch leaves each part's in the workspace; 2: it adds those up.
 #ifndef CUT
 #define CUT 0
@@ -2684,29 +2680,21 @@ INLINE void store_own_lanes_u64(u64 *memory, Offset at, u64_v value) { VECTOR(vs
 INLINE void fetch_past_u8(__global const u8 *buffer, long at, int bytes) {
 #if CACHE_HINTS
     __builtin_prefetch((const void *)((size_t)buffer + at * 1 + bytes));
-#elif PTX && LEAD
-    asm volatile("prefetch.global.L2 [%0];" :: "l"(buffer + at));
 #endif
 }
 INLINE void fetch_past_u16(__global const u16 *buffer, long at, int bytes) {
 #if CACHE_HINTS
     __builtin_prefetch((const void *)((size_t)buffer + at * 2 + bytes));
-#elif PTX && LEAD
-    asm volatile("prefetch.global.L2 [%0];" :: "l"(buffer + at));
 #endif
 }
 INLINE void fetch_past_u32(__global const u32 *buffer, long at, int bytes) {
 #if CACHE_HINTS
     __builtin_prefetch((const void *)((size_t)buffer + at * 4 + bytes));
-#elif PTX && LEAD
-    asm volatile("prefetch.global.L2 [%0];" :: "l"(buffer + at));
 #endif
 }
 INLINE void fetch_past_u64(__global const u64 *buffer, long at, int bytes) {
 #if CACHE_HINTS
     __builtin_prefetch((const void *)((size_t)buffer + at * 8 + bytes));
-#elif PTX && LEAD
-    asm volatile("prefetch.global.L2 [%0];" :: "l"(buffer + at));
 #endif
 }
 

@@ -89,3 +89,33 @@ def test_costly_functions_that_many_rows_share_go_to_a_table(heads, launches):
     x, angle = drawn(40, heads, 64), np.arange(40)[:, None, None] + np.arange(64)
     assert len(specs.waves.plan(x).kernels) == launches
     assert_allclose(specs.waves(x), x * np.cos(angle) + np.sin(angle), atol=1e-4)
+
+
+GRADIENTS = opkiln.compile("""
+op gated(x: f32[L, 2, I]) -> (y: f32[L, I]) {
+    for l in L, i in I { y[l, i] = exp(x[l, 0, i]) * x[l, 1, i] }
+}
+op turned(x: f32[L, D]) -> (y: f32[L, D]) {
+    dim R = D // 2
+    for l in L, d in D { y[l, d] = x[l, d] + (-x[l, d + R] if d < R else 2 * x[l, d - R]) }
+}
+op gated_back = grad(gated)
+op turned_back = grad(turned)
+""")
+
+
+def test_a_point_takes_all_values_of_a_small_outer_axis_that_it_chooses_by():
+    x, seed = np.linspace(-1, 1, 120, dtype="f4").reshape(3, 2, 20), np.arange(60, dtype="f4").reshape(3, 20)
+    expected = (seed * np.exp(x[:, 0]))[:, None] * np.stack([x[:, 1], np.ones((3, 20))], 1)
+    assert_allclose(GRADIENTS.gated_back(x, seed), expected, rtol=1e-6)
+    window = np.s_[1:, 1:, 3:]
+    assert_allclose(GRADIENTS.gated_back(x, seed, window=window)[window], expected[window], rtol=1e-6)
+    text = GRADIENTS.gated_back.files("_gated_back.cl")
+    assert "== 1" not in text[text.index(" compute(") : text.index("#include", text.index(" compute("))]
+
+
+@pytest.mark.parametrize(("width", "stage"), [(20, 1), (21, 2)])
+def test_the_gradient_of_a_rotation_goes_by_halves_too(width, stage):
+    x = np.arange(3 * width, dtype="f4").reshape(3, width)
+    assert_array_equal(GRADIENTS.turned_back(x, x), GRADIENTS.turned_back.reference(x, x))
+    assert GRADIENTS.turned_back.plan(x, x).kernels[0].name.startswith(f"turned_back_{stage}_")

@@ -1,6 +1,7 @@
 """Writes out the few cases of a map's innermost index, where it picks among them.
 
 With `j // 2` or `j ^ 1`, a point takes two neighbours; with `d < D // 2` or `d % (D // 2)`, an element of each half.
+With `k == 0` for an index of a few values, on any axis, it takes all of those.
 The choices then fold, gathers become evenly spaced reads, and the cases share their work.
 """
 
@@ -10,9 +11,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 
-from opkiln.ir.build import ZERO, add, apply, mul, rewriter
+from opkiln.ir.build import ONE, ZERO, add, apply, mul, rewriter, sub
 from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Checked, Const, Expr, Index, Load, Named, integer, new_index, walk
+from opkiln.ir.polynomials import collected, linear
 from opkiln.ir.program import Block, Define, Op, Require, TensorParameter
 from opkiln.ir.prover import Prover
 from opkiln.ir.types import INT
@@ -27,8 +29,24 @@ _MOST_STORES = 8
 
 def unroll_cases(op: Op) -> Op:
     known = cache(partial(_facts, op))
-    body = (new for old in op.body for new in (_cases(old, known) if isinstance(old, Block) else [old]))
+    body = (
+        new for old in op.body for new in (_cases(_with_all_values(old), known) if isinstance(old, Block) else [old])
+    )
     return replace(op, body=tuple(body))
+
+
+def _with_all_values(block: Block) -> Block:
+    if reductions(*roots(block)) or not all(store.is_plain and not store.scatter for store in block.stores):
+        return block
+    tests = [node for node in walk(*roots(block)) if isinstance(node, Apply) and node.operation == "eq"]
+    for index in block.indices[:-1]:
+        count = int(index.extent.value) if isinstance(index.extent, Const) else 0
+        is_chosen = any(index in test.operands and test.free == {index} and not test.loads for test in tests)
+        if is_chosen and 1 < count <= _MOST_CASES and count * len(block.stores) <= _MOST_STORES:
+            others = [each for each in block.indices if each is not index]
+            cases = (rewrite(block, replacing({index: integer(value)}), others) for value in range(count))
+            return Block(tuple(others), tuple(store for case in cases for store in case.stores), block.when)
+    return block
 
 
 def _cases(block: Block, known: Callable[[], Prover]) -> list[Block]:
@@ -63,6 +81,11 @@ def _divisions(block: Block, index: Index, known: Callable[[], Prover]) -> Itera
         if not (isinstance(node, Apply) and len(node.operands) == 2 and node.free == {index}):
             continue
         own, other = map(bare, node.operands[:: -1 if node.operation == "le" else 1])
+        if own is not index and node.operation in ("lt", "le") and own.type == INT and not node.loads:
+            # Such as the `0 <= d - R` of a gradient.
+            parts = linear(sub(own, other), index)
+            own, other = (index, collected(sub(ZERO, parts[1]))) if parts and parts[0] is ONE else (own, other)
+            own = node if isinstance(other, Const) else own
         if own is not index or not other.on_host:
             continue
         if isinstance(other, Const):

@@ -76,6 +76,8 @@ typedef struct { Real *tops, *totals; LANES(Real) *sums; } State;
 #define WEIGHTS_LENGTH (FEW ? 2 * GROUP * ROWS : GPU && UNITS == 0 ? KEYS * ROW_LINE : 1)
 #define VALUES_LENGTH (UNITS ? COLUMNS : FEW ? DOWN * ROWS * (COLUMNS + 2) : !GPU ? 1 : STATISTICS > STAGE * COLUMNS ? STATISTICS \
     : STAGE * COLUMNS)
+// Under a causal mask the last rows have the most keys, so they start first: those of so many heads together.
+#define HEADS_TOGETHER 8
 
 // Where the partial results of a part start for the row at p: its maximum, its total, and then its sums.
 INLINE ix partials_for(const Geometry *g, Buffers data, Point p, Tile tile, ix part) {
@@ -1105,18 +1107,25 @@ INLINE void join_teams(const Geometry *g, Buffers data, Tile tile, State state, 
     }
 }
 
+INLINE ix in_order_of_length(const Geometry *g, ix number) {
+    const ix tiles = g->nest.tiles[0].value * g->nest.tiles[1].value;
+    const ix first = number / (tiles * HEADS_TOGETHER) * HEADS_TOGETHER;
+    const ix heads = MIN(ix, HEADS_TOGETHER, g->nest.count / tiles - first);
+    const ix own = number - first * tiles;
+    return (first + own % heads) * tiles + tiles - 1 - own / heads;
+}
+
 // If `normalised`, the spec divides each weight by the total. A split kernel's first launch leaves each part's state in
 // the workspace, and its second merges those.
 INLINE void run(const Geometry *g, Buffers data, truth filtered, truth normalised, __global const Right *rights,
     __global const Value *stored_values, __local Dot *operands, __local Real *weights, __local Real *values, __global u64 *workspace) {
     const truth merges = GPU ? MERGING : SPLIT && g->nest.phase == 1;
     const ix parts = SPLIT && !merges ? g->nest.parts : 1;
-    // Under a causal mask the last rows have the most keys, so they start first.
-    const ix number = UNITS ? group_count() - 1 - group_number() : group_number();
+    const ix number = group_number();
     const ix part = number % parts;
     const ix my_across = (width_of(g, data) + COLUMNS - 1) / COLUMNS;
     const ix left = number / parts % my_across * COLUMNS;
-    const Point corner = locate(&g->nest, number / parts / my_across);
+    const Point corner = locate(&g->nest, UNITS ? in_order_of_length(g, number / parts / my_across) : number / parts / my_across);
     const i32 along = (i32)MIN(ix, g->nest.run, g->nest.extent[0] - corner.at[0]);
     const i32 count = along * (i32)MIN(ix, g->nest.rows, g->nest.extent[1] - corner.at[1]);
     ix low = HIGHEST(ix);

@@ -25,7 +25,7 @@ from opkiln.schedules.stage import Framed
 from opkiln.schedules.vectors import CPU_WIDTHS, TILE_GROUP
 from opkiln.tile.types import unsigned
 
-_KNOBS: Knobs = {"cpu": {"VEC": CPU_WIDTHS}, "gpu": {**TILE_GROUP, "HELD": (1, 4, 8, 16)}}
+_KNOBS: Knobs = {"cpu": {"VEC": CPU_WIDTHS}, "gpu": {**TILE_GROUP, "HELD": (4, 8, 16)}}
 
 
 class SortStage(Collective):

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from opkiln.ir.build import ZERO, items
 from opkiln.ir.expressions import Expr, Fold, Index, Reduce, walk
 from opkiln.ir.types import INT
 from opkiln.schedules.lowering.nodes import Access, Affine, InBox, Lowered, Position, Watch
@@ -50,6 +51,9 @@ def along_outer_axis(lowered: Lowered) -> list[Lanes]:
     if any(is_slow(node) and node.free and node.free <= set(broadcast) for node in nodes):
         steering += broadcast
     everything = {*steering, *(access.position for access in accesses), *(n for n in nodes if isinstance(n, InBox))}
+    # What is read along the long loops alone, such as each row's statistic in a sum down the columns, is one number.
+    still = {each.position for each in accesses if each.terms and set(items(each.affine.steps)) == {ZERO}}
+    everything -= still.difference(steering, (write.place.position for write in lowered.writes))
     ways = [closed(nodes, "outer", everything, ())]
     if steering and not any(write.place.position in steering for write in lowered.writes):
         steady = tuple(dict.fromkeys(position.affine for position in steering))
