@@ -5,7 +5,7 @@ from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, QUANTIZED, Ru
     define, fits_32_bits, floordiv, given, inf, limit, mod, optional, place, prod, quantization, reach, replace, require, require_least,
     require_length, reserve, row_major, span_join, typed, unbounded, whole_box)
 from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums,
-    changed, column, contraction, cut_sums, general, packing, row, split, split_column, split_row, unchanged, units)
+    changed, column, contraction, cut_sums, expects_tiles, general, packing, row, split, split_column, split_row, unchanged, units)
 
 ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
     "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"]
@@ -60,7 +60,7 @@ def plan(call: Call) -> None:
     factor_sizes = (N * P * Q, O_ * C * K)
     conv1d_split = split(Stage(call, target, "conv1d"), K, N * U * V, passes=(True,), slots=1, bytes_read=N * P * Q * BYTES[T] + O_ * C * K
         * BYTES[T] + O_ * 4 + O_ * BYTES[B], strided=(abs(N_planar_sum) > 1 or abs(row_major((O_, C, K))[2]) > 1) and V == 1,
-        factor_sizes=factor_sizes)
+        tiled=expects_tiles(Stage(call, target, "conv1d"), K, N * U * V, factor_sizes))
     planar_choice = floordiv(O_, groups) if not planar else 1
     conv1d_cut = cut_sums(Stage(call, target, "conv1d"), C * K, N * floordiv(U, floordiv(O_, groups) if planar else 1)
         * (floordiv(O_, groups) if planar else 1) * floordiv(V, planar_choice) * planar_choice, BYTES[short_sum1_f32_or_f64_or_i32],

@@ -5,7 +5,7 @@ from ._planning import (ABSENT, BYTES, Call, FLOAT, Ints, Op, Parameter, QUANTIZ
     between, define, fits_32_bits, floordiv, given, inf, ints, limit, mod, optional, place, prod, quantization, reach, replace, require,
     require_least, require_length, reserve, row_major, span_join, typed, unbounded, whole_box)
 from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums,
-    changed, column, contraction, cut_sums, general, packing, row, split, split_column, split_row, unchanged, units)
+    changed, column, contraction, cut_sums, expects_tiles, general, packing, row, split, split_column, split_row, unchanged, units)
 
 ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
     "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"]
@@ -75,7 +75,8 @@ def plan(call: Call) -> None:
     bytes_read, N_value = P_N_product * BYTES[T] + O_product * BYTES[T] + O_ * 4 + O_ * BYTES[B], row_major((N, P, Q, R))[3]
     factor_sizes = (P_N_product, O_product)
     conv2d_1_split = split(Stage(call, target, "conv2d_1"), KW, N_product, passes=(True,), slots=1, bytes_read=bytes_read,
-        strided=(abs(N_value * dilation[1]) > 1 or abs(row_major((O_, C, KH, KW))[3]) > 1) and Z == 1, factor_sizes=factor_sizes)
+        strided=(abs(N_value * dilation[1]) > 1 or abs(row_major((O_, C, KH, KW))[3]) > 1) and Z == 1,
+        tiled=expects_tiles(Stage(call, target, "conv2d_1"), KW, N_product, factor_sizes))
     conv2d_1_cut = cut_sums(Stage(call, target, "conv2d_1"), C * KH * KW, N_product, BYTES[short_sum1_f32_or_f64_or_i32], factor_sizes)
     conv2d_1_unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8")
         and short_sum1_type == "i32" else 0)
@@ -87,7 +88,8 @@ def plan(call: Call) -> None:
         Shaped((0, O_value, 0, 0, *O_slice), O_product, read_bytes=BYTES[T] if (w.zero_point == 0 if T in QUANTIZED else True) else 0))
     N_planar_sum = (0 if planar else second_N_value) * dilation[1] + (N_value if planar else 0) * dilation[1]
     conv2d_2_split = split(Stage(call, target, "conv2d_2"), KW, N_product, passes=(True,), slots=1, bytes_read=bytes_read,
-        strided=(abs(N_planar_sum) > 1 or abs(row_major((O_, C, KH, KW))[3]) > 1) and Z == 1, factor_sizes=factor_sizes)
+        strided=(abs(N_planar_sum) > 1 or abs(row_major((O_, C, KH, KW))[3]) > 1) and Z == 1,
+        tiled=expects_tiles(Stage(call, target, "conv2d_2"), KW, N_product, factor_sizes))
     planar_choice = floordiv(O_, groups) if not planar else 1
     second_conv2d_cut = cut_sums(Stage(call, target, "conv2d_2"), C * KH * KW, N * floordiv(U, floordiv(O_, groups) if planar else 1)
         * (floordiv(O_, groups) if planar else 1) * V * floordiv(Z, planar_choice) * planar_choice, BYTES[short_sum2_f32_or_f64_or_i32],

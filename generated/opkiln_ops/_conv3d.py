@@ -5,7 +5,7 @@ from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, QUANTIZED, Ru
     define, fits_32_bits, floordiv, given, inf, limit, mod, optional, place, prod, quantization, reach, replace, require, require_least,
     require_length, reserve, row_major, span_join, typed, unbounded, whole_box)
 from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums,
-    changed, column, contraction, cut_sums, general, packing, row, split, split_column, split_row, unchanged, units)
+    changed, column, contraction, cut_sums, expects_tiles, general, packing, row, split, split_column, split_row, unchanged, units)
 
 ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
     "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"]
@@ -72,7 +72,7 @@ def plan(call: Call) -> None:
     O_row_major, factor_sizes = row_major((O_, C, KD, KH, KW)), (N_product, O_product)
     conv3d_split = split(Stage(call, target, "conv3d"), KW, N * E * U * V * Z, passes=(True,), slots=1, bytes_read=N_product * BYTES[T]
         + O_product * BYTES[T] + O_ * 4 + O_ * BYTES[B], strided=(abs(N_planar_sum) > 1 or abs(O_row_major[4]) > 1) and Z == 1,
-        factor_sizes=factor_sizes)
+        tiled=expects_tiles(Stage(call, target, "conv3d"), KW, N * E * U * V * Z, factor_sizes))
     planar_choice = floordiv(O_, groups) if not planar else 1
     conv3d_cut = cut_sums(Stage(call, target, "conv3d"), C * KD * KH * KW, N * floordiv(E, floordiv(O_, groups) if planar else 1)
         * (floordiv(O_, groups) if planar else 1) * U * V * floordiv(Z, planar_choice) * planar_choice, BYTES[short_sum1_f32_or_f64_or_i32],

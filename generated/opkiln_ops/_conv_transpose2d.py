@@ -5,7 +5,7 @@ from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, QUANTIZED, Ru
     define, fits_32_bits, floordiv, given, inf, ints, limit, mod, optional, place, prod, quantization, reach, replace, require,
     require_least, require_length, reserve, row_major, span_join, temp, typed, unbounded, whole_box)
 from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums,
-    changed, column, contraction, cut_sums, general, packing, row, split, split_column, split_row, unchanged, units, vectors)
+    changed, column, contraction, cut_sums, expects_tiles, general, packing, row, split, split_column, split_row, unchanged, units, vectors)
 
 ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
     "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"]
@@ -91,7 +91,8 @@ def plan(call: Call) -> None:
     conv_transpose2d_1_split = split(Stage(call, target, "conv_transpose2d_1"), W if second_by_column else Taps[1], N_product,
         passes=(True,), slots=1, bytes_read=P_N_product * BYTES[T] + I_product * BYTES[T],
         strided=(abs(by_sum) > 1 or abs(-(stride_I_product if second_by_column else 0) + (0 if second_by_column else stride_I_product)) > 1)
-        and third_extents == 1, factor_sizes=factor_sizes)
+        and third_extents == 1, tiled=expects_tiles(Stage(call, target, "conv_transpose2d_1"), W if second_by_column else Taps[1],
+            N_product, factor_sizes))
     second_by_row = dilation[0] == 1 and Taps[0] > H
     conv_transpose2d_1_cut = cut_sums(Stage(call, target, "conv_transpose2d_1"),
         C * (H if second_by_row else Taps[0]) * (W if second_by_column else Taps[1]),

@@ -5,7 +5,7 @@ from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, QUANTIZED, Ru
     exactly, fits_32_bits, given, inf, optional, place, prod, quantization, replace, require, reserve, row_major, span_join, typed,
     unbounded, zeros)
 from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums,
-    changed, column, contraction, cut_sums, general, packing, row, split, split_column, split_row, unchanged, units)
+    changed, column, contraction, cut_sums, expects_tiles, general, packing, row, split, split_column, split_row, unchanged, units)
 
 ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
     "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"]
@@ -43,7 +43,7 @@ def plan(call: Call) -> None:
     factor_sizes = (prod(A) * I_, O_ * I_)
     dense_split = split(Stage(call, target, "dense"), I_, prod(A) * O_, passes=(True,), slots=1, bytes_read=prod(A) * I_ * BYTES[T]
         + O_ * I_ * BYTES[W] + O_ * 4 + O_ * BYTES[B], strided=abs(row_major((*A, I_))[len(A)]) > 1 or abs(row_major((O_, I_))[1]) > 1,
-        factor_sizes=factor_sizes)
+        tiled=expects_tiles(Stage(call, target, "dense"), I_, prod(A) * O_, factor_sizes))
     dense_cut = cut_sums(Stage(call, target, "dense"), I_, prod(A) * O_, BYTES[short_sum1_f32_or_f64_or_i32], factor_sizes)
     dense_unit_kind = (HALF_UNITS if T == "f16" and W in ("i8", "f16") else BRAIN_UNITS if T == "bf16" and W in ("i8", "bf16")
         else BYTE_UNITS if T in ("qu8", "qi8") and W in ("i8", "qu8", "qi8") and short_sum1_type == "i32" else 0)

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any, Unpack
 from ._planning import (ABSENT, BYTES, Call, Op, Parameter, RunOptions, affine, arguments, at, between, ceildiv, define, limit, optional,
     place, prod, reach, replace, require, reserve, row_major, whole_box, zeros)
-from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, Sums, changed, column, contraction, cut_sums, general,
-    row, split, split_column, split_row, unchanged)
+from ._schedules import (Access, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Stage, Sums, changed, column, contraction, cut_sums,
+    expects_tiles, general, row, split, split_column, split_row, unchanged)
 
 
 def plan(call: Call) -> None:
@@ -25,7 +25,8 @@ def plan(call: Call) -> None:
     factor_sizes = (prod(A) * I_, O_ * K * H, O_ * ceildiv(K, 2), O_ * K)
     dense_4bit_split = split(Stage(call, target, "dense_4bit"), H, prod(A) * O_, passes=(True,), slots=1,
         bytes_read=O_ * BYTES[T] + prod(A) * I_ * BYTES[T] + O_ * K * H - O_ * (-K // 2) + O_ * K * BYTES[S],
-        strided=abs(row_major((*A, I_))[len(A)] * 2) > 1 or abs(row_major((O_, K, H))[2]) > 1, factor_sizes=factor_sizes)
+        strided=abs(row_major((*A, I_))[len(A)] * 2) > 1 or abs(row_major((O_, K, H))[2]) > 1,
+        tiled=expects_tiles(Stage(call, target, "dense_4bit"), H, prod(A) * O_, factor_sizes))
     dense_4bit_cut = cut_sums(Stage(call, target, "dense_4bit"), K * H, prod(A) * O_, 4, factor_sizes)
     offsets = reserve(call, (max(dense_4bit_split.workspace_bytes, dense_4bit_cut.workspace_bytes),), (0,), (0,))
     y_start, y_extent = call.window(y.shape)

@@ -10,6 +10,7 @@
 // Build prelude.cl and then this file, with BUILD_<kernel>=1 and the options that the prelude lists, and these:
 //   TYPE_T               f16 | bf16 | f32 | f64
 //   OPT_inverse          0 | 1
+//   OPT_state_in_rows    0 | 1
 //   OPT_has_im           0 | 1
 
 // ======== Stage 1: cosines, sines ========
@@ -171,11 +172,11 @@ __kernel void fft_2_general(GIVEN_GEOMETRY given, OUTPUT(T_wide_t) cosines, OUTP
 typedef struct SLOT {
     SLOT T_wide_t my_N_as_float; SLOT Nest nest; Affine real_at, re_at, im_at, cosines_at, sines_at, imag_at;
     Reach re_reach, im_reach, cosines_reach, sines_reach, real_reach, imag_reach; Divisor by_Rounds_plus_one, by_M;
-    ix zero_below_M, M, N, re_per_n, im_per_n, Turns, Rounds_plus_one_is_zero, convolves, Rounds_plus_one, Rounds, Passes_0,
-        Passes_0_plus_Passes_1, Passes_0_plus_Passes_1_plus_Passes_2, runs_size, applies_applies, applies_in_bounds, runs_size_2,
-        M_times_two, minus_M_times_two, Rounds_minus_one, M_minus_one, zero_below_Rows, p_pair_at, p_pair_at_2, p_pair_at_3,
-        applies_applies_2, zero_below_M_over_two, M_over_two, M_over_two_times_two, p_pair_at_4, row_size, Rows_minus_one, M_is_zero,
-        zero_below_N, real_per_n, p_pair_at_5, q_pair_in_bounds, imag_per_n;
+    ix zero_below_M, M, N, re_per_n, two_times_M, im_per_n, Turns, Rounds_plus_one_is_zero, convolves, Rounds_plus_one, Rounds, Passes_0,
+        Passes_0_plus_Passes_1, Passes_0_plus_Passes_1_plus_Passes_2, runs_size, applies_applies, applies_in_bounds, runs_size_2, minus_M,
+        Rounds_minus_one, M_minus_one, zero_below_Rows, q_pair_size, q_pair_size_2, q_pair_size_3, applies_applies_2, zero_below_M_over_two,
+        M_over_two, M_plus_M_over_two, row_size, Rows_minus_one, M_is_zero, zero_below_N, real_per_n, q_pair_size_4, q_pair_in_bounds,
+        imag_per_n;
 } Geometry;
 typedef struct { __global const T_t *re, *im; __global const T_wide_t *cosines, *sines; __global T_t *real, *imag; } Buffers;
 
@@ -191,16 +192,17 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
         const i32 live = live_in(length - vector * VEC);
         // Stores p_pair, q_pair.
         if (team.active && g->zero_below_M != 0) {
+            const ix q_pair_choice = OPT_state_in_rows ? g->two_times_M : 1;
             for (ix n = team.member; n < g->M; n += TEAM) {
                 READ_SQUARE(T_t, re_square, data.re, across(&g->re_at, p, n * g->re_per_n), n, g->re_per_n, g->re_reach);
                 if (OPT_has_im) READ_SQUARE(T_t, im_square, data.im, across(&g->im_at, p, n * g->im_per_n), n, g->im_per_n, g->im_reach);
                 const T_wide_v re_value = WIDEN(T_v, TILE ? re_square[in_square(n, g->re_per_n)] : READ_WHEN(T_t, data.re,
                     across(&g->re_at, p, n * g->re_per_n), live, g->re_reach, n < g->N));
                 const truth im_inside = OPT_has_im && n < g->N;
-                const T_wide_v q_pair_choice = im_inside ? WIDEN(T_v, TILE ? im_square[in_square(n, g->im_per_n)] : READ_WHEN(T_t, data.im,
+                const T_wide_v has_im_choice = im_inside ? WIDEN(T_v, TILE ? im_square[in_square(n, g->im_per_n)] : READ_WHEN(T_t, data.im,
                     across(&g->im_at, p, n * g->im_per_n), live, g->im_reach, im_inside)) : (T_wide_v)0.0f;
-                p_pair[own + n * 2] = n < g->N ? re_value : (T_wide_v)0.0f;
-                q_pair[own + n * 2 + 1] = q_pair_choice;
+                p_pair[own + n * (OPT_state_in_rows ? 1 : 2)] = n < g->N ? re_value : (T_wide_v)0.0f;
+                q_pair[own + n * (OPT_state_in_rows ? 1 : 2) + q_pair_choice] = has_im_choice;
             }
         }
         end_step();
@@ -220,6 +222,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
             const truth applies = joined == 4 && g->applies_applies != 0 && g->applies_in_bounds != 0;
             if (team.active && applies) {
                 const ix p_pair_index = MOD(ix, turn, 2);
+                const ix q_pair_product = g->minus_M * (OPT_state_in_rows ? 1 : 2);
                 ix t2 = 0;
                 if (g->Rounds_plus_one_is_zero == 0) {
                     const ix t_place = turn - g->convolves;
@@ -227,53 +230,57 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                 }
                 const ix my_runs = MIN(ix, MAX(ix, SHL(ix, 1, 2 * (g->Rounds_minus_one - t2)), 0), g->runs_size_2);
                 const ix root_negated = -my_runs;
-                const ix q_pair_product = 3 * my_runs;
-                const ix first_place = g->M_minus_one - q_pair_product;
+                const ix runs_product = 3 * my_runs;
+                const ix first_place = g->M_minus_one - runs_product;
+                const ix q_pair_product_2 = g->M * (OPT_state_in_rows ? 1 : 2);
                 const truth p_pair_index_inside = 0 <= p_pair_index && p_pair_index < 2;
-                const ix q_pair_product_2 = 2 * my_runs;
+                const ix t_product = 2 * my_runs;
+                const ix q_pair_choice = OPT_state_in_rows ? g->two_times_M : 1;
                 for (ix n = team.member; n < g->runs_size_2; n += TEAM) {
                     const ix root = MIN(ix, MAX(ix, n & root_negated, 0), n);
                     const ix sines_product = 3 * root;
                     const ix first_2 = MIN(ix, n + sines_product, first_place);
                     const truth p_pair_inside = IS(ix, i32) || (p_pair_index_inside && (0 <= first_2 && first_2 < g->M));
-                    const T_wide_v x0 = p_pair_inside ? p_pair[own + p_pair_index * g->M_times_two + first_2 * 2] : (T_wide_v)0.0f;
-                    const ix q_pair_place = first_2 + q_pair_product_2;
+                    const T_wide_v x0 = p_pair_inside ? p_pair[own + p_pair_index * q_pair_product_2 + first_2 * (OPT_state_in_rows ? 1
+                        : 2)] : (T_wide_v)0.0f;
+                    const ix q_pair_place = first_2 + t_product;
                     const truth p_pair_inside_runs = IS(ix, i32) || (p_pair_index_inside && (0 <= q_pair_place && q_pair_place < g->M));
-                    const T_wide_v re = p_pair_inside_runs ? p_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 4]
-                        : (T_wide_v)0.0f;
+                    const T_wide_v re = p_pair_inside_runs ? p_pair[own + p_pair_index * q_pair_product_2 + first_2 * (OPT_state_in_rows ? 1
+                        : 2) + my_runs * (2 * (OPT_state_in_rows ? 1 : 2))] : (T_wide_v)0.0f;
                     const ix sines_product_2 = 2 * root;
                     const truth cosines_inside = IS(ix, i32) || (g->zero_below_Rows != 0 && (0 <= sines_product_2 && sines_product_2
                         < g->M));
                     const T_wide_t cosine = cosines_inside ? data.cosines[affine_at(&g->cosines_at, p) + root * 2] : (T_wide_t)0.0f;
-                    const T_wide_v im = p_pair_inside_runs ? q_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 4 + 1]
-                        : (T_wide_v)0.0f;
+                    const T_wide_v im = p_pair_inside_runs ? q_pair[own + p_pair_index * q_pair_product_2 + first_2 * (OPT_state_in_rows ? 1
+                        : 2) + my_runs * (2 * (OPT_state_in_rows ? 1 : 2)) + q_pair_choice] : (T_wide_v)0.0f;
                     const T_wide_t sine = cosines_inside ? data.sines[affine_at(&g->sines_at, p) + root * 2] : (T_wide_t)0.0f;
                     const T_wide_v x2 = MULTIPLY_ADD(T_wide_v, re, (T_wide_v)cosine, -ROUNDED_PRODUCT(T_wide_v, im, (T_wide_v)sine));
                     const T_wide_v p_pair_sum = x0 + x2;
                     const ix q_pair_place_2 = first_2 + my_runs;
                     const truth p_pair_inside_2 = IS(ix, i32) || (p_pair_index_inside && (0 <= q_pair_place_2 && q_pair_place_2 < g->M));
-                    const T_wide_v re_2 = p_pair_inside_2 ? p_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 2]
-                        : (T_wide_v)0.0f;
+                    const T_wide_v re_2 = p_pair_inside_2 ? p_pair[own + p_pair_index * q_pair_product_2 + first_2 * (OPT_state_in_rows ? 1
+                        : 2) + my_runs * (OPT_state_in_rows ? 1 : 2)] : (T_wide_v)0.0f;
                     const truth cosines_inside_2 = IS(ix, i32) || (g->zero_below_Rows != 0 && (0 <= root && root < g->M));
                     const T_wide_t cosine_2 = cosines_inside_2 ? data.cosines[affine_at(&g->cosines_at, p) + root] : (T_wide_t)0.0f;
-                    const T_wide_v im_2 = p_pair_inside_2 ? q_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 2 + 1]
-                        : (T_wide_v)0.0f;
+                    const T_wide_v im_2 = p_pair_inside_2 ? q_pair[own + p_pair_index * q_pair_product_2 + first_2 * (OPT_state_in_rows ? 1
+                        : 2) + my_runs * (OPT_state_in_rows ? 1 : 2) + q_pair_choice] : (T_wide_v)0.0f;
                     const T_wide_t sine_2 = cosines_inside_2 ? data.sines[affine_at(&g->sines_at, p) + root] : (T_wide_t)0.0f;
                     const T_wide_v x1 = MULTIPLY_ADD(T_wide_v, re_2, (T_wide_v)cosine_2, -ROUNDED_PRODUCT(T_wide_v, im_2,
                         (T_wide_v)sine_2));
-                    const ix q_pair_place_3 = first_2 + q_pair_product;
+                    const ix q_pair_place_3 = first_2 + runs_product;
                     const truth p_pair_inside_3 = IS(ix, i32) || (p_pair_index_inside && (0 <= q_pair_place_3 && q_pair_place_3 < g->M));
-                    const T_wide_v re_3 = p_pair_inside_3 ? p_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 6]
-                        : (T_wide_v)0.0f;
+                    const T_wide_v re_3 = p_pair_inside_3 ? p_pair[own + p_pair_index * q_pair_product_2 + first_2 * (OPT_state_in_rows ? 1
+                        : 2) + my_runs * (3 * (OPT_state_in_rows ? 1 : 2))] : (T_wide_v)0.0f;
                     const truth cosines_inside_3 = IS(ix, i32) || (g->zero_below_Rows != 0 && (0 <= sines_product && sines_product < g->M));
                     const T_wide_t cosine_3 = cosines_inside_3 ? data.cosines[affine_at(&g->cosines_at, p) + root * 3] : (T_wide_t)0.0f;
-                    const T_wide_v im_3 = p_pair_inside_3 ? q_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + my_runs * 6 + 1]
-                        : (T_wide_v)0.0f;
+                    const T_wide_v im_3 = p_pair_inside_3 ? q_pair[own + p_pair_index * q_pair_product_2 + first_2 * (OPT_state_in_rows ? 1
+                        : 2) + my_runs * (3 * (OPT_state_in_rows ? 1 : 2)) + q_pair_choice] : (T_wide_v)0.0f;
                     const T_wide_t sine_3 = cosines_inside_3 ? data.sines[affine_at(&g->sines_at, p) + root * 3] : (T_wide_t)0.0f;
                     const T_wide_v x3 = MULTIPLY_ADD(T_wide_v, re_3, (T_wide_v)cosine_3, -ROUNDED_PRODUCT(T_wide_v, im_3,
                         (T_wide_v)sine_3));
                     const T_wide_v x1_sum = x1 + x3;
-                    const T_wide_v y0 = p_pair_inside ? q_pair[own + p_pair_index * g->M_times_two + first_2 * 2 + 1] : (T_wide_v)0.0f;
+                    const T_wide_v y0 = p_pair_inside ? q_pair[own + p_pair_index * q_pair_product_2 + first_2 * (OPT_state_in_rows ? 1 : 2)
+                        + q_pair_choice] : (T_wide_v)0.0f;
                     const T_wide_v y2 = MULTIPLY_ADD(T_wide_v, re, (T_wide_v)sine, ROUNDED_PRODUCT(T_wide_v, im, (T_wide_v)cosine));
                     const T_wide_v q_pair_sum = y0 + y2;
                     const T_wide_v y1 = MULTIPLY_ADD(T_wide_v, re_2, (T_wide_v)sine_2, ROUNDED_PRODUCT(T_wide_v, im_2, (T_wide_v)cosine_2));
@@ -283,14 +290,22 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                     const T_wide_v x_turn = OPT_inverse ? y3 - y1 : y1 - y3;
                     const T_wide_v q_pair_difference = y0 - y2;
                     const T_wide_v y_turn = OPT_inverse ? x1 - x3 : x3 - x1;
-                    p_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->M_times_two] = p_pair_sum + x1_sum;
-                    q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->M_times_two + 1] = q_pair_sum + y1_sum;
-                    p_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at] = p_pair_difference + x_turn;
-                    q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at + 1] = q_pair_difference + y_turn;
-                    p_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at_2] = p_pair_sum - x1_sum;
-                    q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at_2 + 1] = q_pair_sum - y1_sum;
-                    p_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at_3] = p_pair_difference - x_turn;
-                    q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at_3 + 1] = q_pair_difference - y_turn;
+                    p_pair[own + p_pair_index * q_pair_product + n * (OPT_state_in_rows ? 1 : 2) + g->M * (OPT_state_in_rows ? 1 : 2)]
+                        = p_pair_sum + x1_sum;
+                    q_pair[own + p_pair_index * q_pair_product + n * (OPT_state_in_rows ? 1 : 2) + g->M * (OPT_state_in_rows ? 1 : 2)
+                        + q_pair_choice] = q_pair_sum + y1_sum;
+                    p_pair[own + p_pair_index * q_pair_product + n * (OPT_state_in_rows ? 1 : 2) + g->q_pair_size * (OPT_state_in_rows ? 1
+                        : 2)] = p_pair_difference + x_turn;
+                    q_pair[own + p_pair_index * q_pair_product + n * (OPT_state_in_rows ? 1 : 2) + g->q_pair_size * (OPT_state_in_rows ? 1
+                        : 2) + q_pair_choice] = q_pair_difference + y_turn;
+                    p_pair[own + p_pair_index * q_pair_product + n * (OPT_state_in_rows ? 1 : 2) + g->q_pair_size_2 * (OPT_state_in_rows ? 1
+                        : 2)] = p_pair_sum - x1_sum;
+                    q_pair[own + p_pair_index * q_pair_product + n * (OPT_state_in_rows ? 1 : 2) + g->q_pair_size_2 * (OPT_state_in_rows ? 1
+                        : 2) + q_pair_choice] = q_pair_sum - y1_sum;
+                    p_pair[own + p_pair_index * q_pair_product + n * (OPT_state_in_rows ? 1 : 2) + g->q_pair_size_3 * (OPT_state_in_rows ? 1
+                        : 2)] = p_pair_difference - x_turn;
+                    q_pair[own + p_pair_index * q_pair_product + n * (OPT_state_in_rows ? 1 : 2) + g->q_pair_size_3 * (OPT_state_in_rows ? 1
+                        : 2) + q_pair_choice] = q_pair_difference - y_turn;
                 }
             }
             end_step();
@@ -306,15 +321,25 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                 && g->zero_below_M_over_two != 0;
             if (team.active && applies_2) {
                 const ix p_pair_index = MOD(ix, turn, 2);
+                const ix q_pair_product = g->minus_M * (OPT_state_in_rows ? 1 : 2);
+                const ix q_pair_product_2 = g->M * (OPT_state_in_rows ? 1 : 2);
+                const ix q_pair_choice = OPT_state_in_rows ? g->two_times_M : 1;
                 for (ix n = team.member; n < g->M_over_two; n += TEAM) {
-                    const T_wide_v p_pair_read = p_pair[own + p_pair_index * g->M_times_two + n * 2];
-                    const T_wide_v p_pair_read_2 = p_pair[own + p_pair_index * g->M_times_two + n * 2 + g->M_over_two_times_two];
-                    const T_wide_v q_pair_read = q_pair[own + p_pair_index * g->M_times_two + n * 2 + 1];
-                    const T_wide_v q_pair_read_2 = q_pair[own + p_pair_index * g->M_times_two + n * 2 + g->M_over_two_times_two + 1];
-                    p_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->M_times_two] = p_pair_read + p_pair_read_2;
-                    q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->M_times_two + 1] = q_pair_read + q_pair_read_2;
-                    p_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at_4] = p_pair_read - p_pair_read_2;
-                    q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->p_pair_at_4 + 1] = q_pair_read - q_pair_read_2;
+                    const T_wide_v p_pair_read = p_pair[own + p_pair_index * q_pair_product_2 + n * (OPT_state_in_rows ? 1 : 2)];
+                    const T_wide_v p_pair_read_2 = p_pair[own + p_pair_index * q_pair_product_2 + n * (OPT_state_in_rows ? 1 : 2)
+                        + g->M_over_two * (OPT_state_in_rows ? 1 : 2)];
+                    const T_wide_v q_pair_read = q_pair[own + p_pair_index * q_pair_product_2 + n * (OPT_state_in_rows ? 1 : 2)
+                        + q_pair_choice];
+                    const T_wide_v q_pair_read_2 = q_pair[own + p_pair_index * q_pair_product_2 + n * (OPT_state_in_rows ? 1 : 2)
+                        + g->M_over_two * (OPT_state_in_rows ? 1 : 2) + q_pair_choice];
+                    p_pair[own + p_pair_index * q_pair_product + n * (OPT_state_in_rows ? 1 : 2) + g->M * (OPT_state_in_rows ? 1 : 2)]
+                        = p_pair_read + p_pair_read_2;
+                    q_pair[own + p_pair_index * q_pair_product + n * (OPT_state_in_rows ? 1 : 2) + g->M * (OPT_state_in_rows ? 1 : 2)
+                        + q_pair_choice] = q_pair_read + q_pair_read_2;
+                    p_pair[own + p_pair_index * q_pair_product + n * (OPT_state_in_rows ? 1 : 2) + g->M_plus_M_over_two * (OPT_state_in_rows
+                        ? 1 : 2)] = p_pair_read - p_pair_read_2;
+                    q_pair[own + p_pair_index * q_pair_product + n * (OPT_state_in_rows ? 1 : 2) + g->M_plus_M_over_two * (OPT_state_in_rows
+                        ? 1 : 2) + q_pair_choice] = q_pair_read - q_pair_read_2;
                 }
             }
             end_step();
@@ -330,6 +355,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                 && g->zero_below_M != 0;
             if (team.active && applies_3) {
                 const ix p_pair_index = MOD(ix, turn, 2);
+                const ix q_pair_product = g->minus_M * (OPT_state_in_rows ? 1 : 2);
                 ix t4 = 0;
                 if (g->Rounds_plus_one_is_zero == 0) {
                     const ix t_place = turn - g->convolves;
@@ -349,7 +375,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                     my_runs = FLOORDIV(ix, g->M, runs_prod);
                 }
                 const ix at_quotient = FLOORDIV(ix, g->M, joined_4);
+                const ix q_pair_product_2 = g->M * (OPT_state_in_rows ? 1 : 2);
                 const truth p_pair_index_inside = 0 <= p_pair_index && p_pair_index < 2;
+                const ix q_pair_choice = OPT_state_in_rows ? g->two_times_M : 1;
                 for (ix n = team.member; n < g->M; n += TEAM) {
                     const truth q_pair_test = 1 < row && 0 < n;
                     const ix q_pair_min = MIN(ix, g->M - n, g->M_minus_one);
@@ -366,8 +394,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                         }
                         const truth p_pair_inside = IS(ix, i32) || (p_pair_index_inside && (0 <= p_pair_index_at && p_pair_index_at
                             < g->M));
-                        const T_wide_v re = p_pair_inside ? p_pair[own + p_pair_index * g->M_times_two + p_pair_index_at * 2]
-                            : (T_wide_v)0.0f;
+                        const T_wide_v re = p_pair_inside ? p_pair[own + p_pair_index * q_pair_product_2 + p_pair_index_at
+                            * (OPT_state_in_rows ? 1 : 2)] : (T_wide_v)0.0f;
                         ix cosines_index = n;
                         if (0 >= row) {
                             cosines_index = 0;
@@ -377,8 +405,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                             }
                         }
                         const T_wide_t cosine = data.cosines[affine_at(&g->cosines_at, p) + row * g->M + cosines_index];
-                        const T_wide_v im = p_pair_inside ? q_pair[own + p_pair_index * g->M_times_two + p_pair_index_at * 2 + 1]
-                            : (T_wide_v)0.0f;
+                        const T_wide_v im = p_pair_inside ? q_pair[own + p_pair_index * q_pair_product_2 + p_pair_index_at
+                            * (OPT_state_in_rows ? 1 : 2) + q_pair_choice] : (T_wide_v)0.0f;
                         const T_wide_t sine = data.sines[affine_at(&g->sines_at, p) + row * g->M + cosines_index];
                         const T_wide_v re_cosines = MULTIPLY_ADD(T_wide_v, re, (T_wide_v)cosine, -ROUNDED_PRODUCT(T_wide_v, im,
                             (T_wide_v)sine));
@@ -387,8 +415,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
                         x += re_cosines;
                         y += im_p_pair;
                     }
-                    p_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->M_times_two] = x;
-                    q_pair[own + p_pair_index * g->minus_M_times_two + n * 2 + g->M_times_two + 1] = y;
+                    p_pair[own + p_pair_index * q_pair_product + n * (OPT_state_in_rows ? 1 : 2) + g->M * (OPT_state_in_rows ? 1 : 2)] = x;
+                    q_pair[own + p_pair_index * q_pair_product + n * (OPT_state_in_rows ? 1 : 2) + g->M * (OPT_state_in_rows ? 1 : 2)
+                        + q_pair_choice] = y;
                 }
             }
             end_step();
@@ -400,11 +429,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point first, ix length, Tea
         const i32 live = live_in(length - vector * VEC);
         // Stores real, imag.
         if (team.active && g->zero_below_N != 0) {
+            const ix q_pair_choice = OPT_state_in_rows ? g->two_times_M : 1;
             for (ix n = team.member; n < g->N; n += TEAM) {
                 const truth p_pair_inside = g->q_pair_in_bounds != 0 && n < g->M;
-                const T_wide_v p_pair_read = p_pair_inside ? p_pair[own + n * 2 + g->p_pair_at_5] : (T_wide_v)0.0f;
+                const T_wide_v p_pair_read = p_pair_inside ? p_pair[own + n * (OPT_state_in_rows ? 1 : 2) + g->q_pair_size_4
+                    * (OPT_state_in_rows ? 1 : 2)] : (T_wide_v)0.0f;
                 const T_wide_v x = n < g->M ? p_pair_read : (T_wide_v)0.0f;
-                const T_wide_v q_pair_read = p_pair_inside ? q_pair[own + n * 2 + g->p_pair_at_5 + 1] : (T_wide_v)0.0f;
+                const T_wide_v q_pair_read = p_pair_inside ? q_pair[own + n * (OPT_state_in_rows ? 1 : 2) + g->q_pair_size_4
+                    * (OPT_state_in_rows ? 1 : 2) + q_pair_choice] : (T_wide_v)0.0f;
                 const T_wide_v y = n < g->M ? q_pair_read : (T_wide_v)0.0f;
                 WRITE_SQUARE(T_t, real_square, data.real, across(&g->real_at, p, n * g->real_per_n), n, g->real_per_n, g->N, live,
                     CONVERT(T_v, T_wide_v, OPT_inverse ? x / g->my_N_as_float : x));

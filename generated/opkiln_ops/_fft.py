@@ -123,12 +123,12 @@ def plan(call: Call) -> None:
             (*real_at, *re_at, *im_at, *affine(cosines.offset, cosines_steps, cosines_steps),
                 *affine(sines.offset, cosines_steps, cosines_steps), *imag_at),
             (unchanged(re, "re"), unchanged(im, "im"), unchanged(cosines), unchanged(sines), changed(real, "real"), changed(imag, "imag")),
-            options={"TYPE_T": T, "OPT_has_im": im is not ABSENT, "OPT_inverse": inverse_}, scalars=(typed(T_wide, N),),
-            values=(M > 0, M, N, re.strides[len(A)], at(im.strides, len(A)), Turns, Rounds + 1 == 0, convert(convolves, "int"), Rounds + 1,
-                Rounds, Passes[0], Passes_sum, Passes_sum + Passes[2], Passes_sum + Passes[2] + Passes[3], M % 4 == 0, M // 4 > 0, M // 4,
-                M * 2, -(M * 2), Rounds - 1, M - 1, Rows > 0, M * 2 + M // 4 * 2, M * 2 + 2 * (M // 4) * 2, M * 2 + 3 * (M // 4) * 2,
-                M % 2 == 0, M // 2 > 0, M // 2, M // 2 * 2, M * 2 + M // 2 * 2, 2 + Bits % 2, Rows - 1, M == 0, N > 0, real.strides[len(A)],
-                max(Turns, 0) % 2 * (M * 2), max(Turns, 0) % 2 >= 0 and max(Turns, 0) % 2 < 2, imag.strides[len(A)]),
+            options={"TYPE_T": T, "OPT_state_in_rows": target.gpu, "OPT_has_im": im is not ABSENT, "OPT_inverse": inverse_},
+            scalars=(typed(T_wide, N),), values=(M > 0, M, N, re.strides[len(A)], 2 * M, at(im.strides, len(A)), Turns, Rounds + 1 == 0,
+                convert(convolves, "int"), Rounds + 1, Rounds, Passes[0], Passes_sum, Passes_sum + Passes[2],
+                Passes_sum + Passes[2] + Passes[3], M % 4 == 0, M // 4 > 0, M // 4, -M, Rounds - 1, M - 1, Rows > 0, M + M // 4,
+                M + 2 * (M // 4), M + 3 * (M // 4), M % 2 == 0, M // 2 > 0, M // 2, M + M // 2, 2 + Bits % 2, Rows - 1, M == 0, N > 0,
+                real.strides[len(A)], max(Turns, 0) % 2 * M, max(Turns, 0) % 2 >= 0 and max(Turns, 0) % 2 < 2, imag.strides[len(A)]),
             divisors=(Rounds + 1, M), spans=(*span_, *Rounds_span, *third_span, *(between(0, Turns - 1) % 2), *seventh_span,
                 *(seventh_span + fourth_span * 2), *fourth_span, *(M_span * 2), *M_span, *(seventh_span + fourth_span),
                 *(seventh_span + sixth_span), *fifth_span, *span_min(span_max(span_join(0, span_join(2 + Bits % 2, 1)), 0), Rows - 1),
@@ -321,7 +321,7 @@ class FftOp(Op):
         "fft<T: float>(re: T[*A, N @ axis, *B], im: T[*A, N @ axis, *B]?, axis: int = -1, inverse: bool = false) "
         "-> (real: T[*A, N, *B], imag: T[*A, N, *B])", ("real", "imag"), Parameter("re", "tensor", "T"),
         optional("im", "tensor", "None", type="T"), optional("axis", "int", "-1"), optional("inverse", "bool", "False"), types={"T": FLOAT},
-        windows=False, digests={"_fft.cl": "6805547a", "specs/spectral.op": "d9d087f2", "specs/contraction.op": "a0a7596e",
+        windows=False, digests={"_fft.cl": "c956f707", "specs/spectral.op": "d9d087f2", "specs/contraction.op": "a0a7596e",
             "specs/activation.op": "edc30976", "specs/layouts.op": "5342de6a"})
     if TYPE_CHECKING:
         def __call__(self, re: Any, im: Any = None, axis: int = -1, inverse: bool = False, **options: Unpack[RunOptions]) -> Any: ...

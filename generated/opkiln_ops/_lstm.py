@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Any, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, RunOptions, WIDE, affine, arguments, at, convert, covers, define,
     floordiv, ints, is_exact, limit, optional, place, reach, replace, require, reserve, row_major, temp, typed, whole_box)
 from ._schedules import (Access, BRAIN_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums, changed,
-    column, contraction, cut_sums, general, packing, row, short_rows, split, split_column, split_row, transpose, unchanged, units, vectors)
+    column, contraction, cut_sums, expects_tiles, general, packing, row, short_rows, split, split_column, split_row, transpose, unchanged,
+    units, vectors)
 
 
 def plan(call: Call) -> None:
@@ -49,7 +50,7 @@ def plan(call: Call) -> None:
     factor_sizes = (L * B * I_, G * I_)
     lstm_1_split = split(Stage(call, target, "lstm_1"), I_, L * B * G, passes=(True,), slots=1, bytes_read=L * B * I_ * BYTES[T]
         + G * I_ * BYTES[T] + G * BYTES[T], strided=abs(row_major((L, B, I_))[2]) > 1 or abs(row_major((G, I_))[1]) > 1,
-        factor_sizes=factor_sizes)
+        tiled=expects_tiles(Stage(call, target, "lstm_1"), I_, L * B * G, factor_sizes))
     lstm_1_cut = cut_sums(Stage(call, target, "lstm_1"), I_, L * B * G, BYTES[T_wide], factor_sizes)
     lstm_1_unit_kind = HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else 0
     lstm_1_packing = packing(Stage(call, target, "lstm_1"), lstm_1_unit_kind, (L, B, G, I_), 1,

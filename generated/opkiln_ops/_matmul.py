@@ -5,7 +5,7 @@ from ._planning import (ABSENT, BYTES, Call, FLOAT, Ints, Op, Parameter, QUANTIZ
     broadcast, broadcastable, covers, define, each, embed, fits_32_bits, ints, is_exact, limit, mul, neg, optional, place, prod,
     quantization, reach, replace, require, reserve, row_major, shape_of, span, span_join, sub, table, unbounded, whole_box, zeros)
 from ._schedules import (Access, BRAIN_UNITS, BYTE_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums,
-    changed, column, contraction, cut_sums, general, packing, row, split, split_column, split_row, unchanged, units)
+    changed, column, contraction, cut_sums, expects_tiles, general, packing, row, split, split_column, split_row, unchanged, units)
 
 
 def plan(call: Call) -> None:
@@ -51,14 +51,12 @@ def plan(call: Call) -> None:
     short_sum1_i32_or_i64 = "i32" if short_sum1 else {"qu8": "i64", "qi8": "i64"}.get(T, "i32")
     short_sum1_f32_or_f64_or_i32_ = ({"qu8": "i32", "qi8": "i32", "qi16": "i32"}.get(T, WIDE[T]) if short_sum1
         else {"qu8": "i32", "qi8": "i32", "qi16": "i64"}.get(T, WIDE[T]))
-    Batch_max, second_Batch_max = max(len(Batch) - (len(Batch) - len(A_slice)), 0), max(len(Batch) - (len(Batch) - len(second_B_slice)), 0)
-    factor_sizes = (prod(A) * K, prod(B))
-    matmul_split = split(Stage(call, target, "matmul"), K, prod(Batch) * prod(Rows) * prod(Columns), passes=(True,), slots=1,
-        bytes_read=prod(A) * K * BYTES[T] + prod(B) * BYTES[T] + prod(Columns) * 4,
-        strided=abs(at(row_major((*A, K)), len(Rows) + Batch_max)) > 1 or abs(at(row_major(B), second_Batch_max)) > 1,
-        factor_sizes=factor_sizes)
-    matmul_cut = cut_sums(Stage(call, target, "matmul"), K, prod(Batch) * prod(Rows) * prod(Columns), BYTES[short_sum1_f32_or_f64_or_i32],
-        factor_sizes)
+    Batch_product, Batch_max = prod(Batch) * prod(Rows) * prod(Columns), max(len(Batch) - (len(Batch) - len(A_slice)), 0)
+    second_Batch_max, factor_sizes = max(len(Batch) - (len(Batch) - len(second_B_slice)), 0), (prod(A) * K, prod(B))
+    matmul_split = split(Stage(call, target, "matmul"), K, Batch_product, passes=(True,), slots=1, bytes_read=prod(A) * K * BYTES[T]
+        + prod(B) * BYTES[T] + prod(Columns) * 4, strided=abs(at(row_major((*A, K)), len(Rows) + Batch_max)) > 1
+        or abs(at(row_major(B), second_Batch_max)) > 1, tiled=expects_tiles(Stage(call, target, "matmul"), K, Batch_product, factor_sizes))
+    matmul_cut = cut_sums(Stage(call, target, "matmul"), K, Batch_product, BYTES[short_sum1_f32_or_f64_or_i32], factor_sizes)
     matmul_unit_kind = (HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else BYTE_UNITS if T in ("qu8", "qi8") and short_sum1_type
         == "i32" else 0)
     matmul_packing = packing(Stage(call, target, "matmul"), matmul_unit_kind, (*Batch, *Rows, *Columns, K), 1,

@@ -5,7 +5,8 @@ from ._planning import (ABSENT, BYTES, Call, Op, Parameter, RunOptions, affine, 
     convert, covers, define, exactly, fits_32_bits, floordiv, ints, is_exact, limit, optional, place, quantization, replace, require,
     reserve, row_major, shl, span_join, span_shl, temp, typed, whole_box)
 from ._schedules import (Access, BYTE_UNITS, Block, Factor, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums, changed, column,
-    contraction, cut_sums, general, packing, row, short_rows, split, split_column, split_row, transpose, unchanged, units, vectors)
+    contraction, cut_sums, expects_tiles, general, packing, row, short_rows, split, split_column, split_row, transpose, unchanged, units,
+    vectors)
 
 
 def plan(call: Call) -> None:
@@ -66,7 +67,8 @@ def plan(call: Call) -> None:
     short_sum5_type = "i32" if short_sum5 else "i64"
     factor_sizes = (L * B * I_, G * I_)
     qlstm_1_split = split(Stage(call, target, "qlstm_1"), I_, L * B * G, passes=(True,), slots=1, bytes_read=L * B * I_ + G * I_ + G * 4,
-        strided=abs(row_major((L, B, I_))[2]) > 1 or abs(row_major((G, I_))[1]) > 1, factor_sizes=factor_sizes)
+        strided=abs(row_major((L, B, I_))[2]) > 1 or abs(row_major((G, I_))[1]) > 1,
+        tiled=expects_tiles(Stage(call, target, "qlstm_1"), I_, L * B * G, factor_sizes))
     qlstm_1_cut = cut_sums(Stage(call, target, "qlstm_1"), I_, L * B * G, BYTES[short_sum1_type], factor_sizes)
     qlstm_1_unit_kind = BYTE_UNITS if short_sum1_type == "i32" else 0
     qlstm_1_packing = packing(Stage(call, target, "qlstm_1"), qlstm_1_unit_kind, (L, B, G, I_), 1,

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from ._planning import (ABSENT, BYTES, Call, FLOAT, Op, Parameter, RunOptions, WIDE, affine, arguments, at, define, given, inf, ints,
     optional, place, replace, require, reserve, row_major, temp, typed)
 from ._schedules import (Access, BRAIN_UNITS, Block, Factor, HALF_UNITS, LEFT, Lanes, OUTPUT, RIGHT, Shaped, Short, Stage, Sums, changed,
-    column, contraction, cut_sums, general, packing, row, split, split_column, split_row, transpose, unchanged, units, vectors)
+    column, contraction, cut_sums, expects_tiles, general, packing, row, split, split_column, split_row, transpose, unchanged, units,
+    vectors)
 
 ActivationChoice = Literal["identity", "relu", "leaky_relu", "elu", "softplus", "clip", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh",
     "hard_swish", "abs", "square", "sqrt", "exp", "log", "linear"]
@@ -30,7 +31,7 @@ def plan(call: Call) -> None:
     factor_sizes = (L * B * I_, H * I_)
     rnn_1_split = split(Stage(call, target, "rnn_1"), I_, L * B * H, passes=(True,), slots=1,
         bytes_read=H * BYTES[T] + L * B * I_ * BYTES[T] + H * I_ * BYTES[T], strided=abs(row_major((L, B, I_))[2]) > 1
-        or abs(row_major((H, I_))[1]) > 1, factor_sizes=factor_sizes)
+        or abs(row_major((H, I_))[1]) > 1, tiled=expects_tiles(Stage(call, target, "rnn_1"), I_, L * B * H, factor_sizes))
     rnn_1_cut = cut_sums(Stage(call, target, "rnn_1"), I_, L * B * H, BYTES[T_wide], factor_sizes)
     rnn_1_unit_kind = HALF_UNITS if T == "f16" else BRAIN_UNITS if T == "bf16" else 0
     rnn_1_packing = packing(Stage(call, target, "rnn_1"), rnn_1_unit_kind, (L, B, H, I_), 1,

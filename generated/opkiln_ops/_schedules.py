@@ -19,7 +19,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, padded, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "07c0fd4a", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
+DIGESTS = {"prelude.cl": "0b315a45", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
     "fn_activate_lanes_5bf5e0fa.cl": "f031742e", "fn_activate_lanes_dc28e08d.cl": "b2c419bc", "fn_activate_lanes_e6b49df0.cl": "9594c521",
     "fn_finish_lanes_b3d61287.cl": "f6595faa", "fn_finish_lanes_c798bbdd.cl": "87eac887", "frames/contraction.cl": "3a423080",
     "frames/factors_m_by_m.cl": "42cc2178", "frames/factors_pmpm_bounded_by_mpmm_2_by_2_in_1_share_2.cl": "ef494bdf",
@@ -35,7 +35,7 @@ DIGESTS = {"prelude.cl": "07c0fd4a", "fn_activate_198855a8.cl": "36f47c20", "fn_
     "frames/map_coarsened_runs_repeatable.cl": "ab8ab18e", "frames/map_interior.cl": "b656b72f",
     "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5", "frames/map_returns.cl": "44674d1e",
     "frames/map_returns_interior.cl": "8305e2e5", "frames/map_returns_interior_repeatable.cl": "d5ca65b6",
-    "frames/map_returns_repeatable.cl": "b0674172", "frames/one_pass.cl": "16d61add", "frames/recurrence.cl": "c531cbc3",
+    "frames/map_returns_repeatable.cl": "b0674172", "frames/one_pass.cl": "61bb3825", "frames/recurrence.cl": "c531cbc3",
     "frames/recurrence_local.cl": "232db09b", "frames/scan_columns_float_sum.cl": "a086c4df",
     "frames/scan_columns_float_sum_split.cl": "736acfbe", "frames/scan_rows_float_sum.cl": "4b7d9137",
     "frames/scan_rows_float_sum_split.cl": "64e4f714", "frames/short_rows.cl": "316f86bd", "frames/short_rows_interior.cl": "90387857",
@@ -495,8 +495,8 @@ def choose_map_lanes(kernel: Kernel, lanes: Lanes, is_stencil: bool) -> int:
     elif kernel.shares and lane_axis == 0 and axes[0] % (2 * widest) == 0:
         # Without coarsening to share its work on subscripts, a vector had better be wide.
         vec = min(2 * widest, 16)
-    elif not kernel.shares and block.costly and widest == 8 and axes[0] % 16 == 0:
-        # A costly function on short elements leaves little time for anything else, such as finding them.
+    elif not kernel.shares and block.costly and widest == 8 and axes[0] % 16 == 0 and len(block.affines) < 4 * (len(block.extent) + 1):
+        # A costly function on short elements leaves little time for finding them. More tensors leave no registers.
         vec = 16
     kernel.vec = whole_width(kernel, map_is_whole(kernel, lanes)) if "RAGGED" in PINNED else kernel.knob("VEC", vec)
     if across == 1:
@@ -782,11 +782,12 @@ class Matrices:
     part_terms: int = 0
 
 
-def expects_tiles(target: Target, length: int, points: int, sizes: Ints) -> bool:
+def expects_tiles(stage: Stage, length: int, points: int, sizes: Ints) -> bool:
     """Whether shapes alone say that the contraction schedule takes long sums over tensors of these sizes.
 
     Each element of one factor meets all rows, or all columns, so the number of terms for each gives that side.
     """
+    target = stage.target
     fits = length <= MOST_TERMS and points >= LEAST_LONG_SUMS if target.gpu else length <= MOST_CPU_TERMS
     return fits and points * length // (LEAST_GPU_SIDE if target.gpu else LEAST_CPU_SIDE) >= span(sizes)[1]
 
@@ -936,15 +937,14 @@ def split(
     bytes_read: int = 0,
     strided: bool = False,
     sweeps: bool = False,
-    factor_sizes: Ints = (),
+    tiled: bool = False,
 ) -> Split:
     """For `points` loops of a `length`, with so many `slots` of partial results.
 
-    They are `strided` if they jump through a row-major tensor. Only a sum of products has `factor_sizes`.
+    They are `strided` if they jump through a row-major tensor. They are `tiled` if a contraction takes them.
     """
     gpu = stage.target.gpu
     units = stage.target.compute_units
-    tiled = len(factor_sizes) > 0 and expects_tiles(stage.target, length, points, factor_sizes)
     part_bytes = points * slots * SLOT_BYTES
     # A team has a row to itself, but 32 columns or more; so columns run out sooner.
     few_rows = length >= LONG_ROW and points < 2 * units and not tiled
@@ -1120,7 +1120,13 @@ def suits_columns(kernel: Kernel, lanes: Lanes) -> bool:
     return not kernel.gpu and not steps_within(kernel, lanes.reads, 0, 1)
 
 
-def row_options(kernel: Kernel, lanes: Lanes, largest_group: int, holds: bool, costly_values: int) -> Options:
+def is_online(kernel: Kernel, spared: int, parts: int) -> bool:
+    """Whether a GPU takes a softmax's total in the first pass, so that its own is `spared`. Each round adds to its error."""
+    return kernel.gpu and spared > 0 and 0 < longest_loop(kernel.block) <= 64 * parts * kernel.team * kernel.vec \
+        and kernel.knob("ONLINE", int(kernel.vec > 1)) == 1
+
+
+def row_options(kernel: Kernel, lanes: Lanes, largest_group: int, holds: bool, costly_values: int, spared: int) -> Options:
     block = kernel.block
     gpu = kernel.gpu
     length = longest_loop(block)
@@ -1152,18 +1158,8 @@ def row_options(kernel: Kernel, lanes: Lanes, largest_group: int, holds: bool, c
     kernel.prefer(few_columns or steps_within(kernel, lanes.reads, -1, 1), "it reduces along a strided axis")
     kernel.prefer(not suits_columns(kernel, lanes), "its terms lie apart or backwards, where its columns are dense")
     kernel.prefer(gpu or length >= 12 or kernel.axes[0] < 16, "its rows are shorter than a vector")
-    return {"VEC": vec, "STEP": read_step, "TEAM": kernel.team, "HELD": held, "RAGGED": int(ragged)}
-
-
-# Each round may fade a work-item's total, and so add to its error.
-MOST_ONLINE_ROUNDS = 64
-
-
-def with_online(kernel: Kernel, options: Options, spared: int, parts: int) -> Options:
-    """A GPU's row that is read again for each pass can take a softmax's total in the first. That pass is then `spared`."""
-    rounds = ceildiv(longest_loop(kernel.block), parts * kernel.team * kernel.vec)
-    may = kernel.gpu and spared > 0 and options["HELD"] == 0 and 0 < rounds <= MOST_ONLINE_ROUNDS
-    return {**options, "ONLINE": kernel.knob("ONLINE", int(kernel.vec > 1))} if may else options
+    options: Options = {"VEC": vec, "STEP": read_step, "TEAM": kernel.team, "HELD": held, "RAGGED": int(ragged)}
+    return {**options, "ONLINE": 1} if held == 0 and is_online(kernel, spared, 1) else options
 
 
 def row_caches(kernel: Kernel, ahead: int, may_stream: bool) -> Options:
@@ -1178,27 +1174,28 @@ def row(block: Block, lanes: Lanes, holds: bool = False, costly_values: int = 0,
     length = longest_loop(block)
     # Teams that meet at barriers are best left alone in their groups.
     largest_group = USUAL_ROW_GROUP * (1 if length <= USUAL_GROUP_ROW else 2 if lanes.item < 4 else 4)
-    options = row_options(kernel, lanes, largest_group, holds, costly_values)
+    options = row_options(kernel, lanes, largest_group, holds, costly_values, spared)
     if not kernel.is_taken():
         return False
     run = 1 if kernel.gpu else max(min(ROW_TILE // max(length, 1), points_per_item(block)), 1)
     # A kernel that goes over its row again fetches the next one meanwhile.
     # One that `is_busy` with a function fetches its output too, where streaming that would be a wait of its own.
     caches = row_caches(kernel, 0 if block.sweeps else FAR_AHEAD, not is_busy)
-    launch_teams(kernel, run, with_online(kernel, {**options, **caches}, spared, 1))
+    launch_teams(kernel, run, {**options, **caches})
     return True
 
 
 def split_row(block: Block, lanes: Lanes, cut: Split, partials_at: int, spared: int = 0) -> bool:
     """Few long rows, each cut into parts."""
     kernel = offer(block, "split_row", "split")
-    options = row_options(kernel, lanes, USUAL_ROW_GROUP, False, 0)
+    options = row_options(kernel, lanes, USUAL_ROW_GROUP, False, 0, 0)
     offer_parts(kernel, cut, cut.few_rows)
     if not kernel.is_taken():
         return False
     parts = min(cut.most_parts, max(longest_loop(block) // ROW_PART, LEAST_PARTS))
-    options = with_online(kernel, {**options, **row_caches(kernel, FAR_AHEAD, True)}, spared, parts)
-    launch_parts(kernel, 1, options, cut, parts, partials_at, spared if "ONLINE" in options and options["ONLINE"] == 1 else -1)
+    online = int(is_online(kernel, spared, parts))
+    launch_parts(kernel, 1, {**options, **row_caches(kernel, FAR_AHEAD, True), "ONLINE": online}, cut, parts, partials_at,
+        spared if online == 1 else -1)
     return True
 
 
@@ -2742,6 +2739,10 @@ def one_pass_units(block: Block, keys: Keys, rights: Lines, values: Lines, secon
         and are_whole(kernel, seconds, UNIT_LANES))
     options = {**options, "SLAB": slab, "STAGES": stages, "COPIES": copies, "ROW_COPY": copies * int(copies_rights)}
     options = {**options, "COLUMN_COPY": copies * int(values.item == 2 and are_whole(kernel, values, UNIT_LANES))}
+    # While some groups weigh their scores, others use the units. Only a small tile with one sum leaves registers for three.
+    resident = (kernel.knob("RESIDENT", 3 if is_small and dots == 1 and slab <= 64 else 0) if groups == 1 and kernel.group == UNIT_GROUP
+        else 0)
+    options = {**options, "RESIDENT": resident}
     block.count = math.prod(block.extent)
     parts = max(min(most_parts, target.compute_units * (2 * UNIT_GROUP // kernel.group) * min(height, sharing) // block.count), 1)
     kernel.workspace_end = partials_at + parts * block.count * (keys.columns + 2 * ceildiv(keys.columns, LEAST_COLUMNS)) * SLOT_BYTES

@@ -169,13 +169,13 @@
 #ifndef ROUGH_EXP
 #define ROUGH_EXP 0
 #endif
-// Whether the rows that a GPU's stencil reads are whole, aligned vectors.
-#ifndef WHOLE_ROWS
-#define WHOLE_ROWS 0
-#endif
 // Whether a softmax's total is taken in the pass that finds its maximum.
 #ifndef ONLINE
 #define ONLINE 0
+#endif
+// How many of their groups should run on a compute unit at once; 0: as many as the compiler leaves room for.
+#ifndef RESIDENT
+#define RESIDENT 0
 #endif
 // Whether a product's sums are cut into parts. 1: this launch leaves each part's in the workspace; 2: it adds those up.
 #ifndef CUT
@@ -2938,6 +2938,13 @@ INLINE void await_products(bool but_last) {
 #if WGMMA
     if (but_last) asm volatile("//sm_90a wgmma.wait_group.sync.aligned 1;" ::: "memory");
     else asm volatile("//sm_90a wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#endif
+}
+
+// Asks for so few registers that RESIDENT groups fit a compute unit.
+INLINE void share_registers(void) {
+#if WGMMA && RESIDENT > 1
+    asm volatile("//sm_90a .minnctapersm %0" :: "n"(RESIDENT));
 #endif
 }
 

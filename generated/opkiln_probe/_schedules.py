@@ -18,7 +18,7 @@ from opkiln_runtime.abi import WORKSPACE, Call, Launch, Layout, Target
 from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor, fits_32_bits, flag, geometry, is_steady, lead_with,
     place_affines, place_boxes, power_of_two, reach, span, steady_axis, step, sub, tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "a8aa14fb", "frames/general.cl": "ee4a7e4d", "frames/general_lanes_returns.cl": "0db10b3d",
+DIGESTS = {"prelude.cl": "2fcbf777", "frames/general.cl": "ee4a7e4d", "frames/general_lanes_returns.cl": "0db10b3d",
     "frames/map_returns.cl": "44674d1e", "frames/short_rows.cl": "316f86bd", "frames/teams.cl": "09f8caad",
     "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_split.cl": "9b702773", "frames/teams_split.cl": "6fe427a3",
     "frames/transpose.cl": "32805ea0"}
@@ -460,8 +460,8 @@ def choose_map_lanes(kernel: Kernel, lanes: Lanes, is_stencil: bool) -> int:
     elif kernel.shares and lane_axis == 0 and axes[0] % (2 * widest) == 0:
         # Without coarsening to share its work on subscripts, a vector had better be wide.
         vec = min(2 * widest, 16)
-    elif not kernel.shares and block.costly and widest == 8 and axes[0] % 16 == 0:
-        # A costly function on short elements leaves little time for anything else, such as finding them.
+    elif not kernel.shares and block.costly and widest == 8 and axes[0] % 16 == 0 and len(block.affines) < 4 * (len(block.extent) + 1):
+        # A costly function on short elements leaves little time for finding them. More tensors leave no registers.
         vec = 16
     kernel.vec = whole_width(kernel, map_is_whole(kernel, lanes)) if "RAGGED" in PINNED else kernel.knob("VEC", vec)
     if across == 1:
@@ -618,29 +618,6 @@ def transpose(block: Block, lanes: Lanes) -> bool:
     return True
 
 
-# The terms of a blocked sum with three levels. A longer sum would put a term through too many additions.
-MOST_TERMS = 192 * 48 * 48
-
-# The same with the four levels that a CPU has if its panel is not the largest.
-MOST_CPU_TERMS = 192 * 32 * 32 * 32
-
-# The fewest rows and columns that are worth a tile.
-LEAST_GPU_SIDE = 12
-LEAST_CPU_SIDE = 4
-
-# Sums of more terms than this keep a GPU busy only if there are so many of them.
-LEAST_LONG_SUMS = 16384
-
-
-def expects_tiles(target: Target, length: int, points: int, sizes: Ints) -> bool:
-    """Whether shapes alone say that the contraction schedule takes long sums over tensors of these sizes.
-
-    Each element of one factor meets all rows, or all columns, so the number of terms for each gives that side.
-    """
-    fits = length <= MOST_TERMS and points >= LEAST_LONG_SUMS if target.gpu else length <= MOST_CPU_TERMS
-    return fits and points * length // (LEAST_GPU_SIDE if target.gpu else LEAST_CPU_SIDE) >= span(sizes)[1]
-
-
 # How many vectors a CPU's work-item holds between passes, in all: at most 512 KB of its stack.
 CPU_HELD = 4096
 
@@ -696,15 +673,14 @@ def split(
     bytes_read: int = 0,
     strided: bool = False,
     sweeps: bool = False,
-    factor_sizes: Ints = (),
+    tiled: bool = False,
 ) -> Split:
     """For `points` loops of a `length`, with so many `slots` of partial results.
 
-    They are `strided` if they jump through a row-major tensor. Only a sum of products has `factor_sizes`.
+    They are `strided` if they jump through a row-major tensor. They are `tiled` if a contraction takes them.
     """
     gpu = stage.target.gpu
     units = stage.target.compute_units
-    tiled = len(factor_sizes) > 0 and expects_tiles(stage.target, length, points, factor_sizes)
     part_bytes = points * slots * SLOT_BYTES
     # A team has a row to itself, but 32 columns or more; so columns run out sooner.
     few_rows = length >= LONG_ROW and points < 2 * units and not tiled
@@ -880,7 +856,13 @@ def suits_columns(kernel: Kernel, lanes: Lanes) -> bool:
     return not kernel.gpu and not steps_within(kernel, lanes.reads, 0, 1)
 
 
-def row_options(kernel: Kernel, lanes: Lanes, largest_group: int, holds: bool, costly_values: int) -> Options:
+def is_online(kernel: Kernel, spared: int, parts: int) -> bool:
+    """Whether a GPU takes a softmax's total in the first pass, so that its own is `spared`. Each round adds to its error."""
+    return kernel.gpu and spared > 0 and 0 < longest_loop(kernel.block) <= 64 * parts * kernel.team * kernel.vec \
+        and kernel.knob("ONLINE", int(kernel.vec > 1)) == 1
+
+
+def row_options(kernel: Kernel, lanes: Lanes, largest_group: int, holds: bool, costly_values: int, spared: int) -> Options:
     block = kernel.block
     gpu = kernel.gpu
     length = longest_loop(block)
@@ -912,18 +894,8 @@ def row_options(kernel: Kernel, lanes: Lanes, largest_group: int, holds: bool, c
     kernel.prefer(few_columns or steps_within(kernel, lanes.reads, -1, 1), "it reduces along a strided axis")
     kernel.prefer(not suits_columns(kernel, lanes), "its terms lie apart or backwards, where its columns are dense")
     kernel.prefer(gpu or length >= 12 or kernel.axes[0] < 16, "its rows are shorter than a vector")
-    return {"VEC": vec, "STEP": read_step, "TEAM": kernel.team, "HELD": held, "RAGGED": int(ragged)}
-
-
-# Each round may fade a work-item's total, and so add to its error.
-MOST_ONLINE_ROUNDS = 64
-
-
-def with_online(kernel: Kernel, options: Options, spared: int, parts: int) -> Options:
-    """A GPU's row that is read again for each pass can take a softmax's total in the first. That pass is then `spared`."""
-    rounds = ceildiv(longest_loop(kernel.block), parts * kernel.team * kernel.vec)
-    may = kernel.gpu and spared > 0 and options["HELD"] == 0 and 0 < rounds <= MOST_ONLINE_ROUNDS
-    return {**options, "ONLINE": kernel.knob("ONLINE", int(kernel.vec > 1))} if may else options
+    options: Options = {"VEC": vec, "STEP": read_step, "TEAM": kernel.team, "HELD": held, "RAGGED": int(ragged)}
+    return {**options, "ONLINE": 1} if held == 0 and is_online(kernel, spared, 1) else options
 
 
 def row_caches(kernel: Kernel, ahead: int, may_stream: bool) -> Options:
@@ -938,27 +910,28 @@ def row(block: Block, lanes: Lanes, holds: bool = False, costly_values: int = 0,
     length = longest_loop(block)
     # Teams that meet at barriers are best left alone in their groups.
     largest_group = USUAL_ROW_GROUP * (1 if length <= USUAL_GROUP_ROW else 2 if lanes.item < 4 else 4)
-    options = row_options(kernel, lanes, largest_group, holds, costly_values)
+    options = row_options(kernel, lanes, largest_group, holds, costly_values, spared)
     if not kernel.is_taken():
         return False
     run = 1 if kernel.gpu else max(min(ROW_TILE // max(length, 1), points_per_item(block)), 1)
     # A kernel that goes over its row again fetches the next one meanwhile.
     # One that `is_busy` with a function fetches its output too, where streaming that would be a wait of its own.
     caches = row_caches(kernel, 0 if block.sweeps else FAR_AHEAD, not is_busy)
-    launch_teams(kernel, run, with_online(kernel, {**options, **caches}, spared, 1))
+    launch_teams(kernel, run, {**options, **caches})
     return True
 
 
 def split_row(block: Block, lanes: Lanes, cut: Split, partials_at: int, spared: int = 0) -> bool:
     """Few long rows, each cut into parts."""
     kernel = offer(block, "split_row", "split")
-    options = row_options(kernel, lanes, USUAL_ROW_GROUP, False, 0)
+    options = row_options(kernel, lanes, USUAL_ROW_GROUP, False, 0, 0)
     offer_parts(kernel, cut, cut.few_rows)
     if not kernel.is_taken():
         return False
     parts = min(cut.most_parts, max(longest_loop(block) // ROW_PART, LEAST_PARTS))
-    options = with_online(kernel, {**options, **row_caches(kernel, FAR_AHEAD, True)}, spared, parts)
-    launch_parts(kernel, 1, options, cut, parts, partials_at, spared if "ONLINE" in options and options["ONLINE"] == 1 else -1)
+    online = int(is_online(kernel, spared, parts))
+    launch_parts(kernel, 1, {**options, **row_caches(kernel, FAR_AHEAD, True), "ONLINE": online}, cut, parts, partials_at,
+        spared if online == 1 else -1)
     return True
 
 

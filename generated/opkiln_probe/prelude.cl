@@ -65,10 +65,6 @@
 #ifndef HELD
 #define HELD 0
 #endif
-// How many vectors of 8-byte lanes a group has for the state of a recurrence.
-#ifndef STATE
-#define STATE 0
-#endif
 // Whether long loops are cut into parts.
 #ifndef SPLIT
 #define SPLIT 0
@@ -85,78 +81,6 @@
 #ifndef INTERLEAVED
 #define INTERLEAVED 0
 #endif
-// The height of the tile of sums that a CPU work-item, or a GPU work-group, has in registers.
-#ifndef ROWS
-#define ROWS 0
-#endif
-// Its width.
-#ifndef COLUMNS
-#define COLUMNS 0
-#endif
-// How many terms of each sum, or how many keys, a GPU work-group has in local memory.
-#ifndef SLAB
-#define SLAB 0
-#endif
-// How many rows of a product a CPU work-item has at most.
-#ifndef PANEL
-#define PANEL 0
-#endif
-// Whether the right factor gives the rows, and the left one the columns.
-#ifndef SWAP
-#define SWAP 0
-#endif
-// Whether a GPU's sort merges two runs that are too long for its local memory, or its region the parts of its keys.
-#ifndef MERGING
-#define MERGING 0
-#endif
-// How a kernel multiplies. 0: in tiles; 1: with vectors along the sum, or for a region, by dealing out the keys; 2: along the output.
-#ifndef METHOD
-#define METHOD 0
-#endif
-// For those, two bits for each affine of the columns' side: how far apart its lanes are, or 3 if that is not 0, 1 or 2.
-#ifndef STEPS
-#define STEPS 0
-#endif
-// The axis of a sum whose two halves share the lanes of a CPU's tiles, with 16 bits each; 0: none.
-#ifndef PAIRED
-#define PAIRED 0
-#endif
-// How far apart the lanes are in a patch: one copy of an image, which all windows over it read. 0: there is none.
-#ifndef PATCH
-#define PATCH 0
-#endif
-// Whether a product's sum has four axes, and its batch only one.
-#ifndef DEEP
-#define DEEP 0
-#endif
-// What matrix units multiply. 1: f16; 2: bf16; 3 to 6: bytes. 0: they are not used.
-#ifndef UNITS
-#define UNITS 0
-#endif
-// Whether the sum has only one axis.
-#ifndef FLAT
-#define FLAT 0
-#endif
-// How the rows' factors reach local memory. 0: computed; 1: copied along the sum; 2: copied along the rows; 3: packed.
-#ifndef ROW_COPY
-#define ROW_COPY 0
-#endif
-// The same for the columns.
-#ifndef COLUMN_COPY
-#define COLUMN_COPY 0
-#endif
-// Two bits for each affine of the rows, on its lanes. 0: all alike; 1: aligned neighbours; 2: other neighbours; 3: unknown.
-#ifndef ROW_STEPS
-#define ROW_STEPS 0
-#endif
-// The same for the columns.
-#ifndef COLUMN_STEPS
-#define COLUMN_STEPS 0
-#endif
-// The format to which a spec casts a softmax's weights, numbered as for UNITS; or 0.
-#ifndef ROUNDED
-#define ROUNDED 0
-#endif
 // Whether each four warps multiply together, as Hopper's do: each has 16 rows, and all columns.
 #ifndef WARP_GROUPS
 #define WARP_GROUPS 0
@@ -168,34 +92,6 @@
 // Whether `exp(x)` may be off by 2 |x| more units in the last place.
 #ifndef ROUGH_EXP
 #define ROUGH_EXP 0
-#endif
-// Whether the rows that a GPU's stencil reads are whole, aligned vectors.
-#ifndef WHOLE_ROWS
-#define WHOLE_ROWS 0
-#endif
-// Whether a softmax's total is taken in the pass that finds its maximum.
-#ifndef ONLINE
-#define ONLINE 0
-#endif
-// Whether a product's sums are cut into parts. 1: this launch leaves each part's in the workspace; 2: it adds those up.
-#ifndef CUT
-#define CUT 0
-#endif
-// Whether bytes go to each work-item's dot products of four, in place of matrix units.
-#ifndef BYTE_DOTS
-#define BYTE_DOTS 0
-#endif
-// How many vectors of columns the last two take at a time.
-#ifndef CHAINS
-#define CHAINS 1
-#endif
-// How many times 16 bytes of terms a slab has for them.
-#ifndef CHUNKS
-#define CHUNKS 4
-#endif
-// How many such slabs local memory holds.
-#ifndef STAGES
-#define STAGES 2
 #endif
 // An NVIDIA device's compute capability, as 90 for 9.0. It is optional, and goes with -cl-nv-maxrregcount=64.
 #ifndef NVIDIA

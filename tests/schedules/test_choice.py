@@ -39,7 +39,7 @@ CALLS = {
     "reshape": (ops.reshape, [dense(8, 64, 56)], {"shape": (8, -1)}, ["map"]),
     "rows": (ops.softmax, [dense(512, 1000)], {}, ["row"]),
     "columns": (ops.softmax, [dense(12, 21, 4096)], {"axis": 1}, ["column"]),
-    "one long row": (ops.softmax, [dense(1 << 24)], {}, ["split"] * 3),
+    "one long row": (ops.softmax, [dense(1 << 24)], {}, {"cpu": ["split"] * 3, "gpu": ["split"] * 2}),
     "one long search": (ops.argmax, [dense(1 << 24)], {}, ["split"] * 2),
     "planes": (ops.max_pool2d, [dense(8, 64, 112, 112)], POOL, ["stencil"]),
     "pixels": (ops.max_pool2d, [dense(8, 112, 112, 64)], {**POOL, "layout": "NHWC"}, ["stencil"]),
@@ -51,7 +51,7 @@ CALLS = {
 def test_usual_calls_get_their_schedule(name, gpu):
     op, tensors, named, expected = CALLS[name]
     plan = planned(op, gpu, *tensors, **named)
-    assert schedules(plan) == expected
+    assert schedules(plan) == (expected["gpu" if gpu else "cpu"] if isinstance(expected, dict) else expected)
     assert all("-DINDEX=32" in kernel.options and not kernel.may_fault for kernel in plan.kernels)
 
 

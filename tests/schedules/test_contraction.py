@@ -230,7 +230,10 @@ def test_the_epilogue_s_indices_may_need_64_bits(ops, form):
 @pytest.mark.parametrize("gpu", [False, True])
 @pytest.mark.parametrize(
     ("m", "k", "n", "taken"),
-    [(256, 256, 256, True), (1, 256, 256, False), (256, 256, 1, False), (256, 0, 256, False), (16, 2**23, 16, False)],
+    [
+        *((256, 256, 256, True), (1, 256, 256, False), (256, 256, 1, False), (256, 0, 256, False)),
+        *((16, 2**23, 16, True), (16, 2**26, 16, False)),
+    ],
 )
 def test_only_matrices_of_some_size_are_taken(ops, gpu, m, k, n, taken):
     one = opkiln.device().tensor(np.zeros(k + 512, np.float32))

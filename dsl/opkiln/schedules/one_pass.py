@@ -34,7 +34,9 @@ _KNOBS: Knobs = {
 }
 _PLAIN_KNOBS: Knobs = {**_KNOBS, "gpu": {**TILE_GROUP, "ROWS": (1, 4, 8), "COLUMNS": (64, 128)}}
 _UNIT_TILES = {"GROUP": (128, 256), "ROWS": (2, 4), "COLUMNS": (64, 128), "CHUNKS": (8, 16), "SLAB": (32, 64, 128)}
-_UNIT_KNOBS: Knobs = {"gpu": {"WARP_GROUPS": (0, 1), "COPIES": (0, 1), "STAGES": (2, 3), **_UNIT_TILES}}
+_UNIT_KNOBS: Knobs = {
+    "gpu": {"WARP_GROUPS": (0, 1), "COPIES": (0, 1), "STAGES": (2, 3), "RESIDENT": (0, 3), **_UNIT_TILES}
+}
 # Each hook's parameters, of which those with a star have lanes; and what it does.
 _HOOKS = {
     "depth_of": ("", "How many terms a score's sum has."),

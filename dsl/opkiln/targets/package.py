@@ -110,7 +110,8 @@ class Generator:
 
     def assemble(self, parts: Sequence[Part]) -> dict[str, str]:
         jinja, dialect = environment(self.templates), DIALECTS[self.target]
-        prelude = self._packager.prelude({piece for part in parts for piece in part.pieces})
+        kernels = {text for part in parts for path, text in part.files.items() if path.endswith(dialect.suffix)}
+        prelude = self._packager.prelude({piece for part in parts for piece in part.pieces}, kernels)
         files = {f"prelude{dialect.suffix}": prelude}
         parts = sorted(parts, key=lambda part: part.spec)
         ops: dict[str, dict[str, object]] = {}

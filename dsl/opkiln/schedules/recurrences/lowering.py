@@ -9,13 +9,13 @@ from functools import cached_property, reduce
 from typing import NamedTuple
 
 from opkiln.host.descriptions import label
-from opkiln.host.intrinsics import intrinsic, item_size, strides
+from opkiln.host.intrinsics import TargetFact, intrinsic, item_size, strides
 from opkiln.ir import build
 from opkiln.ir.build import EMPTY, ONE, ZERO, apply
 from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import TRUE, Const, Expr, Index, Reduce, Tensor, integer, new_index, walk
 from opkiln.ir.program import Block, Repeat, Statement, blocks
-from opkiln.ir.types import I32, INT, Type
+from opkiln.ir.types import I32, INT, TRUTH, Type
 from opkiln.passes.analysis.access import counters, loaded
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.editing import replacing, rewrite
@@ -23,7 +23,7 @@ from opkiln.passes.ownership import by_axis, sizes
 from opkiln.schedules.lowering.affine import Linear
 from opkiln.schedules.lowering.blocks import NO_INT_WRAPS, BlockLowering, may_wrap
 from opkiln.schedules.lowering.faults import NO_FAULT
-from opkiln.schedules.lowering.nodes import Access, Affine, Lowered, Position
+from opkiln.schedules.lowering.nodes import Access, Affine, Host, Lowered, Option, Position
 from opkiln.schedules.lowering.static import to_host
 from opkiln.schedules.recurrences.gathering import Recurrence
 from opkiln.schedules.routines.geometry import lay_out
@@ -32,6 +32,8 @@ from opkiln.schedules.stage import Lowering
 
 # Stands for the place of a point's state, in the accesses of that.
 ON_CHIP = Affine(ZERO, Const(INT, "on chip"))
+# Whether each temp of the state has its elements side by side.
+_IN_ROWS = Option(TRUTH, "state_in_rows", Host(TargetFact(TRUTH, "gpu")))
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,10 @@ class _StepLowering(BlockLowering):
         self.is_local = bool(self._places) and (has_inner or any(n.shape is not EMPTY for n in self._places.values()))
 
     def _laid_out(self) -> dict[Tensor, _Place]:
-        """Temps of one type and shape are interleaved. Apart, they would compete for the same lines of a cache."""
+        """On a CPU, temps of one type and shape are interleaved. Apart, they would compete for the lines of a cache.
+
+        On a GPU they follow each other, so that neighbours read different banks.
+        """
         alike: dict[tuple[Type, Expr], dict[Tensor, None]] = defaultdict(dict)
         for store in (store for block in blocks(self._recurrence.steps) for store in block.stores):
             if (tensor := store.tensor) in self._recurrence.state:
@@ -241,27 +246,25 @@ class _StepLowering(BlockLowering):
         start, number, shape, count = self._places[tensor]
         parts = by_axis(tensor, subscript, self._shapes) or ()
         position = build.join(*(part for part in parts if bare(part) not in self._outer))
-        steps = apply("slice", _row_major(build.join(shape, count)), ZERO, build.rank(shape))
-        address = Linear(()).add(position, steps)
-        first = build.add(start, address.constant)
-        # A literal last term lets interleaved temps share an address.
-        literals = [each for each in (first, number) if each is not ZERO and self.is_local]
-        terms = [*address.terms.items(), *((each, ONE) for each in literals)]
-        for term, stem in ((first, "at"), *((each, "step") for each in address.terms.values())):
+        among, apart = ONE, ONE
+        if count is not ONE and shape is not EMPTY:
+            among, apart = (
+                build.select(_IN_ROWS, ONE, count),
+                build.select(_IN_ROWS, self.lower(apply("size", shape)), ONE),
+            )
+        address = Linear(()).add(position, _row_major(shape))
+        for term, stem in ((start, "at"), *((each, "step") for each in address.terms.values())):
             if not isinstance(term, Const):
                 self._names.setdefault(self.lower(term), f"{tensor.name}_{stem}")
+        terms = [(self.lower(term), build.mul(self.lower(step), among)) for term, step in address.terms.items()]
+        # A literal last term lets interleaved temps share an address.
+        literals = (start, ONE), (address.constant, among), (number, apart)
+        terms += [(self.lower(each), factor) for each, factor in literals if each is not ZERO and self.is_local]
         self._names.setdefault(ON_CHIP, "state")
         mask = self.lower(apply("inside", position, shape))
         if proved:
             mask = apply("or", NO_INT_WRAPS, mask) if any(map(may_wrap, address.terms)) else TRUE
-        return Access(
-            tensor.type,
-            tensor,
-            ON_CHIP,
-            self._each(tuple(n for n, _ in terms)),
-            self._each(tuple(n for _, n in terms)),
-            mask,
-        )
+        return Access(tensor.type, tensor, ON_CHIP, tuple(n for n, _ in terms), tuple(n for _, n in terms), mask)
 
     def lanes(self, lowered: Lowered) -> Lanes | None:
         nodes = list(walk(*lowered.roots))

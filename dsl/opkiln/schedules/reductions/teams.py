@@ -12,7 +12,7 @@ from opkiln.host import functions
 from opkiln.host.descriptions import invoke, label
 from opkiln.host.intrinsics import intrinsic, item_size, strides
 from opkiln.ir import build
-from opkiln.ir.expressions import TRUE, Const, Expr, integer
+from opkiln.ir.expressions import FALSE, TRUE, Const, Expr, integer
 from opkiln.schedules import contractions
 from opkiln.schedules.description import stage_record, truth
 from opkiln.schedules.lowering.static import to_host
@@ -33,6 +33,8 @@ def split(stage: Stage) -> Expr | None:
     points = build.apply("size", build.join(*(each.extent for each in stage.outer)))
     tensors = dict.fromkeys(access.tensor for access in fast.reads)
     sizes = [build.mul(build.apply("size", each.shape), item_size(each.type)) for each in tensors]
+    factor_sizes = label("factor_sizes", contractions.factor_sizes(stage), always=False)
+    tiled = invoke("expects_tiles", stage_record(stage), length, points, factor_sizes)
     record = invoke(
         "split",
         stage_record(stage),
@@ -43,7 +45,7 @@ def split(stage: Stage) -> Expr | None:
         bytes_read=label("bytes_read", reduce(build.add, sizes or [build.ZERO]), always=False),
         strided=build.apply("and", _strided(stage), _lanes_agree(stage)),
         sweeps=truth(stage.sweep),
-        factor_sizes=label("factor_sizes", contractions.factor_sizes(stage), always=False),
+        tiled=tiled if stage.products else FALSE,
     )
     return label(f"{stage.prefix}_split", record)
 

@@ -111,7 +111,7 @@ class Translator:
         if isinstance(self._functions.nodes[name], ast.FunctionDef):
             return f"plan_{name}(c, {', '.join(given.values())})"
         fields = [f".{field} = {text}" for field, text in given.items() if text not in _BLANK]
-        return f"OK_NEW(ok_{name}, {', '.join(fields)})"
+        return f"OK_NEW(ok_{name}, {', '.join(fields) or 0})"
 
     def _parameters(self, name: str) -> list[tuple[str, str, ast.expr | None]]:
         node = self._functions.nodes[name]

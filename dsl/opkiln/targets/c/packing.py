@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 _SHORTEST_COPY = 5
 # How many of the latest places that start alike are tried.
-_TRIES = 24
+_TRIES = 96
 # The digits of base 64 are the characters from this one on, with `~` for the backslash and `}` for `?`.
 _ZERO = 0x30
 # Each tree of odds has 256 nodes. The first 256 trees are for a byte, by the byte before it.
@@ -73,14 +73,14 @@ class _Coder:
         self.put(trees + 1 + count, count, number)
 
     def put(self, tree: int, count: int, value: int) -> None:
-        """The low bits of a value, highest first."""
-        node = 1
+        """The low bits of a value, highest first. A byte's tree is seldom used, so it learns faster."""
+        node, rate = 1, 3 if tree < _KIND else 4
         for shift in reversed(range(count)):
             bit, slot = value >> shift & 1, tree * 256 + node
             odds = self._odds[slot] + 2048
             middle = self.low + ((self._high - self.low) * odds >> 12)
             self.low, self._high = (self.low, middle) if bit else (middle + 1, self._high)
-            self._odds[slot] += (4096 - odds >> 4) if bit else -(odds >> 4)
+            self._odds[slot] += (4096 - odds >> rate) if bit else -(odds >> rate)
             node = 2 * node + bit if 0 < node < 128 else 0
             while self.low >> 24 == self._high >> 24:
                 self.digits.append(self.low >> 24)

@@ -37,6 +37,7 @@ _FIXED = {
     "TUNED": 0,
     "PTX": 0,
     "UNITS": 0,
+    "CUT": 0,
     "METHOD": 0,
     "WARP_GROUPS": 0,
     "STREAM": 0,
@@ -83,7 +84,7 @@ class Packager:
         )
         return wrapped(text.split("\n"))
 
-    def prelude(self, pieces: Iterable[Piece]) -> str:
+    def prelude(self, pieces: Iterable[Piece], kernels: Iterable[str]) -> str:
         return self._prelude
 
     def files(self, scheduled: Scheduled, spec: str) -> KernelFiles:

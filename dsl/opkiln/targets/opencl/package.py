@@ -47,8 +47,8 @@ class Packager:
         self._frame = cache(self._frame_files)
         self._frame_needs = cache(self._find_frame_needs)
 
-    def prelude(self, pieces: Iterable[Piece]) -> str:
-        return self._prelude.text(pieces)
+    def prelude(self, pieces: Iterable[Piece], kernels: Iterable[str]) -> str:
+        return self._prelude.text(pieces, kernels)
 
     def files(self, scheduled: Scheduled, spec: str) -> KernelFiles:
         stages = build_kernels(scheduled.stages, self._library)

@@ -46,7 +46,8 @@ class Prelude:
         self._copy = cache(self._find_copy)
         self._declarations = cache(self._find_declarations)
 
-    def text(self, pieces: Iterable[Piece]) -> str:
+    def text(self, pieces: Iterable[Piece], kernels: Iterable[str]) -> str:
+        """Only the build options that the `pieces` or the `kernels` name get a default."""
         sections: dict[str, list[str]] = {}
         for (title, _), family in groupby(sorted(pieces), lambda piece: (piece.title, piece.rank[:2])):
             texts = sections.setdefault(title, [])
@@ -54,6 +55,9 @@ class Prelude:
             for needs_f64, own in groupby(family, lambda piece: piece.needs_f64):
                 definitions = sharing_directives(piece.text for piece in own)
                 texts += ["#ifdef cl_khr_fp64", *definitions, "#endif"] if needs_f64 else definitions
+        template = self._templates.get_template("opencl/prelude.cl.j2")
+        values = {"types": list(map(Spelled, ALL)), "kinds": kind_tests(), "sections": sections}
+        named = set(re.findall(r"\b[A-Z_]+\b", " ".join([template.render(values, options=()), *kernels])))
         options = self._library.modules[0]
         listed = [
             {
@@ -62,10 +66,9 @@ class Prelude:
                 "default": default,
             }
             for name, default in (DEFAULTS | dict(options.fixed)).items()
-            if name not in ("SHADER", "TUNED", "PTX")
+            if name in named and name not in ("SHADER", "TUNED", "PTX")
         ]
-        template = self._templates.get_template("opencl/prelude.cl.j2")
-        return template.render(options=listed, types=list(map(Spelled, ALL)), kinds=kind_tests(), sections=sections)
+        return template.render(values, options=listed)
 
     def needs(self, function: Function, binding: Binding = (), width: Width = "one") -> set[Piece]:
         """What a function's body calls, and all that that does."""

@@ -30,6 +30,13 @@ _HOPPER_PROBE = """__kernel void probe(__global int *y) {
 }"""
 
 
+def _for_hopper(ptx: bytes) -> bytes:
+    """A kernel may also say how many of its groups should fit a compute unit, which belongs in its heading."""
+    if wish := re.search(_LATER + rb"(\.minnctapersm \d+)", ptx):
+        ptx = re.sub(rb"\.reqntid.*", rb"\g<0>\n" + wish[1], ptx.replace(wish[0], b""))
+    return ptx.replace(_LATER, b"").replace(b".target sm_90,", b".target sm_90a,")
+
+
 # `pyopencl.Program` adds a cache of its own and warns of every build log; the class that it wraps does neither.
 def from_source(context: Any, device: Any, source: str, options: str) -> Any:
     program = cl._cl._Program(context, source)
@@ -126,7 +133,7 @@ class Programs:
                 unoptimised = f"{flags} -cl-opt-disable -Dalways_inline="
                 program = from_source(self._context, self._device, self._preamble + source, unoptimised)
             if drivers.compute_capability(self._device) == 90 and _LATER in (text := self._binary(program)):
-                text = text.replace(_LATER, b"").replace(b".target sm_90,", b".target sm_90a,")
+                text = _for_hopper(text)
                 program = _from_binary(self._context, self._device, text, flags)
             kernel = _kernel(program, name)
         except (cl.Error, DeviceError) as error:
