@@ -19,7 +19,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, padded, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "0b315a45", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
+DIGESTS = {"prelude.cl": "59435c19", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
     "fn_activate_lanes_5bf5e0fa.cl": "f031742e", "fn_activate_lanes_dc28e08d.cl": "b2c419bc", "fn_activate_lanes_e6b49df0.cl": "9594c521",
     "fn_finish_lanes_b3d61287.cl": "f6595faa", "fn_finish_lanes_c798bbdd.cl": "87eac887", "frames/contraction.cl": "3a423080",
     "frames/factors_m_by_m.cl": "42cc2178", "frames/factors_pmpm_bounded_by_mpmm_2_by_2_in_1_share_2.cl": "ef494bdf",
@@ -35,7 +35,7 @@ DIGESTS = {"prelude.cl": "0b315a45", "fn_activate_198855a8.cl": "36f47c20", "fn_
     "frames/map_coarsened_runs_repeatable.cl": "ab8ab18e", "frames/map_interior.cl": "b656b72f",
     "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5", "frames/map_returns.cl": "44674d1e",
     "frames/map_returns_interior.cl": "8305e2e5", "frames/map_returns_interior_repeatable.cl": "d5ca65b6",
-    "frames/map_returns_repeatable.cl": "b0674172", "frames/one_pass.cl": "61bb3825", "frames/recurrence.cl": "c531cbc3",
+    "frames/map_returns_repeatable.cl": "b0674172", "frames/one_pass.cl": "fd63bdf9", "frames/recurrence.cl": "7404603c",
     "frames/recurrence_local.cl": "232db09b", "frames/scan_columns_float_sum.cl": "a086c4df",
     "frames/scan_columns_float_sum_split.cl": "736acfbe", "frames/scan_rows_float_sum.cl": "4b7d9137",
     "frames/scan_rows_float_sum_split.cl": "64e4f714", "frames/short_rows.cl": "316f86bd", "frames/short_rows_interior.cl": "90387857",
@@ -2761,6 +2761,9 @@ LARGEST_RECURRENCE_TEAM = 256
 # The fewest work-items of a GPU's group that each have a point's state to themselves.
 LEAST_RECURRENCE_GROUP = 16
 
+# So many work-items fit a compute unit, with registers for the reads of many turns.
+ROOMY_ITEMS = 256
+
 # A CPU's work-item takes at most so many vectors of points through each turn, and so many bytes of their state.
 RECURRENCE_VECTORS = 64
 RECURRENCE_BYTES = 16384
@@ -2798,6 +2801,11 @@ def choose_recurrence_team(kernel: Kernel, pitch: int, shared: int, is_dense: bo
             wanted = wanted // 2
         kernel.team = min(kernel.knob("TEAM", wanted), largest)
     kernel.group = kernel.team * power_of_two(min(min(RECURRENCE_GROUP, largest) // kernel.team, room))
+
+
+def turns_ahead(kernel: Kernel, items: int) -> int:
+    """A GPU's work-items get more registers only while all of them still run at once."""
+    return kernel.knob("AHEAD", 2 if items <= ROOMY_ITEMS * kernel.block.stage.target.compute_units else 1)
 
 
 def choose_recurrence_lanes(kernel: Kernel, is_dense: bool, is_buffered: bool, pitch: int) -> None:
@@ -2841,7 +2849,7 @@ def recurrence(
     held = 1
     if kernel.gpu:
         choose_recurrence_team(kernel, pitch, shared, writes_densely)
-        options = {"TEAM": kernel.team, "AHEAD": int(unit == 0)}
+        options = {"TEAM": kernel.team, "AHEAD": turns_ahead(kernel, block.count * kernel.team) if unit == 0 else 0}
     else:
         has_rows = len(along) > 0
         for n in range(len(along)):
@@ -2981,8 +2989,11 @@ def scan_band(kernel: Kernel, axis: int, parts: int) -> int:
     return kernel.vec * (1 if is_narrow else min(max(vectors // 2, 1), SCAN_BAND))
 
 
-def scan_column(block: Block, axis: int, is_only: bool = False, rounds: int = 0) -> bool:
-    """A work-item for each band of columns. If it `is_only` kernel, it takes every block."""
+def scan_column(block: Block, axis: int, is_only: bool = False, rounds: int = 0, is_light: bool = False) -> bool:
+    """A work-item for each band of columns. If it `is_only` kernel, it takes every block.
+
+    A GPU unrolls a fold that `is_light`.
+    """
     kernel = offer_scan_columns(block, "scan_column", axis)
     length = kernel.axes[1]
     prefer_columns(kernel, axis)
@@ -2992,7 +3003,10 @@ def scan_column(block: Block, axis: int, is_only: bool = False, rounds: int = 0)
     require_rounds(block, length * (rounds + 3))
     run = scan_band(kernel, axis, 1)
     groups = ceildiv(tile_count(kernel.axes, run, length), kernel.group)
-    launch(kernel, groups, scan_options(kernel, 0), tiles(kernel.axes, run, length, UNSPLIT))
+    options = scan_options(kernel, 0)
+    if kernel.gpu and is_light:
+        options = {**options, "AHEAD": turns_ahead(kernel, groups * kernel.group)}
+    launch(kernel, groups, options, tiles(kernel.axes, run, length, UNSPLIT))
     return True
 
 

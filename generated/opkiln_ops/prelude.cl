@@ -57,7 +57,7 @@
 #ifndef STREAM
 #define STREAM 0
 #endif
-// How many bytes beyond each dense read a CPU starts to fetch; 0: none. On a GPU, whether it reads ahead in a recurrence.
+// How many bytes beyond each dense read a CPU starts to fetch; 0: none. On a GPU, 1: a loop of turns reads ahead; 2: it may take more registers for that.
 #ifndef AHEAD
 #define AHEAD 0
 #endif
@@ -268,7 +268,7 @@
 #define UNROLL_4 _Pragma("unroll 4")
 #define UNROLL_8 _Pragma("unroll 8")
 // Only the reads of many turns at once keep a GPU busy. Asked to unroll them, Intel's driver regroups their float additions.
-#if PTX
+#if PTX && AHEAD
 #define UNROLL_TURNS _Pragma("unroll 32")
 #else
 #define UNROLL_TURNS
@@ -2941,10 +2941,12 @@ INLINE void await_products(bool but_last) {
 #endif
 }
 
-// Asks for so few registers that RESIDENT groups fit a compute unit.
-INLINE void share_registers(void) {
+// Asks for so few registers that RESIDENT groups fit a compute unit, or for enough to read far ahead.
+INLINE void claim_registers(void) {
 #if WGMMA && RESIDENT > 1
     asm volatile("//sm_90a .minnctapersm %0" :: "n"(RESIDENT));
+#elif PTX && SM_90A && AHEAD > 1
+    asm volatile("//sm_90a .maxnreg 168");
 #endif
 }
 

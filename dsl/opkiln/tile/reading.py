@@ -40,6 +40,7 @@ _OPERATORS: dict[type[ast.AST], str] = {
 }  # fmt: skip
 _LOOPS: dict[str, nodes.Unrolling] = {
     "range": "", "unrolled": "UNROLL", "by_fours": "UNROLL_4", "by_eights": "UNROLL_8", "rolled": "NO_UNROLL",
+    "by_turns": "UNROLL_TURNS",
 }  # fmt: skip
 _TYPES: dict[str, TileType] = {
     **{name: Value(ir.fixed(scalar)) for name, scalar in ir.BY_NAME.items()},

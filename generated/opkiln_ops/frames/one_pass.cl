@@ -561,7 +561,7 @@ INLINE truth take_keys_on_units(const Geometry *g, Buffers data, Point corner, T
     truth may_write, __global const Right *rights, __global const Value *stored_values, __local u32 *tiles, __local Real *values) {
     truth my_is_written = false;
 #if UNITS
-    share_registers();
+    claim_registers();
     const ix low = MIN(ix, MAX(ix, tile.low, tile.first), tile.last);
     const ix high = MAX(ix, MIN(ix, tile.high, tile.last), low);
     const truth my_is_odd = skips_odd_values(g, data, corner, tile, low, high, stored_values, values);

@@ -7,6 +7,7 @@ INLINE void run(const Geometry *g, Buffers data) {
     const i32 number = item_number() / TEAM;
     const ix tile = group_number() * (GROUP / TEAM) + number;
     const Point p = locate(&g->nest, MIN(ix, tile, g->nest.count - 1));
+    claim_registers();
     // With no test in them, the reads of many turns are in flight together.
     if (tile < g->nest.count)
         compute(g, data, p, 1, (Team){.member = item_number() % TEAM, .active = true, .first = number});

@@ -9,6 +9,7 @@ from opkiln.ir.types import INT
 # Fusion builds no block beyond these, so each step of it takes bounded time and stack.
 MOST_NODES = 1500
 MOST_DEPTH = 100
+_MOST_UNROLLED = 120
 
 # In additions.
 _DIVISION = 4
@@ -85,3 +86,9 @@ def fits(*exprs: Expr) -> bool:
 
 def is_sum(node: Expr | None) -> bool:
     return isinstance(node, Reduce) and node.kind == "sum"
+
+
+def unrolls_well(*exprs: Expr) -> bool:
+    """Whether a turn with these values is so small that many copies of it build quickly."""
+    parts = list(walk(*exprs))
+    return len(parts) <= _MOST_UNROLLED and not any(each.binds for each in parts)

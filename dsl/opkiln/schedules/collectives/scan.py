@@ -19,6 +19,7 @@ from opkiln.ir.polynomials import collected
 from opkiln.ir.prover import Prover
 from opkiln.ir.types import I32, I64, INT, TRUTH, Scalar, Type, fixed
 from opkiln.passes.analysis.access import counters, mentions
+from opkiln.passes.analysis.cost import unrolls_well
 from opkiln.passes.analysis.filters import Loop, neutral
 from opkiln.passes.analysis.prefixes import Prefix, Scan, as_scan, cancelled
 from opkiln.passes.analysis.shapes import domain
@@ -157,8 +158,9 @@ class ScanStage(Collective):
         if self.split:
             kernel = self._kernel("column", "Few long columns, each scanned in parts.", split=True)
             block.offer(kernel, "scan_split_column", axis, *self.split, rounds=rounds)
+        unrolls = is_serial and unrolls_well(*self.fast.lowered.roots)
         kernel = self._kernel("column", "A work-item scans each band of columns.")
-        block.offer(kernel, "scan_column", axis, is_only=truth(is_serial), rounds=rounds)
+        block.offer(kernel, "scan_column", axis, is_only=truth(is_serial), rounds=rounds, is_light=truth(unrolls))
         if self.split:
             kernel = self._kernel("row", "Few long rows, each scanned in parts.", split=True)
             block.offer(kernel, "scan_split_row", axis, *self.split, rounds=rounds)

@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import Self
 
 from opkiln.ir import expressions as ir
+from opkiln.passes.analysis.cost import unrolls_well
 from opkiln.schedules.lowering.blocks import lone_value
 from opkiln.schedules.lowering.nodes import Access, Write
 from opkiln.schedules.lowering.static import conjuncts, needs
@@ -41,8 +42,6 @@ from opkiln.tile.types import I32, INDEX, Buffer, Value, of_spec
 
 # For each temp of the state: the memory that holds it, and where a vector of points has its own.
 _State = Mapping[ir.Tensor, tuple[Expr, Expr]]
-# The most nodes of a turn that is unrolled.
-_MOST_UNROLLED = 120
 
 
 class RecurrenceBuilder:
@@ -88,9 +87,8 @@ class RecurrenceBuilder:
         body = self._program(turns.body)
         del self._counters[turns.index]
         steps = [each.lowered for each in turns.body if isinstance(each, Step)]
-        parts = list(ir.walk(*(root for each in steps for root in each.roots)))
-        is_light = len(steps) == len(turns.body) and len(parts) <= _MOST_UNROLLED and not any(n.binds for n in parts)
-        unrolls = is_light and self._lowering.state_bytes is None and not any(each.sweep for each in steps)
+        unrolls = len(steps) == len(turns.body) and unrolls_well(*(root for each in steps for root in each.roots))
+        unrolls = unrolls and self._lowering.state_bytes is None and not any(each.sweep for each in steps)
         return *before, Loop(counter, build.index(0), count, build.index(1), body, "UNROLL_TURNS" if unrolls else "")
 
     def _scalar(self, node: ir.Expr) -> tuple[Block, Expr]:

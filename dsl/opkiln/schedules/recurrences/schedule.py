@@ -127,7 +127,7 @@ class RecurrenceStage(Stage):
         ]
         knobs: Knobs = {
             "cpu": {"VEC": (1, 4, 8, 16), "STEP": (0, 1), **RAGGED, **STREAM, **({"TILE": (0, 1)} if turned else {})},
-            "gpu": {"TEAM": _TEAMS} if self._has_teams else {},
+            "gpu": {"TEAM": _TEAMS} if self._has_teams else {"AHEAD": (1, 2)},
         }
         guard = "always" if self.taken is TRUE else "unless its state does not fit on chip; it has too few points"
         kernel = Kernel(self.name("steps"), "recurrence", "All the turns of a `repeat`.", routine, knobs, guard)

@@ -31,9 +31,9 @@ _HOPPER_PROBE = """__kernel void probe(__global int *y) {
 
 
 def _for_hopper(ptx: bytes) -> bytes:
-    """A kernel may also say how many of its groups should fit a compute unit, which belongs in its heading."""
-    if wish := re.search(_LATER + rb"(\.minnctapersm \d+)", ptx):
-        ptx = re.sub(rb"\.reqntid.*", rb"\g<0>\n" + wish[1], ptx.replace(wish[0], b""))
+    """A kernel may also ask for more or fewer registers, which belongs in its heading."""
+    if wish := re.search(_LATER + rb"(\.(?:minnctapersm|maxnreg) \d+)", ptx):
+        ptx = re.sub(rb"\.entry [^{]*", rb"\g<0>" + wish[1] + b"\n", ptx.replace(wish[0], b""))
     return ptx.replace(_LATER, b"").replace(b".target sm_90,", b".target sm_90a,")
 
 
