@@ -57,7 +57,7 @@
 #ifndef STREAM
 #define STREAM 0
 #endif
-// How many bytes beyond each dense read a CPU starts to fetch; 0: none. On a GPU, 1: a loop of turns reads ahead; 2: it may take more registers for that.
+// How many bytes past each dense read a CPU fetches. On a GPU, 1: a loop of turns reads ahead; 2: with more registers.
 #ifndef AHEAD
 #define AHEAD 0
 #endif

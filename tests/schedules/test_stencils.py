@@ -105,3 +105,12 @@ def test_chained_stencils_are_one_launch_with_no_temp(name, dtype, gpu):
     x, window = pixels(2, 37, 88).astype(dtype), np.s_[1:, 1:30, 9:]
     np.testing.assert_array_equal(op(x, window=window)[window], op.reference(x)[window])
     assert_as_reference(getattr(specs, name), x.transpose(0, 2, 1))
+
+
+def test_a_stencil_may_read_a_tensor_without_axes():
+    text = """op scaled(x: f32[H, W], gain: f32[]) -> (y: f32[H, W]) {
+        for i in H, j in W { y[i, j] = gain[] * sum(x[i, clamp(j + b - 1, 0, W - 1)] for b in 3) }
+    }"""
+    op, arguments = opkiln.compile(text).scaled, (pixels(5, 70).astype(np.float32), np.array(2, np.float32))
+    assert schedules(op, *arguments) == ["taps"]
+    assert_as_reference(op, *arguments)

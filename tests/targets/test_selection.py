@@ -83,6 +83,18 @@ def test_one_form_serves_its_devices_and_refuses_the_others(form, other):
         steer(op, Steering(gpu=form != "gpu"))(X)
 
 
+@pytest.mark.parametrize("form", ["cpu", "gpu"])
+def test_one_form_has_its_contractions(form):
+    text = """op product(a: f32[M, K], b: f32[K, N]) -> (y: f32[M, N]) {
+        for m in M, n in N { y[m, n] = sum(a[m, k] * b[k, n] for k in K) }
+    }"""
+    generator, a = Generator(forms=(form,)), np.arange(64 * 64, dtype=np.float32).reshape(64, 64) % 7
+    op = from_files(generator.assemble([generator.part(check_text(text))])).product
+    op = steer(op, Steering(form == "gpu", frozenset({f"product_contraction_{form}"})))
+    assert [each.name for each in op.plan(a, a).kernels] == [f"product_contraction_{form}"]
+    np.testing.assert_array_equal(op(a, a), a @ a)
+
+
 def test_gles_has_no_cpu_form():
     with pytest.raises(opkiln.Error, match="gles kernels have no cpu form"):
         Generator("gles", forms=("cpu",))

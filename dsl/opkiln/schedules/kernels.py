@@ -242,9 +242,8 @@ class _Entry:
         tiles = (
             self._local(f"{side}_tile", self._types["Sum"], frame.value(f"{side.upper()}_LENGTH")) for side in SIDES
         )
-        workspace = (
-            Variable("workspace", Buffer(_SLOT)) if "CUTS" in self._kernel.knobs["gpu"] else Literal(Buffer(_SLOT), 0)
-        )
+        cuts = any("CUTS" in each for each in self._kernel.knobs.values())
+        workspace = Variable("workspace", Buffer(_SLOT)) if cuts else Literal(Buffer(_SLOT), 0)
         return self._calling(frame, affines, *tiles, workspace)
 
     def recurrence(self) -> Kernel:

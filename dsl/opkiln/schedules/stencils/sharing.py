@@ -61,7 +61,7 @@ class _Columns:
 
     def _find_first(self, node: Expr) -> int | None:
         """The offset of the first column that a value reads, if it follows the column in no other way."""
-        if isinstance(node, Load):
+        if isinstance(node, Load) and self._index in node.free:
             *before, last = build.items(node.subscript)
             parts = linear(last, self._index) if node.proved and not last.vector else None
             is_tap = parts and parts[0] is ONE and not any(self._index in each.free for each in before)
