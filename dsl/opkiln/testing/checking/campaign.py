@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from random import Random
 
 from opkiln.testing.checking import database, examples, refusals
@@ -254,7 +255,8 @@ def batches(job: Job, chooser: Chooser) -> Iterator[Batch]:
     settings, kernels = job.settings, job.kernels
     expected = max(settings.builds, len(chooser.runnable(kernels)) * settings.thorough)
     count, variants = max(math.ceil(settings.examples / expected), settings.fewest), list[Variant]()
-    for variant in chooser.variants(kernels, settings.builds, every_kernel=settings.thorough):
+    chosen = chooser.variants(kernels, settings.builds, every_kernel=settings.thorough)
+    for variant in chain(chosen, chooser.for_bystanders(kernels if settings.kernels and settings.fewest else ())):
         yield Batch(job, variant, len(variants), count)
         variants.append(variant)
     if variants and (missing := settings.examples - count * len(variants)) > 0:

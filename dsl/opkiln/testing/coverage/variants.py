@@ -77,11 +77,7 @@ class Chooser:
             if is_first and reached and (kernel or len(self.builds) >= budget):
                 continue
             if variant := self._find(kernel, len(self.builds) >= budget // 2 and not reached):
-                self._found.append(variant)
-                self.builds |= variant.builds
-                self._coverage.note(variant.statics, variant.steering.gpu)
-                self._pins.note(variant)
-                yield variant
+                yield self._noted(variant)
             else:
                 turns.remove(kernel)
                 self.unreached += [kernel] if kernel and not reached else []
@@ -90,6 +86,20 @@ class Chooser:
         if self._search.unplannable and not self.unplannable:
             steering, sighting = self._search.unplannable
             self.unplannable = Variant(sighting.statics, steering, None, frozenset(), sighting.case)
+
+    def for_bystanders(self, wanted: Sequence[Kernel]) -> Iterator[Variant]:
+        """One for each kernel that only one variant builds, and for another's sake. Few of those cases may launch it."""
+        for kernel in wanted:
+            having = [each for each in self._found if any(name == kernel.name for name, _ in each.builds)]
+            if len(having) == 1 and having[0].kernel != kernel.name and (variant := self._find(kernel, True)):
+                yield self._noted(variant)
+
+    def _noted(self, variant: Variant) -> Variant:
+        self._found.append(variant)
+        self.builds |= variant.builds
+        self._coverage.note(variant.statics, variant.steering.gpu)
+        self._pins.note(variant)
+        return variant
 
     def _find(self, kernel: Kernel | None, thrifty: bool) -> Variant | None:
         """A `thrifty` search starts from earlier variants, so that an op's other stages need no new builds."""
