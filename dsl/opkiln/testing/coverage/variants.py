@@ -88,7 +88,7 @@ class Chooser:
             self.unplannable = Variant(sighting.statics, steering, None, frozenset(), sighting.case)
 
     def for_bystanders(self, wanted: Sequence[Kernel]) -> Iterator[Variant]:
-        """One for each kernel that only one variant builds, and for another's sake. Few of those cases may launch it."""
+        """One for each kernel that only another kernel's variant builds. Few of those cases may launch it."""
         for kernel in wanted:
             having = [each for each in self._found if any(name == kernel.name for name, _ in each.builds)]
             if len(having) == 1 and having[0].kernel != kernel.name and (variant := self._find(kernel, True)):
