@@ -19,10 +19,10 @@ from opkiln.passes.inlining import needs_all
 def form_regions(op: Op) -> Op:
     if not has_weights(*(root for block in blocks(op.body) for root in roots(block))):
         return op
-    body = list(op.body)
+    body, shapes = list(op.body), Shapes(op)
     for consumer in op.body:
         if isinstance(consumer, Block) and consumer in body and reductions(*roots(consumer)):
-            body = _with_region(body, body.index(consumer), op) or body
+            body = _with_region(body, body.index(consumer), shapes) or body
     return replace(op, body=tuple(body))
 
 
@@ -35,13 +35,13 @@ def _multiplies(block: Block) -> bool:
     )
 
 
-def _with_region(body: list[Statement], last: int, op: Op) -> list[Statement] | None:
+def _with_region(body: list[Statement], last: int, shapes: Shapes) -> list[Statement] | None:
     """Tries each earlier product as the first of a region that ends with the block at `last`."""
     for first in reversed(range(last)):
         if not (isinstance(producer := body[first], Block) and _multiplies(producer)):
             continue
         members = _between(body, first, last)
-        if members and (fused := _fused(body, members, last, Shapes(op))) and one_pass(fused, Shapes(op)):
+        if members and (fused := _fused(body, members, last, shapes)) and one_pass(fused, shapes):
             return [fused if n == last else each for n, each in enumerate(body) if n not in members]
     return None
 

@@ -21,7 +21,7 @@ from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.editing import unproved
 
 # Within these, a factor of `score - top` is positive and finite in any precision.
-FACTORS = 1e-30, 1e30
+_FACTORS = 1e-30, 1e30
 
 
 @dataclass(frozen=True)
@@ -148,6 +148,14 @@ def _term(node: Expr, key: Index) -> _Term | None:
     return None
 
 
+def is_positive_factor(factor: Expr) -> Expr:
+    """The host condition under which weights still fall with the score, if their gap is multiplied or divided by it."""
+    if isinstance(known := bare(factor), Const) and _FACTORS[0] <= float(known.value) <= _FACTORS[1]:
+        return TRUE
+    low, high = (Const(factor.type, each) for each in _FACTORS)
+    return all_of([apply("le", low, factor), apply("le", factor, high)])
+
+
 def _gap(weight: Expr) -> tuple[Expr, Expr] | None:
     """`score - top`, and the host condition under which what it is multiplied or divided by is positive."""
     node, falls = bare(weight.children[0]), TRUE
@@ -158,9 +166,7 @@ def _gap(weight: Expr) -> tuple[Expr, Expr] | None:
         inner, factor = node.children if divides or node.children[1].on_host else node.children[::-1]
         if not factor.on_host:
             return None
-        low, high = (Const(factor.type, each) for each in FACTORS)
-        if not (isinstance(known := bare(factor), Const) and FACTORS[0] <= float(known.value) <= FACTORS[1]):
-            falls = all_of([falls, apply("le", low, factor), apply("le", factor, high)])
+        falls = all_of([falls, is_positive_factor(factor)])
         node = bare(inner)
     return (node, falls) if is_maximum(bare(node.operands[1])) else None
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from opkiln.ir import build
-from opkiln.ir.expressions import TRUE, Const, Expr, integer
-from opkiln.passes.analysis.softmax import FACTORS
+from opkiln.ir.expressions import Expr, integer
+from opkiln.passes.analysis.softmax import is_positive_factor
 from opkiln.schedules.abilities import Knobs
 from opkiln.schedules.description import Description, truth
 from opkiln.schedules.lowering.static import to_host
@@ -51,10 +51,7 @@ def schedule(block: Description) -> None:
 
 def _spared(online: Online) -> Expr:
     """The number of the pass, if the weights fall with the score; else 0."""
-    rate = to_host(online.rate)
-    low, high = (Const(rate.type, each) for each in FACTORS)
-    falls = build.all_of([build.apply("le", low, rate), build.apply("le", rate, high)])
-    return build.select(TRUE if rate is Const(rate.type, 1.0) else falls, integer(online.number), build.ZERO)
+    return build.select(is_positive_factor(to_host(online.rate)), integer(online.number), build.ZERO)
 
 
 def _knobs(holds: bool, cpu_values: int, online: Online | None) -> Knobs:

@@ -148,12 +148,9 @@ def _weighted(weights: dict[Expr, int]) -> Expr:
     for weight in sorted(set(weights.values()), reverse=True):
         terms = reduce(build.add, (term for term in weights if weights[term] == weight))
         part = terms if abs(weight) == 1 else build.mul(terms, Const(terms.type, abs(weight)))
-        total = (
-            apply("add" if weight >= 0 else "sub", total, part)
-            if total
-            else part
-            if weight >= 0
-            else apply("neg", part)
-        )
+        if total is None:
+            total = part if weight >= 0 else apply("neg", part)
+        else:
+            total = apply("add" if weight >= 0 else "sub", total, part)
     assert total is not None
     return total
