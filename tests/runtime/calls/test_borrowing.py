@@ -18,7 +18,7 @@ def views(block, skip):
     yield x[3:11], x[:8]
     yield x[7::-1], x[100:108]
     yield x[:16:2], x[1:16:2]
-    yield np.broadcast_to(x[5], (8,)), x[40:48]
+    yield np.broadcast_to(x[5:6], (8,)), x[40:48]
 
 
 def test_arrays_that_lie_as_in_an_earlier_call_go_the_short_way(ops, monkeypatch):
