@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
@@ -28,6 +29,8 @@ from opkiln.schedules.maps import map as map_
 from opkiln.schedules.recurrences.gathering import Recurrence, gather_recurrences
 from opkiln.schedules.recurrences.schedule import Recurrences
 from opkiln.schedules.reductions import column, row, teams
+from opkiln.schedules.reductions.crossings import Crossing, gather_crossings
+from opkiln.schedules.reductions.two_way import TwoWayStage
 from opkiln.schedules.routines.lanes import NO_LANES
 from opkiln.schedules.routines.names import spelled
 from opkiln.schedules.stage import Kernel, Stage
@@ -50,9 +53,12 @@ def schedule(op: Op, reserved: frozenset[str], abilities: Abilities) -> Schedule
     """`op` has been through the passes. Kernels avoid the `reserved` identifiers."""
     op = collectives.for_forms(op, abilities)
     op = op if abilities.widths else chain_stencils(op, reserved)
-    op = settle_products(choose_accumulators(_with_static_dimensions_inlined(op)))
-    # A driver that counts a work-item's rounds would stop a long recurrence.
-    return _Planner(op if abilities.counts_rounds else gather_recurrences(op), reserved, abilities).run()
+    op = choose_accumulators(_with_static_dimensions_inlined(op))
+    if abilities.counts_rounds:
+        # Its driver would stop a work-item that takes a long recurrence, or many rows.
+        return _Planner(settle_products(op), (), reserved, abilities).run()
+    op, crossings = gather_crossings(op)
+    return _Planner(gather_recurrences(settle_products(op)), crossings, reserved, abilities).run()
 
 
 def shortened(name: str) -> str:
@@ -61,13 +67,15 @@ def shortened(name: str) -> str:
 
 
 class _Planner:
-    def __init__(self, op: Op, reserved: frozenset[str], abilities: Abilities) -> None:
+    def __init__(self, op: Op, crossings: Sequence[Crossing], reserved: frozenset[str], abilities: Abilities) -> None:
         self._op, self._reserved, self._abilities = op, reserved, abilities
         self._blocks = blocks(op.body)
         self._windows = not op.inout and not any(isinstance(statement, Repeat) for statement in op.body)
         self._name = shortened(spelled(op.name).strip("_") or "op")
         self._recurrences = Recurrences(op, self._name, reserved, abilities)
-        lifetimes = _lifetimes(op.body).items()
+        # By the number of their first block.
+        self._two_ways = {each.places.start: stage for each in crossings if (stage := self._two_way(each)).is_possible}
+        lifetimes = _lifetimes(op.body, [each.crossing.places for each in self._two_ways.values()]).items()
         self._lifetimes = {temp: span for temp, span in lifetimes if self._recurrences.in_memory(temp) is not FALSE}
         self._stages = [collectives.refined(self._stage(block, number)) for number, block in enumerate(self._blocks)]
 
@@ -81,7 +89,8 @@ class _Planner:
         inputs = [each.tensor for each in op.parameters if isinstance(each, TensorParameter)]
         tidy = tidier([*inputs, *op.outputs, *self._lifetimes])
         planner = [*steps, host_ir.StopIfInferring(), *(host_ir.rewritten(each, tidy) for each in launching)]
-        return Scheduled(op, with_names(without_repeats(planner)), self._recurrences.among(self._stages), self._windows)
+        stages = [each for n, own in enumerate(self._stages) for each in (self._two_ways.get(n), own) if each]
+        return Scheduled(op, with_names(without_repeats(planner)), self._recurrences.among(stages), self._windows)
 
     def _require_form(self) -> list[Require]:
         if (form := self._abilities.only_form) is None:
@@ -97,6 +106,12 @@ class _Planner:
         prefix = self._name if len(self._blocks) == 1 else f"{self._name}_{number + 1}"
         in_repeat = not any(block is statement for statement in self._op.body)
         return Stage(self._op, block, prefix, self._reserved, self._abilities, window, in_repeat)
+
+    def _two_way(self, crossing: Crossing) -> TwoWayStage:
+        prefix = f"{self._name}_{crossing.places.start + 1}_to_{crossing.places.stop}"
+        return TwoWayStage(
+            self._op, crossing.block, prefix, self._reserved, self._abilities, None, False, crossing=crossing
+        )
 
     def _lay_out_workspace(self) -> list[host_ir.Statement]:
         """Gives every temp, and every split stage's partial results, bytes that nothing else needs meanwhile."""
@@ -114,9 +129,10 @@ class _Planner:
             split, cut, packing = map(_room, own)
             needs = [each for each in (split, build.add(cut, packing)) if each is not ZERO]
             sizes.append(build.select(when, reduce(partial(build.apply, "max"), needs), ZERO))
+        sizes += [build.select(each.block.when, _room(each.workspace), ZERO) for each in self._two_ways.values()]
         if not sizes:
             return []
-        spans = [*self._lifetimes.values(), *((number, number) for number in splits)]
+        spans = [*self._lifetimes.values(), *((number, number) for number in (*splits, *self._two_ways))]
         first, last = (build.pack(*(integer(span[end]) for span in spans)) for end in (0, 1))
         offsets = label("offsets", intrinsic("pack_temps", build.pack(*sizes), first, last))
         places = iter(build.apply("element", offsets, integer(number)) for number in range(len(sizes) + 1))
@@ -127,6 +143,8 @@ class _Planner:
             stage.split, stage.cut, stage.packing = (
                 (record, start) if record else None for record, start in zip(own, starts, strict=True)
             )
+        for each in self._two_ways.values():
+            each.split = each.workspace, next(places)
         return [*temps, host_ir.Reserve(next(places))]
 
     def _depends_on_counter(self, *values: Expr) -> bool:
@@ -143,6 +161,9 @@ class _Planner:
             else:
                 found.append(_plan(self._stages[number]))
             number += len(blocks((statement,)))
+            for each in (each for each in self._two_ways.values() if each.crossing.places.stop == number):
+                count = len(each.crossing.places)
+                found[-count:] = [each.plan(self._stages[number - count : number], tuple(found[-count:]))]
         return tuple(found)
 
 
@@ -219,19 +240,19 @@ def _counters(body: tuple[Statement, ...]) -> list[str]:
     return [name for repeat in repeats for name in (repeat.counter.name, *_counters(repeat.body))]
 
 
-def _lifetimes(body: tuple[Statement, ...]) -> dict[Tensor, tuple[int, int]]:
-    """The first and last block that needs each temp. One that a `repeat` uses lives through all of it."""
+def _lifetimes(body: tuple[Statement, ...], joint: Sequence[range]) -> dict[Tensor, tuple[int, int]]:
+    """The first and last block that needs each temp. It lives through all of a `repeat`, or of `joint` blocks."""
     found: dict[Tensor, tuple[int, int]] = {}
     first = 0
     for statement in body:
         inside = blocks((statement,))
-        last = first + len(inside) - 1
+        own = next((each for each in joint if first in each), range(first, first + len(inside)))
         for store in (store for block in inside for store in block.stores):
             loaded = [node.tensor for node in walk(store.subscript, store.value) if isinstance(node, Load)]
             for tensor in (*loaded, store.tensor):
                 if tensor.role == "temp":
-                    found[tensor] = found.get(tensor, (first, last))[0], last
-        first = last + 1
+                    found[tensor] = found.get(tensor, (own.start,))[0], own.stop - 1
+        first += len(inside)
     return found
 
 

@@ -41,6 +41,7 @@ _OPERATORS: dict[type[ast.AST], str] = {
 _LOOPS: dict[str, nodes.Unrolling] = {
     "range": "", "unrolled": "UNROLL", "by_fours": "UNROLL_4", "by_eights": "UNROLL_8", "rolled": "NO_UNROLL",
     "by_turns": "UNROLL_TURNS",
+    "unrolled_on_gpu": "UNROLL_ON_GPU",
 }  # fmt: skip
 _TYPES: dict[str, TileType] = {
     **{name: Value(ir.fixed(scalar)) for name, scalar in ir.BY_NAME.items()},

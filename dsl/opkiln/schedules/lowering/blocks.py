@@ -90,13 +90,13 @@ def lower_exactly(
     return lowering.run(loop, {sweep: value if start is None else build.add(start, value)})
 
 
-def lower_fast(block: Block, sweep: Index | None) -> Lowered:
+def lower_fast(block: Block, sweep: Index | None, masks: Sequence[Expr] = ()) -> Lowered:
     """For the other kernels: with an interior, shared loops, and guards on the strides."""
     lowering = BlockLowering(block, sweep, fast=True)
     if sweep is None:
-        return lowering.run(None, {})
+        return lowering.run(None, {}, masks)
     loop, value = lowering.shared_loop(sweep)
-    return lowering.run(loop, {sweep: value})
+    return lowering.run(loop, {sweep: value}, masks)
 
 
 def _flattened(name: str, extent: Expr) -> tuple[Index, Expr]:

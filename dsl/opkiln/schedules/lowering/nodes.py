@@ -146,6 +146,10 @@ class Write:
     scatter: bool
 
 
+class Addend(Write):
+    """Its value goes into a sum that the kernel keeps for each element of a row, on its way to the place."""
+
+
 @dataclass(frozen=True)
 class Lowered:
     """A block, ready to be scheduled."""

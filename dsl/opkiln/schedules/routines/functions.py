@@ -15,6 +15,7 @@ from opkiln.schedules.lowering.faults import NO_FAULT
 from opkiln.schedules.lowering.folds import Final
 from opkiln.schedules.lowering.nodes import (
     Access,
+    Addend,
     Affine,
     Field,
     Given,
@@ -68,7 +69,7 @@ from opkiln.tile.nodes import (
     Variable,
 )
 from opkiln.tile.reading import Module
-from opkiln.tile.types import I32, INDEX, TRUTH, Value, Width, of_spec
+from opkiln.tile.types import I32, INDEX, TRUTH, Buffer, Value, Width, of_spec
 
 # A choice whose sides have no more reads than this makes them all, without a branch.
 _EARLY_READS = 2
@@ -112,6 +113,7 @@ class RoutineBuilder:
         self.interior = Variable("interior", TRUTH)
         self.team = Variable("team", library.record("Team"))
         self.coarsening, self.vectors = Variable("coarsening", INDEX), Variable("vectors", INDEX)
+        self._sums = {each: self._sums_of(each) for each in self._lowered.writes if isinstance(each, Addend)}
         self.given: dict[str, Expr] = {}
         self.listed: dict[Affine, Expr] = {}
         self._point: Expr = self.p
@@ -138,17 +140,25 @@ class RoutineBuilder:
         return Function(name, "part", parameters, result, body, comments=(comment,))
 
     def hook(self, hook: Hook) -> Function:
-        parameters = []
+        parameters: list[Variable] = []
         for each in hook.parameters:
             if isinstance(each, Index):
                 variable = self._bound[each, self._placement.root] = Variable(each.name, INDEX, named=True)
             elif isinstance(each, Given):
                 width: Width = "many" if self._lanes.vary(each) else "one"
                 variable = self.given[each.name] = Variable(each.name, Value(of_spec(each.type), width))
+            elif each == "sums":
+                parameters += self._sums.values()
+                continue
             else:
-                variable = self.p if each == "p" else self.live
+                variable = {"p": self.p, "live": self.live, "interior": self.interior, "team": self.team}[each]
             parameters.append(variable)
         return self.function(hook.name, parameters, hook.purpose)
+
+    @staticmethod
+    def _sums_of(addend: Addend) -> Variable:
+        row = Buffer(Value(of_spec(addend.value.type), "many"), "private", True)
+        return Variable(f"{addend.place.tensor.name}_sums", row)
 
     def _alignment(self) -> list[Statement]:
         leader = leading_access(self._lowered, self._lanes) if self._lowered.shared else None
@@ -194,13 +204,14 @@ class RoutineBuilder:
         if self._lanes.along != "shared" or not lowered.sweep or scope is not (*costly, placement.ending)[0]:
             return []
         places = [write.place for write in lowered.writes]
+        results = [write.place for write in lowered.writes if write not in self._sums]
         reads = [node for node in ir.walk(*lowered.roots) if isinstance(node, Access) and node not in places]
         rows = dict.fromkeys((read.tensor, read.affine) for read in reads if read.terms == scope.binds)
         counter = self._rounds[scope].counter
         fetches = [("fetch_next_row", *row) for row in rows]
         if self._body.is_busy:
             fetches += [
-                ("fetch_own_row", each.tensor, each.affine) for each in places if each.terms == (lowered.sweep,)
+                ("fetch_own_row", each.tensor, each.affine) for each in results if each.terms == (lowered.sweep,)
             ]
         return [
             Do(self._library.call(name, records.buffer(tensor), records.affine(affine), self.p, counter))
@@ -266,7 +277,11 @@ class RoutineBuilder:
         if result:
             return returning(body, build.coerce(self._value(lowered.writes[0].value, scope), result))
         team = self.team if self._stages_rows else None
-        writes = self._memory(scope).writes(lowered.writes, lowered.interleaved, team)
+        stores = [write for write in lowered.writes if write not in self._sums]
+        writes = self._memory(scope).writes(stores, lowered.interleaved, team)
+        for addend, sums in self._sums.items():
+            total = build.item(sums, self._rounds[scope].slot)
+            writes += (Assign(total, values.operation(self._library, "add", total, self._value(addend.value, scope))),)
         if not lowered.shared:
             return [replace(loop, body=(*body, *writes))] if loop else [*body, *writes]
         last = self._runs(len(self._placement.passes))

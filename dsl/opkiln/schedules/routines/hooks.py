@@ -15,9 +15,10 @@ class Hook:
     """After the geometry and the buffers it takes a point, a count of live lanes, indices and given values.
 
     The indices and values that are among its lanes' sources come as a vector's first index, and as vectors.
+    One that has `Addend`s takes a team, and their sums.
     """
 
     name: str
     purpose: str
     body: Body
-    parameters: tuple[Literal["p", "live"] | Index | Given, ...]
+    parameters: tuple[Literal["p", "live", "interior", "team", "sums"] | Index | Given, ...]

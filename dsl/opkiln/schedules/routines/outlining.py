@@ -8,7 +8,7 @@ from functools import cache
 from opkiln.ir import build
 from opkiln.ir.expressions import Apply, Const, Convert, Expr, TypeTest, Widen, walk
 from opkiln.ir.products import MultiplyAdd, RoundedProduct
-from opkiln.schedules.lowering.nodes import Access, Field, Given, Lowered, Option, Write
+from opkiln.schedules.lowering.nodes import Access, Field, Given, Lowered, Option
 from opkiln.schedules.lowering.static import Statics
 
 # What is left of a fn once its constants are known may be too little for a function.
@@ -49,7 +49,7 @@ def outlined(lowered: Lowered, field_names: dict[Field, str]) -> Lowered:
     for write in lowered.writes:
         place = visit(write.place)
         assert isinstance(place, Access)
-        writes.append(Write(place, visit(write.value), write.scatter))
+        writes.append(replace(write, place=place, value=visit(write.value)))
     return replace(lowered, writes=tuple(writes), fault=visit(lowered.fault), names=names)
 
 

@@ -10,8 +10,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from opkiln.ir.expressions import TRUE, Apply, Expr, Fold, Index, Reduce, walk
-from opkiln.schedules.lowering.nodes import Lowered, Watch
+from opkiln.host.tidying import is_zero
+from opkiln.ir.expressions import TRUE, Apply, Expr, Fold, Index, Reduce, Widen, walk
+from opkiln.schedules.lowering.nodes import Access, Addend, Lowered, Watch
 from opkiln.schedules.lowering.static import needs
 
 
@@ -80,6 +81,9 @@ class Placement:
         for write in lowered.writes:
             self._use(self.ending, write.value, *write.place.children)
         self._use(self.ending, lowered.fault)
+        if self.passes and any(isinstance(write, Addend) for write in lowered.writes):
+            # A team that takes its rows in turn waits for memory once in each, if the first pass makes all the reads.
+            self._use(self.passes[0].scope, *(node for node in order if _reads_the_row(node, self.passes[0].index)))
         for node in reversed(order):
             self._place(node)
 
@@ -164,6 +168,13 @@ class Placement:
         (keeper, kept_if), later = needing[0], needing[1:]
         recallers = [scope for scope, need in later if kept_if in (TRUE, need)]
         return (keeper, recallers) if recallers else (None, [])
+
+
+def _reads_the_row(node: Expr, along: Index) -> bool:
+    match node:
+        case Widen(value=Access(affine=affine, terms=terms)):
+            return terms == (along,) and not is_zero(affine.steps)
+    return False
 
 
 def _meeting(uses: list[Scope], home: Scope) -> Scope:

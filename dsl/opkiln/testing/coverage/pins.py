@@ -16,6 +16,8 @@ from opkiln_runtime.steering import Steering
 _SIZE_WEIGHT = 3
 # A blocked sum has four levels, and the error bound allows for this many additions on the way up.
 _MOST_ADDITIONS = 256
+# If a call takes one of these, it stands in for the stages of several blocks.
+_STAND_INS = ("recurrence", "two_way")
 
 
 class Pins:
@@ -30,8 +32,7 @@ class Pins:
         coverage = self._coverage
         fitting = [each for each in self._kernels if each.form in ("any", "gpu" if gpu else "cpu")]
         names = {kernel.name}
-        # A recurrence that a call takes stands in for the stages of its blocks.
-        others = (each for each in fitting if each.stage != kernel.stage and each.schedule != "recurrence")
+        others = (each for each in fitting if each.stage != kernel.stage and each.schedule not in _STAND_INS)
         for stage in dict.fromkeys(each.stage for each in others):
             names.add(coverage.pick([("kernel", stage)], [each.name for each in fitting if each.stage == stage]))
         knobs = dict[tuple[str, str], int]()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import threading
 from typing import Any
@@ -123,6 +124,10 @@ class Programs:
 
     def _build(self, source: str, name: str, options: tuple[str, ...]) -> Kernel:
         flags = " ".join([*self.options, *options])
+        if "-DGPU=1" in options and drivers.is_pocl(self._device):
+            # PoCL 7 would repeat a read of local memory after later barriers, to save keeping its value. It looks at
+            # this as it compiles for a launch. CPU forms have no barriers.
+            os.environ.setdefault("POCL_PREGION_VALUE_REMAT", "0")
         entry = f"programs/{storage.digest(self._fingerprint, flags, source)}"
         if binary := storage.load(entry):
             with contextlib.suppress(cl.Error):
