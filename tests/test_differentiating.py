@@ -90,7 +90,7 @@ def test_what_has_no_derivative_is_named_by_its_line(text, error):
 
 
 def test_a_spec_cannot_call_a_gradient():
-    with pytest.raises(opkiln.SpecError, match="scaled_backward is a gradient"):
+    with pytest.raises(opkiln.SpecError, match="scaled_backward is derived from another op"):
         opkiln.compile(SPEC + "op g(x: f32[N]) -> (y: f32[N]) {\n    let w, y = scaled_backward(x)\n}")
 
 
@@ -127,7 +127,7 @@ def test_a_rows_statistics_are_computed_once():
     for op in (ops.rms_norm, ops.layer_norm):
         assert len(launches(opkiln.grad(op, "x"), x=(64, 512), grad_y=(64, 512)).kernels) == 1
         plan = launches(opkiln.grad(op, ("x", "weight")), x=(64, 512), weight=(512,), grad_y=(64, 512))
-        assert len(plan.kernels) == 3
+        assert len(plan.kernels) == 2
         assert plan.workspace_bytes < 64 * 512
 
 
@@ -139,6 +139,7 @@ def test_attention_keeps_no_scores():
 
 
 def test_a_weights_gradient_reads_vectors_beside_each_rows_statistics():
-    x, weight = ("bf16", (16384, 2048)), ("bf16", (2048,))
+    """These rows are too long for one pass to sum their columns."""
+    x, weight = ("bf16", (2048, 16384)), ("bf16", (16384,))
     found = on_a_gpu(opkiln.grad(ops.rms_norm), x, weight, grad_y=layouts.contiguous(*x))
     assert {"-DVEC=4", "-DSTEP=1"} <= set(found[-1].options)

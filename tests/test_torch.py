@@ -253,3 +253,61 @@ def test_what_watches_torchs_ops_sees_a_call_that_has_been_made_before():
         wrap(ops.tanh)(x)
     for names in seen, [each.name for each in profile.events()]:
         assert any(name.startswith("opkiln::tanh") for name in names)
+
+
+def attended(q, k, v):
+    return (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
+
+
+def heads(length=5):
+    return [normal(1, 2, length + n, 4)[:, :, n:].requires_grad_() for n in range(3)]
+
+
+def names_in(run):
+    with torch.profiler.profile() as profile:
+        run()
+    names = [each.name for each in profile.events()]
+    return [name.partition("_")[2][10:] for name in names if name.startswith("opkiln::")], names
+
+
+def test_attentions_backward_pass_reads_what_its_forward_pass_saved():
+    attention, given, seed = wrap(ops.attention), heads(), normal(1, 2, 5, 4)
+    y = attention(*given)
+    assert_close(y, attended(*given))
+    assert_close(torch.autograd.grad(y, given, seed), torch.autograd.grad(attended(*given), given, seed))
+    own, everything = names_in(lambda: torch.autograd.grad(attention(*given), given, seed))
+    assert own == ["_saving", "_saving_grad_0_1_2"]
+    assert "aten::zeros" not in everything
+    with torch.no_grad():
+        assert names_in(lambda: attention(*given))[0] == [""]
+
+
+def test_a_second_gradient_reaches_through_what_was_saved():
+    (q, k, v), found = heads(), []
+    for function in wrap(ops.attention), attended:
+        (first,) = torch.autograd.grad(function(q, k.detach(), v.detach()).square().sum(), q, create_graph=True)
+        found.append(torch.autograd.grad(first.square().sum(), q))
+    assert_close(*found)
+
+
+def test_an_op_that_saves_results_compiles_whole_and_exports_as_itself(fresh_compiler):
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v):
+            return wrap(ops.attention)(q, k, v).square().sum()
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(Model(), fullgraph=True, dynamic=True, backend=counter)
+    for given in heads(5), heads(7):
+        expected = torch.autograd.grad(attended(*given).square().sum(), given)
+        assert_close(torch.autograd.grad(compiled(*given), given), expected)
+    assert counter.frame_count == 1
+    assert "_saving" in counter.graphs[0].code
+    assert "_saving" not in torch.export.export(Model(), tuple(given)).graph_module.code
+
+
+def test_an_op_with_no_derivative_still_runs_forwards():
+    op = opkiln.compile("op f(x: f32[N]) -> (y: f32[N]) {\n    y = bitcast(bitcast(x, u32) >> 0, f32)\n}").f
+    y = wrap(op)(x := normal(3, dtype=torch.float32, grad=True))
+    assert_close(y, x)
+    with pytest.raises(opkiln.SpecError, match="bitcast"):
+        y.sum().backward()

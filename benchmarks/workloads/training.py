@@ -46,7 +46,8 @@ class Setting:
             **arguments,
             **{f"grad_{name}": seed for name, seed in zip(op.definition.outputs, seeds, strict=True)},
         }
-        return Job(op, arguments, peers, FLOATS[self.type][1], then=[(opkiln.grad(op, wrt), backward)])
+        saving = opkiln.saving(op)
+        return Job(saving, arguments, peers, FLOATS[self.type][1], then=[(opkiln.grad(saving, wrt), backward)])
 
 
 def _rms_norm(setting: Setting) -> Job:

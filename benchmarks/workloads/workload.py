@@ -40,6 +40,7 @@ class Job:
     # The scale and zero point of quantized arguments, by name.
     quantization: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     # Calls that are timed with this one, as a backward pass is with its forward pass. Their results follow its own.
+    # An output that has the name of a later call's parameter is passed on to it, and is no result.
     then: Sequence[tuple[opkiln.Op, Mapping[str, Any]]] = ()
 
 
@@ -105,11 +106,13 @@ def prepare(workload: Workload, device: opkiln.Device) -> Contest:
     """A job's `as_tensor` puts the peers' data on the same kind of device."""
     with torch.device("cuda" if device.kind == "gpu" else "cpu"):
         job = workload.job()
-    calls, moved = [], 0
+    calls, moved, results = [], 0, dict[str, opkiln.Tensor]()
     for op, arguments in ((job.op, job.arguments), *job.then):
         arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
         tensors = {name: device.tensor(array, **job.quantization.get(name, {})) for name, array in arrays.items()}
+        tensors |= {each.name: results.pop(each.name) for each in op.definition.parameters if each.name in results}
         calls.append(ReadyCall(op, device, tensors, {name: arguments[name] for name in arguments.keys() - arrays}))
+        results |= zip(op.definition.outputs, calls[-1].outputs, strict=True)
         moved += sum(each.nbytes for each in (*arrays.values(), *calls[-1].plan.outputs))
 
     def run() -> None:
@@ -121,7 +124,7 @@ def prepare(workload: Workload, device: opkiln.Device) -> Contest:
         start = time.perf_counter()
         first()
         first_seconds[name] = time.perf_counter() - start
-    _check([output.numpy() for call in calls for output in call.outputs], job)
+    _check([each.numpy() for each in results.values()], job)
     if workload.against_copy:
         rivals = {COPY: timing.copy_stopwatch(device, moved)}
     else:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from opkiln import ops, testing
     from opkiln.diagnostics import SpecError
-    from opkiln.differentiating import grad
+    from opkiln.differentiating import grad, saving
     from opkiln.loading import compile, load
     from opkiln_runtime import ArgumentError, Device, DeviceError, Error, Op, Plan, Recording, Tensor, Workspace, device
 
@@ -29,6 +29,7 @@ __all__ = [
     "grad",
     "load",
     "ops",
+    "saving",
     "testing",
 ]
 
@@ -39,6 +40,7 @@ _HOMES = {
     "compile": "opkiln.loading",
     "grad": "opkiln.differentiating",
     "load": "opkiln.loading",
+    "saving": "opkiln.differentiating",
 }
 
 # Hidden from type checkers, which would otherwise accept any name.

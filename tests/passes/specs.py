@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from opkiln.frontend.semantics import check_text
-from opkiln.ir.build import join
+from opkiln.ir.build import join, rank
 from opkiln.ir.expressions import walk
 from opkiln.ir.program import blocks
 from opkiln.passes import optimize
@@ -42,7 +42,8 @@ def assert_guarantees(op):
     for output in op.outputs:
         writing = writers(op.body)[output]
         assert not any(output in loaded(block) for block in op.body)
-        assert all(store.tensor.role == "output" for block in writing for store in block.stores)
+        is_apart = all(store.tensor.role == "output" for block in writing for store in block.stores)
+        assert is_apart or len({rank(each.shape) for each in op.outputs}) > 1
         is_whole = all(
             store.subscript is join(*block.indices) and Shapes(op).whole(block, store)
             for block in writing

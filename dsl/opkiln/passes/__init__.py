@@ -3,9 +3,10 @@
 Each pass is a pure function from `Op` to `Op`. After `optimize`:
 
 - A block loads a tensor that it stores only at the subscript that it stores, or in another row.
-- In an op without `repeat` or `inout`, no output is loaded. A block that stores outputs stores nothing else, and all of
-  each, at `join(*block.indices)`. Blocks that store the same output have `when`s that exclude each other. Only after
-  `unroll_cases` may a block without heavy reductions store *pieces* of outputs, at other subscripts.
+- In an op without `repeat` or `inout`, no output is loaded. A block that stores outputs stores all of each, at
+  `join(*block.indices)`, and nothing else unless the op's outputs differ in rank. Blocks that store the same output
+  have `when`s that exclude each other. Only after `unroll_cases` may a block without heavy reductions store *pieces*
+  of outputs, at other subscripts.
 - A block with an indirect store has no reductions.
 - A block's heavy reductions depend on all of its parallel indices, or on all but its `sweep_index`; unless it
   is a region, which `analysis.one_pass` takes apart.

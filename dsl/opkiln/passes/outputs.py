@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from opkiln.ir.build import items, join
-from opkiln.ir.expressions import TRUE, Index, Load, Tensor
+from opkiln.ir.build import items, join, rank, sub
+from opkiln.ir.expressions import TRUE, Const, Index, Load, Tensor
+from opkiln.ir.polynomials import collected
 from opkiln.ir.program import Block, Op, blocks
 from opkiln.passes.analysis.access import has_repeat, loaded, roots, stored, writers
 from opkiln.passes.analysis.conditions import exclusive
@@ -24,7 +25,8 @@ def draft_outputs(op: Op) -> Op:
     direct = {
         output for output in op.outputs if output not in read and _written_once(output, writing.get(output, []), shapes)
     }
-    while mixed := [block for block in blocks(op.body) if stored(block) & direct and stored(block) - direct]:
+    limited = [] if _ranks_differ(op) else blocks(op.body)
+    while mixed := [block for block in limited if stored(block) & direct and stored(block) - direct]:
         direct.difference_update(*map(stored, mixed))
     drafts = {
         output: temps.new(f"{output.name}_value", output.type, output.shape, Draft)
@@ -35,6 +37,12 @@ def draft_outputs(op: Op) -> Op:
         return op
     body = each_block(op.body, lambda block: [redirect_stores(redirect_loads(block, drafts), drafts)])
     return replace(op, body=(*body, *(copying(draft, output) for output, draft in drafts.items())))
+
+
+def _ranks_differ(op: Op) -> bool:
+    """No call of such an op has a partial window, so a block may store temps beside its outputs."""
+    gaps = (collected(sub(rank(each.shape), rank(op.outputs[0].shape))) for each in op.outputs)
+    return any(isinstance(gap, Const) and gap.value for gap in gaps)
 
 
 def _written_once(output: Tensor, writing: list[Block], shapes: Shapes) -> bool:

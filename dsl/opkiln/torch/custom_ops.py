@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import itertools
 import keyword
@@ -16,7 +15,7 @@ import torch
 from torch.autograd.forward_ad import unpack_dual
 from torch.library import CustomOpDef
 
-from opkiln.diagnostics import SpecError
+from opkiln.torch.autograd import Autograd, Tracked
 from opkiln.torch.repeats import PLAIN, Key, Repeat, is_watched, keyed
 from opkiln_runtime import ArgumentError, Op, Tensor
 from opkiln_runtime.abi import Layout, Parameter
@@ -74,6 +73,20 @@ def _register(address: int) -> None:
             op._in_torch = TorchOp(op, name)  # type: ignore[attr-defined]
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _prepare_training(address: int) -> None:
+    wrapped: TorchOp = ctypes.cast(address, ctypes.py_object).value
+    if not hasattr(wrapped, "in_training"):
+        wrapped.in_training = wrapped.autograd.saving()
+
+
+def _is_tracked(values: Sequence[Any]) -> bool:
+    """Whether a backward pass may follow. A graph that leaves the process holds only the op that its user wraps."""
+    if not torch.is_grad_enabled() or torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return False
+    return any(isinstance(each, torch.Tensor) and each.requires_grad for each in values)
+
+
 def _array(tensor: torch.Tensor) -> Any:
     return (
         tensor.view(torch.int16).numpy().view(_BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.detach().numpy()
@@ -83,7 +96,10 @@ def _array(tensor: torch.Tensor) -> Any:
 class TorchOp(CustomOpDef):  # type: ignore[misc]
     """A `torch.library` custom op. It takes the op's parameters, and then `dtype`."""
 
-    def __init__(self, op: Op, name: str) -> None:
+    # What a call runs if a backward pass may follow: this op, or one that also saves results.
+    in_training: TorchOp
+
+    def __init__(self, op: Op, name: str, plain: TorchOp | None = None) -> None:
         definition, outputs = op.definition, op.definition.outputs
         self.op = op
         self.__name__ = definition.name
@@ -94,14 +110,16 @@ class TorchOp(CustomOpDef):  # type: ignore[misc]
         self._names = (*(each.name for each in self._parameters), "$dtype")
         self._repeats: Bounded[Key, Repeat | None] = Bounded(CACHED_CALLS)
         self._outputs = type(results.pack(outputs, outputs)) if len(outputs) > 1 else None
-        self._backwards: dict[tuple[int, ...], TorchOp] = {}
-        self._stem = next(each for n in itertools.count() if (each := f"{name}_{n}" if n else name) not in _names)
-        _names.add(self._stem)
-        super().__init__("opkiln", self._stem, self._schema_text(), self._run)
-        self.register_kernel(None, self._run)
+        self._count = len(outputs)
+        with _lock:
+            self.stem = next(each for n in itertools.count() if (each := f"{name}_{n}" if n else name) not in _names)
+            _names.add(self.stem)
+        self.autograd = Autograd(self, plain)
+        super().__init__("opkiln", self.stem, self._schema_text(), self.run)
+        self.register_kernel(None, self.run)
         self.register_fake(self._infer)
         if not self._inout:
-            self.register_autograd(self._backward, setup_context=self._save)
+            self.register_autograd(self.autograd.backward, setup_context=self.autograd.save)
 
     def _schema_text(self) -> str:
         parts = [f"ScalarType? {self._keywords[-1]}=None"]
@@ -129,7 +147,13 @@ class TorchOp(CustomOpDef):  # type: ignore[misc]
                     return self._packed(self._run_in_full(values))
             made = repeat(call[1])
             return made[0] if self._outputs is None else self._outputs(*made)
-        return self._packed(self._opoverload(*self._values(args, kwargs)))
+        values = self._values(args, kwargs)
+        if not _is_tracked(values):
+            return self._packed(self._opoverload(*values))
+        _prepare_training(id(self))
+        own = self.in_training
+        made = Tracked.apply(*values, own) if is_direct and keyed(values, tracks=False) else own._opoverload(*values)
+        return self._packed(made if own._count == self._count else made[: self._count] if self._outputs else made[0])
 
     def _packed(self, result: Any) -> Any:
         return result if self._outputs is None else self._outputs(*result)
@@ -185,7 +209,7 @@ class TorchOp(CustomOpDef):  # type: ignore[misc]
         places = [each.device for each in given if isinstance(each, torch.Tensor)]
         return torch.full((), value, dtype=dtype, device=places[0] if places else "cpu")
 
-    def _run(self, *values: Any) -> Any:
+    def run(self, *values: Any) -> Any:
         if not self._inout and (call := keyed(values, tracks=False)):
             key = call[0], _DISPATCHED
             if repeat := self._repeats.get(key) or self._repeat(key, self._keywords, values, len(call[1])):
@@ -279,37 +303,8 @@ class TorchOp(CustomOpDef):  # type: ignore[misc]
         made = tuple(torch.empty(shape, dtype=_DTYPES[dtype], device=device) for dtype, shape in outputs)
         return made if self._outputs else made[0] if made else None
 
-    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        inputs = inputs[: len(self._parameters)]
-        tensors = [value if isinstance(value, torch.Tensor) else None for value in inputs]
-        ctx.save_for_backward(*tensors)
-        ctx.settings = [None if isinstance(value, torch.Tensor) else value for value in inputs]
-        ctx.wrt = tuple(position for position, each in enumerate(tensors) if each is not None and each.requires_grad)
-        if torch.compiler.is_compiling():
-            # A graph from torch's cache on disk calls the backward op by name, so that must exist by then.
-            with contextlib.suppress(SpecError):
-                self._gradient(ctx.wrt)
-
-    def _gradient(self, wrt: tuple[int, ...]) -> TorchOp:
-        from opkiln.differentiating import grad  # Only training needs the compiler.
-
-        with _lock:
-            if wrt not in self._backwards:
-                op = grad(self.op, wrt=tuple(self._parameters[position].name for position in wrt))
-                self._backwards[wrt] = TorchOp(op, f"{self._stem}_grad_{'_'.join(map(str, wrt))}")
-            return self._backwards[wrt]
-
-    def _backward(self, ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        backward = self._gradient(ctx.wrt)
-        inputs = [
-            each if tensor is None else tensor for tensor, each in zip(ctx.saved_tensors, ctx.settings, strict=True)
-        ]
-        made = backward(*inputs, *[each for each in grads if each is not None and each.is_floating_point()])
-        found = dict(zip(ctx.wrt, made if len(ctx.wrt) > 1 else [made], strict=True))
-        return tuple(found.get(position) for position in range(len(ctx.needs_input_grad)))
-
     def __repr__(self) -> str:
-        return f"<torch.ops.opkiln.{self._stem}: {self.op!r}>"
+        return f"<torch.ops.opkiln.{self.stem}: {self.op!r}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return wrap, (self.op,)

@@ -113,6 +113,24 @@ def test_the_whole_library_compiles_and_plans_as_python_does(tmp_path):
     assert sum(not text[0].isdigit() for text in answers) > len(calls) // 10
 
 
+@needs_c
+def test_a_gradients_own_schedules_and_saved_results_plan_as_in_python(tmp_path):
+    derived = "op norm = grad(layer_norm)\nop saves = saving(attention)\nop reads = grad(saves, wrt = q)"
+    probe = Probe(tmp_path, [check_text(f"import attention\nimport normalisation\n{derived}", "training")])
+    calls = []
+    for name in probe.names:
+        for inferred, placed in valid_calls(getattr(probe.package, name), Random(name), 8):
+            calls += [inferred, placed, replace(placed, target=GPU)]
+    # Drawn calls are seldom large enough for one pass to take rows and columns.
+    for shape, target in itertools.product([(130, 64), (4096, 2048), (300, 4100), (64, 9000)], (CPU, GPU)):
+        x, weight = layouts.contiguous("f32", shape), layouts.contiguous("f32", shape[1:])
+        out = {"grad_x": x, "grad_weight": weight, "grad_bias": weight}
+        calls.append(Call(probe.package.norm, {"x": x, "weight": weight, "grad_y": x}, target, out))
+    answers = probe.answers(calls)
+    assert_as_in_python(calls, answers)
+    assert all(f"two_way_{form}" in "".join(answers) for form in ("cpu", "gpu"))
+
+
 # For each op: its parameters, and expressions for the host to work out.
 ARITHMETIC = {
     "reals": (

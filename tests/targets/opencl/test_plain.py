@@ -41,6 +41,7 @@ CALLS = {
     "contraction": (ops.conv2d, (normal(1, 5, 9, 9), normal(14, 5, 3, 3)), {"pad": 1}),
     "checked read": (ops.gather, (normal(11, 6), whole(8, most=11)), {"axis": 0}),
     "repeat": (ops.fft, (normal(3, 64, 2),), {}),
+    "two ways": (opkiln.grad(ops.rms_norm), (normal(130, 200), normal(200)), {"grad_y": normal(130, 200)}),
 }
 
 

@@ -38,7 +38,7 @@ def matched(
     """A call's arguments by parameter name. `values` has the positional ones, then the keywords'."""
     assert not isinstance(definition.node, tree.TypeDef)
     if isinstance(definition.node, tree.GradDef):
-        raise Mistake(Code.MISPLACED, f"{definition.name} is a gradient, which a spec cannot call")
+        raise Mistake(Code.MISPLACED, f"{definition.name} is derived from another op, so a spec cannot call it")
     parameters, name = definition.node.parameters, definition.name
     known = [each.name.text for each in parameters]
     usage = names.meaning(definition).description

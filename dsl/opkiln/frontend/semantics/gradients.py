@@ -1,4 +1,4 @@
-"""Checks `op backward = grad(forward, wrt = (x, w))`, and gives the op that it stands for."""
+"""Checks `op g = grad(f, wrt = (x, w))` and `op g = saving(f)`, and gives the op that each stands for."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ from opkiln.frontend.semantics.mistakes import Cascade, Code, Mistake, did_you_m
 from opkiln.frontend.semantics.promotion import firm
 from opkiln.frontend.semantics.values import Definition, Loose, Poison, Value, describe
 from opkiln.frontend.syntax import tree
-from opkiln.ir.expressions import Apply, Expr, Fold, walk
+from opkiln.ir.build import items
+from opkiln.ir.expressions import Apply, Const, Expr, Fold, Symbol, Tensor, walk
 from opkiln.ir.program import Default, Define, Op, TensorParameter
 from opkiln.ir.types import CLASSES
-from opkiln.passes.gradients import NoDerivative, for_floats, gradient
+from opkiln.passes.gradients import NoDerivative, Saving, for_floats, gradient, saving
 
 _USAGE = "write op backward = grad(forward), or grad(forward, wrt = (x, w))"
+_KEYWORDS = {"grad": ["wrt"], "saving": []}
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class _Spelled:
     types: dict[str, str]
     # Where each input is declared.
     places: dict[str, Span]
+    # For `saving(f)`: `f` itself, and what is saved.
+    saves: tuple[Op, Saving] | None = None
 
 
 class _Tracing(Context):
@@ -69,17 +73,21 @@ def check_gradient(cx: Context, node: tree.GradDef) -> Op:
 
 def _gradient(cx: Context, node: tree.GradDef, places: dict[object, Span] | None) -> _Spelled:
     call = node.value
-    if not (isinstance(call, tree.Call) and isinstance(call.function, tree.Name) and call.function.text == "grad"):
+    if not (isinstance(call, tree.Call) and isinstance(call.function, tree.Name) and call.function.text in _KEYWORDS):
         raise Mistake(Code.WRONG_KIND, "an op without a body is the gradient of another", _USAGE, call.span)
-    cx.note(call.function, Meaning(None, "built-in grad(op, wrt = inputs)"))
-    if len(call.arguments) != 1 or [keyword.name.text for keyword in call.keywords] not in ([], ["wrt"]):
-        raise Mistake(Code.ARGUMENTS, "grad takes one op, and wrt", _USAGE, call.span)
+    word = call.function.text
+    is_grad = word == "grad"
+    cx.note(call.function, Meaning(None, f"built-in {word}(op{', wrt = inputs' * is_grad})"))
+    if len(call.arguments) != 1 or [keyword.name.text for keyword in call.keywords] not in ([], _KEYWORDS[word]):
+        raise Mistake(
+            Code.ARGUMENTS, f"{word} takes one op{', and wrt' * is_grad}", _USAGE if is_grad else None, call.span
+        )
     definition = cx.evaluate(call.arguments[0])
     if isinstance(definition, Poison):
         raise Cascade
     if not (isinstance(definition, Definition) and isinstance(definition.node, tree.OpDef | tree.GradDef)):
         raise Mistake(
-            Code.WRONG_KIND, f"grad needs an op, but this is {describe(definition)}", None, call.arguments[0].span
+            Code.WRONG_KIND, f"{word} needs an op, but this is {describe(definition)}", None, call.arguments[0].span
         )
     cx.session.vet(definition)
     inner = _Tracing(cx.session, definition.namespace, Frame(definition.name))
@@ -89,7 +97,8 @@ def _gradient(cx: Context, node: tree.GradDef, places: dict[object, Span] | None
         if isinstance(definition.node, tree.GradDef)
         else _as_written(inner, definition.node)
     )
-    op, refusal = forward.op, partial(Mistake, Code.NO_DERIVATIVE, span=definition.node.name.span)
+    op = forward.saves[0] if forward.saves else forward.op
+    refusal = partial(Mistake, Code.NO_DERIVATIVE, span=definition.node.name.span)
     if written := [
         each.name for each in op.parameters if isinstance(each, TensorParameter) and each.tensor.role != "input"
     ]:
@@ -98,7 +107,7 @@ def _gradient(cx: Context, node: tree.GradDef, places: dict[object, Span] | None
         raise refusal(f"{op.name} has no gradient, since none of its outputs holds floats")
     if not (wanted := _wanted(cx, call, forward)):
         raise refusal(f"{op.name} has no gradient, since none of its inputs is a tensor of floats")
-    return _derived(node, forward, outputs, wanted)
+    return _derived(node, forward, outputs, wanted) if is_grad else _saving(node, forward, op)
 
 
 def _as_written(cx: Context, node: tree.OpDef) -> _Spelled:
@@ -143,8 +152,12 @@ def _wanted(cx: Context, call: tree.Call, forward: _Spelled) -> list[str]:
 
 
 def _derived(node: tree.GradDef, forward: _Spelled, outputs: list[str], wanted: list[str]) -> _Spelled:
-    op = for_floats(forward.op, {*outputs, *wanted})
+    op, saves = for_floats(forward.op, {*outputs, *wanted}), None
     taken = {each.name for each in op.parameters}
+    if forward.saves:
+        plain, saves = forward.saves
+        op, saves = for_floats(plain, {*outputs, *wanted}), replace(saves, op=op)
+        taken |= saves.added
     taken |= {step.symbol.name for step in op.steps if isinstance(step, Define | Default)}
 
     def fresh(name: str) -> str:
@@ -158,15 +171,35 @@ def _derived(node: tree.GradDef, forward: _Spelled, outputs: list[str], wanted: 
     seeds = {name: fresh(name) for name in outputs}
     types = forward.types | {new: forward.types[old] for old, new in (*results.items(), *seeds.items())}
     declarations = forward.declarations | {new: f"{new}: {types[new]}" for new in (*results.values(), *seeds.values())}
+    derived = gradient(op, seeds, results, saves)
     variables = dict(forward.variables)
-    for old, new in zip(forward.op.type_variables, op.type_variables, strict=True):
-        if old != new:
-            bound = "float" if new.domain == CLASSES["float"] else " | ".join(map(str, new.domain))
-            variables[new.name] = bound, variables[new.name][1]
-    derived = gradient(op, seeds, results)
-    generic = ", ".join(f"{name}: {bound}{default}" for name, (bound, default) in variables.items())
-    listed = (", ".join(declarations[each.name] for each in part) for part in (derived.parameters, derived.outputs))
+    for new in (each for each in derived.type_variables if each not in forward.op.type_variables):
+        bound = "float" if new.domain == CLASSES["float"] else " | ".join(map(str, new.domain))
+        variables[new.name] = bound, variables.get(new.name, ("", ""))[1]
+    inputs = [each.tensor for each in derived.parameters if isinstance(each, TensorParameter)]
+    spelled = _Spelled(derived, variables, declarations, types, forward.places)
+    doc = f"The gradient of `{forward.op.name}` with respect to {', '.join(wanted)}."
+    return _signed(node, spelled, [each for each in inputs if saves and each.name in saves.added], doc)
+
+
+def _saving(node: tree.GradDef, forward: _Spelled, plain: Op) -> _Spelled:
+    saves = saving(plain)
+    doc = f"`{plain.name}`, and the results that its gradient reuses."
+    return _signed(node, replace(forward, op=saves.op, saves=(plain, saves)), saves.outputs, doc)
+
+
+def _signed(node: tree.GradDef, spelled: _Spelled, saved: list[Tensor], doc: str) -> _Spelled:
+    """With its name, docstring and signature. No spec declares the `saved` tensors."""
+    op = spelled.op
+    types = {each.name: f"{each.type}[{', '.join(map(_size, items(each.shape)))}]" for each in saved}
+    declarations = spelled.declarations | {name: f"{name}: {type_}" for name, type_ in types.items()}
+    generic = ", ".join(f"{name}: {bound}{default}" for name, (bound, default) in spelled.variables.items())
+    listed = (", ".join(declarations[each.name] for each in part) for part in (op.parameters, op.outputs))
     signature = node.name.text + f"<{generic}>" * bool(generic) + " -> ".join(f"({part})" for part in listed)
-    doc = node.doc or f"The gradient of `{forward.op.name}` with respect to {', '.join(wanted)}."
-    derived = replace(derived, name=node.name.text, doc=doc, signature=signature)
-    return _Spelled(derived, variables, declarations, types, forward.places)
+    op = replace(op, name=node.name.text, doc=node.doc or doc, signature=signature)
+    return replace(spelled, op=op, declarations=declarations, types=spelled.types | types)
+
+
+def _size(size: Expr) -> str:
+    name = size.name if isinstance(size, Symbol) else str(size.value) if isinstance(size, Const) else "_"
+    return "*" * size.vector + name

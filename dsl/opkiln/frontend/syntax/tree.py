@@ -383,7 +383,7 @@ class OpDef(Node):
 
 @dataclass(frozen=True, slots=True)
 class GradDef(Node):
-    """`op backward = grad(forward)`."""
+    """`op g = grad(f)`, or `op g = saving(f)`."""
 
     name: Name
     value: Expr

@@ -1,6 +1,7 @@
 """Takes the gradient of a region, such as attention, as further regions, none of which keeps a score.
 
-The first computes the forward pass again, for each row's maximum, total and weighted sums. Then a weight's gradient is
+Each row's maximum, total and weighted sums are read from the forward pass's saved results, or a first region computes
+them again. Then a weight's gradient is
 
     share * sum(seed * value for column) + offset
 
@@ -9,11 +10,12 @@ with two numbers for each row, and each operand's gradient is one sum of `Paired
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import inf
 
-from opkiln.ir.build import ZERO, add, all_of, apply, convert, mul, select, sub, substitute
+from opkiln.ir.build import ZERO, add, all_of, apply, convert, join, mul, select, sub, substitute, widen
 from opkiln.ir.conditions import bare
 from opkiln.ir.expressions import FALSE, TRUE, Apply, Const, Expr, Index, Load, Paired, Reduce, Tensor, walk
 from opkiln.ir.program import Block
@@ -82,15 +84,31 @@ class Region:
         """Neighbouring queries are neighbours in memory."""
         return [*(each for each in self.block.indices if each not in (self.query, self.found.column)), self.query]
 
-    def gradient(self, seeds: list[Flow]) -> Derived | None:
+    @property
+    def _kinds(self) -> dict[str, tuple[Expr, ...]]:
+        assert self.found.weighted is not None
+        return {"weighted": (self.found.weighted,), "top": self.softmax.tops, "total": self.softmax.totals}
+
+    @cached_property
+    def nodes(self) -> dict[Expr, str]:
+        """The block's own sums, which still have their checks, and the kind of each."""
+        names = {node: name for name, nodes in self._kinds.items() for node in nodes}
+        return {each: names[unchecked(each)] for each in reductions(*roots(self.block)) if unchecked(each) in names}
+
+    def saved_at(self, name: str) -> list[Index]:
+        return [each for each in self.block.indices if name == "weighted" or each is not self.found.column]
+
+    def reading(self, saved: Mapping[str, Tensor]) -> dict[Expr, Expr]:
+        """What stands for each of the block's sums, if those tensors hold them."""
+        reads = {name: Load(each.type, each, join(*self.saved_at(name)), True) for name, each in saved.items()}
+        return {node: convert(widen(reads[name]), node.type) for node, name in self.nodes.items()}
+
+    def gradient(self, seeds: list[Flow], saved: Mapping[str, Tensor]) -> Derived | None:
         found, softmax, facts, column = self.found, self.softmax, self.facts, self.found.column
         assert found.weighted is not None
         one, indices = Const(found.weighted.type, 1.0), self.block.indices
-        kinds = {"weighted": (found.weighted,), "top": softmax.tops, "total": softmax.totals}
-        kept = {name: facts.temp_for(name, indices, nodes[0]) for name, nodes in kinds.items() if nodes}
-        names = {node: name for name, nodes in kinds.items() for node in nodes}
-        # The block's own nodes still have their checks.
-        nodes = {each: names[unchecked(each)] for each in reductions(*roots(self.block)) if unchecked(each) in names}
+        kept = {name: facts.temp_for(name, indices, nodes[0]) for name, nodes in self._kinds.items() if nodes}
+        nodes, given = self.nodes, self.reading(saved) if saved else {}
         epilogue = rewrite(self.block, replacing({node: kept[name][1] for node, name in nodes.items()}), indices)
         flows = {name: self._flow_to(kept[name][0], epilogue, seeds) for name in kept if name != "top"}
         of_rows = replacing(
@@ -117,7 +135,7 @@ class Region:
         seed_temp, reads["seed"] = facts.temp_for("seed", indices, seed)
         compact = replacing({kept[name][1]: reads[name] for name in ("top", "total") if name in kept})
         blocks = [
-            facts.filling(indices, {kept[name][0]: node for node, name in nodes.items()}, self.block.when),
+            facts.filling(indices, {kept[nodes[node]][0]: given.get(node, node) for node in nodes}, self.block.when),
             facts.filling(indices, {seed_temp: seed}, when),
             facts.filling(self._rows, {statistics[name][0]: value for name, value in rows.items()}, when),
         ]

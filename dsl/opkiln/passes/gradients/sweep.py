@@ -26,10 +26,20 @@ from opkiln.passes.gradients.tidying import tidied
 
 
 class Sweep:
-    """`forward` recomputes the op, and `backward` follows it. `seeds` has the given gradient of each output."""
+    """`forward` recomputes the op, and `backward` follows it. `seeds` has the given gradient of each output.
 
-    def __init__(self, body: tuple[Statement, ...], active: set[Tensor], seeds: Mapping[Tensor, Tensor], facts: Facts):
-        self._facts, self._active = facts, active
+    `saved` has, for a tensor that a region stores, the inputs that hold the region's sums.
+    """
+
+    def __init__(
+        self,
+        body: tuple[Statement, ...],
+        active: set[Tensor],
+        seeds: Mapping[Tensor, Tensor],
+        saved: Mapping[Tensor, Mapping[str, Tensor]],
+        facts: Facts,
+    ) -> None:
+        self._facts, self._active, self._saved = facts, active, saved
         self._overwriting = overwriting(body, facts)
         self._gradients: dict[Tensor, Tensor] = {}
         # The host condition under which a tensor's gradient is in its temp. Elsewhere it is 0.
@@ -88,7 +98,7 @@ class Sweep:
             tapes = [
                 taped(statement, each, loops, self._facts) for each in statement.stores if each in self._overwriting
             ]
-            forward.append(replace(statement, stores=(*statement.stores, *(save for save, _ in tapes))))
+            forward.append(replace(statement, stores=(*self._recalled(statement).stores, *(save for save, _ in tapes))))
             # An indirect store's position may come from what the others have replaced.
             for indirect in (False, True):
                 restores = tuple(restore for _, restore in tapes if restore.indirect == indirect)
@@ -102,13 +112,22 @@ class Sweep:
                 self._reverse_block(statement)
         return forward[::-1]
 
+    def _saved_for(self, block: Block) -> Mapping[str, Tensor]:
+        return self._saved.get(block.stores[0].tensor, {})
+
+    def _recalled(self, block: Block) -> Block:
+        """The block with reads in place of its saved sums."""
+        if not ((saved := self._saved_for(block)) and (region := Region.of(block, self._facts, set()))):
+            return block
+        return rewrite(region.block, replacing(region.reading(saved)), block.indices)
+
     def _reverse_region(self, block: Block) -> Block:
         """Gives the block, for the calls in which its gradient is still to be taken."""
         stores = self._wanted(block)
         region = (
             None if self._in_band or not stores else Region.of(replace(block, stores=stores), self._facts, self._active)
         )
-        derived = region and region.gradient([self._seed(block, store) for store in stores])
+        derived = region and region.gradient([self._seed(block, store) for store in stores], self._saved_for(block))
         if not derived:
             return block
         self.backward += map(with_own_indices, derived.blocks)

@@ -79,18 +79,23 @@ def _shown(value: Any) -> str:
 class Differences:
     def __init__(self, backward: Op, origin: Origin) -> None:
         self._forward, self._backward, self._origin = in_doubles(origin.forward), in_doubles(backward), origin
+        self._saving = origin.saving and in_doubles(origin.saving)
 
     def verdicts(
         self, types: Mapping[str, Scalar], arguments: Mapping[str, Any], generator: np.random.Generator
     ) -> dict[str, bool | str]:
         """For each input, in a random direction: the fault, or whether there was a slope to agree with."""
-        own = {name: value for name, value in arguments.items() if name not in self._origin.seeds.values()}
+        added = {each.name for each in self._backward.parameters[len(self._forward.parameters) :]}
+        own = {name: value for name, value in arguments.items() if name not in added}
         centre = reference.evaluate(self._forward, types, own)
         starts = reference.evaluate(self._forward, types, own, precision=None).outputs
         # A result that is not finite has no slope, and may spoil the gradients of what it is made from.
         finite = {output: np.isfinite(starts[output].array) for output in self._origin.seeds}
         seeds = {output: np.where(finite[output], arguments[name], 0) for output, name in self._origin.seeds.items()}
         given = {name: seeds[output] for output, name in self._origin.seeds.items()}
+        if self._saving:
+            saved = reference.evaluate(self._saving, types, own, precision=None).outputs
+            given |= {name: each.array for name, each in saved.items() if name in added}
         gradients = reference.evaluate(self._backward, types, own | given)
         is_tame = all(each.all() for each in finite.values())
         verdicts: dict[str, bool | str] = {}
