@@ -48,7 +48,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     }
     const T_wide_t y_choice = part < (T_mixed_t)1 ? (T_wide_t)2.0f * g->beta : g->beta;
     const T_wide_t y_converted = (T_wide_t)part;
-    const T_wide_t y_negated = -ROUNDED_PRODUCT(T_wide_t, top, y_converted);
+    const T_wide_t y_value = ROUNDED_PRODUCT(T_wide_t, top, y_converted);
     // Pass 2: others, ties.
     RUNNING(T_wide_t) others_so_far = (RUNNING(T_wide_t))0.0f, others_levels[3] = {(RUNNING(T_wide_t))0};
     RUNNING(T_wide_t) ties_so_far = (RUNNING(T_wide_t))0.0f, ties_levels[3] = {(RUNNING(T_wide_t))0};
@@ -95,7 +95,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     FINISH_SUM(T_wide_t, total, total_so_far);
     if (!IS_FLOAT(T_t)) COMBINE_ROW_SUM(T_wide_t, team, 2, 3, total);
     const T_wide_t offset = IS_FLOAT(T_t) ? LOG1P(T_wide_t, others + (ties - (T_wide_t)1.0f)) : LOG(T_wide_t, total);
-    const T_wide_t offset_negated = -offset;
+    const T_wide_t y_negated = -offset;
     // The results.
     if (runs(team, 3)) EACH_VECTOR(team, g->N, skew, n, live, slot, due, count, {
         T_wide_v x_value;
@@ -107,8 +107,8 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         }
         if (due)
             WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live, CONVERT_SCALED(T_v, T_wide_v,
-                MULTIPLY_ADD(T_wide_v, (T_wide_v)y_choice, MULTIPLY_ADD(T_wide_v, x_value, (T_wide_v)y_converted, (T_wide_v)y_negated),
-                (T_wide_v)offset_negated), g->y_scale, g->y_zero_point));
+                MULTIPLY_ADD(T_wide_v, (T_wide_v)y_choice, MULTIPLY_ADD(T_wide_v, x_value, (T_wide_v)y_converted, (T_wide_v)(-y_value)),
+                (T_wide_v)y_negated), g->y_scale, g->y_zero_point));
     });
 }
 
@@ -158,7 +158,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     }
     const T_wide_v y_choice = SELECT(T_wide_v, MASK(part < (T_mixed_t)1), (T_wide_v)((T_wide_t)2.0f * g->beta), (T_wide_v)(g->beta));
     const T_wide_v y_converted = CAST(T_wide_v, part);
-    const T_wide_v y_negated = -ROUNDED_PRODUCT(T_wide_v, top, y_converted);
+    const T_wide_v y_value = ROUNDED_PRODUCT(T_wide_v, top, y_converted);
     // Pass 2: others, ties.
     T_wide_v others = (T_wide_v)0.0f, others_levels[3] = {(T_wide_v)0};
     T_wide_v ties = (T_wide_v)0.0f, ties_levels[3] = {(T_wide_v)0};
@@ -197,7 +197,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     ADD_LEVELS(T_wide_v, total, total_levels, most_count(g->N, 1));
     if (!IS_FLOAT(T_t)) COMBINE_COLUMNS_SUM(T_wide_t, team, live, 2, 3, total);
     const T_wide_v offset = IS_FLOAT(T_t) ? LOG1P(T_wide_v, others + (ties - (T_wide_t)1.0f)) : LOG(T_wide_v, total);
-    const T_wide_v offset_negated = -offset;
+    const T_wide_v y_negated = -offset;
     // The results.
     if (runs(team, 3)) EACH_STEP(team, g->N, n, slot, due, count, {
         T_wide_v x_value;
@@ -209,7 +209,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         }
         if (due)
             WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT_SCALED(T_v, T_wide_v, MULTIPLY_ADD(T_wide_v, y_choice,
-                MULTIPLY_ADD(T_wide_v, x_value, y_converted, y_negated), offset_negated), g->y_scale, g->y_zero_point));
+                MULTIPLY_ADD(T_wide_v, x_value, y_converted, -y_value), y_negated), g->y_scale, g->y_zero_point));
     });
 }
 

@@ -51,7 +51,7 @@ class LogSoftmaxOp(Op):
     definition = define(plan, "softmax",
         "log_softmax<T: float | quantized>(x: T[*A, N @ axis, *B], axis: int = -1, beta: float in 1e-30.. = 1.0) -> (y: T[*A, N, *B])",
         ("y",), Parameter("x", "tensor", "T"), optional("axis", "int", "-1"), optional("beta", "scalar", "1.0", type="f64"),
-        types={"T": FLOAT + QUANTIZED}, digests={"_log_softmax.cl": "9befd87f", "specs/softmax.op": "6c2b0548",
+        types={"T": FLOAT + QUANTIZED}, digests={"_log_softmax.cl": "784d0230", "specs/softmax.op": "6c2b0548",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, axis: int = -1, beta: float = 1.0, **options: Unpack[RunOptions]) -> Any: ...

@@ -147,3 +147,18 @@ def test_a_tiles_work_items_keep_their_own_rows_and_columns():
     pad = pinned(opkiln.ops.pad, "transpose", TILE=64, INDEX=64)
     pad(opkiln.device().tensor(x), before=(0, 0), after=(2, 0), mode="wrap", out=by_columns)
     np.testing.assert_array_equal(by_columns.numpy(), [[1, 2, 3]] * 3)
+
+
+@pytest.mark.parametrize("in_a_pass", [False, True])
+def test_each_column_keeps_its_own_negated_value_past_a_barrier(in_a_pass):
+    value = "x[m, n] + sum(x[m, k] * top - s[m] for k in N)" if in_a_pass else "(x[m, n] * x[m, n] - s[m]) * top"
+    op = opkiln.compile(f"""op f(x: f32[M, N], s: f32[M]) -> (y: f32[M, N]) {{
+        for m in M, n in N {{
+            let top = max(x[m, k] for k in N)
+            y[m, n] = {value}
+        }}
+    }}""").f
+    x, s = np.random.default_rng(0).integers(-3, 4, (96, 64)).astype(np.float32), np.arange(96, dtype=np.float32)
+    top = x.max(1, keepdims=True)
+    expected = x + (x * top - s[:, None]).sum(1, keepdims=True) if in_a_pass else (x * x - s[:, None]) * top
+    np.testing.assert_array_equal(pinned(op, "column", TEAM=4)(x, s), expected)

@@ -306,6 +306,8 @@ class RoutineBuilder:
             return []
         if placed.recalled:
             return self._recall(placed)
+        if self._is_early_negation(placed):
+            return self._negate_at_each_use(placed)
         statements, value = self._evaluate(placed, placed.scope)
         moved = any(each.binds for use in placed.uses for each in _between(use, placed.scope))
         wants_name = len(placed.uses) > 1 or moved or placed.kept or node in self._lowered.names
@@ -327,6 +329,21 @@ class RoutineBuilder:
             self._held[node] = Variable(f"{self._naming(node)}_held", array, mutable=True)
             statements += build.branch(self._holds(node), [Assign(self._slot(placed), value)])
         self._values[placed] = value
+        return statements
+
+    def _is_early_negation(self, placed: Placed) -> bool:
+        node, placement = placed.node, self._placement
+        if not (isinstance(node, ir.Apply) and node.operation == "neg" and node.type.ever("float")) or node.on_host:
+            return False
+        return placed.scope is placement.root and any(each.level > placement.level[node] for each in placement.passes)
+
+    def _negate_at_each_use(self, placed: Placed) -> list[Statement]:
+        """Across a barrier, Intel's CPU driver keeps one work-item's negated float for the whole group."""
+        operand, statements = self._value(placed.node.children[0], placed.scope), list[Statement]()
+        if not isinstance(operand, Variable):
+            variable = self._variable(placed.node.children[0])
+            statements, operand = [Let(variable, build.coerce(operand, variable.type))], variable
+        self._values[placed] = values.operation(self._library, "neg", operand)
         return statements
 
     def _is_plain(self, placed: Placed, value: Expr) -> bool:
