@@ -136,6 +136,16 @@ def test_attentions_gradient_is_torchs(dtype, size):
         torch.testing.assert_close(ours.double(), theirs, atol=3e-5, rtol=torch.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_norms_gradient_is_torchs(dtype):
+    x, seed = normal(2, 3001, 2048, dtype=dtype)
+    given = [each.requires_grad_() for each in (x, *normal(2, 2048, dtype=dtype))]
+    wide = [each.detach().double().requires_grad_() for each in given]
+    expected = torch.autograd.grad(functional.layer_norm(wide[0], (2048,), *wide[1:]), wide, seed.double())
+    for ours, theirs in zip(torch.autograd.grad(wrap(ops.layer_norm)(*given), given, seed), expected, strict=True):
+        torch.testing.assert_close(ours.double(), theirs, atol=1e-5 * theirs.abs().max(), rtol=torch.finfo(dtype).eps)
+
+
 def test_a_long_loop_of_launches_is_torchs():
     x, w, r = normal(700, 3, 8), normal(16, 8) / 4, normal(16, 16) / 8
     state = torch.zeros(3, 16, device="cuda")

@@ -5,29 +5,36 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from opkiln.diagnostics import SpecError
-
-if TYPE_CHECKING:
-    from opkiln.torch.custom_ops import TorchOp
+from opkiln_runtime import Op
 
 _lock = threading.RLock()
+
+
+class Wrapped(Protocol):
+    op: Op
+    autograd: Autograd
+
+    def __call__(self, *values: Any) -> Any: ...
+
+    def derived(self, op: Op, suffix: str, saves: bool) -> Wrapped: ...
 
 
 class Autograd:
     """If `own` is an op that saves results, `plain` is the one that does not."""
 
-    def __init__(self, own: TorchOp, plain: TorchOp | None) -> None:
+    def __init__(self, own: Wrapped, plain: Wrapped | None) -> None:
         self._own, self._plain = own, plain
         self._names = [each.name for each in own.op.definition.parameters]
         self._visible = len((plain or own).op.definition.outputs)
-        self._saving: TorchOp | None = None
-        self._backwards: dict[tuple[int, ...], TorchOp] = {}
+        self._saving: Wrapped | None = None
+        self._backwards: dict[tuple[int, ...], Wrapped] = {}
 
-    def saving(self) -> TorchOp:
+    def saving(self) -> Wrapped:
         from opkiln.differentiating import saving  # Only training needs the compiler.
 
         own = self._own
@@ -37,18 +44,17 @@ class Autograd:
                 # The op's forward pass is still of use, and `backward()` raises this.
                 with contextlib.suppress(SpecError):
                     op = saving(op)
-                self._saving = own if op is own.op else type(own)(op, f"{own.stem}_saving", own)
+                self._saving = own if op is own.op else own.derived(op, "saving", saves=True)
             return self._saving
 
-    def gradient(self, wrt: tuple[int, ...]) -> TorchOp:
+    def gradient(self, wrt: tuple[int, ...]) -> Wrapped:
         from opkiln.differentiating import grad
 
         own = self._own
         with _lock:
             if wrt not in self._backwards:
                 op = grad(own.op, wrt=tuple(self._names[position] for position in wrt))
-                made = self._backwards[wrt] = type(own)(op, f"{own.stem}_grad_{'_'.join(map(str, wrt))}")
-                made.in_training = made
+                self._backwards[wrt] = own.derived(op, f"grad_{'_'.join(map(str, wrt))}", saves=False)
             return self._backwards[wrt]
 
     def save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:

@@ -8,7 +8,7 @@ import keyword
 import re
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -76,8 +76,8 @@ def _register(address: int) -> None:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _prepare_training(address: int) -> None:
     wrapped: TorchOp = ctypes.cast(address, ctypes.py_object).value
-    if not hasattr(wrapped, "in_training"):
-        wrapped.in_training = wrapped.autograd.saving()
+    if not hasattr(wrapped, "_in_training"):
+        wrapped._in_training = cast("TorchOp", wrapped.autograd.saving())
 
 
 def _is_tracked(values: Sequence[Any]) -> bool:
@@ -97,7 +97,7 @@ class TorchOp(CustomOpDef):  # type: ignore[misc]
     """A `torch.library` custom op. It takes the op's parameters, and then `dtype`."""
 
     # What a call runs if a backward pass may follow: this op, or one that also saves results.
-    in_training: TorchOp
+    _in_training: TorchOp
 
     def __init__(self, op: Op, name: str, plain: TorchOp | None = None) -> None:
         definition, outputs = op.definition, op.definition.outputs
@@ -112,14 +112,20 @@ class TorchOp(CustomOpDef):  # type: ignore[misc]
         self._outputs = type(results.pack(outputs, outputs)) if len(outputs) > 1 else None
         self._count = len(outputs)
         with _lock:
-            self.stem = next(each for n in itertools.count() if (each := f"{name}_{n}" if n else name) not in _names)
-            _names.add(self.stem)
+            self._stem = next(each for n in itertools.count() if (each := f"{name}_{n}" if n else name) not in _names)
+            _names.add(self._stem)
         self.autograd = Autograd(self, plain)
-        super().__init__("opkiln", self.stem, self._schema_text(), self.run)
+        super().__init__("opkiln", self._stem, self._schema_text(), self.run)
         self.register_kernel(None, self.run)
         self.register_fake(self._infer)
         if not self._inout:
             self.register_autograd(self.autograd.backward, setup_context=self.autograd.save)
+
+    def derived(self, op: Op, suffix: str, saves: bool) -> TorchOp:
+        """This op's gradient, or the op that `saves` results for that."""
+        made = TorchOp(op, f"{self._stem}_{suffix}", self if saves else None)
+        made._in_training = made
+        return made
 
     def _schema_text(self) -> str:
         parts = [f"ScalarType? {self._keywords[-1]}=None"]
@@ -151,7 +157,7 @@ class TorchOp(CustomOpDef):  # type: ignore[misc]
         if not _is_tracked(values):
             return self._packed(self._opoverload(*values))
         _prepare_training(id(self))
-        own = self.in_training
+        own = self._in_training
         made = Tracked.apply(*values, own) if is_direct and keyed(values, tracks=False) else own._opoverload(*values)
         return self._packed(made if own._count == self._count else made[: self._count] if self._outputs else made[0])
 
@@ -304,7 +310,7 @@ class TorchOp(CustomOpDef):  # type: ignore[misc]
         return made if self._outputs else made[0] if made else None
 
     def __repr__(self) -> str:
-        return f"<torch.ops.opkiln.{self.stem}: {self.op!r}>"
+        return f"<torch.ops.opkiln.{self._stem}: {self.op!r}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return wrap, (self.op,)

@@ -15,6 +15,8 @@ from opkiln_runtime.steering import Steering, steer
 from tests.passes.gradients.deriving import run, seeded, verdicts
 from tests.passes.gradients.test_regions import DOT, HALF, SPELLINGS, assert_close, autograd, call, one_block
 from tests.schedules.test_choice import schedules
+from tests.schedules.test_units import launches
+from tests.targets.opencl.clang import assembled, needs_clang
 
 PAIR = "\nop s = saving(f)\nop g = grad(s)"
 LAYER = f"""{DOT}op layer(q: f64[L, E], k: f64[S, E], v: f64[S, D]) -> (y: f64[L, D]) {{
@@ -84,6 +86,14 @@ def test_the_kernels_give_the_same_output_and_torchs_gradient(module, gpu, dtype
 def test_the_region_stores_its_outputs_where_they_stay(module):
     q, k, v, _ = call(512, 512, 16, 64).values()
     assert schedules(module.s.plan(q, k, v, 0)) == ["one_pass", "map", "map"]
+
+
+@needs_clang
+def test_saving_leaves_attention_on_its_matrix_units():
+    op, heads = opkiln.saving(ops.attention), [("bf16", (4, 16, 4096, 64))] * 3
+    (plain,), (first, *_) = (launches(each, *heads, causal=True) for each in (ops.attention, op))
+    assert first.options[1:] == plain.options[1:]
+    assert "mma.sync" in assembled(op, opkiln.device(), first)
 
 
 def test_no_columns_save_zeros(module):

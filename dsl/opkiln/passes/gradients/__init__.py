@@ -23,7 +23,7 @@ from opkiln.passes.gradients.kinks import choices_at_kinks
 from opkiln.passes.gradients.lookups import with_lookups_ahead
 from opkiln.passes.gradients.origins import Gradient, Origin
 from opkiln.passes.gradients.prefixes import with_terms_apart
-from opkiln.passes.gradients.saving import Saving, fused, saving
+from opkiln.passes.gradients.saved import Saving, fused, saving
 from opkiln.passes.gradients.sweep import Sweep
 from opkiln.passes.narrowing import with_domains
 from opkiln.passes.pruning import drop_dead_stores
