@@ -13,7 +13,7 @@ from opkiln.cli import COMMANDS
 
 RUNTIME = "ArgumentError Device DeviceError Error Op Plan Recording Tensor Workspace device"
 EXPORTS = {
-    "opkiln": f"{RUNTIME} SpecError compile grad load ops testing",
+    "opkiln": f"{RUNTIME} SpecError compile grad load ops saving testing",
     "opkiln.testing": "calls check pin",
     "opkiln.torch": "wrap",
     "opkiln_runtime": f"{RUNTIME} RunOptions",

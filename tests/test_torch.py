@@ -267,7 +267,8 @@ def names_in(run):
     with torch.profiler.profile() as profile:
         run()
     names = [each.name for each in profile.events()]
-    return [name.partition("_")[2][10:] for name in names if name.startswith("opkiln::")], names
+    stem = wrap(ops.attention)._qualname
+    return [name.removeprefix(stem) for name in names if name.startswith("opkiln::")], names
 
 
 def test_attentions_backward_pass_reads_what_its_forward_pass_saved():
