@@ -257,6 +257,16 @@ def test_a_changed_template_of_the_compiler_leaves_no_spec_as_it_was(command, co
     assert compiled == ["a", "a"]
 
 
+def test_cached_and_fresh_specs_together_give_the_same_package(command, compiled):
+    Path("a.op").write_text(spec("first"))
+    for factor in 2, 3:
+        Path("b.op").write_text(spec("second", factor))
+        assert command("gen", ".", "-o", "out").status == 0
+    assert compiled == ["a", "b", "b"]
+    expected = generate([check_file("a.op"), check_file("b.op")])
+    assert {name: Path("out", name).read_text() for name in expected} == expected
+
+
 def test_specs_compiled_side_by_side_give_the_same_package_and_errors(command, monkeypatch):
     monkeypatch.setattr(parts, "_BYTES_WORTH_SHARING", 0)
     monkeypatch.setattr(parts.os, "cpu_count", lambda: 2)

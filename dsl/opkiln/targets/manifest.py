@@ -19,8 +19,10 @@ def manifest(target: str, ops: Mapping[str, Mapping[str, Any]]) -> str:
     tables: dict[str, dict[str, object]] = {"ops": {}, "kernels": {}, "guards": {}, "knobs": {}, "choices": {}}
 
     def keyed(table: str, stem: str, value: object) -> str:
-        key = f"{stem}.{zlib.crc32(json.dumps(value).encode()) & 0xFFFF:04x}"
-        while tables[table].setdefault(key, value) != value:
+        # Values are compared as text, since one from the cache has lists where a new one has tuples.
+        text = json.dumps(value)
+        key = f"{stem}.{zlib.crc32(text.encode()) & 0xFFFF:04x}"
+        while json.dumps(tables[table].setdefault(key, value)) != text:
             key += "+"
         return key
 
