@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from opkiln.frontend.semantics import check_text
-from opkiln.ir.build import join, rank
-from opkiln.ir.expressions import walk
+from opkiln.ir.build import join, rank, sub
+from opkiln.ir.expressions import Const, walk
+from opkiln.ir.polynomials import collected
 from opkiln.ir.program import blocks
 from opkiln.passes import optimize
 from opkiln.passes.analysis.access import has_repeat, loaded, roots, writers
@@ -43,7 +44,8 @@ def assert_guarantees(op):
         writing = writers(op.body)[output]
         assert not any(output in loaded(block) for block in op.body)
         is_apart = all(store.tensor.role == "output" for block in writing for store in block.stores)
-        assert is_apart or len({rank(each.shape) for each in op.outputs}) > 1
+        gaps = (collected(sub(rank(each.shape), rank(output.shape))) for each in op.outputs)
+        assert is_apart or any(isinstance(gap, Const) and gap.value for gap in gaps)
         is_whole = all(
             store.subscript is join(*block.indices) and Shapes(op).whole(block, store)
             for block in writing

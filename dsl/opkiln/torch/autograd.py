@@ -31,21 +31,17 @@ class Autograd:
         self._own, self._plain = own, plain
         self._names = [each.name for each in own.op.definition.parameters]
         self._visible = len((plain or own).op.definition.outputs)
-        self._saving: Wrapped | None = None
         self._backwards: dict[tuple[int, ...], Wrapped] = {}
 
     def saving(self) -> Wrapped:
         from opkiln.differentiating import saving  # Only training needs the compiler.
 
         own = self._own
-        with _lock:
-            if self._saving is None:
-                op = own.op
-                # The op's forward pass is still of use, and `backward()` raises this.
-                with contextlib.suppress(SpecError):
-                    op = saving(op)
-                self._saving = own if op is own.op else own.derived(op, "saving", saves=True)
-            return self._saving
+        try:
+            op = saving(own.op)
+        except SpecError:  # The op's forward pass is still of use, and `backward()` raises this.
+            return own
+        return own if op is own.op else own.derived(op, "saving", saves=True)
 
     def gradient(self, wrt: tuple[int, ...]) -> Wrapped:
         from opkiln.differentiating import grad
@@ -95,11 +91,15 @@ class Autograd:
 
 
 class Tracked(torch.autograd.Function):  # type: ignore[misc]
-    """An eager call that needs a gradient, without torch's dispatcher. It takes the op's values, and then the op."""
+    """An eager call that needs a gradient, without torch's dispatcher.
+
+    It takes the op's values, and then its `Autograd` and a function that makes the call.
+    """
 
     @staticmethod
     def forward(ctx: Any, *values: Any) -> Any:
-        ctx.autograd, made = values[-1].autograd, values[-1].run(*values[:-1])
+        ctx.autograd, run = values[-2:]
+        made = run()
         ctx.autograd.save(ctx, values, made)
         return made
 

@@ -8,6 +8,7 @@ import keyword
 import re
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -76,8 +77,11 @@ def _register(address: int) -> None:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _prepare_training(address: int) -> None:
     wrapped: TorchOp = ctypes.cast(address, ctypes.py_object).value
-    if not hasattr(wrapped, "_in_training"):
-        wrapped._in_training = cast("TorchOp", wrapped.autograd.saving())
+    if hasattr(wrapped, "_in_training"):
+        return
+    with _lock:
+        if not hasattr(wrapped, "_in_training"):
+            wrapped._in_training = cast("TorchOp", wrapped.autograd.saving())
 
 
 def _is_tracked(values: Sequence[Any]) -> bool:
@@ -115,8 +119,8 @@ class TorchOp(CustomOpDef):  # type: ignore[misc]
             self._stem = next(each for n in itertools.count() if (each := f"{name}_{n}" if n else name) not in _names)
             _names.add(self._stem)
         self.autograd = Autograd(self, plain)
-        super().__init__("opkiln", self._stem, self._schema_text(), self.run)
-        self.register_kernel(None, self.run)
+        super().__init__("opkiln", self._stem, self._schema_text(), self._run)
+        self.register_kernel(None, self._run)
         self.register_fake(self._infer)
         if not self._inout:
             self.register_autograd(self.autograd.backward, setup_context=self.autograd.save)
@@ -136,7 +140,7 @@ class TorchOp(CustomOpDef):  # type: ignore[misc]
             word = self._keywords[position]
             word = word if word.isascii() and not keyword.iskeyword(word) else f"argument_{position}"
             parts.append(f"{kind}{'' if each.required else '?'} {word}{'=None' if trailing else ''}")
-        count = len(self.op.definition.outputs)
+        count = self._count
         return (
             f"({', '.join(reversed(parts))}) -> {'Tensor' if count == 1 else '(' + ', '.join(['Tensor'] * count) + ')'}"
         )
@@ -158,8 +162,13 @@ class TorchOp(CustomOpDef):  # type: ignore[misc]
             return self._packed(self._opoverload(*values))
         _prepare_training(id(self))
         own = self._in_training
-        made = Tracked.apply(*values, own) if is_direct and keyed(values, tracks=False) else own._opoverload(*values)
-        return self._packed(made if own._count == self._count else made[: self._count] if self._outputs else made[0])
+        if is_direct and (call := keyed(values, tracks=False)):
+            made = Tracked.apply(*values, own.autograd, partial(own._run_keyed, values, call))
+        else:
+            made = own._opoverload(*values)
+        if own._count > self._count:
+            made = made[: self._count] if self._outputs else made[0]
+        return self._packed(made)
 
     def _packed(self, result: Any) -> Any:
         return result if self._outputs is None else self._outputs(*result)
@@ -215,8 +224,11 @@ class TorchOp(CustomOpDef):  # type: ignore[misc]
         places = [each.device for each in given if isinstance(each, torch.Tensor)]
         return torch.full((), value, dtype=dtype, device=places[0] if places else "cpu")
 
-    def run(self, *values: Any) -> Any:
-        if not self._inout and (call := keyed(values, tracks=False)):
+    def _run(self, *values: Any) -> Any:
+        return self._run_keyed(values, None if self._inout else keyed(values, tracks=False))
+
+    def _run_keyed(self, values: Sequence[Any], call: tuple[Key, list[int]] | None) -> Any:
+        if call:
             key = call[0], _DISPATCHED
             if repeat := self._repeats.get(key) or self._repeat(key, self._keywords, values, len(call[1])):
                 made = repeat(call[1])

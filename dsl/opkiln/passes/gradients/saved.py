@@ -12,9 +12,9 @@ from functools import partial
 from operator import is_
 
 from opkiln.ir.build import ZERO, apply, convert, join, select
-from opkiln.ir.expressions import TRUE, Checked, Expr, Load, Tensor, walk
-from opkiln.ir.program import Block, Declare, Op, Statement, Store, blocks
-from opkiln.passes.analysis.access import loaded, roots, stored, writers
+from opkiln.ir.expressions import TRUE, Expr, Load, Tensor
+from opkiln.ir.program import Block, Declare, Op, Statement, Store
+from opkiln.passes.analysis.access import can_raise, loaded, roots, stored, writers
 from opkiln.passes.analysis.conditions import needed
 from opkiln.passes.arguments import mark_arguments
 from opkiln.passes.editing import each_block, zero
@@ -74,14 +74,14 @@ def saving(op: Op) -> Saving:
             outputs += saved.values()
     if not outputs:
         return Saving(op, {}, frozenset())
-    added = {store.tensor for block in blocks(tuple(body)) for store in block.stores} - writing.keys()
+    added = writers(tuple(body)).keys() - writing.keys()
     op = replace(op, outputs=(*op.outputs, *outputs), steps=(*op.steps, *map(Declare, outputs)), body=tuple(body))
     return Saving(op, sums, frozenset(each.name for each in added))
 
 
 def _checks_no_more(region: Region) -> bool:
     """A sum that the block needs only at times must not raise an `IndexError` at the others."""
-    checking = [node for node in region.nodes if any(isinstance(each, Checked) for each in walk(node))]
+    checking = filter(can_raise, region.nodes)
     return all(needed(roots(region.block), partial(is_, node), lambda _: True) is TRUE for node in checking)
 
 
