@@ -1365,10 +1365,21 @@ INLINE u16 to_bf16_f32(f32 v) {
     const u32 bits = as_uint(v), quiet_nan = bits | 0x400000u;
     return (u16)((v != v ? quiet_nan : bits + 0x7FFFu + (bits >> 16 & 1u)) >> 16);
 }
+#if PTX && NVIDIA >= 80 && VEC > 1
+// Two at a time is several times as fast.
+INLINE u16_v to_bf16_f32_v(f32_v v) {
+    const BY_LANE(f32) given = {v};
+    union { u16_v all; uint pair[VEC / 2]; } made;
+    UNROLL for (int n = 0; n < VEC / 2; n++)
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(made.pair[n]) : "f"(given.lane[2 * n + 1]), "f"(given.lane[2 * n]));
+    return made.all;
+}
+#else
 INLINE u16_v to_bf16_f32_v(f32_v v) {
     const u32_v bits = VECTOR(as_uint)(v), quiet_nan = bits | 0x400000u;
     return CAST(u16_v, (v != v ? quiet_nan : bits + 0x7FFFu + (bits >> 16 & 1u)) >> 16);
 }
+#endif
 
 // To f32 for a later rounding to 16 bits. An inexact result is made odd, so that rounding twice does no harm.
 INLINE f32 odd_u64(u64 v) {
