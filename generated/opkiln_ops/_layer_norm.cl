@@ -93,7 +93,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         gain = CONVERT(T_mixed_t, T_wide_t, gain_choice);
     }
     const T_wide_t gain_converted = (T_wide_t)gain;
-    T_wide_t centre_choice = (T_wide_t)0.0f;
+    T_wide_t centre_variance = (T_wide_t)0.0f;
     if (seldom(variance_test)) {
         T_wide_t gain_sum = (T_wide_t)0.0f, gain_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix n = 0; n < g->N; n++) {
@@ -103,10 +103,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             CARRY(T_wide_t, gain_sum, gain_sum_levels, (n + 1));
         }
         ADD_LEVELS(T_wide_t, gain_sum, gain_sum_levels, g->N);
-        centre_choice = gain_sum;
+        centre_variance = gain_sum / g->my_N_as_float;
     }
-    const T_wide_t centre_gain = centre_choice / g->my_N_as_float;
-    const T_wide_t centre_variance = variance_test ? centre_gain : centre;
+    const T_wide_t centre_tiny_sum = variance_test ? centre_variance : centre;
     T_wide_t variance_gain = variance;
     if (seldom(variance_test)) {
         const T_mixed_t unit_gain = MUL(T_mixed_t, unit_choice, gain);
@@ -115,7 +114,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         NO_UNROLL for (ix n = 0; n < g->N; n++) {
             const T_wide_t x_value_2 = WIDEN(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n]);
             const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, new_variance_converted)
-                - new_variance_value, gain_converted) - centre_gain;
+                - new_variance_value, gain_converted) - centre_variance;
             new_variance_sum += new_variance_difference * new_variance_difference;
             CARRY(T_wide_t, new_variance_sum, new_variance_sum_levels, (n + 1));
         }
@@ -133,7 +132,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             const T_wide_v x_value_n = WIDEN(T_v, READ(T_t, data.x, along_row(&g->x_at, p, n, g->x_per_n, 0), live, g->x_reach));
             normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_n, (T_wide_v)new_variance_converted) - new_variance_value;
         }
-        const T_wide_v normal = (ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)gain_converted) - centre_variance) * normal_rsqrt;
+        const T_wide_v normal = (ROUNDED_PRODUCT(T_wide_v, normal_difference, (T_wide_v)gain_converted) - centre_tiny_sum) * normal_rsqrt;
         const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, along_row(&g->weight_at, p, n, g->weight_per_n, 0),
             live, g->weight_reach)) : (T_wide_v)1.0f;
         const T_wide_v has_bias_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, along_row(&g->bias_at, p, n, g->bias_per_n, 0),
@@ -224,7 +223,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             (T_wide_v)growing, (T_wide_v)shrinking)), gain);
     }
     const T_wide_v gain_converted = CAST(T_wide_v, gain);
-    T_wide_v centre_choice = (T_wide_v)0.0f;
+    T_wide_v centre_variance = (T_wide_v)0.0f;
     if (seldom(any_lane(variance_test))) {
         T_wide_v gain_sum = (T_wide_v)0.0f, gain_sum_levels[3] = {(T_wide_v)0};
         NO_UNROLL for (ix n = 0; n < g->N; n++) {
@@ -234,10 +233,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             CARRY(T_wide_v, gain_sum, gain_sum_levels, (n + 1));
         }
         ADD_LEVELS(T_wide_v, gain_sum, gain_sum_levels, g->N);
-        centre_choice = SELECT(T_wide_v, variance_test, gain_sum, centre_choice);
+        centre_variance = SELECT(T_wide_v, variance_test, gain_sum / g->my_N_as_float, centre_variance);
     }
-    const T_wide_v centre_gain = centre_choice / g->my_N_as_float;
-    const T_wide_v centre_variance = SELECT(T_wide_v, variance_test, centre_gain, centre);
+    const T_wide_v centre_tiny_sum = SELECT(T_wide_v, variance_test, centre_variance, centre);
     T_wide_v variance_gain = variance;
     if (seldom(any_lane(variance_test))) {
         const T_mixed_v unit_gain = MUL(T_mixed_v, unit_choice, gain);
@@ -246,7 +244,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         NO_UNROLL for (ix n = 0; n < g->N; n++) {
             const T_wide_v x_value_2 = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
             const T_wide_v new_variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted)
-                - new_variance_value, gain_converted) - centre_gain;
+                - new_variance_value, gain_converted) - centre_variance;
             new_variance_sum += new_variance_difference * new_variance_difference;
             CARRY(T_wide_v, new_variance_sum, new_variance_sum_levels, (n + 1));
         }
@@ -264,7 +262,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const T_wide_v x_value_n = WIDEN(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach));
             normal_difference = ROUNDED_PRODUCT(T_wide_v, x_value_n, new_variance_converted) - new_variance_value;
         }
-        const T_wide_v normal = (ROUNDED_PRODUCT(T_wide_v, normal_difference, gain_converted) - centre_variance) * normal_rsqrt;
+        const T_wide_v normal = (ROUNDED_PRODUCT(T_wide_v, normal_difference, gain_converted) - centre_tiny_sum) * normal_rsqrt;
         const T_wide_v y_choice = OPT_has_weight ? WIDEN(T_v, READ(T_t, data.weight, across(&g->weight_at, p, n * g->weight_per_n), live,
             g->weight_reach)) : (T_wide_v)1.0f;
         const T_wide_v has_bias_choice = OPT_has_bias ? WIDEN(T_v, READ(T_t, data.bias, across(&g->bias_at, p, n * g->bias_per_n), live,
@@ -344,7 +342,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         gain = CONVERT(T_mixed_t, T_wide_t, gain_choice);
     }
     const T_wide_t gain_converted = (T_wide_t)gain;
-    T_wide_t centre_choice = (T_wide_t)0.0f;
+    T_wide_t centre_variance = (T_wide_t)0.0f;
     if (seldom(variance_test)) {
         T_wide_t gain_sum = (T_wide_t)0.0f, gain_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix k = 0; k < g->N; k++) {
@@ -354,10 +352,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             CARRY(T_wide_t, gain_sum, gain_sum_levels, (k + 1));
         }
         ADD_LEVELS(T_wide_t, gain_sum, gain_sum_levels, g->N);
-        centre_choice = gain_sum;
+        centre_variance = gain_sum / g->my_N_as_float;
     }
-    const T_wide_t centre_gain = centre_choice / g->my_N_as_float;
-    const T_wide_t centre_variance = variance_test ? centre_gain : centre;
+    const T_wide_t centre_tiny_sum = variance_test ? centre_variance : centre;
     T_wide_t variance_gain = variance;
     if (seldom(variance_test)) {
         const T_mixed_t unit_gain = MUL(T_mixed_t, unit_choice, gain);
@@ -366,7 +363,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         NO_UNROLL for (ix k = 0; k < g->N; k++) {
             const T_wide_t x_value = WIDEN(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n]);
             const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted)
-                - new_variance_value, gain_converted) - centre_gain;
+                - new_variance_value, gain_converted) - centre_variance;
             new_variance_sum += new_variance_difference * new_variance_difference;
             CARRY(T_wide_t, new_variance_sum, new_variance_sum_levels, (k + 1));
         }
@@ -378,7 +375,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
     for (ix n = 0; n < g->bias_size; n++) {
         const T_wide_t x_value_n = WIDEN(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n]);
         const T_wide_t normal = (ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_n, new_variance_converted)
-            - new_variance_value, gain_converted) - centre_variance) * normal_rsqrt;
+            - new_variance_value, gain_converted) - centre_tiny_sum) * normal_rsqrt;
         const T_wide_t y_choice = OPT_has_weight ? WIDEN(T_t, data.weight[affine_at(&g->weight_at, p) + n * g->weight_per_n])
             : (T_wide_t)1.0f;
         const T_wide_t has_bias_choice = OPT_has_bias ? WIDEN(T_t, data.bias[affine_at(&g->bias_at, p) + n * g->bias_per_n])

@@ -59,7 +59,7 @@ class LayerNormOp(Op):
         "layer_norm<T: float>(x: T[*R, N], weight: T[N]?, bias: T[N]?, eps: float in 0.0.. = 1e-5) -> (y: T[*R, N])", ("y",),
         Parameter("x", "tensor", "T"), optional("weight", "tensor", "None", type="T"), optional("bias", "tensor", "None", type="T"),
         optional("eps", "scalar", "1e-05", type="f64"), types={"T": FLOAT},
-        digests={"_layer_norm.cl": "a3410dd0", "specs/normalisation.op": "da9d4a74", "specs/activation.op": "edc30976",
+        digests={"_layer_norm.cl": "81360203", "specs/normalisation.op": "da9d4a74", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a", "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-05, **options: Unpack[RunOptions]) -> Any: ...

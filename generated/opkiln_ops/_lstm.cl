@@ -677,7 +677,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         || ISNAN(T_wide_t, variance_2)));
     const T_mixed_t gain = standard_test ? CONVERT(T_mixed_t, T_wide_t, variance_2 < (T_wide_t)1.0f ? growing : shrinking) : (T_mixed_t)1;
     const T_wide_t new_variance_converted = (T_wide_t)gain;
-    T_wide_t centre_choice = (T_wide_t)0.0f;
+    T_wide_t centre_variance = (T_wide_t)0.0f;
     if (seldom(standard_test)) {
         T_wide_t gain_sum = (T_wide_t)0.0f, gain_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
@@ -692,10 +692,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             CARRY(T_wide_t, gain_sum, gain_sum_levels, (j + 1));
         }
         ADD_LEVELS(T_wide_t, gain_sum, gain_sum_levels, g->H);
-        centre_choice = gain_sum;
+        centre_variance = gain_sum / g->my_H_as_float;
     }
-    const T_wide_t centre_gain = centre_choice / g->my_H_as_float;
-    const T_wide_t standard_choice = standard_test ? centre_gain : centre;
+    const T_wide_t standard_choice = standard_test ? centre_variance : centre;
     T_wide_t new_variance_choice = variance_2;
     if (seldom(standard_test)) {
         T_wide_t variance_sum_4 = (T_wide_t)0.0f, variance_sum_levels_4[3] = {(T_wide_t)0};
@@ -707,13 +706,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
                 const T_wide_t cell_read = data.cell[affine_at(&g->cell_at, p) + j * g->cell_per_j];
                 own_f = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
             }
-            const T_wide_t gain_difference = ROUNDED_PRODUCT(T_wide_t, own_f, new_variance_converted) - centre_gain;
+            const T_wide_t gain_difference = ROUNDED_PRODUCT(T_wide_t, own_f, new_variance_converted) - centre_variance;
             variance_sum_4 += gain_difference * gain_difference;
             CARRY(T_wide_t, variance_sum_4, variance_sum_levels_4, (j + 1));
         }
         ADD_LEVELS(T_wide_t, variance_sum_4, variance_sum_levels_4, g->H);
-        const T_wide_t variance_3 = variance_sum_4 / g->my_H_as_float;
-        const T_wide_t new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_t, g->eps * new_variance_converted, new_variance_converted);
+        const T_wide_t variance_tiny_sum = variance_sum_4 / g->my_H_as_float;
+        const T_wide_t new_variance = variance_tiny_sum + ROUNDED_PRODUCT(T_wide_t, g->eps * new_variance_converted,
+            new_variance_converted);
         new_variance_choice = new_variance;
     }
     const T_wide_t standard_rsqrt = RSQRT(T_wide_t, new_variance_choice);
@@ -724,7 +724,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const T_mixed_t gain_2 = standard_test_2 ? CONVERT(T_mixed_t, T_wide_t, variance_3 < (T_wide_t)1.0f ? growing : shrinking)
         : (T_mixed_t)1;
     const T_wide_t new_variance_converted_2 = (T_wide_t)gain_2;
-    T_wide_t centre_choice_2 = (T_wide_t)0.0f;
+    T_wide_t centre_tiny_sum = (T_wide_t)0.0f;
     if (seldom(standard_test_2)) {
         T_wide_t growing_sum = (T_wide_t)0.0f, growing_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
@@ -739,11 +739,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             CARRY(T_wide_t, growing_sum, growing_sum_levels, (j + 1));
         }
         ADD_LEVELS(T_wide_t, growing_sum, growing_sum_levels, g->H);
-        centre_choice_2 = growing_sum;
+        centre_tiny_sum = growing_sum / g->my_H_as_float;
     }
-    const T_wide_t centre_variance = centre_choice_2 / g->my_H_as_float;
-    const T_wide_t standard_choice_2 = standard_test_2 ? centre_variance : centre_2;
-    T_wide_t standard_choice_3 = variance_3;
+    const T_wide_t standard_choice_2 = standard_test_2 ? centre_tiny_sum : centre_2;
+    T_wide_t gain_choice = variance_3;
     if (seldom(standard_test_2)) {
         T_wide_t variance_sum_4 = (T_wide_t)0.0f, variance_sum_levels_4[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
@@ -754,16 +753,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
                 const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at_2, p) + j * g->peephole_per_j]);
                 own_peephole = MULTIPLY_ADD(T_wide_t, peephole_value, cell_read, own);
             }
-            const T_wide_t growing_difference = ROUNDED_PRODUCT(T_wide_t, own_peephole, new_variance_converted_2) - centre_variance;
+            const T_wide_t growing_difference = ROUNDED_PRODUCT(T_wide_t, own_peephole, new_variance_converted_2) - centre_tiny_sum;
             variance_sum_4 += growing_difference * growing_difference;
             CARRY(T_wide_t, variance_sum_4, variance_sum_levels_4, (j + 1));
         }
         ADD_LEVELS(T_wide_t, variance_sum_4, variance_sum_levels_4, g->H);
         const T_wide_t variance_4 = variance_sum_4 / g->my_H_as_float;
         const T_wide_t new_variance = variance_4 + ROUNDED_PRODUCT(T_wide_t, g->eps * new_variance_converted_2, new_variance_converted_2);
-        standard_choice_3 = new_variance;
+        gain_choice = new_variance;
     }
-    const T_wide_t standard_rsqrt_2 = RSQRT(T_wide_t, standard_choice_3);
+    const T_wide_t standard_rsqrt_2 = RSQRT(T_wide_t, gain_choice);
     const T_wide_t variance_4 = variance_sum_2 / g->my_H_as_float;
     const T_wide_t variance_5 = variance_4 + variance_value;
     const truth standard_test_3 = has_run(team, 4) && (!IS(T_t, f16) && (variance_5 < tiny_sum || variance_5 == (T_wide_t)INFINITY
@@ -771,7 +770,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
     const T_mixed_t gain_3 = standard_test_3 ? CONVERT(T_mixed_t, T_wide_t, variance_5 < (T_wide_t)1.0f ? growing : shrinking)
         : (T_mixed_t)1;
     const T_wide_t new_variance_converted_3 = (T_wide_t)gain_3;
-    T_wide_t centre_choice_3 = (T_wide_t)0.0f;
+    T_wide_t centre_gain = (T_wide_t)0.0f;
     if (seldom(standard_test_3)) {
         T_wide_t shrinking_sum = (T_wide_t)0.0f, shrinking_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
@@ -780,25 +779,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             CARRY(T_wide_t, shrinking_sum, shrinking_sum_levels, (j + 1));
         }
         ADD_LEVELS(T_wide_t, shrinking_sum, shrinking_sum_levels, g->H);
-        centre_choice_3 = shrinking_sum;
+        centre_gain = shrinking_sum / g->my_H_as_float;
     }
-    const T_wide_t centre_4 = centre_choice_3 / g->my_H_as_float;
-    const T_wide_t standard_choice_4 = standard_test_3 ? centre_4 : centre_3;
-    T_wide_t standard_choice_5 = variance_5;
+    const T_wide_t standard_choice_3 = standard_test_3 ? centre_gain : centre_3;
+    T_wide_t standard_choice_4 = variance_5;
     if (seldom(standard_test_3)) {
         T_wide_t variance_sum_4 = (T_wide_t)0.0f, variance_sum_levels_4[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_t own = data.summed[affine_at(&g->summed_at_3, p) + j * g->summed_per_j];
-            const T_wide_t shrinking_difference = ROUNDED_PRODUCT(T_wide_t, own, new_variance_converted_3) - centre_4;
+            const T_wide_t shrinking_difference = ROUNDED_PRODUCT(T_wide_t, own, new_variance_converted_3) - centre_gain;
             variance_sum_4 += shrinking_difference * shrinking_difference;
             CARRY(T_wide_t, variance_sum_4, variance_sum_levels_4, (j + 1));
         }
         ADD_LEVELS(T_wide_t, variance_sum_4, variance_sum_levels_4, g->H);
         const T_wide_t variance_6 = variance_sum_4 / g->my_H_as_float;
         const T_wide_t new_variance = variance_6 + ROUNDED_PRODUCT(T_wide_t, g->eps * new_variance_converted_3, new_variance_converted_3);
-        standard_choice_5 = new_variance;
+        standard_choice_4 = new_variance;
     }
-    const T_wide_t standard_rsqrt_3 = RSQRT(T_wide_t, standard_choice_5);
+    const T_wide_t standard_rsqrt_3 = RSQRT(T_wide_t, standard_choice_4);
     // The results.
     if (runs(team, 4)) EACH_VECTOR(team, g->H, skew, j, live, slot, due, count, {
         const T_wide_v cell_read = READ(T_wide_t, data.cell, along_row(&g->cell_at, p, j, g->cell_per_j, 0), live, g->cell_reach);
@@ -846,7 +844,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         const T_wide_v own_2 = READ(T_wide_t, data.summed, along_row(&g->summed_at_3, p, j, g->summed_per_j, 0), live, g->summed_reach);
         T_wide_v candidate = own_2;
         if (OPT_has_norm) {
-            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)new_variance_converted_3) - standard_choice_4)
+            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_2, (T_wide_v)new_variance_converted_3) - standard_choice_3)
                 * standard_rsqrt_3;
             const T_wide_v norm_value = WIDEN(T_v, READ(T_t, data.norm, along_row(&g->norm_at_3, p, j, g->norm_per_j, 0), live,
                 g->norm_reach));
@@ -1001,7 +999,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     const T_mixed_v gain = SELECT(T_mixed_v, standard_test, CONVERT(T_mixed_v, T_wide_v, SELECT(T_wide_v, MASK(variance_2 < (T_wide_t)1.0f),
         (T_wide_v)growing, (T_wide_v)shrinking)), (T_mixed_v)1);
     const T_wide_v new_variance_converted = CAST(T_wide_v, gain);
-    T_wide_v centre_choice = (T_wide_v)0.0f;
+    T_wide_v centre_variance = (T_wide_v)0.0f;
     if (seldom(any_lane(standard_test))) {
         T_wide_v gain_sum = (T_wide_v)0.0f, gain_sum_levels[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
@@ -1016,10 +1014,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             CARRY(T_wide_v, gain_sum, gain_sum_levels, (j + 1));
         }
         ADD_LEVELS(T_wide_v, gain_sum, gain_sum_levels, g->H);
-        centre_choice = SELECT(T_wide_v, standard_test, gain_sum, centre_choice);
+        centre_variance = SELECT(T_wide_v, standard_test, gain_sum / g->my_H_as_float, centre_variance);
     }
-    const T_wide_v centre_gain = centre_choice / g->my_H_as_float;
-    const T_wide_v standard_choice = SELECT(T_wide_v, standard_test, centre_gain, centre);
+    const T_wide_v standard_choice = SELECT(T_wide_v, standard_test, centre_variance, centre);
     T_wide_v new_variance_choice = variance_2;
     if (seldom(any_lane(standard_test))) {
         T_wide_v variance_sum_4 = (T_wide_v)0.0f, variance_sum_levels_4[3] = {(T_wide_v)0};
@@ -1031,13 +1028,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
                 const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
                 own_f = MULTIPLY_ADD(T_wide_v, (T_wide_v)peephole_value, cell_read, own);
             }
-            const T_wide_v gain_difference = ROUNDED_PRODUCT(T_wide_v, own_f, new_variance_converted) - centre_gain;
+            const T_wide_v gain_difference = ROUNDED_PRODUCT(T_wide_v, own_f, new_variance_converted) - centre_variance;
             variance_sum_4 += gain_difference * gain_difference;
             CARRY(T_wide_v, variance_sum_4, variance_sum_levels_4, (j + 1));
         }
         ADD_LEVELS(T_wide_v, variance_sum_4, variance_sum_levels_4, g->H);
-        const T_wide_v variance_3 = variance_sum_4 / g->my_H_as_float;
-        const T_wide_v new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_v, g->eps * new_variance_converted, new_variance_converted);
+        const T_wide_v variance_tiny_sum = variance_sum_4 / g->my_H_as_float;
+        const T_wide_v new_variance = variance_tiny_sum + ROUNDED_PRODUCT(T_wide_v, g->eps * new_variance_converted,
+            new_variance_converted);
         new_variance_choice = SELECT(T_wide_v, standard_test, new_variance, new_variance_choice);
     }
     const T_wide_v standard_rsqrt = RSQRT(T_wide_v, new_variance_choice);
@@ -1048,7 +1046,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     const T_mixed_v gain_2 = SELECT(T_mixed_v, standard_test_2, CONVERT(T_mixed_v, T_wide_v,
         SELECT(T_wide_v, MASK(variance_3 < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking)), (T_mixed_v)1);
     const T_wide_v new_variance_converted_2 = CAST(T_wide_v, gain_2);
-    T_wide_v centre_choice_2 = (T_wide_v)0.0f;
+    T_wide_v centre_tiny_sum = (T_wide_v)0.0f;
     if (seldom(any_lane(standard_test_2))) {
         T_wide_v growing_sum = (T_wide_v)0.0f, growing_sum_levels[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
@@ -1063,11 +1061,10 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             CARRY(T_wide_v, growing_sum, growing_sum_levels, (j + 1));
         }
         ADD_LEVELS(T_wide_v, growing_sum, growing_sum_levels, g->H);
-        centre_choice_2 = SELECT(T_wide_v, standard_test_2, growing_sum, centre_choice_2);
+        centre_tiny_sum = SELECT(T_wide_v, standard_test_2, growing_sum / g->my_H_as_float, centre_tiny_sum);
     }
-    const T_wide_v centre_variance = centre_choice_2 / g->my_H_as_float;
-    const T_wide_v standard_choice_2 = SELECT(T_wide_v, standard_test_2, centre_variance, centre_2);
-    T_wide_v standard_choice_3 = variance_3;
+    const T_wide_v standard_choice_2 = SELECT(T_wide_v, standard_test_2, centre_tiny_sum, centre_2);
+    T_wide_v gain_choice = variance_3;
     if (seldom(any_lane(standard_test_2))) {
         T_wide_v variance_sum_4 = (T_wide_v)0.0f, variance_sum_levels_4[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
@@ -1078,16 +1075,16 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
                 const T_wide_t peephole_value = WIDEN(T_t, data.peephole[affine_at(&g->peephole_at_2, p) + j * g->peephole_per_j]);
                 own_peephole = MULTIPLY_ADD(T_wide_v, (T_wide_v)peephole_value, cell_read, own);
             }
-            const T_wide_v growing_difference = ROUNDED_PRODUCT(T_wide_v, own_peephole, new_variance_converted_2) - centre_variance;
+            const T_wide_v growing_difference = ROUNDED_PRODUCT(T_wide_v, own_peephole, new_variance_converted_2) - centre_tiny_sum;
             variance_sum_4 += growing_difference * growing_difference;
             CARRY(T_wide_v, variance_sum_4, variance_sum_levels_4, (j + 1));
         }
         ADD_LEVELS(T_wide_v, variance_sum_4, variance_sum_levels_4, g->H);
         const T_wide_v variance_4 = variance_sum_4 / g->my_H_as_float;
         const T_wide_v new_variance = variance_4 + ROUNDED_PRODUCT(T_wide_v, g->eps * new_variance_converted_2, new_variance_converted_2);
-        standard_choice_3 = SELECT(T_wide_v, standard_test_2, new_variance, standard_choice_3);
+        gain_choice = SELECT(T_wide_v, standard_test_2, new_variance, gain_choice);
     }
-    const T_wide_v standard_rsqrt_2 = RSQRT(T_wide_v, standard_choice_3);
+    const T_wide_v standard_rsqrt_2 = RSQRT(T_wide_v, gain_choice);
     const T_wide_v variance_4 = variance_sum_2 / g->my_H_as_float;
     const T_wide_v variance_5 = variance_4 + variance_value;
     const truth_v standard_test_3 = EVERY(has_run(team, 4)) & (EVERY(!IS(T_t, f16)) & (MASK(variance_5 < tiny_sum)
@@ -1095,7 +1092,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
     const T_mixed_v gain_3 = SELECT(T_mixed_v, standard_test_3, CONVERT(T_mixed_v, T_wide_v,
         SELECT(T_wide_v, MASK(variance_5 < (T_wide_t)1.0f), (T_wide_v)growing, (T_wide_v)shrinking)), (T_mixed_v)1);
     const T_wide_v new_variance_converted_3 = CAST(T_wide_v, gain_3);
-    T_wide_v centre_choice_3 = (T_wide_v)0.0f;
+    T_wide_v centre_gain = (T_wide_v)0.0f;
     if (seldom(any_lane(standard_test_3))) {
         T_wide_v shrinking_sum = (T_wide_v)0.0f, shrinking_sum_levels[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
@@ -1104,25 +1101,24 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             CARRY(T_wide_v, shrinking_sum, shrinking_sum_levels, (j + 1));
         }
         ADD_LEVELS(T_wide_v, shrinking_sum, shrinking_sum_levels, g->H);
-        centre_choice_3 = SELECT(T_wide_v, standard_test_3, shrinking_sum, centre_choice_3);
+        centre_gain = SELECT(T_wide_v, standard_test_3, shrinking_sum / g->my_H_as_float, centre_gain);
     }
-    const T_wide_v centre_4 = centre_choice_3 / g->my_H_as_float;
-    const T_wide_v standard_choice_4 = SELECT(T_wide_v, standard_test_3, centre_4, centre_3);
-    T_wide_v standard_choice_5 = variance_5;
+    const T_wide_v standard_choice_3 = SELECT(T_wide_v, standard_test_3, centre_gain, centre_3);
+    T_wide_v standard_choice_4 = variance_5;
     if (seldom(any_lane(standard_test_3))) {
         T_wide_v variance_sum_4 = (T_wide_v)0.0f, variance_sum_levels_4[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
             const T_wide_v own = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
-            const T_wide_v shrinking_difference = ROUNDED_PRODUCT(T_wide_v, own, new_variance_converted_3) - centre_4;
+            const T_wide_v shrinking_difference = ROUNDED_PRODUCT(T_wide_v, own, new_variance_converted_3) - centre_gain;
             variance_sum_4 += shrinking_difference * shrinking_difference;
             CARRY(T_wide_v, variance_sum_4, variance_sum_levels_4, (j + 1));
         }
         ADD_LEVELS(T_wide_v, variance_sum_4, variance_sum_levels_4, g->H);
         const T_wide_v variance_6 = variance_sum_4 / g->my_H_as_float;
         const T_wide_v new_variance = variance_6 + ROUNDED_PRODUCT(T_wide_v, g->eps * new_variance_converted_3, new_variance_converted_3);
-        standard_choice_5 = SELECT(T_wide_v, standard_test_3, new_variance, standard_choice_5);
+        standard_choice_4 = SELECT(T_wide_v, standard_test_3, new_variance, standard_choice_4);
     }
-    const T_wide_v standard_rsqrt_3 = RSQRT(T_wide_v, standard_choice_5);
+    const T_wide_v standard_rsqrt_3 = RSQRT(T_wide_v, standard_choice_4);
     // The results.
     if (runs(team, 4)) EACH_STEP(team, g->H, j, slot, due, count, {
         const T_wide_v cell_read = READ(T_wide_t, data.cell, across(&g->cell_at, p, j * g->cell_per_j), live, g->cell_reach);
@@ -1166,7 +1162,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
         const T_wide_v own_2 = READ(T_wide_t, data.summed, across(&g->summed_at_3, p, j * g->summed_per_j), live, g->summed_reach);
         T_wide_v candidate = own_2;
         if (OPT_has_norm) {
-            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted_3) - standard_choice_4) * standard_rsqrt_3;
+            const T_wide_v standard = (ROUNDED_PRODUCT(T_wide_v, own_2, new_variance_converted_3) - standard_choice_3) * standard_rsqrt_3;
             const T_wide_t norm_value = WIDEN(T_t, data.norm[affine_at(&g->norm_at_3, p) + j * g->norm_per_j]);
             const T_wide_t candidate_choice = OPT_has_bias ? WIDEN(T_t, data.bias[affine_at(&g->bias_at_3, p) + j * g->bias_per_j])
                 : (T_wide_t)0.0f;
@@ -1285,7 +1281,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
         gain = CONVERT(T_mixed_t, T_wide_t, gain_choice);
     }
     const T_wide_t new_variance_converted = (T_wide_t)gain;
-    T_wide_t centre_choice = (T_wide_t)0.0f;
+    T_wide_t centre_variance = (T_wide_t)0.0f;
     if (seldom(standard_test)) {
         T_wide_t gain_sum = (T_wide_t)0.0f, gain_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
@@ -1300,10 +1296,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
             CARRY(T_wide_t, gain_sum, gain_sum_levels, (j + 1));
         }
         ADD_LEVELS(T_wide_t, gain_sum, gain_sum_levels, g->H);
-        centre_choice = gain_sum;
+        centre_variance = gain_sum / g->my_H_as_float;
     }
-    const T_wide_t centre_gain = centre_choice / g->my_H_as_float;
-    const T_wide_t standard_choice = standard_test ? centre_gain : centre;
+    const T_wide_t standard_choice = standard_test ? centre_variance : centre;
     T_wide_t new_variance_choice = variance_2;
     if (seldom(standard_test)) {
         T_wide_t variance_sum_2 = (T_wide_t)0.0f, variance_sum_levels_2[3] = {(T_wide_t)0};
@@ -1315,13 +1310,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, Team team) {
                 const T_wide_t fresh_read = data.fresh[affine_at(&g->fresh_at, p) + j * g->fresh_per_j];
                 own_fresh = MULTIPLY_ADD(T_wide_t, peephole_value, fresh_read, own);
             }
-            const T_wide_t gain_difference = ROUNDED_PRODUCT(T_wide_t, own_fresh, new_variance_converted) - centre_gain;
+            const T_wide_t gain_difference = ROUNDED_PRODUCT(T_wide_t, own_fresh, new_variance_converted) - centre_variance;
             variance_sum_2 += gain_difference * gain_difference;
             CARRY(T_wide_t, variance_sum_2, variance_sum_levels_2, (j + 1));
         }
         ADD_LEVELS(T_wide_t, variance_sum_2, variance_sum_levels_2, g->H);
-        const T_wide_t variance_3 = variance_sum_2 / g->my_H_as_float;
-        const T_wide_t new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_t, g->eps * new_variance_converted, new_variance_converted);
+        const T_wide_t variance_tiny_sum = variance_sum_2 / g->my_H_as_float;
+        const T_wide_t new_variance = variance_tiny_sum + ROUNDED_PRODUCT(T_wide_t, g->eps * new_variance_converted,
+            new_variance_converted);
         new_variance_choice = new_variance;
     }
     const T_wide_t standard_rsqrt = RSQRT(T_wide_t, new_variance_choice);
@@ -1420,7 +1416,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             (T_wide_v)growing, (T_wide_v)shrinking)), gain);
     }
     const T_wide_v new_variance_converted = CAST(T_wide_v, gain);
-    T_wide_v centre_choice = (T_wide_v)0.0f;
+    T_wide_v centre_variance = (T_wide_v)0.0f;
     if (seldom(any_lane(standard_test))) {
         T_wide_v gain_sum = (T_wide_v)0.0f, gain_sum_levels[3] = {(T_wide_v)0};
         NO_UNROLL for (ix j = 0; j < g->H; j++) {
@@ -1435,10 +1431,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
             CARRY(T_wide_v, gain_sum, gain_sum_levels, (j + 1));
         }
         ADD_LEVELS(T_wide_v, gain_sum, gain_sum_levels, g->H);
-        centre_choice = SELECT(T_wide_v, standard_test, gain_sum, centre_choice);
+        centre_variance = SELECT(T_wide_v, standard_test, gain_sum / g->my_H_as_float, centre_variance);
     }
-    const T_wide_v centre_gain = centre_choice / g->my_H_as_float;
-    const T_wide_v standard_choice = SELECT(T_wide_v, standard_test, centre_gain, centre);
+    const T_wide_v standard_choice = SELECT(T_wide_v, standard_test, centre_variance, centre);
     T_wide_v new_variance_choice = variance_2;
     if (seldom(any_lane(standard_test))) {
         T_wide_v variance_sum_2 = (T_wide_v)0.0f, variance_sum_levels_2[3] = {(T_wide_v)0};
@@ -1450,13 +1445,14 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, Team tea
                 const T_wide_v fresh_read = READ(T_wide_t, data.fresh, across(&g->fresh_at, p, j * g->fresh_per_j), live, g->fresh_reach);
                 own_fresh = MULTIPLY_ADD(T_wide_v, (T_wide_v)peephole_value, fresh_read, own);
             }
-            const T_wide_v gain_difference = ROUNDED_PRODUCT(T_wide_v, own_fresh, new_variance_converted) - centre_gain;
+            const T_wide_v gain_difference = ROUNDED_PRODUCT(T_wide_v, own_fresh, new_variance_converted) - centre_variance;
             variance_sum_2 += gain_difference * gain_difference;
             CARRY(T_wide_v, variance_sum_2, variance_sum_levels_2, (j + 1));
         }
         ADD_LEVELS(T_wide_v, variance_sum_2, variance_sum_levels_2, g->H);
-        const T_wide_v variance_3 = variance_sum_2 / g->my_H_as_float;
-        const T_wide_v new_variance = variance_3 + ROUNDED_PRODUCT(T_wide_v, g->eps * new_variance_converted, new_variance_converted);
+        const T_wide_v variance_tiny_sum = variance_sum_2 / g->my_H_as_float;
+        const T_wide_v new_variance = variance_tiny_sum + ROUNDED_PRODUCT(T_wide_v, g->eps * new_variance_converted,
+            new_variance_converted);
         new_variance_choice = SELECT(T_wide_v, standard_test, new_variance, new_variance_choice);
     }
     const T_wide_v standard_rsqrt = RSQRT(T_wide_v, new_variance_choice);

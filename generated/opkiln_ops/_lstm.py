@@ -321,7 +321,7 @@ class LstmOp(Op):
         optional("coupled", "bool", "False"), optional("cell_clip", "scalar", "0.0", type="f64"),
         optional("projection_clip", "scalar", "0.0", type="f64"), optional("reverse", "bool", "False"),
         optional("eps", "scalar", "1e-08", type="f64"), types={"T": FLOAT}, windows=False,
-        digests={"_lstm.cl": "d95167ec", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976",
+        digests={"_lstm.cl": "678c80ec", "specs/recurrent.op": "c4593ab4", "specs/activation.op": "edc30976",
             "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, w: Any, r: Any, bias: Any = None, h0: Any = None, c0: Any = None, peephole: Any = None,

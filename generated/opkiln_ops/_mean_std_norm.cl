@@ -91,7 +91,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         gain = CONVERT(T_mixed_t, T_wide_t, gain_choice);
     }
     const T_wide_t gain_converted = (T_wide_t)gain;
-    T_wide_t centre_choice = (T_wide_t)0.0f;
+    T_wide_t centre_variance = (T_wide_t)0.0f;
     if (seldom(variance_test)) {
         T_wide_t gain_sum = (T_wide_t)0.0f, gain_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix n = 0; n < g->N; n++) {
@@ -101,10 +101,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
             CARRY(T_wide_t, gain_sum, gain_sum_levels, (n + 1));
         }
         ADD_LEVELS(T_wide_t, gain_sum, gain_sum_levels, g->N);
-        centre_choice = gain_sum;
+        centre_variance = gain_sum / g->my_N_as_float;
     }
-    const T_wide_t centre_gain = centre_choice / g->my_N_as_float;
-    const T_wide_t centre_variance = variance_test ? centre_gain : centre;
+    const T_wide_t centre_tiny_sum = variance_test ? centre_variance : centre;
     T_wide_t variance_gain = variance;
     if (seldom(variance_test)) {
         const T_mixed_t unit_gain = MUL(T_mixed_t, unit_choice, gain);
@@ -113,7 +112,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         NO_UNROLL for (ix n = 0; n < g->N; n++) {
             const T_wide_t x_value_2 = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n], g->x_scale, g->x_zero_point);
             const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_2, new_variance_converted)
-                - new_variance_value, gain_converted) - centre_gain;
+                - new_variance_value, gain_converted) - centre_variance;
             new_variance_sum += new_variance_difference * new_variance_difference;
             CARRY(T_wide_t, new_variance_sum, new_variance_sum_levels, (n + 1));
         }
@@ -134,7 +133,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, truth interior, Te
         }
         if (due)
             WRITE_ROW(T_t, team, data.y, along_row(&g->y_at, p, n, g->y_per_n, 0), live, CONVERT_SCALED(T_v, T_wide_v,
-                (ROUNDED_PRODUCT(T_wide_v, y_difference, (T_wide_v)gain_converted) - centre_variance) * y_rsqrt, g->y_scale,
+                (ROUNDED_PRODUCT(T_wide_v, y_difference, (T_wide_v)gain_converted) - centre_tiny_sum) * y_rsqrt, g->y_scale,
                 g->y_zero_point));
     });
 }
@@ -222,7 +221,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             (T_wide_v)growing, (T_wide_v)shrinking)), gain);
     }
     const T_wide_v gain_converted = CAST(T_wide_v, gain);
-    T_wide_v centre_choice = (T_wide_v)0.0f;
+    T_wide_v centre_variance = (T_wide_v)0.0f;
     if (seldom(any_lane(variance_test))) {
         T_wide_v gain_sum = (T_wide_v)0.0f, gain_sum_levels[3] = {(T_wide_v)0};
         NO_UNROLL for (ix n = 0; n < g->N; n++) {
@@ -233,10 +232,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             CARRY(T_wide_v, gain_sum, gain_sum_levels, (n + 1));
         }
         ADD_LEVELS(T_wide_v, gain_sum, gain_sum_levels, g->N);
-        centre_choice = SELECT(T_wide_v, variance_test, gain_sum, centre_choice);
+        centre_variance = SELECT(T_wide_v, variance_test, gain_sum / g->my_N_as_float, centre_variance);
     }
-    const T_wide_v centre_gain = centre_choice / g->my_N_as_float;
-    const T_wide_v centre_variance = SELECT(T_wide_v, variance_test, centre_gain, centre);
+    const T_wide_v centre_tiny_sum = SELECT(T_wide_v, variance_test, centre_variance, centre);
     T_wide_v variance_gain = variance;
     if (seldom(any_lane(variance_test))) {
         const T_mixed_v unit_gain = MUL(T_mixed_v, unit_choice, gain);
@@ -246,7 +244,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
             const T_wide_v x_value_2 = DEQUANTIZE(T_v, READ(T_t, data.x, across(&g->x_at, p, n * g->x_per_n), live, g->x_reach), g->x_scale,
                 g->x_zero_point);
             const T_wide_v new_variance_difference = ROUNDED_PRODUCT(T_wide_v, ROUNDED_PRODUCT(T_wide_v, x_value_2, new_variance_converted)
-                - new_variance_value, gain_converted) - centre_gain;
+                - new_variance_value, gain_converted) - centre_variance;
             new_variance_sum += new_variance_difference * new_variance_difference;
             CARRY(T_wide_v, new_variance_sum, new_variance_sum_levels, (n + 1));
         }
@@ -267,7 +265,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p, i32 live, truth in
         }
         if (due)
             WRITE(T_t, data.y, across(&g->y_at, p, n * g->y_per_n), live, CONVERT_SCALED(T_v, T_wide_v,
-                (ROUNDED_PRODUCT(T_wide_v, y_difference, gain_converted) - centre_variance) * y_rsqrt, g->y_scale, g->y_zero_point));
+                (ROUNDED_PRODUCT(T_wide_v, y_difference, gain_converted) - centre_tiny_sum) * y_rsqrt, g->y_scale, g->y_zero_point));
     });
 }
 
@@ -341,7 +339,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         gain = CONVERT(T_mixed_t, T_wide_t, gain_choice);
     }
     const T_wide_t gain_converted = (T_wide_t)gain;
-    T_wide_t centre_choice = (T_wide_t)0.0f;
+    T_wide_t centre_variance = (T_wide_t)0.0f;
     if (seldom(variance_test)) {
         T_wide_t gain_sum = (T_wide_t)0.0f, gain_sum_levels[3] = {(T_wide_t)0};
         NO_UNROLL for (ix k = 0; k < g->N; k++) {
@@ -351,10 +349,9 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
             CARRY(T_wide_t, gain_sum, gain_sum_levels, (k + 1));
         }
         ADD_LEVELS(T_wide_t, gain_sum, gain_sum_levels, g->N);
-        centre_choice = gain_sum;
+        centre_variance = gain_sum / g->my_N_as_float;
     }
-    const T_wide_t centre_gain = centre_choice / g->my_N_as_float;
-    const T_wide_t centre_variance = variance_test ? centre_gain : centre;
+    const T_wide_t centre_tiny_sum = variance_test ? centre_variance : centre;
     T_wide_t variance_gain = variance;
     if (seldom(variance_test)) {
         const T_mixed_t unit_gain = MUL(T_mixed_t, unit_choice, gain);
@@ -363,7 +360,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         NO_UNROLL for (ix k = 0; k < g->N; k++) {
             const T_wide_t x_value = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at_2, p) + k * g->x_per_n], g->x_scale, g->x_zero_point);
             const T_wide_t new_variance_difference = ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value, new_variance_converted)
-                - new_variance_value, gain_converted) - centre_gain;
+                - new_variance_value, gain_converted) - centre_variance;
             new_variance_sum += new_variance_difference * new_variance_difference;
             CARRY(T_wide_t, new_variance_sum, new_variance_sum_levels, (k + 1));
         }
@@ -376,7 +373,7 @@ INLINE void compute(const Geometry *g, Buffers data, Point p) {
         const T_wide_t x_value_n = DEQUANTIZE(T_t, data.x[affine_at(&g->x_at, p) + n * g->x_per_n], g->x_scale, g->x_zero_point);
         data.y[affine_at(&g->y_at, p) + n * g->y_per_n] = CONVERT_SCALED(T_t, T_wide_t,
             (ROUNDED_PRODUCT(T_wide_t, ROUNDED_PRODUCT(T_wide_t, x_value_n, new_variance_converted) - new_variance_value, gain_converted)
-            - centre_variance) * y_rsqrt, g->y_scale, g->y_zero_point);
+            - centre_tiny_sum) * y_rsqrt, g->y_scale, g->y_zero_point);
     }
 }
 

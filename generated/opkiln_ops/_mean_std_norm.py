@@ -50,7 +50,7 @@ class MeanStdNormOp(Op):
         "mean_std_norm<T: float | qu8 | qi8>(x: T[*R, N], eps: float in 0.0.. = 1e-8) -> (y: T[*R, N])", ("y",),
         Parameter("x", "tensor", "T"), optional("eps", "scalar", "1e-08", type="f64"),
         types={"T": ("f16", "bf16", "f32", "f64", "qu8", "qi8")},
-        digests={"_mean_std_norm.cl": "1579408e", "specs/normalisation.op": "da9d4a74", "specs/activation.op": "edc30976",
+        digests={"_mean_std_norm.cl": "c956c051", "specs/normalisation.op": "da9d4a74", "specs/activation.op": "edc30976",
             "specs/layouts.op": "5342de6a", "specs/norms.op": "9960d79d", "specs/rescaling.op": "774947be"})
     if TYPE_CHECKING:
         def __call__(self, x: Any, eps: float = 1e-08, **options: Unpack[RunOptions]) -> Any: ...

@@ -173,7 +173,7 @@
 #ifndef ONLINE
 #define ONLINE 0
 #endif
-// How many of their groups should run on a compute unit at once; 0: as many as the compiler leaves room for.
+// How many groups should run on a compute unit at once; 0: as many as the compiler leaves room for.
 #ifndef RESIDENT
 #define RESIDENT 0
 #endif
@@ -2954,7 +2954,7 @@ INLINE void await_products(bool but_last) {
 
 // Asks for so few registers that RESIDENT groups fit a compute unit, or for enough to read far ahead.
 INLINE void claim_registers(void) {
-#if WGMMA && RESIDENT > 1
+#if PTX && SM_90A && RESIDENT > 1
     asm volatile("//sm_90a .minnctapersm %0" :: "n"(RESIDENT));
 #elif PTX && SM_90A && AHEAD > 1
     asm volatile("//sm_90a .maxnreg 168");
@@ -3675,7 +3675,7 @@ INLINE void fetch_next_row_u64(__global const u64 *buffer, const Affine *affine,
         fetch_past_u64(buffer, (i64)affine_at(affine, p) + (affine->step[0] < 512 ? 4 : 1) * (i64)affine->step[0] + along, 0);
 }
 
-// The same for the row that it is about to write, unless that goes past the caches.
+// A CPU also fetches the row that it is about to write, unless that goes past the caches.
 #define FETCH_OWN_ROW(t, buffer, affine, p, along) CAT(fetch_own_row_, UNSIGNED_OF(t))((__global UNSIGNED_OF(t) *)(buffer), affine, p, \
     along)
 INLINE void fetch_own_row_u8(__global u8 *buffer, const Affine *affine, Point p, ix along) {

@@ -18,7 +18,7 @@ from opkiln_runtime.abi import WORKSPACE, Call, Launch, Layout, Target
 from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor, fits_32_bits, flag, geometry, is_steady, lead_with,
     place_affines, place_boxes, power_of_two, reach, span, steady_axis, step, sub, tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "ab5872dc", "frames/general.cl": "ee4a7e4d", "frames/general_lanes_returns.cl": "0db10b3d",
+DIGESTS = {"prelude.cl": "37223625", "frames/general.cl": "ee4a7e4d", "frames/general_lanes_returns.cl": "0db10b3d",
     "frames/map_returns.cl": "44674d1e", "frames/short_rows.cl": "316f86bd", "frames/teams.cl": "09f8caad",
     "frames/teams_columns.cl": "55876a3e", "frames/teams_columns_split.cl": "9b702773", "frames/teams_split.cl": "6fe427a3",
     "frames/transpose.cl": "32805ea0"}

@@ -1034,7 +1034,7 @@ INLINE void fetch_next_row_u32(__global const u32 *buffer, const Affine *affine,
         fetch_past_u32(buffer, (i64)affine_at(affine, p) + (affine->step[0] < 512 ? 4 : 1) * (i64)affine->step[0] + along, 0);
 }
 
-// The same for the row that it is about to write, unless that goes past the caches.
+// A CPU also fetches the row that it is about to write, unless that goes past the caches.
 #define FETCH_OWN_ROW(t, buffer, affine, p, along) CAT(fetch_own_row_, UNSIGNED_OF(t))((__global UNSIGNED_OF(t) *)(buffer), affine, p, \
     along)
 INLINE void fetch_own_row_u32(__global u32 *buffer, const Affine *affine, Point p, ix along) {

@@ -34,7 +34,7 @@ from opkiln.tile.tidying import reads_memory, tidied
 from opkiln.tile.types import GENERIC, Binding, Buffer, Value, Width, bind, substituted
 
 # Primitives that only make a kernel faster on some drivers.
-_HINTS = ("fetch_past", "end_stream")
+_HINTS = ("fetch_past", "fetch_line", "end_stream")
 
 
 @dataclass(frozen=True)

@@ -37,9 +37,9 @@ def summed(indices: Sequence[Index], flow: Flow, facts: Facts, tight: Container[
             return replace(total, value=flow.value.rebuilt(lambda _: total.value))
         # A sum that needs no other then shares its pass.
         case (
-            Apply(operation="mul" as operation, operands=(same, inner))
-            | Apply(operation="div" as operation, operands=(inner, same))
-        ) if is_plain and same.free.isdisjoint(indices) and not inner.free.isdisjoint(indices):
+            Apply(operation="mul" | "div" as operation, operands=(inner, same))
+        ) if is_plain and inner.free.isdisjoint(indices) != same.free.isdisjoint(indices) and (operation == "mul" or same.free.isdisjoint(indices)):
+            inner, same = (inner, same) if same.free.isdisjoint(indices) else (same, inner)
             total = summed(indices, replace(flow, value=inner), facts, tight)
             busy = apply("lt", ZERO, apply("size", join(*(index.extent for index in indices))))
             return replace(total, value=guarded([busy], apply(operation, total.value, same)))

@@ -121,6 +121,12 @@ class Access(Expr):
         return (self.position,)
 
 
+class ColumnSum(Expr):
+    """The sum of `term` over all of a block's indices but the last."""
+
+    term: Expr
+
+
 class Rarely(Expr):
     """A test that seldom holds."""
 

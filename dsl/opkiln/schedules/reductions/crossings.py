@@ -16,15 +16,10 @@ from opkiln.passes.editing import replacing, zero
 from opkiln.passes.forwarding import forward
 from opkiln.passes.sharing import shared
 from opkiln.schedules.lowering.multiply_adds import settle_products
+from opkiln.schedules.lowering.nodes import ColumnSum
 
 # A work-item has a row of each, in registers or on its stack.
 _MOST_SUMS = 4
-
-
-class ColumnSum(Expr):
-    """The sum of `term` over all of a block's indices but the last."""
-
-    term: Expr
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,9 @@ from opkiln.passes.editing import replacing
 from opkiln.schedules.abilities import Knobs
 from opkiln.schedules.description import Description, stage_record, truth
 from opkiln.schedules.lowering.blocks import INTERIOR, lower_fast
-from opkiln.schedules.lowering.nodes import Addend, Field, Given, Write
+from opkiln.schedules.lowering.nodes import Addend, ColumnSum, Field, Given, Write
 from opkiln.schedules.reductions import teams
-from opkiln.schedules.reductions.crossings import ColumnSum, Crossing, column_sums
+from opkiln.schedules.reductions.crossings import Crossing, column_sums
 from opkiln.schedules.routines.body import Body
 from opkiln.schedules.routines.hooks import Hook
 from opkiln.schedules.routines.lanes import Lanes, along_loops, along_shared_loops
@@ -60,10 +60,15 @@ class TwoWayStage(Stage):
         return self.fast.lowered.shared[0].extent
 
     @property
+    def _column_bytes(self) -> Expr:
+        """What a work-item keeps for each of its columns: the sums, and the values that it holds between passes."""
+        return build.mul(integer(len(self._sums) + self._compute.body.held), item_size(self._sums[0].type))
+
+    @property
     def workspace(self) -> Expr:
         """The planner's `Split`."""
         rows = build.apply("size", build.join(*(index.extent for index in self.outer)))
-        sums = integer(len(self._sums)), item_size(self._sums[0].type)
+        sums = integer(len(self._sums)), item_size(self._sums[0].type), self._column_bytes
         return label(
             f"{self.prefix}_split", invoke("two_way_split", stage_record(self), rows, self.sweep.extent, *sums)
         )
@@ -83,7 +88,7 @@ class TwoWayStage(Stage):
 
     def _offer(self, block: Description) -> None:
         assert self._lanes and self.split and isinstance(self._length, Field)
-        compute, finish = self._compute(self._lanes), self._finish()
+        compute, finish = self._compute, self._finish()
         held = teams.held_knobs(True, compute.body.held_costly)
         on_gpu = {"GROUP": teams.GROUP_SIZES, "TEAM": teams.SIZES, "HELD": held["gpu"]["HELD"][1:]}
         knobs: Knobs = {
@@ -105,7 +110,7 @@ class TwoWayStage(Stage):
             local=(("scratch", fixed(Scalar.U64), "SCRATCH_LENGTH"),),
             has_workspace=True,
         )
-        operands = Strides(block, self._lanes).record(), *self.split, integer(count)
+        operands = Strides(block, self._lanes).record(), *self.split, integer(count), self._column_bytes
         costly, is_busy = integer(compute.body.held_costly), truth(compute.body.is_busy)
         block.offer(kernel, "two_way", *operands, costly_values=costly, is_busy=is_busy)
 
@@ -113,7 +118,9 @@ class TwoWayStage(Stage):
     def _totals(self) -> list[Write]:
         return [write for write in self.fast.lowered.writes if column_sums(write.value)]
 
-    def _compute(self, lanes: Lanes) -> Hook:
+    @cached_property
+    def _compute(self) -> Hook:
+        assert self._lanes
         lowered = self.fast.lowered
         addends = (
             Addend(next(write.place for write in self._totals if each in column_sums(write.value)), each.term, False)
@@ -121,7 +128,7 @@ class TwoWayStage(Stage):
         )
         own = [write for write in lowered.writes if write not in self._totals]
         purpose = f"Writes {_names(own)} at the row p, and adds its terms of {_names(self._totals)} to the sums."
-        body = Body(replace(lowered, writes=(*own, *addends)), lanes)
+        body = Body(replace(lowered, writes=(*own, *addends)), self._lanes)
         return Hook(
             "compute", purpose, body, ("p", "interior", "team", "sums") if lowered.limits else ("p", "team", "sums")
         )

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, compress
 
+from opkiln.host.tidying import is_zero
 from opkiln.ir import expressions as ir
 from opkiln.ir import types as ir_types
 from opkiln.ir.expressions import Accumulator, Apply, Const, Fold, Index, Reduce, TypeTest, Widen
@@ -197,26 +198,30 @@ class RoutineBuilder:
     def _fetches(self, scope: Scope) -> list[Statement]:
         """The busiest of a row's loops fetches the next row, so that the first pass over it need not wait.
 
-        A busy pass also has the time to fetch the lines that the results go to.
+        A busy pass also has the time to fetch the lines that the results go to. A GPU fetches in the first loop.
         """
         placement, lowered, records = self._placement, self._lowered, self._records
-        costly = [each.scope for each in placement.passes if any(map(calls_function, each.reductions))]
-        if self._lanes.along != "shared" or not lowered.sweep or scope is not (*costly, placement.ending)[0]:
+        if self._lanes.along != "shared" or not lowered.sweep:
             return []
+        costly = [each.scope for each in placement.passes if any(map(calls_function, each.reductions))]
         places = [write.place for write in lowered.writes]
         results = [write.place for write in lowered.writes if write not in self._sums]
         reads = [node for node in ir.walk(*lowered.roots) if isinstance(node, Access) and node not in places]
         rows = dict.fromkeys((read.tensor, read.affine) for read in reads if read.terms == scope.binds)
         counter = self._rounds[scope].counter
-        fetches = [("fetch_next_row", *row) for row in rows]
-        if self._body.is_busy:
-            fetches += [
-                ("fetch_own_row", each.tensor, each.affine) for each in results if each.terms == (lowered.sweep,)
-            ]
-        return [
-            Do(self._library.call(name, records.buffer(tensor), records.affine(affine), self.p, counter))
-            for name, tensor, affine in dict.fromkeys(fetches)
-        ]
+
+        def fetch(name: str, tensor: ir.Tensor, affine: Affine, *rest: Expr) -> Statement:
+            return Do(self._library.call(name, records.buffer(tensor), records.affine(affine), self.p, counter, *rest))
+
+        fetches = []
+        if self._sums and scope is (*(each.scope for each in placement.passes), placement.ending)[0]:
+            moving = (row for row in rows if not is_zero(row[1].steps))
+            fetches += [fetch("fetch_turn_ahead", *row, records.reach(row[0])) for row in moving]
+        if scope is (*costly, placement.ending)[0]:
+            own = dict.fromkeys((each.tensor, each.affine) for each in results if each.terms == (lowered.sweep,))
+            fetches += [fetch("fetch_next_row", *row) for row in rows]
+            fetches += [fetch("fetch_own_row", *row) for row in own if self._body.is_busy]
+        return fetches
 
     def _runs(self, phase: int) -> Expr:
         return self._library.call("runs", self.team, build.integer(phase))

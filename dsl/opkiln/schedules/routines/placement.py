@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from opkiln.host.tidying import is_zero
 from opkiln.ir.expressions import TRUE, Apply, Expr, Fold, Index, Reduce, Widen, walk
-from opkiln.schedules.lowering.nodes import Access, Addend, Lowered, Watch
+from opkiln.schedules.lowering.nodes import Access, Addend, Lowered, Rarely, Watch
 from opkiln.schedules.lowering.static import needs
 
 
@@ -23,6 +23,8 @@ class Scope:
     binds: tuple[Expr, ...] = ()
     # Whether this only runs in builds that hold no values between passes.
     fallback: bool = False
+    # A rare branch computes all that follows these variables for itself, so that the usual way need hold none of it.
+    apart: tuple[Expr, ...] = ()
     placed: list[Placed] = field(default_factory=list)
 
     def outward(self) -> Iterator[Scope]:
@@ -35,6 +37,8 @@ class Scope:
         """The outermost scope in which the node has its meaning here."""
         scope, free = self, node.free
         while scope.parent is not None and (not scope.binds or free.isdisjoint(scope.binds)):
+            if scope.apart and not free.isdisjoint(scope.apart) and node not in scope.apart:
+                break
             scope = scope.parent
         return scope
 
@@ -145,7 +149,8 @@ class Placement:
                 self._use(body, *(each.step for each in node.states))
                 self._use(body, *((node.watched,) if isinstance(node, Watch) else ()))
             case Apply(operation="select", operands=(condition, a, b)):
-                taken, untaken = Scope(scope), Scope(scope)
+                is_rare = isinstance(condition, Rarely) and scope is self.ending and bool(self.passes)
+                taken, untaken = Scope(scope, apart=scope.binds * is_rare), Scope(scope)
                 placed.inner += (taken, untaken)
                 self._use(scope, condition)
                 self._use(taken, a)
