@@ -19,7 +19,7 @@ from ._planning import (ABSENT, AXES, Ints, aligned, ceildiv, collapse, divisor,
     lead_with, ones, padded, place_affines, place_boxes, power_of_two, quotients, reach, span, stack_axes, steady_axis, step, still, sub,
     tile_count, tiles, unit_axis)
 
-DIGESTS = {"prelude.cl": "17aa182a", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
+DIGESTS = {"prelude.cl": "3c50cf70", "fn_activate_198855a8.cl": "36f47c20", "fn_activate_lanes_0b523cd3.cl": "91d24d26",
     "fn_activate_lanes_5bf5e0fa.cl": "f031742e", "fn_activate_lanes_dc28e08d.cl": "b2c419bc", "fn_activate_lanes_e6b49df0.cl": "9594c521",
     "fn_finish_lanes_b3d61287.cl": "f6595faa", "fn_finish_lanes_c798bbdd.cl": "87eac887", "frames/contraction.cl": "3a423080",
     "frames/factors_m_by_m.cl": "42cc2178", "frames/factors_pmpm_bounded_by_mpmm_2_by_2_in_1_share_2.cl": "ef494bdf",
@@ -35,7 +35,7 @@ DIGESTS = {"prelude.cl": "17aa182a", "fn_activate_198855a8.cl": "36f47c20", "fn_
     "frames/map_coarsened_runs_repeatable.cl": "ab8ab18e", "frames/map_interior.cl": "b656b72f",
     "frames/map_interior_repeatable.cl": "6a227c21", "frames/map_repeatable.cl": "11ac80a5", "frames/map_returns.cl": "44674d1e",
     "frames/map_returns_interior.cl": "8305e2e5", "frames/map_returns_interior_repeatable.cl": "d5ca65b6",
-    "frames/map_returns_repeatable.cl": "b0674172", "frames/one_pass.cl": "fd63bdf9", "frames/recurrence.cl": "7404603c",
+    "frames/map_returns_repeatable.cl": "b0674172", "frames/one_pass.cl": "70082efd", "frames/recurrence.cl": "7404603c",
     "frames/recurrence_local.cl": "232db09b", "frames/scan_columns_float_sum.cl": "a086c4df",
     "frames/scan_columns_float_sum_split.cl": "736acfbe", "frames/scan_rows_float_sum.cl": "4b7d9137",
     "frames/scan_rows_float_sum_split.cl": "64e4f714", "frames/short_rows.cl": "316f86bd", "frames/short_rows_interior.cl": "90387857",
@@ -2579,7 +2579,8 @@ def launch_phase(kernel: Kernel, keys: Keys, tile: Ints, options: Options, phase
     if keys.rounded > 0:
         options = {**options, "ROUNDED": keys.rounded}
     words = (*tiles(axes, run, rows, (parts, phase, partials_at // SLOT_BYTES)), *place_affines(axes, block.extent, block.affines))
-    launch_with(kernel, groups * parts if phase == 0 else groups, {"GPU": int(kernel.gpu), "RANK": AXES}, options, words)
+    launch_with(kernel, groups * parts if phase == 0 else groups,
+        {"GPU": int(kernel.gpu), "RANK": AXES if math.prod(axes[4:AXES]) > 1 else 4}, options, words)
 
 
 def launch_rows(kernel: Kernel, keys: Keys, tile: Ints, options: Options, parts: int, partials_at: int) -> None:
@@ -2711,11 +2712,17 @@ def one_pass_units(block: Block, keys: Keys, rights: Lines, values: Lines, secon
     chunks = kernel.knob("CHUNKS", 8 if keys.depth <= 64 else 16)
     width = kernel.knob("COLUMNS", 64 if keys.columns <= 64 else 128)
     is_small = chunks == 8 and width == 64
-    kernel.group = kernel.knob("GROUP", UNIT_GROUP * (2 if groups == 1 and sharing > WARP_GROUP_ROWS and not is_small else 1))
-    own = kernel.knob("ROWS", 4 if groups == 0 and is_small and keys.plain < 2 and sharing >= UNIT_GROUP else 2)
     dots = max(keys.plain, 1)
-    # The registers hold the weights of 128 keys only if each is one piece.
-    is_long = keys.rounded == kind and (is_small or kernel.group > UNIT_GROUP)
+    block.count = math.prod(block.extent)
+    # Three small groups at a time would leave a short second wave of long ones.
+    wave = 3 * WARP_GROUP_ROWS * target.compute_units
+    is_uneven = dots == 1 and keys.rounded != kind and keys.length >= LONG_KEYS and wave < block.count < 2 * wave
+    kernel.group = kernel.knob("GROUP", UNIT_GROUP * (2 if groups == 1 and sharing > WARP_GROUP_ROWS and (is_uneven or not is_small)
+            else 1))
+    own = kernel.knob("ROWS", 4 if groups == 0 and is_small and keys.plain < 2 and sharing >= UNIT_GROUP else 2)
+    # The registers hold the weights of 128 keys only if each is one piece, or a small tile has a compute unit to itself.
+    is_alone = kernel.group > UNIT_GROUP
+    is_long = is_small or is_alone if keys.rounded == kind else is_small and is_alone
     slab = (128 if is_long else 64) if groups == 1 else 64 if is_small else 32
     # A second sum needs as many registers again.
     slab = kernel.knob("SLAB", slab if dots == 1 else 64 if groups == 1 and is_small else 32)
@@ -2739,11 +2746,10 @@ def one_pass_units(block: Block, keys: Keys, rights: Lines, values: Lines, secon
         and are_whole(kernel, seconds, UNIT_LANES))
     options = {**options, "SLAB": slab, "STAGES": stages, "COPIES": copies, "ROW_COPY": copies * int(copies_rights)}
     options = {**options, "COLUMN_COPY": copies * int(values.item == 2 and are_whole(kernel, values, UNIT_LANES))}
-    # While some groups weigh their scores, others use the units. Only a small tile with one sum leaves registers for three.
-    resident = (kernel.knob("RESIDENT", 3 if is_small and dots == 1 and slab <= 64 else 0) if groups == 1 and kernel.group == UNIT_GROUP
-        else 0)
+    # While some groups weigh their scores, others use the units. Only a small tile of a softmax gains from a third.
+    resident = (kernel.knob("RESIDENT", 3 if is_small and keys.plain == 0 and slab <= 64 else 0) if groups == 1 and kernel.group
+        == UNIT_GROUP else 0)
     options = {**options, "RESIDENT": resident}
-    block.count = math.prod(block.extent)
     parts = max(min(most_parts, target.compute_units * (2 * UNIT_GROUP // kernel.group) * min(height, sharing) // block.count), 1)
     kernel.workspace_end = partials_at + parts * block.count * (keys.columns + 2 * ceildiv(keys.columns, LEAST_COLUMNS)) * SLOT_BYTES
     launch_rows(kernel, keys, (height, width), {**options, "ROUGH_EXP": 1, "SPLIT": int(parts > 1)}, parts, partials_at)

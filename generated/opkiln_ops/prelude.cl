@@ -680,6 +680,18 @@ INLINE u32 opaque_u32(u32 a) {
     return a;
 }
 
+// A value that all work-items have. Once it knows that, NVIDIA's assembler keeps it and what follows from it in a warp's own registers.
+#define AGREED(t, value) CAT(agreed_, t)(value)
+INLINE i32 agreed_i32(i32 a) {
+#if PTX
+    asm volatile("shfl.sync.idx.b32 %0, %0, 0, 31, 0xffffffff;" : "+r"(a));
+#endif
+    return a;
+}
+INLINE i64 agreed_i64(i64 a) {
+    return a;
+}
+
 #define ABS(t, a) CAT(abs_, t)(a)
 INLINE i64 abs_i64(i64 a) { return a < 0 ? neg_i64(a) : a; }
 INLINE u64 abs_u64(u64 a) { return a; }

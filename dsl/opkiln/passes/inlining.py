@@ -14,6 +14,7 @@ from opkiln.ir.program import Block, Op, Repeat, Statement
 from opkiln.passes.analysis.access import checks_data, counters, loaded, loads, mentions, roots, stored, writers
 from opkiln.passes.analysis.conditions import both, exclusive, implies, needed
 from opkiln.passes.analysis.cost import contractions, fits, is_heavy, loop_indices, reductions, work
+from opkiln.passes.analysis.one_pass import one_pass
 from opkiln.passes.analysis.shapes import Shapes
 from opkiln.passes.analysis.sweeps import outermost, sweep_index
 from opkiln.passes.editing import Statistic, zero
@@ -141,9 +142,14 @@ class _Inliner:
             raise _Kept("its reader would grow too large")
         if len(hazards(fused)) > len(hazards(use.reader)):
             raise _Kept("its reader writes over what it is computed from")
-        if reduces and not _schedulable(fused, use):
+        if reduces and not (_schedulable(fused, use) or self._stays_a_region(fused, producer)):
             raise _Kept("no schedule runs its reduction as well within its reader")
         return fused
+
+    def _stays_a_region(self, fused: Block, producer: Block) -> bool:
+        """Whether the reader is a map of a region's results, which that can compute as it writes them."""
+        is_alike = len(fused.indices) == len(producer.indices) and one_pass(producer, self._shapes)
+        return bool(is_alike and one_pass(fused, self._shapes))
 
     def _needed_once(self, use: _Use) -> bool:
         """Whether the reader needs each of the producer's reductions once, for some of its own parallel indices."""

@@ -33,6 +33,7 @@ from opkiln.schedules.reductions.crossings import Crossing, gather_crossings
 from opkiln.schedules.reductions.two_way import TwoWayStage
 from opkiln.schedules.routines.lanes import NO_LANES
 from opkiln.schedules.routines.names import spelled
+from opkiln.schedules.row_results import write_rows_directly
 from opkiln.schedules.stage import Kernel, Stage
 from opkiln.schedules.stencils import schedule as taps
 from opkiln.schedules.stencils.chains import chain_stencils
@@ -57,7 +58,7 @@ def schedule(op: Op, reserved: frozenset[str], abilities: Abilities) -> Schedule
     if abilities.counts_rounds:
         # Its driver would stop a work-item that takes a long recurrence, or many rows.
         return _Planner(settle_products(op), (), reserved, abilities).run()
-    op, crossings = gather_crossings(op)
+    op, crossings = gather_crossings(write_rows_directly(op))
     return _Planner(gather_recurrences(settle_products(op)), crossings, reserved, abilities).run()
 
 

@@ -19,7 +19,7 @@ from opkiln.passes.analysis.shapes import Shapes
 from opkiln.schedules.abilities import Abilities
 from opkiln.schedules.aliasing import in_place_inputs
 from opkiln.schedules.lowering.blocks import lower_exactly, lower_fast
-from opkiln.schedules.lowering.nodes import Access, Affine, Field, Lowered, Position
+from opkiln.schedules.lowering.nodes import Access, Affine, Field, Lowered, OnlyIf, Position
 from opkiln.schedules.lowering.products import Product, lower_products
 from opkiln.schedules.lowering.rarity import deferred
 from opkiln.schedules.lowering.static import is_function, needs, to_host
@@ -178,7 +178,8 @@ class Stage:
     @cached_property
     def pieces(self) -> Pieces | None:
         """How the window bears on the block, if that stores an output at other subscripts than its indices."""
-        is_whole = all(store.subscript is build.join(*self.block.indices) for store in self.block.stores)
+        stores = (store for store in self.block.stores if not isinstance(store.value, OnlyIf))
+        is_whole = all(store.subscript is build.join(*self.block.indices) for store in stores)
         return None if self.window is None or is_whole else pieces_of(self.block, *self.window)
 
     @cached_property

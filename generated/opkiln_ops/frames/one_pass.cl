@@ -568,16 +568,21 @@ INLINE truth take_keys_on_units(const Geometry *g, Buffers data, Point corner, T
     const truth my_is_one_run = may_write && low < high && high - low <= RUN_KEYS && !my_is_odd;
     NO_UNROLL for (i32 level = 0; level < (my_is_one_run ? 0 : highest_level + 1); level++) clear(state, level, ROWS);
     skip_keys(g, data, corner, tile, state, low, high, my_is_odd, values);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    fetch_stage(g, data, corner, tile, low, low, MIN(ix, low + RUN_KEYS, high), 0, rights, stored_values, tiles);
+    u32 lefts[CHUNKS * ROWS] ALIGNED(128);
+    load_lefts(g, data, corner, tile, lefts, tiles);
     NO_UNROLL for (ix start = low; start < high; start += RUN_KEYS) {
         const ix stop = MIN(ix, start + RUN_KEYS, high);
-        barrier(CLK_LOCAL_MEM_FENCE);
-        fetch_stage(g, data, corner, tile, start, start, stop, 0, rights, stored_values, tiles);
-        u32 lefts[CHUNKS * ROWS] ALIGNED(128);
-        load_lefts(g, data, corner, tile, lefts, tiles);
         f32 tops[ROWS] ALIGNED(128), totals[ROWS] ALIGNED(128);
         f32 sums[ROWS * COLUMNS / 4] ALIGNED(128);
         UNROLL for (i32 i = 0; i < ROWS; i++) tops[i] = my_is_one_run ? -INFINITY : (f32)state.tops[i];
         take_run(g, data, corner, tile, start, stop, lefts, tops, totals, sums, rights, stored_values, tiles);
+        if (stop < high || !PTX) {
+            barrier(CLK_LOCAL_MEM_FENCE);
+        }
+        if (stop < high)
+            fetch_stage(g, data, corner, tile, stop, stop, MIN(ix, stop + RUN_KEYS, high), 0, rights, stored_values, tiles);
         i32 redone = 0;
         my_is_written = my_is_one_run;
         UNROLL for (i32 i = 0; i < ROWS; i++) {
@@ -622,6 +627,8 @@ INLINE truth take_keys_on_units(const Geometry *g, Buffers data, Point corner, T
             end_turn(g, data, state, ROWS, (start - low) / RUN_KEYS + 1);
         }
     }
+    // With no keys, the first copies are still on their way.
+    await_copies(0);
 #endif
     return my_is_written;
 }
@@ -1143,6 +1150,8 @@ INLINE void run(const Geometry *g, Buffers data, truth filtered, truth normalise
     const Team team = {.member = item_number(), .active = true, .scratch = (__local u64 *)operands, .stride = 1};
     ACROSS_NEIGHBOURS_MIN(ix, team, 0, low);
     ACROSS_NEIGHBOURS_MAX(ix, team, 1, high);
+    low = AGREED(ix, low);
+    high = AGREED(ix, high);
 #endif
     low = MIN(ix, low, high);
     const ix start = filtered ? low : 0;

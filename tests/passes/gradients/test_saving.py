@@ -69,8 +69,8 @@ def test_a_region_that_feeds_others_is_not_computed_again():
     module, x = opkiln.compile(LAYER + PAIR), np.zeros((512, 16))
     kept = [np.zeros(each.shape) for each in module.s.plan(x, x, x).outputs]
     assert regions(module.s, x, x, x) == 2
-    # The plain gradient runs both layers for the last product, and the second one again for its own sums.
-    assert regions(module.g, x, x, x, *kept) == regions(opkiln.grad(module.f), x, x, x, x) - 3
+    # The plain gradient runs both layers again.
+    assert regions(module.g, x, x, x, *kept) == regions(opkiln.grad(module.f), x, x, x, x) - 2
 
 
 @pytest.mark.parametrize(("gpu", "dtype"), [(False, np.float32), (True, np.float32), (True, HALF)])
@@ -85,7 +85,7 @@ def test_the_kernels_give_the_same_output_and_torchs_gradient(module, gpu, dtype
 
 def test_the_region_stores_its_outputs_where_they_stay(module):
     q, k, v, _ = call(512, 512, 16, 64).values()
-    assert schedules(module.s.plan(q, k, v, 0)) == ["one_pass", "map", "map"]
+    assert schedules(module.s.plan(q, k, v, 0)) == ["one_pass"]
 
 
 @needs_clang

@@ -10,7 +10,7 @@ with two numbers for each row, and each operand's gradient is one sum of `Paired
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf
@@ -120,7 +120,7 @@ class Region:
             return None
         if to_total and (to_total.idle is not FALSE or set(to_total.tests) != set(to_sum.tests)):
             return None
-        seed, share = _factors(of_rows(to_sum.value), column)
+        seed, share = _factors(of_rows(to_sum.value), lambda factor: column not in factor.free)
         offset = convert(of_rows(to_total.value), one.type) if to_total else zero(one.type)
         if softmax.normalised:
             share = apply("div", share, convert(of_rows(kept["total"][1]), one.type))
@@ -128,7 +128,8 @@ class Region:
             offset = sub(offset, moved) if to_total else apply("neg", moved)
 
         when = both(self.block.when, apply("lt", ZERO, column.extent))
-        rows = {"share": share, "offset": Reduce(one.type, "sum", (column,), offset, TRUE)}
+        offset, scale = _factors(offset, lambda factor: column not in factor.free)
+        rows = {"share": share, "offset": _times(Reduce(one.type, "sum", (column,), offset, TRUE), scale)}
         rows |= {name: of_rows(kept[name][1]) for name in ("top", "total") if name in kept}
         statistics = {name: facts.temp_for(f"row_{name}", self._rows, each, Statistic) for name, each in rows.items()}
         reads = {name: read for name, (_, read) in statistics.items()}
@@ -175,7 +176,9 @@ class Region:
                 return None
             value = guarded((test for test in flow.tests if test not in counts), flow.cleaned)
             value = substitute(substitute(value, finite), {given: dot.total})
-            return Reduce(real, "sum", (over,), mul(Paired(real, "weight", value), other), all_of(counts))
+            value, scale = _factors(value, lambda factor: factor.on_host)
+            term = mul(Paired(real, "weight", value), other)
+            return _times(Reduce(real, "sum", (over,), term, all_of(counts)), scale)
 
         (term,), apart = renewed([inner])
         left, right, keys = apart(dot.left), apart(dot.right), [*self._rows[:-1], key]
@@ -204,12 +207,19 @@ def _query(found: OnePass) -> Index | None:
     return own[0] if len(own) == 1 and not own[0].vector else None
 
 
-def _factors(value: Expr, column: Index) -> tuple[Expr, Expr]:
-    """A value as the product of one that follows the column, and one that does not."""
+def _factors(value: Expr, is_steady: Callable[[Expr], bool]) -> tuple[Expr, Expr]:
+    """A value as the product of the rest of it, and its steady factors."""
     match bare(value):
-        case Apply(operation="mul" | "div" as operation, operands=(a, b)) if column not in b.free:
-            own, same = _factors(a, column)
+        case Apply(operation="neg", operands=(a,)):
+            own, same = _factors(a, is_steady)
+            return own, apply("neg", same)
+        case Apply(operation="mul" | "div" as operation, operands=(a, b)) if is_steady(b):
+            own, same = _factors(a, is_steady)
             return own, apply(operation, same, b)
-        case Apply(operation="mul", operands=(a, b)) if column not in a.free:
-            return _factors(mul(b, a), column)
+        case Apply(operation="mul", operands=(a, b)) if is_steady(a):
+            return _factors(mul(b, a), is_steady)
     return value, Const(value.type, 1.0)
+
+
+def _times(value: Expr, factor: Expr) -> Expr:
+    return value if factor is Const(factor.type, 1.0) else mul(value, factor)

@@ -17,7 +17,7 @@ from opkiln.ir.program import Block, Declare, Op, Statement, Store
 from opkiln.passes.analysis.access import can_raise, loaded, roots, stored, writers
 from opkiln.passes.analysis.conditions import needed
 from opkiln.passes.arguments import mark_arguments
-from opkiln.passes.editing import each_block, zero
+from opkiln.passes.editing import Repeated, each_block, zero
 from opkiln.passes.gradients.activity import active_tensors
 from opkiln.passes.gradients.facts import Facts
 from opkiln.passes.gradients.regions import Region
@@ -94,7 +94,7 @@ def _saving_blocks(region: Region) -> tuple[list[Block], dict[str, Tensor]]:
         temp, _ = facts.temp_for(f"saved_{name}", region.saved_at(name), node)
         saved[name] = target = Tensor(temp.name, temp.type, temp.shape, "output")
         if name != "weighted":
-            target, _ = facts.temp_for(name, block.indices, node)
+            target, _ = facts.temp_for(name, block.indices, node, Repeated)
             first = Load(target.type, target, join(*(ZERO if each is column else each for each in block.indices)))
             of_rows[saved[name]] = select(apply("lt", ZERO, column.extent), first, zero(first.type))
         whole.append(Store(target, join(*block.indices), convert(node, target.type)))

@@ -36,14 +36,19 @@ def summed(indices: Sequence[Index], flow: Flow, facts: Facts, tight: Container[
             total = summed(indices, replace(flow, value=inner), facts, tight)
             return replace(total, value=flow.value.rebuilt(lambda _: total.value))
         # A sum that needs no other then shares its pass.
-        case (
-            Apply(operation="mul" | "div" as operation, operands=(inner, same))
-        ) if is_plain and inner.free.isdisjoint(indices) != same.free.isdisjoint(indices) and (operation == "mul" or same.free.isdisjoint(indices)):
-            inner, same = (inner, same) if same.free.isdisjoint(indices) else (same, inner)
+        case Apply(operation="mul" | "div" as operation) as node if is_plain and (parts := _steady_last(node, indices)):
+            inner, same = parts
             total = summed(indices, replace(flow, value=inner), facts, tight)
             busy = apply("lt", ZERO, apply("size", join(*(index.extent for index in indices))))
             return replace(total, value=guarded([busy], apply(operation, total.value, same)))
     return _summed(indices, flow, facts, tight)
+
+
+def _steady_last(node: Apply, indices: Sequence[Index]) -> tuple[Expr, Expr] | None:
+    """The operands of a product or a quotient, if the indices reach only what may stand first."""
+    a, b = node.operands
+    orders = [(a, b), (b, a)] if node.operation == "mul" else [(a, b)]
+    return next(((a, b) for a, b in orders if b.free.isdisjoint(indices) and not a.free.isdisjoint(indices)), None)
 
 
 def _summed(indices: Sequence[Index], flow: Flow, facts: Facts, tight: Container[Index]) -> Flow:

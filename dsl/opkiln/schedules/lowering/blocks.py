@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import chain, repeat
 
 from opkiln.host import intrinsics
 from opkiln.host.intrinsics import intrinsic
@@ -56,6 +57,7 @@ from opkiln.schedules.lowering.nodes import (
     Limit,
     Lookup,
     Lowered,
+    OnlyIf,
     Option,
     Position,
     Quotient,
@@ -97,6 +99,12 @@ def lower_fast(block: Block, sweep: Index | None, masks: Sequence[Expr] = ()) ->
         return lowering.run(None, {}, masks)
     loop, value = lowering.shared_loop(sweep)
     return lowering.run(loop, {sweep: value}, masks)
+
+
+def _masked(write: Write, mask: Expr) -> Write:
+    if isinstance(only := write.value, OnlyIf):
+        write, mask = replace(write, value=only.value), apply("and", mask, only.condition)
+    return replace(write, place=replace(write.place, mask=apply("and", write.place.mask, mask)))
 
 
 def _flattened(name: str, extent: Expr) -> tuple[Index, Expr]:
@@ -145,10 +153,7 @@ class BlockLowering:
             )
             for store, subscript, value in stores
         )
-        for number, mask in enumerate(map(self.lower, masks)):
-            place = writes[number].place
-            masked = replace(writes[number], place=replace(place, mask=apply("and", place.mask, mask)))
-            writes = (*writes[:number], masked, *writes[number + 1 :])
+        writes = tuple(map(_masked, writes, chain(map(self.lower, masks), repeat(TRUE))))
         fault = self.lower(faults.fault)
         safe = all(self._holds_inside(test) for test in faults.unproved)
         if safe and self._limits and fault is not NO_FAULT:

@@ -127,6 +127,13 @@ class ColumnSum(Expr):
     term: Expr
 
 
+class OnlyIf(Expr):
+    """The value of a store that is made only where the condition holds."""
+
+    value: Expr
+    condition: Expr
+
+
 class Rarely(Expr):
     """A test that seldom holds."""
 

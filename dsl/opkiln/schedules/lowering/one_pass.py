@@ -23,7 +23,7 @@ from opkiln.schedules.lowering.row_faults import RowFaults
 from opkiln.schedules.lowering.static import to_host
 from opkiln.schedules.lowering.units import Read, is_widened, plain_read, unit_type
 
-# Each doubles the builds that an op can have.
+# For the filter, and as many for the score. Each doubles the builds that an op can have.
 _MOST_OPTIONS = 3
 DOTS = ("", "second_")
 
@@ -173,8 +173,11 @@ def _with_reciprocals(score: Expr) -> Expr:
 
 def _with_options(values: dict[str, Expr], inside: Given) -> dict[str, Expr]:
     """The host's conditions that every score would test become build options."""
-    nodes = walk(*(build.substitute(each, {inside: TRUE}) for each in values.values()))
-    tests = [node for node in nodes if isinstance(node, Field) and node.type == TRUTH][:_MOST_OPTIONS]
+    tests: dict[Field, None] = {}
+    for value in values.values():
+        nodes = walk(build.substitute(value, {inside: TRUE}))
+        own = [node for node in nodes if isinstance(node, Field) and node.type == TRUTH and node not in tests]
+        tests |= dict.fromkeys(own[:_MOST_OPTIONS])
     options: dict[Expr, Expr] = {
         each: Option(TRUTH, f"score_case_{number + 1}", each.host) for number, each in enumerate(tests)
     }

@@ -48,7 +48,8 @@ class _Deferring:
         return replace(result, shared=tuple(index for index in lowered.shared if index in used))
 
     def choosing_last(self, test: Expr) -> _Change:
-        plain, rare, usual = (self._rewriter(_folded, kept, build.rebuild) for kept in ({}, {test: TRUE}, {test: FALSE}))
+        plain = self._rewriter(_folded, {}, build.rebuild)
+        rare, usual = (self._rewriter(_folded, {test: side}, build.rebuild) for side in (TRUE, FALSE))
 
         def chosen(value: Expr) -> Expr:
             if not (sums := [node for node in walk(value) if isinstance(node, ColumnSum)]):

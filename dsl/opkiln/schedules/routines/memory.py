@@ -78,6 +78,7 @@ class Memory:
         if isinstance(place.type, Value) and build.varies(place):
             return (Do(call("put_lanes", buffer, place, build.all_of(mask, self._live_lanes()), value)),)
         if isinstance(place.type, Value):
+            mask = call("any_lane", build.all_of(mask, self._live_lanes())) if build.varies(mask) else mask
             return build.branch(mask, [Assign(build.item(buffer, place), value)])
         operands = (buffer, place, self.live, value)
         if build.varies(mask):
