@@ -30,6 +30,14 @@ def test_views_give_torchs_values(dtype):
             torch.testing.assert_close(wrap(ops.softmax)(x), x.softmax(-1))
 
 
+def test_floats_round_to_bf16_as_torchs_do():
+    upper = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int32, device="cuda") << 16
+    lower = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32, device="cuda")
+    x = (upper[:, None] | lower).view(torch.float32)
+    found = wrap(ops.cast)(x, dtype=torch.bfloat16)
+    torch.testing.assert_close(found, x.bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
 def test_opcheck_and_gradcheck_pass():
     x, weight = (normal(*shape, dtype=torch.float64, requires_grad=True) for shape in ((3, 8), (8,)))
     torch.library.opcheck(wrap(ops.rms_norm), (x, weight))
@@ -126,9 +134,12 @@ def test_the_judge_finds_work_that_is_left_on_another_stream():
         check(ops.abs, implementation=late, **options)
 
 
-@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 40), (torch.float16, 64), (torch.bfloat16, 128)])
-def test_attentions_gradient_is_torchs(dtype, size):
-    q, k, v, seed = (each.requires_grad_() for each in normal(4, 2, 4, 1333, size, dtype=dtype))
+@pytest.mark.parametrize(
+    ("dtype", "length", "size"),
+    [(torch.float32, 1333, 40), (torch.float16, 1333, 64), (torch.bfloat16, 1333, 128), (torch.bfloat16, 4133, 64)],
+)
+def test_attentions_gradient_is_torchs(dtype, length, size):
+    q, k, v, seed = (each.requires_grad_() for each in normal(4, 2, 4, length, size, dtype=dtype))
     wide = [each.detach().double().requires_grad_() for each in (q, k, v)]
     expected = torch.autograd.grad(functional.scaled_dot_product_attention(*wide, is_causal=True), wide, seed.double())
     found = torch.autograd.grad(wrap(ops.attention)(q, k, v, causal=True), (q, k, v), seed)
@@ -139,6 +150,7 @@ def test_attentions_gradient_is_torchs(dtype, size):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_norms_gradient_is_torchs(dtype):
     x, seed = normal(2, 3001, 2048, dtype=dtype)
+    x[7] *= 1e30
     given = [each.requires_grad_() for each in (x, *normal(2, 2048, dtype=dtype))]
     wide = [each.detach().double().requires_grad_() for each in given]
     expected = torch.autograd.grad(functional.layer_norm(wide[0], (2048,), *wide[1:]), wide, seed.double())

@@ -78,6 +78,16 @@ def test_what_only_looks_like_it_is_left(body):
     optimized.agrees(**arguments())
 
 
+def test_a_map_of_its_results_joins_it():
+    region = in_one_block().replace("y[b, i, d]", "seen[b, i, d]")
+    optimized = Optimized(
+        HEAD + f"temp seen: f32[B, L, D]\n{region}\n{ROWS}y[b, i, d] = tanh(seen[b, i, d]) + n[b] }}\n}}"
+    )
+    (block,) = optimized.blocks
+    assert one_pass(block, Shapes(optimized.op))
+    optimized.agrees(**arguments())
+
+
 def test_a_loss_keeps_no_logits():
     optimized = Optimized("""
     op loss(x: f32[N, E], w: f32[V, E]) -> (y: f32[N]) {

@@ -173,6 +173,14 @@ def test_only_short_factors_go_to_the_units(specs):
     assert schedule("f16", target=GPU._replace(matrix_units=False)) == "one_pass"
 
 
+def test_a_short_second_wave_of_long_rows_gets_larger_groups():
+    def group(heads, length):
+        target = GPU._replace(warp_groups=True, compute_units=132)
+        return launches(ops.attention, *[("bf16", (1, heads, length, 64))] * 3, target=target)[0].group_size
+
+    assert (group(8, 4096), group(64, 4096), group(32, 1024)) == (256, 128, 128)
+
+
 @pytest.mark.parametrize(("sizes", "dtype"), [((130, 70, 24, 24), HALF), ((20, 40, 72, 16), BRAIN)])
 def test_the_instructions_get_the_registers_that_they_need(files, sizes, dtype):
     arguments = *call(*sizes, dtype), 50

@@ -29,6 +29,14 @@ op chained(x: i32[M, N]) -> (y: i32[M]) {
     }
 }
 
+# The same before a loop over the row. Without the choice, its two sums share a pass.
+op rescaled(x: i32[M, N]) -> (y: i32[M, N]) {
+    for m in M, n in N {
+        let gain = -1 if rarely(max(x[m, k] for k in N) < 0) else 1
+        y[m, n] = x[m, n] * gain - min(x[m, k] * gain + k for k in N)
+    }
+}
+
 op by_element(x: i32[M, N], flag: bool) -> (y: i32[M, N]) {
     for m in M, n in N { y[m, n] = max(x[m, k] for k in N) if rarely(x[m, n] < 0) or rarely(flag) else x[m, n] }
 }
@@ -51,6 +59,11 @@ def chained(x):
     return (np.abs(x - pivot[:, None]) + np.arange(x.shape[1])).max(1)
 
 
+def rescaled(x):
+    scaled = x * np.where(x.max(1, keepdims=True) < 0, -1, 1)
+    return scaled - (scaled + np.arange(x.shape[1])).min(1, keepdims=True)
+
+
 @pytest.mark.parametrize(
     ("expected", "kernel", "length"),
     [
@@ -62,6 +75,12 @@ def chained(x):
         (swept, "split_row_gpu", 300),
         (chained, "split_row_cpu", 300),
         (chained, "split_column_gpu", 300),
+        (rescaled, "row_cpu", 100),
+        (rescaled, "row_gpu", 256),
+        (rescaled, "short_rows_gpu", 7),
+        (rescaled, "column_cpu", 100),
+        (rescaled, "split_row_gpu", 300),
+        (rescaled, "split_column_cpu", 300),
     ],
 )
 def test_rare_rows_among_others_are_right(expected, kernel, length):
@@ -77,6 +96,11 @@ def test_a_long_row_takes_no_more_launches_or_workspace():
     plain, with_rare = specs.plain.plan(x), specs.swept.plan(x)
     assert len(with_rare.kernels) == len(plain.kernels) == 2
     assert with_rare.workspace_bytes == plain.workspace_bytes
+
+
+def test_no_pass_waits_for_the_test():
+    x = rows(1, 1 << 20)
+    assert len(specs.rescaled.plan(x).kernels) == 2
 
 
 def test_any_condition_may_be_called_rare():

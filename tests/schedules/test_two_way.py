@@ -37,6 +37,12 @@ def run(op, gpu, *arguments, **named):
     return op(*arguments, **named)
 
 
+def assert_close_in_each_row(found, expected):
+    for ours, theirs in zip(found, expected, strict=True):
+        scale = theirs.abs().amax(-1, keepdim=True).numpy()
+        assert_allclose(ours / scale, theirs.numpy() / scale, atol=2e-6)
+
+
 @either_form
 def test_a_layer_norms_gradient_is_torchs(specs, gpu):
     x, seed, weight, bias = normal(3, 67, 200) * 3 + 5, normal(3, 67, 200, seed=1), normal(200), normal(200, seed=2)
@@ -46,9 +52,18 @@ def test_a_layer_norms_gradient_is_torchs(specs, gpu):
     leaves = [torch.tensor(each).double().requires_grad_() for each in (x, weight, bias)]
     y = torch.nn.functional.layer_norm(leaves[0], (200,), *leaves[1:])
     found = run(specs.layer_backward, gpu, x, weight, bias, grad_y=seed)
-    for ours, theirs in zip(found, torch.autograd.grad(y, leaves, torch.tensor(seed).double()), strict=True):
-        scale = theirs.abs().amax(-1, keepdim=True).numpy()
-        assert_allclose(ours / scale, theirs.numpy() / scale, atol=2e-6)
+    assert_close_in_each_row(found, torch.autograd.grad(y, leaves, torch.tensor(seed).double()))
+
+
+@either_form
+def test_an_rms_norms_gradient_is_torchs_for_tiny_and_huge_rows(specs, gpu):
+    x, seed, weight = normal(70, 256), normal(70, 256, seed=1), normal(256)
+    x[3] *= 1e30
+    x[69] *= 1e-25
+    leaves = [torch.tensor(each).double().requires_grad_() for each in (x, weight)]
+    y = torch.nn.functional.rms_norm(leaves[0], (256,), leaves[1], 0.0)
+    found = run(specs.rms_backward, gpu, x, weight, 0.0, grad_y=seed)
+    assert_close_in_each_row(found, torch.autograd.grad(y, leaves, torch.tensor(seed).double()))
 
 
 @either_form
@@ -159,4 +174,6 @@ def test_it_has_no_race_and_no_stray_access(specs):
 def test_it_compiles_with_its_inline_ptx(specs):
     op = steer(specs.rms_backward, Steering(gpu=True))
     first, _ = op.plan(dense(4096, 2048), dense(2048), grad_y=dense(4096, 2048)).kernels
-    assert "shfl.sync" in assembled(op, opkiln.device(), first)
+    ptx = assembled(op, opkiln.device(), first)
+    assert "shfl.sync" in ptx
+    assert "prefetch.global.L2" in ptx

@@ -105,6 +105,19 @@ def test_every_spelling_keeps_no_scores(name):
     assert plan.workspace_bytes < 2048 * 4 * 8 * 10
 
 
+def test_one_launch_comes_between_its_regions_and_none_after(backward):
+    kernels = backward.plan(**call(2048, 2048, 64, 64), lead=0).kernels
+    assert [each.schedule for each in kernels] == ["one_pass", "row", *["one_pass"] * 3]
+
+
+def test_a_cap_that_is_not_asked_for_is_in_no_regions_build():
+    backward, heads = opkiln.grad(ops.attention, ("q", "k", "v")), np.ones((1, 2, 64, 8), np.float32)
+    plans = (backward.plan(heads, heads, heads, cap=cap, grad_y=heads) for cap in (0.0, 30.0))
+    plain, capped = ({each.options for each in plan.kernels if each.schedule == "one_pass"} for plan in plans)
+    assert len(plain) == 4
+    assert plain.isdisjoint(capped)
+
+
 def test_a_maximum_that_counts_for_itself_gets_its_gradient():
     given = call(9, 12, 4, 5, np.float64)
     found = run(derived(one_block(result="weighted / total + top")), **given, lead=2)
