@@ -199,6 +199,13 @@ def test_huge_scores_overflow_no_weight(backward):
     assert all(np.isfinite(each).all() for each in backward(**given, lead=5))
 
 
+def test_rows_with_no_keys_get_zeros_whatever_the_scale():
+    heads = np.ones((1, 2, 40, 8), np.float32)
+    for scale in np.inf, np.nan:
+        found = opkiln.grad(ops.attention, ("q", "k", "v"))(*[heads] * 3, lengths=[0], scale=scale, grad_y=heads)
+        assert not np.any(found)
+
+
 def test_no_columns_give_gradients_of_zero(backward):
     assert not np.any(backward(**call(40, 50, 24, 0), lead=5)[0])
 

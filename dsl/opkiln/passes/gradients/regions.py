@@ -29,7 +29,7 @@ from opkiln.passes.gradients.activity import varying
 from opkiln.passes.gradients.adjoints import Adjoints
 from opkiln.passes.gradients.binding import assigning, named, renewed
 from opkiln.passes.gradients.facts import Facts
-from opkiln.passes.gradients.flows import Flow, guarded, merged, tests_in
+from opkiln.passes.gradients.flows import Flow, guarded, is_zero, merged, tests_in
 from opkiln.passes.gradients.shifts import is_only_a_shift
 from opkiln.passes.sharing import shared
 
@@ -129,7 +129,7 @@ class Region:
 
         when = both(self.block.when, apply("lt", ZERO, column.extent))
         offset, scale = _factors(offset, lambda factor: column not in factor.free)
-        rows = {"share": share, "offset": _times(Reduce(one.type, "sum", (column,), offset, TRUE), scale)}
+        rows = {"share": share, "offset": mul(Reduce(one.type, "sum", (column,), offset, TRUE), scale)}
         rows |= {name: of_rows(kept[name][1]) for name in ("top", "total") if name in kept}
         statistics = {name: facts.temp_for(f"row_{name}", self._rows, each, Statistic) for name, each in rows.items()}
         reads = {name: read for name, (_, read) in statistics.items()}
@@ -221,5 +221,8 @@ def _factors(value: Expr, is_steady: Callable[[Expr], bool]) -> tuple[Expr, Expr
     return value, Const(value.type, 1.0)
 
 
-def _times(value: Expr, factor: Expr) -> Expr:
-    return value if factor is Const(factor.type, 1.0) else mul(value, factor)
+def _times(total: Expr, factor: Expr) -> Expr:
+    """A sum with no terms stays 0, though the factor of its terms is infinite."""
+    if factor is Const(factor.type, 1.0):
+        return total
+    return Flow(mul(total, factor), total.free, idle=is_zero(total)).cleaned
