@@ -142,14 +142,14 @@ class _Inliner:
             raise _Kept("its reader would grow too large")
         if len(hazards(fused)) > len(hazards(use.reader)):
             raise _Kept("its reader writes over what it is computed from")
-        if reduces and not (_schedulable(fused, use) or self._stays_a_region(fused, producer)):
+        if reduces and not (_schedulable(fused, use) or self._stays_a_region(fused, use)):
             raise _Kept("no schedule runs its reduction as well within its reader")
         return fused
 
-    def _stays_a_region(self, fused: Block, producer: Block) -> bool:
+    def _stays_a_region(self, fused: Block, use: _Use) -> bool:
         """Whether the reader is a map of a region's results, which that can compute as it writes them."""
-        is_alike = len(fused.indices) == len(producer.indices) and one_pass(producer, self._shapes)
-        return bool(is_alike and one_pass(fused, self._shapes))
+        is_map = len(fused.indices) == len(use.cases[0].indices) and not reductions(*roots(use.reader))
+        return bool(is_map and one_pass(use.cases[0], self._shapes) and one_pass(fused, self._shapes))
 
     def _needed_once(self, use: _Use) -> bool:
         """Whether the reader needs each of the producer's reductions once, for some of its own parallel indices."""
