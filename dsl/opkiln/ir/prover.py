@@ -316,6 +316,8 @@ def _monotone(expr: Expr, index: Index) -> bool:
             return _monotone(a, index) and _monotone(b, index)
         case Apply(operation="floordiv", operands=(a, b)) if b.on_host:
             return _monotone(a, index)
+        case Apply(operation="neg", operands=(a,)):
+            return _monotone(a, index)
         case other:
             return other is index
 

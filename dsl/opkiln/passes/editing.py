@@ -21,6 +21,10 @@ class Statistic(Tensor):
     """A temp with a value for each row of a region. Every key reads it, so it stays in memory as it is laid out."""
 
 
+class PerHead(Tensor):
+    """A temp with a region's gradient of an operand, which a later block sums over the rows that share that operand."""
+
+
 class Repeated(Tensor):
     """A temp in which a region stores a row's value at every column. One block copies the first to an output."""
 

@@ -10,7 +10,7 @@ from opkiln.ir.program import Block, Op, Repeat, Statement
 from opkiln.passes.analysis.access import commutes, has_repeat, loaded, roots, stored
 from opkiln.passes.analysis.cost import contractions, fits, reductions, work
 from opkiln.passes.analysis.shapes import Shapes, domain
-from opkiln.passes.editing import Statistic, replacing, rewrite
+from opkiln.passes.editing import PerHead, Statistic, replacing, rewrite
 from opkiln.passes.grouping import well_placed
 from opkiln.passes.sharing import shared
 
@@ -66,8 +66,7 @@ def _merged(a: Block, b: Block, shapes: Shapes, windows: bool) -> Block | None:
         return None
     common = set(walk(*roots(b)))
     shares = loaded(a) & loaded(b) or work(*(node for node in walk(*roots(a)) if node in common))
-    # A region's statistics are so few that a launch costs more than they do.
-    shares = shares or all(isinstance(each, Statistic) for each in stored(a) | stored(b))
+    shares = shares or _are_beside_a_region(a, b)
     # Around a `repeat`, maps set up and hand over the parts of its state. Their cost is a build and a launch.
     if not shares and (windows or reductions(*roots(a), *roots(b))):
         return None
@@ -76,6 +75,12 @@ def _merged(a: Block, b: Block, shapes: Shapes, windows: bool) -> Block | None:
     return (
         merged if len(contractions(*roots(merged))) <= tiled and fits(*roots(merged)) and well_placed(merged) else None
     )
+
+
+def _are_beside_a_region(a: Block, b: Block) -> bool:
+    """What comes before and after a region's gradient is so little that a launch costs more than it does."""
+    before = all(isinstance(each, Statistic) for each in stored(a) | stored(b))
+    return before or {type(each) for each in loaded(a) | loaded(b)} == {PerHead}
 
 
 def _over(block: Block, model: Block, shapes: Shapes) -> Block | None:

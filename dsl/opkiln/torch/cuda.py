@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -96,17 +96,18 @@ class Gpu:
             )
             for launch, _, source, token in routine.built
         ]
-        made = [(each.shape, dtypes[each.dtype]) for each in outputs.values()]
-        place, scratch, word = self._place, routine.workspace_bytes, self._faults.idle_word.buffer.address
-        check_graphs, current_stream, empty = self._faults.check_graphs, self._backend.stream, torch.empty
+        makers = [self._maker(each.shape, dtypes[each.dtype]) for each in outputs.values()]
+        scratch = self._maker((routine.workspace_bytes,), torch.uint8) if routine.workspace_bytes else None
+        word = self._faults.idle_word.buffer.address
+        check_graphs, current_stream = self._faults.check_graphs, self._backend.stream
 
         def repeat(addresses: list[int]) -> list[torch.Tensor]:
             check_graphs()
             results = []
-            for shape, dtype in made:
-                results.append(result := empty(shape, dtype=dtype, device=place))
+            for make in makers:
+                results.append(result := make())
                 addresses.append(result.data_ptr())
-            workspace = empty(scratch, dtype=torch.uint8, device=place) if scratch else None
+            workspace = scratch() if scratch else None
             addresses += 0 if workspace is None else workspace.data_ptr(), word, 0
             stream = current_stream()
             for launcher, own in steps:
@@ -114,6 +115,10 @@ class Gpu:
             return results
 
         return repeat
+
+    def _maker(self, shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+        """torch reads keywords and a tuple of sizes half as fast as it does bare sizes."""
+        return functools.partial(torch.empty(0, dtype=dtype, device=self._place).new_empty, *(shape or [()]))
 
     def viewed(self, values: Sequence[Any]) -> list[Any]:
         """With a device tensor for each of torch's. Those of one storage have one memory, so overlaps are seen."""

@@ -53,6 +53,7 @@ SPECS = {
     "fold": each_n("fold(a * x[n] + w[k] for k in K with a = x[0])"),
     "filtered fold": each_n("fold(tanh(a + m[i, n]) for i in M if m[i, n] > -1 with a = 0.0)"),
     "scanning fold": each_n("fold(a * x[k] + 1 for k in n + 1 with a = w[0])"),
+    "striding fold": each_n("fold(a * x[k] + 1 for k in 0..n + 1 by 2 with a = w[0])"),
     "fold in a fold": each_n("fold(fold(b * w[k] + a for k in K with b = x[n]) * m[i, n] for i in M with a = 1.0)"),
     "fold in a sum": each_n("sum(fold(a * w[k] + m[i, n] for k in K with a = 0.0) for i in M)"),
     "fold of two states": spec(

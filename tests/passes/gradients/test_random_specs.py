@@ -59,6 +59,7 @@ class Traced:
                     self.host.assign(statement.counter, turn)
                     self.run(statement.body)
             elif self.host.value(statement.when):
+                self.reduced = {}
                 self.elements |= {
                     (store.tensor.name, self.known(store.subscript, scope)): self.value(store.value, scope, {})
                     for scope in self.points(statement.indices, Scope())
@@ -67,6 +68,15 @@ class Traced:
                 self.machine.run([statement])
 
     def value(self, node, scope, states):
+        """Nested reductions are computed once for each value of the indices that they use."""
+        if not isinstance(node, Reduce) or states:
+            return self.computed(node, scope, states)
+        key = node, frozenset((each, self.known(each, scope)) for each in node.free)
+        if key not in self.reduced:
+            self.reduced[key] = self.computed(node, scope, states)
+        return self.reduced[key]
+
+    def computed(self, node, scope, states):
         match node if node.type.at(self.host.types).kind == "float" else None:
             case Load(tensor=tensor) if (key := (tensor.name, self.known(node.subscript, scope))) in self.elements:
                 return self.elements[key]

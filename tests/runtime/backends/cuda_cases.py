@@ -15,7 +15,7 @@ from opkiln import ops
 from opkiln.torch import cuda, custom_ops, wrap
 from opkiln_runtime import dlpack, host
 from opkiln_runtime.choosing import discovery
-from tests.runtime.backends.cuda_driver import driver
+from tests.runtime.backends.cuda_driver import CONTEXT, driver
 
 specs = opkiln.compile("""
 op put(inout x: f32[N], at: i32[], v: f32[M]) -> () {
@@ -146,6 +146,18 @@ def test_a_result_has_a_gradient_and_may_be_changed_in_place(stream):
     (ours,) = torch.autograd.grad(wrap(ops.tanh)(x).mul_(3).sum(), x)
     assert_allclose(ours, 3 / torch.cosh(x.detach()) ** 2, rtol=1e-5)
     assert wrap(ops.tanh)(x[:0]).shape == (0, 12)
+
+
+def test_a_repeated_call_serves_a_thread_that_has_the_context_and_any_mode_of_autograd(stream):
+    x, total = torch.tensor(X[2]), wrap(ops.reduce_sum)
+    with torch.inference_mode():
+        assert total(x, 0).is_inference()
+    driver.contexts.append(CONTEXT)
+    found = total(x, 0)
+    assert driver.contexts == [CONTEXT]
+    driver.contexts.clear()
+    assert not found.is_inference()
+    torch.testing.assert_close(found, x.sum())
 
 
 def test_a_repeated_call_tells_its_arguments_apart(stream):

@@ -25,7 +25,7 @@ int cuGetProcAddress_v2(const char *name, void **found, int version, unsigned lo
     return resolver(name, found);
 }
 """
-_OUT, _CONTEXT, _NO_MEMORY, _NO_CONTEXT, _UNKNOWN = POINTER(c_void_p), 77, 2, 201, 999
+_OUT, CONTEXT, _NO_MEMORY, _NO_CONTEXT, _UNKNOWN = POINTER(c_void_p), 77, 2, 201, 999
 _functions = {}
 
 
@@ -113,12 +113,16 @@ class Driver:
 
     @_exported(_OUT, c_int, anywhere=True)
     def cuDevicePrimaryCtxRetain(self, context, device):
-        context[0] = _CONTEXT
+        context[0] = CONTEXT
 
     @_exported(c_void_p, anywhere=True)
     def cuCtxPushCurrent(self, context):
-        assert context == _CONTEXT
+        assert context == CONTEXT
         self.contexts.append(context)
+
+    @_exported(_OUT, anywhere=True)
+    def cuCtxGetCurrent(self, context):
+        context[0] = self.contexts[-1] if self.contexts else None
 
     @_exported(_OUT)
     def cuCtxPopCurrent(self, context):

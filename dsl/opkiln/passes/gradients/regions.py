@@ -24,7 +24,7 @@ from opkiln.passes.analysis.conditions import both, needed, negate
 from opkiln.passes.analysis.cost import reductions
 from opkiln.passes.analysis.one_pass import OnePass, multiplies, one_pass, unchecked
 from opkiln.passes.analysis.softmax import Softmax, masks
-from opkiln.passes.editing import Statistic, replacing, rewrite, zero
+from opkiln.passes.editing import PerHead, Statistic, replacing, rewrite, zero
 from opkiln.passes.gradients.activity import varying
 from opkiln.passes.gradients.adjoints import Adjoints
 from opkiln.passes.gradients.binding import assigning, named, renewed
@@ -143,7 +143,7 @@ class Region:
         operands: list[tuple[Block, Tensor]] = []
         for name, own, operand, total in self._sums(reads, map(compact, to_sum.tests)):
             if total is not None and operand in varying([operand], self.active):
-                gradient, _ = facts.temp_for(f"grad_{name}", own, total)
+                gradient, _ = facts.temp_for(f"grad_{name}", own, total, PerHead)
                 blocks.append(facts.filling(own, {gradient: total}, when))
                 operands.append((facts.filling(own, {facts.temp_for(name, own, operand)[0]: operand}, when), gradient))
         return Derived(blocks, operands, epilogue)

@@ -102,7 +102,8 @@ class CudaBackend(Backend):
             raise UnsupportedError(f"the arguments of {launch.name} do not fit in CUDA's {_ARGUMENT_BYTES} bytes")
 
     def launcher(self, source: str, launch: Launch, token: int) -> Launcher:
-        function, handle = self._context.function(source, launch), self._context.handle
+        function, context, call = self._context.function(source, launch), int(self._context.handle), self._context.call
+        current, start = driver.cuCtxGetCurrent, driver.cuLaunchKernel
         geometry, count = ctypes.create_string_buffer(launch.geometry), len(launch.buffers) + bool(token)
         values = (ctypes.c_uint64 * (count + 1))(*[0] * count, token)
         first = ctypes.addressof(values)
@@ -112,18 +113,15 @@ class CudaBackend(Backend):
         groups, size, arguments, lock = launch.groups, launch.group_size, ctypes.addressof(pointers), threading.Lock()
 
         # The driver takes a pointer to each argument, and copies them all before it returns. A launch takes only
-        # microseconds, so this spells out what `Context.call` does.
+        # microseconds, so it spares `Context.call` where the thread has the context already.
         def launcher(stream: Any, addresses: list[int], own: bytes = launch.geometry, _kept: object = pointers) -> None:
             with lock:
                 geometry.raw = own
                 values[:count] = addresses  # type: ignore[assignment]
-                driver.cuCtxPushCurrent(handle)
-                try:
-                    (status,) = driver.cuLaunchKernel(function, groups, 1, 1, size, 1, 1, 0, stream, arguments, 0)
-                finally:
-                    driver.cuCtxPopCurrent()
-            if status:
-                raise failure("cuLaunchKernel", status)
+                if int(current()[1]) != context:
+                    call(start, function, groups, 1, 1, size, 1, 1, 0, stream, arguments, 0)
+                elif status := start(function, groups, 1, 1, size, 1, 1, 0, stream, arguments, 0)[0]:
+                    raise failure("cuLaunchKernel", status)
 
         return launcher
 
