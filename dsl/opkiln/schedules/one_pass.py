@@ -54,7 +54,7 @@ _HOOKS = {
         "p *key live inside *statistics",
         "Whether these keys are among its terms. If `inside`, they are between those.",
     ),
-    "score_at": ("p *key live inside *statistics *dot *second_dot", "Their scores, from their sums."),
+    "score_at": ("p *key live inside *statistics *dot *second_dot owns", "Their scores, from their sums."),
     "weight_of": ("*gap", "The weight of a score that lies so far from the row's largest."),
     "value_at": ("p key *column live", "What a key's weight multiplies."),
     "right_address": ("p key inner", "Where the key's operand lies, if it is an element as it stands."),
@@ -83,7 +83,9 @@ def schedule(stage: Stage, found: OnePass) -> Description:
     window = stage.boxes.get(found.column, (build.ZERO, build.ONE))
     parts = lower_parts(found, stage.block, window)
     statistics = [f"statistic_{n}" for n in range(len(found.statistics))]
-    kinds = {f"{each}_at": ("p *key live", "A number that each key has for all rows.") for each in statistics} | _HOOKS
+    kinds = {f"{each}_at": ("p *key live", "A number that each key has for all rows.") for each in statistics}
+    owns = len(found.row_statistics)
+    kinds |= {f"own_{n}_at": ("p", "A number that each row has for all keys.") for n in range(owns)} | _HOOKS
     hooks = [_hook(name, kind[0], kind[1], parts) for name, kind in kinds.items() if name in (*parts.values, "compute")]
     writes = tuple(write for hook in reversed(hooks) for write in hook.body.lowered.writes)
     whole = replace(parts.epilogue, writes=writes)
@@ -123,9 +125,9 @@ def schedule(stage: Stage, found: OnePass) -> Description:
         + ".",
         routine,
         _KNOBS if softmax else _PLAIN_KNOBS,
-        frame="one_pass" if softmax else f"one_pass_plain_{len(depths)}_{len(statistics)}",
+        frame="one_pass" if softmax else f"one_pass_plain_{len(depths)}_{len(statistics)}_{owns}",
         template="one_pass",
-        variant={"plain": not softmax, "dots": parts.dots, "statistics": len(statistics)},
+        variant={"plain": not softmax, "dots": parts.dots, "statistics": len(statistics), "owns": owns},
         types={"Dot": dot, "Real": real, **{name.title().replace("_", ""): each.type for name, each in stored.items()}},
         operands=(found.filtered, bool(softmax and softmax.normalised), *stored.values()),
         local=(
@@ -161,7 +163,8 @@ def _lines(block: Description, read: Read | None, length: Expr) -> Expr:
 
 def _hook(name: str, signature: str, purpose: str, parts: Parts) -> Hook:
     statistics = " ".join(f"*{each}" for each in parts.names if each.startswith("statistic_"))
-    words = signature.replace("*statistics", statistics).split()
+    owns = " ".join(each for each in parts.names if each.startswith("own_"))
+    words = signature.replace("*statistics", statistics).replace("owns", owns).split()
     words = [word for word in words if word != "*second_dot" or len(parts.dots) > 1]
     lowered = parts.alone(name) if name in parts.values else parts.epilogue
     sources = {parts.names[word[1:]] for word in words if word[0] == "*"}

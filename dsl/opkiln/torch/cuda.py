@@ -118,7 +118,8 @@ class Gpu:
 
     def _maker(self, shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
         """torch reads keywords and a tuple of sizes half as fast as it does bare sizes."""
-        return functools.partial(torch.empty(0, dtype=dtype, device=self._place).new_empty, *(shape or [()]))
+        new_empty = torch.empty(0, dtype=dtype, device=self._place).new_empty
+        return functools.partial(new_empty, *shape) if shape else functools.partial(new_empty, ())
 
     def viewed(self, values: Sequence[Any]) -> list[Any]:
         """With a device tensor for each of torch's. Those of one storage have one memory, so overlaps are seen."""

@@ -74,6 +74,8 @@ class OnePass:
     softmax: Softmax | None
     # What the score and the condition read of each key's own, and the same for all rows that share it.
     statistics: tuple[Expr, ...]
+    # What the score reads of each row's own.
+    row_statistics: tuple[Expr, ...]
     value: Expr
     # None if only the softmax's maximum or total is wanted.
     weighted: Expr | None
@@ -196,6 +198,7 @@ def _assembled(block: Block, node: Reduce, softmax: Softmax | None, score: Expr,
         score,
         softmax,
         statistics,
+        tuple(each for each in walk(score) if shared not in each.free and _is_statistic(each, node.type)),
         value,
         weighted,
         join(*(_for_each_axis(index, share or ONE) for index, share in zip(outer, shares, strict=True))),

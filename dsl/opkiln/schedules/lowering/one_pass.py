@@ -86,7 +86,9 @@ def lower_parts(found: OnePass, checked: Block, window: tuple[Expr, Expr]) -> Pa
     names = ("sum", "left", "right", *(f"{each}dot" for each in dots))
     types: dict[str, Type] = dict.fromkeys(names, dot.total.type)
     of_keys = {f"statistic_{n}": each for n, each in enumerate(found.statistics)}
-    types |= dict.fromkeys(("gap", "weighted", "top", "total", *of_keys), real) | {"fault": I32, "inside": TRUTH}
+    of_rows = {f"own_{n}": each for n, each in enumerate(found.row_statistics)}
+    types |= dict.fromkeys(("gap", "weighted", "top", "total", *of_keys, *of_rows), real)
+    types |= {"fault": I32, "inside": TRUTH}
     given = {name: Given(type_, name) for name, type_ in types.items()}
     statistics: dict[Expr, Expr] = {}
     if softmax:
@@ -101,8 +103,9 @@ def lower_parts(found: OnePass, checked: Block, window: tuple[Expr, Expr]) -> Pa
     counts += [apply("lt", found.key, found.stop)] * (not found.stop.on_host)
     totals: dict[Expr, Expr] = {each.total: given[f"{name}dot"] for name, each in dots.items()}
     tests |= {each: convert(given[name], each.type) for name, each in of_keys.items()}
+    totals |= {each: convert(given[name], each.type) for name, each in of_rows.items()}
     values = {
-        **{f"{name}_at": convert(each, real) for name, each in of_keys.items()},
+        **{f"{name}_at": convert(each, real) for name, each in (of_keys | of_rows).items()},
         "width_of": column.extent,
         "common_keys": ZERO if found.filtered else found.stop,
         "first_key": first,
