@@ -149,3 +149,23 @@ def test_both_pass_their_checks(module, name):
     tally = campaign.run_here(campaign.Job(op, repro.origin_of(op, "cpu"), settings))
     assert not tally.failures, tally.failures[0]
     assert name == "s" or any("agree with finite differences of f" in each for each in tally.notes)
+
+
+def test_grouped_heads_add_up_their_keys_and_values_in_one_launch():
+    score = "sum(q[i, h, e] * k[j, h // R, e] for e in D)"
+    module = opkiln.compile(f"""op f(q: f32[L, H, D], k: f32[S, G, D], v: f32[S, G, D]) -> (y: f32[L, H, D]) {{
+        require G > 0 and H % G == 0, "bad heads"
+        for i in L, h in H, d in D {{
+            let R = H // G
+            let top = max({score} for j in S)
+            y[i, h, d] = sum(exp({score} - top) * v[j, h // R, d] for j in S) / sum(exp({score} - top) for j in S)
+        }}
+    }}{PAIR}""")
+    random = np.random.default_rng(0)
+    q, k, v, seed = (random.standard_normal((40, heads, 16), np.float32) / 2 for heads in (4, 2, 2, 4))
+    _, *saved = module.s(q, k, v)
+    assert len(module.g.plan(q, k, v, seed, *saved).kernels) == 5
+    heads = [autograd(q[:, h], k[:, h // 2], v[:, h // 2], seed[:, h], 40) for h in range(4)]
+    for n, found in enumerate(module.g(q, k, v, seed, *saved)):
+        each = np.stack([head[n] for head in heads], 1)
+        assert_allclose(found, each.reshape(40, found.shape[1], -1, 16).sum(2), atol=1e-5)

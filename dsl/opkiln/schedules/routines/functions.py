@@ -207,7 +207,8 @@ class RoutineBuilder:
         places = [write.place for write in lowered.writes]
         results = [write.place for write in lowered.writes if write not in self._sums]
         reads = [node for node in ir.walk(*lowered.roots) if isinstance(node, Access) and node not in places]
-        rows = dict.fromkeys((read.tensor, read.affine) for read in reads if read.terms == scope.binds)
+        reads = [read for read in reads if read.terms == scope.binds]
+        rows = dict.fromkeys((read.tensor, read.affine) for read in reads)
         counter = self._rounds[scope].counter
 
         def fetch(name: str, tensor: ir.Tensor, affine: Affine, *rest: Expr) -> Statement:
@@ -215,7 +216,9 @@ class RoutineBuilder:
 
         fetches = []
         if self._sums and scope is (*(each.scope for each in placement.passes), placement.ending)[0]:
-            moving = (row for row in rows if not is_zero(row[1].steps))
+            # A masked read may lie before its tensor.
+            masked = {(read.tensor, read.affine) for read in reads if read.mask is not ir.TRUE}
+            moving = (row for row in rows if row not in masked and not is_zero(row[1].steps))
             fetches += [fetch("fetch_turn_ahead", *row, records.reach(row[0])) for row in moving]
         if scope is (*costly, placement.ending)[0]:
             own = dict.fromkeys((each.tensor, each.affine) for each in results if each.terms == (lowered.sweep,))
