@@ -320,6 +320,11 @@ def launch_with(kernel: Kernel, groups: int, form: Options, options: Options, wo
     kernel.enqueue(groups, options, index_bits, (*words, *block.values))
 
 
+def rank_for(axes: Ints, usual: int) -> int:
+    """How many axes a kernel is built for: all, if any after the fourth is in use."""
+    return AXES if math.prod(axes[4:AXES]) > 1 else usual
+
+
 def launch(kernel: Kernel, groups: int, options: Options, nest: Ints) -> None:
     """Launches a kernel over its axes, built for as few of them as will do."""
     block = kernel.block
@@ -327,7 +332,7 @@ def launch(kernel: Kernel, groups: int, options: Options, nest: Ints) -> None:
     form: Options = {}
     if not kernel.is_portable:
         is_flat = kernel.gpu and math.prod(axes[1:4]) == 1
-        rank = AXES if math.prod(axes[4:AXES]) > 1 else kernel.knob("RANK", 1) if is_flat else 4
+        rank = rank_for(axes, kernel.knob("RANK", 1) if is_flat else 4)
         form = {"GPU": int(kernel.gpu), "RANK": rank}
     words = (*nest, *place_affines(axes, block.extent, block.affines), *place_boxes(axes, block.extent, block.boxes))
     launch_with(kernel, groups, form, options, words)
@@ -968,14 +973,14 @@ def longest_loop(block: Block) -> int:
     return span(block.lengths)[1]
 
 
-def team_for(block: Block, share: int) -> int:
-    """The smallest team of which no member takes more than `share` elements of a loop."""
-    return power_of_two(2 * ceildiv(longest_loop(block), share) - 1)
+def team_for(length: int, share: int) -> int:
+    """The smallest team of which no member takes more than `share` elements of a loop of this `length`."""
+    return power_of_two(2 * ceildiv(length, share) - 1)
 
 
 def choose_team(kernel: Kernel, share: int, most: int) -> None:
     """On a CPU a team is one work-item."""
-    kernel.team = kernel.knob("TEAM", min(team_for(kernel.block, share), most, kernel.group) if kernel.gpu else 1)
+    kernel.team = kernel.knob("TEAM", min(team_for(longest_loop(kernel.block), share), most, kernel.group) if kernel.gpu else 1)
     kernel.require(kernel.team <= kernel.group, "the pinned TEAM is larger than the work-group")
 
 
@@ -1140,7 +1145,7 @@ def row_options(kernel: Kernel, lanes: Lanes, largest_group: int, holds: bool, c
     share = 4 if length <= SHORT_ROW else 8 * vec
     if holds:
         share = 2 if length <= SHORT_ROW else 32 if vec > 1 and length <= MEDIUM_ROW else 16
-    size = min(max(team_for(block, share), LEAST_ROW_GROUP), largest_group, block.stage.target.largest_group)
+    size = min(max(team_for(length, share), LEAST_ROW_GROUP), largest_group, block.stage.target.largest_group)
     kernel.group = kernel.knob("GROUP", power_of_two(size) if gpu else 1)
     kernel.assume()
     require_group(kernel, kernel.group)
@@ -2579,8 +2584,7 @@ def launch_phase(kernel: Kernel, keys: Keys, tile: Ints, options: Options, phase
     if keys.rounded > 0:
         options = {**options, "ROUNDED": keys.rounded}
     words = (*tiles(axes, run, rows, (parts, phase, partials_at // SLOT_BYTES)), *place_affines(axes, block.extent, block.affines))
-    launch_with(kernel, groups * parts if phase == 0 else groups,
-        {"GPU": int(kernel.gpu), "RANK": AXES if math.prod(axes[4:AXES]) > 1 else 4}, options, words)
+    launch_with(kernel, groups * parts if phase == 0 else groups, {"GPU": int(kernel.gpu), "RANK": rank_for(axes, 4)}, options, words)
 
 
 def launch_rows(kernel: Kernel, keys: Keys, tile: Ints, options: Options, parts: int, partials_at: int) -> None:
@@ -2690,6 +2694,9 @@ MOST_UNIT_DEPTH = 128
 # From so many keys, warp groups pay for as few as two rows.
 LONG_KEYS = 2048
 
+# So many groups with small tiles fit a compute unit's registers.
+SMALL_RESIDENT = 3
+
 
 def one_pass_units(block: Block, keys: Keys, rights: Lines, values: Lines, seconds: Lines, kind: int, most_parts: int = 0,
     partials_at: int = 0) -> bool:
@@ -2715,14 +2722,14 @@ def one_pass_units(block: Block, keys: Keys, rights: Lines, values: Lines, secon
     dots = max(keys.plain, 1)
     block.count = math.prod(block.extent)
     # Three small groups at a time would leave a short second wave of long ones.
-    wave = 3 * WARP_GROUP_ROWS * target.compute_units
+    wave = SMALL_RESIDENT * WARP_GROUP_ROWS * target.compute_units
     is_uneven = dots == 1 and keys.rounded != kind and keys.length >= LONG_KEYS and wave < block.count < 2 * wave
     kernel.group = kernel.knob("GROUP", UNIT_GROUP * (2 if groups == 1 and sharing > WARP_GROUP_ROWS and (is_uneven or not is_small)
             else 1))
     own = kernel.knob("ROWS", 4 if groups == 0 and is_small and keys.plain < 2 and sharing >= UNIT_GROUP else 2)
     # The registers hold the weights of 128 keys only if each is one piece, or a small tile has a compute unit to itself.
     is_alone = kernel.group > UNIT_GROUP
-    is_long = is_small or is_alone if keys.rounded == kind else is_small and is_alone
+    is_long = (is_small or is_alone) if keys.rounded == kind else (is_small and is_alone)
     slab = (128 if is_long else 64) if groups == 1 else 64 if is_small else 32
     # A second sum needs as many registers again.
     slab = kernel.knob("SLAB", slab if dots == 1 else 64 if groups == 1 and is_small else 32)
@@ -2747,8 +2754,8 @@ def one_pass_units(block: Block, keys: Keys, rights: Lines, values: Lines, secon
     options = {**options, "SLAB": slab, "STAGES": stages, "COPIES": copies, "ROW_COPY": copies * int(copies_rights)}
     options = {**options, "COLUMN_COPY": copies * int(values.item == 2 and are_whole(kernel, values, UNIT_LANES))}
     # While some groups weigh their scores, others use the units. Only a small tile of a softmax gains from a third.
-    resident = (kernel.knob("RESIDENT", 3 if is_small and keys.plain == 0 and slab <= 64 else 0) if groups == 1 and kernel.group
-        == UNIT_GROUP else 0)
+    resident = (kernel.knob("RESIDENT", SMALL_RESIDENT if is_small and keys.plain == 0 and slab <= 64 else 0) if groups == 1
+        and kernel.group == UNIT_GROUP else 0)
     options = {**options, "RESIDENT": resident}
     parts = max(min(most_parts, target.compute_units * (2 * UNIT_GROUP // kernel.group) * min(height, sharing) // block.count), 1)
     kernel.workspace_end = partials_at + parts * block.count * (keys.columns + 2 * ceildiv(keys.columns, LEAST_COLUMNS)) * SLOT_BYTES

@@ -285,6 +285,11 @@ def launch_with(kernel: Kernel, groups: int, form: Options, options: Options, wo
     kernel.enqueue(groups, options, index_bits, (*words, *block.values))
 
 
+def rank_for(axes: Ints, usual: int) -> int:
+    """How many axes a kernel is built for: all, if any after the fourth is in use."""
+    return AXES if math.prod(axes[4:AXES]) > 1 else usual
+
+
 def launch(kernel: Kernel, groups: int, options: Options, nest: Ints) -> None:
     """Launches a kernel over its axes, built for as few of them as will do."""
     block = kernel.block
@@ -292,7 +297,7 @@ def launch(kernel: Kernel, groups: int, options: Options, nest: Ints) -> None:
     form: Options = {}
     if not kernel.is_portable:
         is_flat = kernel.gpu and math.prod(axes[1:4]) == 1
-        rank = AXES if math.prod(axes[4:AXES]) > 1 else kernel.knob("RANK", 1) if is_flat else 4
+        rank = rank_for(axes, kernel.knob("RANK", 1) if is_flat else 4)
         form = {"GPU": int(kernel.gpu), "RANK": rank}
     words = (*nest, *place_affines(axes, block.extent, block.affines), *place_boxes(axes, block.extent, block.boxes))
     launch_with(kernel, groups, form, options, words)
@@ -704,14 +709,14 @@ def longest_loop(block: Block) -> int:
     return span(block.lengths)[1]
 
 
-def team_for(block: Block, share: int) -> int:
-    """The smallest team of which no member takes more than `share` elements of a loop."""
-    return power_of_two(2 * ceildiv(longest_loop(block), share) - 1)
+def team_for(length: int, share: int) -> int:
+    """The smallest team of which no member takes more than `share` elements of a loop of this `length`."""
+    return power_of_two(2 * ceildiv(length, share) - 1)
 
 
 def choose_team(kernel: Kernel, share: int, most: int) -> None:
     """On a CPU a team is one work-item."""
-    kernel.team = kernel.knob("TEAM", min(team_for(kernel.block, share), most, kernel.group) if kernel.gpu else 1)
+    kernel.team = kernel.knob("TEAM", min(team_for(longest_loop(kernel.block), share), most, kernel.group) if kernel.gpu else 1)
     kernel.require(kernel.team <= kernel.group, "the pinned TEAM is larger than the work-group")
 
 
@@ -876,7 +881,7 @@ def row_options(kernel: Kernel, lanes: Lanes, largest_group: int, holds: bool, c
     share = 4 if length <= SHORT_ROW else 8 * vec
     if holds:
         share = 2 if length <= SHORT_ROW else 32 if vec > 1 and length <= MEDIUM_ROW else 16
-    size = min(max(team_for(block, share), LEAST_ROW_GROUP), largest_group, block.stage.target.largest_group)
+    size = min(max(team_for(length, share), LEAST_ROW_GROUP), largest_group, block.stage.target.largest_group)
     kernel.group = kernel.knob("GROUP", power_of_two(size) if gpu else 1)
     kernel.assume()
     require_group(kernel, kernel.group)

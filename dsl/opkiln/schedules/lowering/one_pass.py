@@ -103,7 +103,7 @@ def lower_parts(found: OnePass, checked: Block, window: tuple[Expr, Expr]) -> Pa
     counts += [apply("lt", found.key, found.stop)] * (not found.stop.on_host)
     totals: dict[Expr, Expr] = {each.total: given[f"{name}dot"] for name, each in dots.items()}
     tests |= {each: convert(given[name], each.type) for name, each in of_keys.items()}
-    totals |= {each: convert(given[name], each.type) for name, each in of_rows.items()}
+    owned: dict[Expr, Expr] = {each: convert(given[name], each.type) for name, each in of_rows.items()}
     values = {
         **{f"{name}_at": convert(each, real) for name, each in (of_keys | of_rows).items()},
         "width_of": column.extent,
@@ -112,7 +112,7 @@ def lower_parts(found: OnePass, checked: Block, window: tuple[Expr, Expr]) -> Pa
         "stop_key": stop,
         "add_term": _added(given["sum"], dot.total.term, {dot.left: given["left"], dot.right: given["right"]}),
         "counts_at": build.all_of([*(apply("or", inside, each) for each in counts), _put(found.condition, tests)]),
-        "score_at": convert(_put(found.score, totals | tests), real),
+        "score_at": convert(_put(found.score, totals | owned | tests), real),
         "value_at": at_column(found.value),
         "fault_of": build.substitute(unchecked(faults.fault), statistics),
     }

@@ -27,11 +27,14 @@ def deferred(lowered: Lowered) -> Lowered:
         return lowered
     deferring = _Deferring(lowered)
     result = deferring.applied(lowered, deferring.defer)
-    loops = (node for node in walk(*result.roots) if isinstance(node, Reduce) and node.indices[0] in result.shared)
-    (test, *others), waiting = tests, walk(*loops)
-    if others or not _is_for_the_row(test) or not any(isinstance(node, Rarely) for node in waiting):
-        return result
-    return deferring.applied(deferring.applied(lowered, deferring.choosing_last(test)), deferring.defer)
+    if len(tests) == 1 and _is_for_the_row(tests[0]) and _waits_for_a_test(result):
+        return deferring.applied(deferring.applied(lowered, deferring.choosing_last(tests[0])), deferring.defer)
+    return result
+
+
+def _waits_for_a_test(lowered: Lowered) -> bool:
+    loops = (node for node in walk(*lowered.roots) if isinstance(node, Reduce) and node.indices[0] in lowered.shared)
+    return any(isinstance(node, Rarely) for node in walk(*loops))
 
 
 class _Deferring:

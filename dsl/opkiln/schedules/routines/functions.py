@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate, compress
 
@@ -196,35 +196,47 @@ class RoutineBuilder:
         return Each(call, (counter, *rest), ())
 
     def _fetches(self, scope: Scope) -> list[Statement]:
+        if self._lanes.along != "shared" or not self._lowered.sweep:
+            return []
+        return self._gpu_fetches(scope) + self._cpu_fetches(scope)
+
+    def _gpu_fetches(self, scope: Scope) -> list[Statement]:
+        """A team that takes rows in turn fetches the next in its first loop. A masked read may lie outside."""
+        passes = self._placement.passes
+        if not self._sums or scope is not (passes[0].scope if passes else self._placement.ending):
+            return []
+        reads = self._row_reads(scope)
+        masked = _rows_of(read for read in reads if read.mask is not ir.TRUE)
+        return [
+            self._fetch("fetch_turn_ahead", scope, tensor, affine, self._records.reach(tensor))
+            for tensor, affine in _rows_of(reads)
+            if (tensor, affine) not in masked and not is_zero(affine.steps)
+        ]
+
+    def _cpu_fetches(self, scope: Scope) -> list[Statement]:
         """The busiest of a row's loops fetches the next row, so that the first pass over it need not wait.
 
-        A busy pass also has the time to fetch the lines that the results go to. A GPU fetches in the first loop.
+        A busy pass also has the time to fetch the lines that the results go to.
         """
-        placement, lowered, records = self._placement, self._lowered, self._records
-        if self._lanes.along != "shared" or not lowered.sweep:
-            return []
+        placement, lowered = self._placement, self._lowered
         costly = [each.scope for each in placement.passes if any(map(calls_function, each.reductions))]
-        places = [write.place for write in lowered.writes]
-        results = [write.place for write in lowered.writes if write not in self._sums]
-        reads = [node for node in ir.walk(*lowered.roots) if isinstance(node, Access) and node not in places]
-        reads = [read for read in reads if read.terms == scope.binds]
-        rows = dict.fromkeys((read.tensor, read.affine) for read in reads)
-        counter = self._rounds[scope].counter
-
-        def fetch(name: str, tensor: ir.Tensor, affine: Affine, *rest: Expr) -> Statement:
-            return Do(self._library.call(name, records.buffer(tensor), records.affine(affine), self.p, counter, *rest))
-
-        fetches = []
-        if self._sums and scope is (*(each.scope for each in placement.passes), placement.ending)[0]:
-            # A masked read may lie before its tensor.
-            masked = {(read.tensor, read.affine) for read in reads if read.mask is not ir.TRUE}
-            moving = (row for row in rows if row not in masked and not is_zero(row[1].steps))
-            fetches += [fetch("fetch_turn_ahead", *row, records.reach(row[0])) for row in moving]
-        if scope is (*costly, placement.ending)[0]:
-            own = dict.fromkeys((each.tensor, each.affine) for each in results if each.terms == (lowered.sweep,))
-            fetches += [fetch("fetch_next_row", *row) for row in rows]
-            fetches += [fetch("fetch_own_row", *row) for row in own if self._body.is_busy]
+        if scope is not (*costly, placement.ending)[0]:
+            return []
+        fetches = [self._fetch("fetch_next_row", scope, *row) for row in _rows_of(self._row_reads(scope))]
+        if self._body.is_busy:
+            results = (write.place for write in lowered.writes if write not in self._sums)
+            own = _rows_of(each for each in results if each.terms == (lowered.sweep,))
+            fetches += [self._fetch("fetch_own_row", scope, *row) for row in own]
         return fetches
+
+    def _row_reads(self, scope: Scope) -> list[Access]:
+        places = [write.place for write in self._lowered.writes]
+        reads = (node for node in ir.walk(*self._lowered.roots) if isinstance(node, Access) and node not in places)
+        return [read for read in reads if read.terms == scope.binds]
+
+    def _fetch(self, name: str, scope: Scope, tensor: ir.Tensor, affine: Affine, *rest: Expr) -> Statement:
+        where = self._records.buffer(tensor), self._records.affine(affine), self.p, self._rounds[scope].counter
+        return Do(self._library.call(name, *where, *rest))
 
     def _runs(self, phase: int) -> Expr:
         return self._library.call("runs", self.team, build.integer(phase))
@@ -605,6 +617,10 @@ def _with_fns(body: Body, records: Records) -> Body:
     new = replace(body, lowered=lowered)
     passes = [[(each.level, each.need, len(each.reductions)) for each in one.placement.passes] for one in (body, new)]
     return new if passes[0] == passes[1] and not new.held and not body.online and new.steady == body.steady else body
+
+
+def _rows_of(accesses: Iterable[Access]) -> list[tuple[ir.Tensor, Affine]]:
+    return list(dict.fromkeys((each.tensor, each.affine) for each in accesses))
 
 
 def _is_leaf(node: ir.Expr) -> bool:
